@@ -1,0 +1,77 @@
+"""A screen as every later stage sees it, and the receipt of how it was read."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import pandas as pd
+
+from crl_core.arrays import Index, Mask
+
+Scale = Literal["counts", "log", "continuous"]
+
+CONTROL = "control"
+# Fewer cells than this give no usable covariance, for the controls or for a perturbation.
+MIN_CELLS = 20
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """How an input was read. Every field is plain JSON, so `dataclasses.asdict` writes it out."""
+
+    format: str
+    n_cells: int  # rows of the input, before anything is left out
+    n_genes: int
+    n_values: int  # stored values, which set the cost of a pass
+    matrix: str
+    matrix_reason: str
+    scale: Scale
+    scale_reason: str
+    summary: bool
+    columns: dict[str, str]  # role (perturbation, guide, batch, depth, covariates) -> where it came from
+    controls: list[str]  # the labels, as written, that were read as controls
+    labels: dict[str, str]  # label as written -> condition; "" for no call
+    conditions: dict[str, int]  # condition -> rows kept
+    dropped_cells: dict[str, int]  # reason -> rows
+    dropped_genes: dict[str, int]  # reason -> genes
+    dropped_conditions: dict[str, int]  # condition with too few cells -> cells
+    scanned: bool  # False when only a sample of the values was seen, as `inspect` does on a large file
+    notes: list[str]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a matrix that was not copied lies in the input."""
+
+    key: str
+    rows: Index
+
+
+@dataclass(frozen=True)
+class Screen:
+    """Everything about a screen but its matrix, which `crlflow.tasks.ingest.open_matrix` reads in chunks.
+
+    `cells` has a row for each row of the matrix, is indexed by unique cell names, and has the columns
+    `condition` ("control", "A", "A+B", or "" for a cell that is left out), `guide` and `batch` ("" when
+    unknown), `total` (sum over genes), `depth` (the depth column, else the total), `mito` (mitochondrial
+    share) and, in a summary, `n_cells` (NaN when unknown). `covariates` and `obs` have the same rows.
+    """
+
+    scale: Scale
+    summary: bool  # one row for each condition, not for each cell
+    genes: list[str]
+    varies: Mask  # (genes,): False for a gene that is constant over the labelled cells
+    cells: pd.DataFrame
+    has_depth: bool
+    has_variance: bool  # a summary's variances are the stage's matrix "variance"
+    covariates: pd.DataFrame
+    obs: pd.DataFrame
+    singles: list[str]
+    combinations: dict[str, list[str]]  # label -> targets, which need not be among the singles
+    receipt: Receipt
+    method: str
+    place: Place | None  # None when the matrix was converted into the stage's store
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.receipt.warnings
