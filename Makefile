@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+READY := .venv/.ready
+
+.PHONY: demo test lint types imports layout
+
+demo: $(READY)
+	$(BIN)/crlflow demo
+
+test: $(READY)
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+types: layout
+	cd build/layout && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache
+
+imports: layout
+	cd build/layout && $(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+
+# Static tools cannot follow an editable install, so they get the source as it is laid out when installed.
+layout: $(READY)
+	rm -rf build/layout && mkdir -p build/layout
+	cp -Rp crl_core build/layout/ && cp -Rp flows build/layout/crlflow && cp -Rp tasks data build/layout/crlflow/
+
+$(READY): deploy/constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint deploy/constraints.txt --editable '.[dev]'
+	touch $@

@@ -1,0 +1,1 @@
+"""The mathematics of crlflow: arrays in, named results out."""

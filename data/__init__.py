@@ -1,0 +1,1 @@
+"""Where data comes from and rests: readers, simulated data sets, the Zarr store and result files."""

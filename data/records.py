@@ -1,0 +1,80 @@
+"""Records in a Zarr group: their structure as JSON attributes, their arrays and tables beside it.
+
+Arrays are numbered, never named, because labels from a user's file cannot be Zarr keys. No class name is
+stored: the reader's type hints say what to build.
+"""
+
+import dataclasses
+import io
+import types
+import typing
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+import zarr
+
+Record = TypeVar("Record")
+
+
+def write_record(group: zarr.Group, record: Any, format_version: int) -> None:
+    """Store a dataclass of scalars, containers, arrays, tables and other dataclasses."""
+    arrays: list[np.ndarray] = []
+    tree = _encode(record, arrays)
+    for number, array in enumerate(arrays):
+        group.create_array(f"a{number}", data=array, chunks=tuple(max(1, n) for n in array.shape))
+    group.update_attributes({"format_version": format_version, "record": tree})
+
+
+def read_record(group: zarr.Group, kind: type[Record]) -> Record:
+    """Rebuild the dataclass `kind` from a group that `write_record` filled."""
+    return _decode(group.attrs["record"], kind, group)
+
+
+def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
+    def number(array: np.ndarray) -> int:
+        arrays.append(array)
+        return len(arrays) - 1
+
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, list):
+        return [_encode(item, arrays) for item in value]
+    if isinstance(value, tuple):
+        return {"tuple": [_encode(item, arrays) for item in value]}
+    if isinstance(value, dict):
+        return {"dict": {key: _encode(item, arrays) for key, item in value.items()}}
+    if isinstance(value, pd.DataFrame):
+        return {"parquet": number(np.frombuffer(value.to_parquet(index=True), np.uint8))}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OUT":
+        codes, labels = pd.factorize(value.ravel())
+        return {"codes": number(codes.reshape(value.shape)), "labels": [str(label) for label in labels]}
+    if isinstance(value, np.ndarray):
+        return {"array": number(value)}
+    names = [field.name for field in dataclasses.fields(value)]
+    return {"fields": {name: _encode(getattr(value, name), arrays) for name in names}}
+
+
+def _decode(tree: Any, hint: Any, group: zarr.Group) -> Any:
+    if not isinstance(tree, list | dict):
+        return tree
+    if typing.get_origin(hint) in (types.UnionType, typing.Union):
+        hint = next(option for option in typing.get_args(hint) if option is not type(None))
+    inner = [argument for argument in typing.get_args(hint) if argument is not ...] or [Any]
+    match tree:
+        case list():
+            return [_decode(item, inner[0], group) for item in tree]
+        case {"tuple": items}:
+            return tuple(_decode(item, inner[i % len(inner)], group) for i, item in enumerate(items))
+        case {"dict": items}:
+            return {key: _decode(item, inner[-1], group) for key, item in items.items()}
+        case {"parquet": number}:
+            return pd.read_parquet(io.BytesIO(group[f"a{number}"][...].tobytes()))
+        case {"codes": number, "labels": labels}:
+            return np.array(labels, dtype=str)[group[f"a{number}"][...]]
+        case {"array": number}:
+            return np.asarray(group[f"a{number}"][...])
+    hints = typing.get_type_hints(hint)
+    return hint(**{name: _decode(item, hints[name], group) for name, item in tree["fields"].items()})

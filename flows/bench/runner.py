@@ -1,0 +1,103 @@
+"""What a benchmark suite is given: cached trials on Dask, and a way to print tables."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from crl_core import progress
+from crlflow import keys
+from crlflow.data.digests import digest
+from crlflow.data.store import Ref, build
+from crlflow.execution import Outcome, Submit
+from crlflow.tasks.parallel import fan_out
+
+Size = Literal["quick", "default", "full"]
+TrialFunction = Callable[..., dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class _Trial:
+    figures: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Bench:
+    """One run of a suite."""
+
+    size: Size
+    path: Path | None
+    out: Path
+    only: tuple[str, ...]
+    cache: Path
+    device: str
+    submit: Submit
+    console: Console
+    markdown: list[str] = field(default_factory=list)
+
+    def wants(self, row: str) -> bool:
+        """Whether `--only` lets this row run."""
+        return not self.only or any(word.lower() in row.lower() for word in self.only)
+
+    def trials(self, function: TrialFunction, cases: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        """`function(**case)` for each case. Each is cached when it ends, so a stopped suite resumes."""
+        jobs = [(self._ref(function, case), dict(case)) for case in cases]
+        return self.submit(function.__name__.strip("_"), partial(_run_trials, function, jobs)).value
+
+    def table(self, title: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Print rows under their keys, and keep them for the suite's Markdown file."""
+        columns = list(dict.fromkeys(column for row in rows for column in row))
+        if not columns:
+            return
+        cells = [[_cell(row.get(column, "")) for column in columns] for row in rows]
+        table = Table(title=Text(title), title_justify="left", box=box.SIMPLE_HEAD)
+        for column in columns:
+            table.add_column(Text(column), overflow="fold")
+        for line in cells:
+            table.add_row(*map(Text, line))
+        self.console.print(table)
+        lines = [columns, ["---"] * len(columns), *cells]
+        self.markdown.append(f"## {title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines))
+
+    def note(self, text: str) -> None:
+        """Print a sentence, and keep it for the suite's Markdown file."""
+        self.console.print(Text(text))
+        self.markdown.append(text + "\n")
+
+    def _ref(self, function: TrialFunction, case: Mapping[str, Any]) -> Ref:
+        keyed = {name: digest(v, self.cache) if isinstance(v, Path) else v for name, v in case.items()}
+        return Ref(self.cache, "trial", keys.key(function.__module__, {function.__name__: keyed}))
+
+
+def mean_and_error(values: Sequence[float], digits: int = 3) -> str:
+    """The mean with its standard error, as a table shows it."""
+    import numpy as np
+
+    mean = f"{np.mean(values):.{digits}f}"
+    return f"{mean} ± {np.std(values, ddof=1) / len(values) ** 0.5:.{digits}f}" if len(values) > 1 else mean
+
+
+def _cell(value: Any) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
+def _run_trials(
+    function: TrialFunction, jobs: list[tuple[Ref, dict[str, Any]]]
+) -> Outcome[list[dict[str, Any]]]:
+    start = time.perf_counter()
+    missing = [job for job in jobs if not job[0].exists()]
+    progress.report("trials", len(jobs) - len(missing), len(jobs))
+    fan_out(partial(_run_trial, function), missing)
+    return Outcome([ref.load(_Trial).figures for ref, _ in jobs], not missing, time.perf_counter() - start)
+
+
+def _run_trial(function: TrialFunction, job: tuple[Ref, dict[str, Any]]) -> None:
+    ref, case = job
+    build(ref, lambda draft: _Trial(function(**case)))

@@ -1,0 +1,97 @@
+"""Cache keys, computed from the text of the source without importing it."""
+
+import ast
+import json
+import re
+from collections.abc import Iterator, Mapping
+from functools import cache
+from importlib import metadata, util
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from crlflow.data.store import FORMAT_VERSION
+
+NUMERICAL_LIBRARIES = ("anndata", "numpy", "pandas", "scipy", "torch", "umap-learn", "zarr")
+# Longest first: in a checkout these are four separate folders.
+PACKAGES = ("crlflow.tasks", "crlflow.data", "crlflow", "crl_core")
+# Registries name what they load lazily, as "package.module" or "package.module:function".
+LAZY_IMPORT = re.compile(r"((?:crl_core|crlflow)(?:\.\w+)+)(?::\w+)?")
+ASSETS = (".html", ".css", ".js")
+
+
+def key(module: str, arguments: Mapping[str, Any]) -> str:
+    """The name of what `module` computes from `arguments`."""
+    parts = [FORMAT_VERSION, module, _source_digest(module), library_versions(), arguments]
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
+
+
+def keywords(module: str) -> list[str]:
+    """The keyword-only parameters of a stage's `run`, which declare all that it depends on."""
+    tree = _parse(_locate(module))
+    run = next(node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name == "run")
+    return [argument.arg for argument in run.args.kwonlyargs]
+
+
+def reachable(module: str) -> dict[str, Path]:
+    """The project's modules that `module` can load, itself included."""
+    found: dict[str, Path] = {}
+    waiting = [module]
+    while waiting:
+        name = waiting.pop()
+        # The top packages only export other modules' names, and would make everything depend on everything.
+        if (
+            name not in found
+            and name not in PACKAGES
+            and name.startswith(PACKAGES)
+            and _locate(name).exists()
+        ):
+            found[name] = _locate(name)
+            waiting.extend(_imports(found[name]))
+    return found
+
+
+@cache
+def library_versions() -> dict[str, str]:
+    return {name: metadata.version(name) for name in NUMERICAL_LIBRARIES}
+
+
+@cache
+def _source_digest(module: str) -> str:
+    digest = xxhash.xxh3_128()
+    for name, path in sorted(reachable(module).items()):
+        # A template counts as source of the module whose name it shares.
+        for file in (path, *(path.with_suffix(suffix) for suffix in ASSETS)):
+            if file.exists():
+                digest.update(name.encode() + file.read_bytes())
+    return digest.hexdigest()
+
+
+@cache
+def _locate(module: str) -> Path:
+    package = next(package for package in PACKAGES if module.startswith(package))
+    spec = util.find_spec(package)
+    assert spec is not None and spec.origin is not None
+    path = Path(spec.origin).parent.joinpath(*module.removeprefix(package).split("."))
+    return path / "__init__.py" if (path / "__init__.py").exists() else path.with_suffix(".py")
+
+
+@cache
+def _parse(path: Path) -> ast.Module:
+    return ast.parse(path.read_bytes())
+
+
+@cache
+def _imports(path: Path) -> tuple[str, ...]:
+    return tuple(name for node in ast.walk(_parse(path)) for name in _named_by(node))
+
+
+def _named_by(node: ast.AST) -> Iterator[str]:
+    if isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif isinstance(node, ast.ImportFrom) and node.module:
+        yield node.module
+        yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    elif isinstance(node, ast.Constant) and (match := LAZY_IMPORT.fullmatch(str(node.value))):
+        yield match[1]

@@ -1,0 +1,1 @@
+"""Settings, typed and validated once."""

@@ -1,0 +1,25 @@
+"""All the settings of one analysis."""
+
+from typing import Any
+
+from crlflow.settings.base import Section
+from crlflow.settings.fitting import Fitting
+from crlflow.settings.prediction import Prediction
+from crlflow.settings.reading import Reading
+from crlflow.settings.reporting import Reporting
+from crlflow.settings.running import Running
+from crlflow.settings.screening import Screening
+
+
+class Settings(Running, Reporting, Prediction, Fitting, Screening, Reading):
+    """The flags of `crlflow run`, and the sections of its settings file."""
+
+    def flat(self) -> dict[str, Any]:
+        """Every setting under the name that a stage asks for: `steps` of `[sampler]` is `sampler_steps`."""
+        values: dict[str, Any] = {}
+        for name, value in self:
+            if isinstance(value, Section):
+                values |= {f"{name}_{inner}": setting for inner, setting in value}
+            else:
+                values[name] = value
+        return values

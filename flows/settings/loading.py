@@ -1,0 +1,93 @@
+"""Settings from a TOML file and from flags, with errors that a user can act on."""
+
+import difflib
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar, get_args, get_origin
+
+from pydantic import ValidationError
+
+from crl_core.errors import InputError
+from crlflow.settings.base import Section
+
+Loaded = TypeVar("Loaded", bound=Section)
+
+# Lists that may also be typed as one string joined by commas. A value of `where` can hold a comma itself.
+COMMA_LISTS = {"covariates"}
+
+
+def load(kind: type[Loaded], given: Mapping[str, Any], config: Path | str | None = None) -> Loaded:
+    """Validate the settings in the file `config`, overridden by those `given` that are not None."""
+    values = _read(Path(config), kind) if config else {}
+    for name, value in given.items():
+        if isinstance(value, Mapping) and isinstance(values.get(name), dict):
+            values[name] |= value
+        elif value is not None:
+            values[name] = value
+    try:
+        return kind(**{name: _coerce(kind, name, value) for name, value in values.items()})
+    except ValidationError as error:
+        raise InputError(" ".join(_explain(kind, problem) for problem in error.errors())) from None
+
+
+def holds_paths(annotation: Any) -> bool:
+    return annotation is Path or any(holds_paths(inner) for inner in get_args(annotation))
+
+
+def _read(path: Path, kind: type[Section]) -> dict[str, Any]:
+    """Keys may be spelt as the flags are. Relative paths start from the file's folder."""
+    try:
+        values = _respell(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except OSError as error:
+        raise InputError(f"Cannot open the settings file {path}: {error.strerror}.") from None
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"The settings file {path} is not TOML in UTF-8: {error}.") from None
+
+    def anchor(value: Any) -> Any:
+        if isinstance(value, list):
+            return [anchor(item) for item in value]
+        return path.parent / Path(value).expanduser() if isinstance(value, str) else value
+
+    paths = {name for name, field in kind.model_fields.items() if holds_paths(field.annotation)}
+    return {name: anchor(value) if name in paths else value for name, value in values.items()}
+
+
+def _respell(table: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name.lower().replace("-", "_"): _respell(value) if isinstance(value, dict) else value
+        for name, value in table.items()
+    }
+
+
+def _coerce(kind: type[Section], name: str, value: Any) -> Any:
+    """One item may stand for a list, and a number for a label. Paths are made absolute for the workers."""
+    if name not in kind.model_fields:
+        return value
+    annotation = kind.model_fields[name].annotation
+    is_list = get_origin(annotation) is tuple
+    items = list(value) if is_list and isinstance(value, list | tuple) else [value]
+    if name in COMMA_LISTS:
+        items = [word.strip() for item in items for word in str(item).split(",") if word.strip()]
+    if holds_paths(annotation):
+        items = [
+            Path(item).expanduser().absolute() if isinstance(item, str | Path) else item for item in items
+        ]
+    elif str in get_args(annotation):
+        items = [str(item) if type(item) is int else item for item in items]
+    return items if is_list else items[0]
+
+
+def _explain(kind: Any, problem: Any) -> str:
+    *sections, name = [part for part in problem["loc"] if isinstance(part, str)] or ["settings"]
+    for section in sections:
+        kind = kind.model_fields[section].annotation
+    where = "".join(f" in [{section}]" for section in sections)
+    if problem["type"] != "extra_forbidden":
+        reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        return f"The setting '{name}'{where} cannot be {problem['input']!r}. {reason}."
+    nearest = difflib.get_close_matches(name, kind.model_fields, n=1)
+    advice = (
+        f"Did you mean '{nearest[0]}'?" if nearest else f"The settings are: {', '.join(kind.model_fields)}."
+    )
+    return f"There is no setting '{name}'{where}. {advice}"

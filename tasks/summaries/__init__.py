@@ -1,0 +1,1 @@
+"""The stages for condition summaries, which hold one row a condition."""
