@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from crlflow import keys
+from crlflow.data.companions import companions
 from crlflow.data.digests import digest
 from crlflow.data.store import Ref, build
 from crlflow.execution import Outcome, Submit, Watcher, execute
@@ -73,6 +74,8 @@ def steps(settings: Settings, until: str = "report") -> Iterator[Step]:
         keyed = {
             word: _identity(value, settings.cache) for word, value in arguments.items() if word not in UNKEYED
         }
+        if "inputs" in keyed:
+            keyed["companions"] = _identity([companions(path) for path in settings.inputs], settings.cache)
         refs[name] = Ref(settings.cache, name, keys.key(module, keyed))
         return Step(refs[name], module, arguments)
 
@@ -88,13 +91,17 @@ def run_stages(
     settings: Settings, until: str = "report", watcher: Watcher | None = None
 ) -> list[Outcome[Ref]]:
     """Bring every stage up to date. If all are cached, nothing is started."""
+    watcher = watcher or Watcher()
     if all(step.ref.exists() for step in steps(settings, until)):
-        return [step() for step in steps(settings, until)]
+        outcomes = [step() for step in steps(settings, until)]
+        for outcome in outcomes:
+            watcher.finished(outcome.value.stage, outcome)
+        return outcomes
 
     def body(submit: Submit) -> list[Outcome[Ref]]:
         return [submit(step.ref.stage, step) for step in steps(settings, until)]
 
-    return execute("analyse", settings.inputs[0].name, body, settings, watcher or Watcher())
+    return execute("analyse", settings.title, body, settings, watcher)
 
 
 def compute(settings: Settings, until: str = "report") -> dict[str, Ref]:

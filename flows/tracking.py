@@ -7,6 +7,8 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -34,6 +36,9 @@ QUIET = {
 }
 # The first start migrates a database, which on a busy machine overruns Prefect's own limit of 20 s.
 START_SECONDS = 300
+
+# Prefect pickles the flow and its parameters for every task, and a body may hold a terminal.
+_body: ContextVar[Callable[[], Any]] = ContextVar("body")
 
 
 @contextmanager
@@ -66,16 +71,14 @@ def run_flow(
     from prefect import flow, task
     from prefect.cache_policies import NO_CACHE
     from prefect.events.worker import EventsWorker
-    from prefect.utilities.annotations import quote
     from prefect_dask import DaskTaskRunner
 
     def submit(label: str, work: "Work") -> "Outcome[Any]":
         # The store alone knows what is cached: Prefect's cache would outlive a deleted store.
         tracked = task(_track, name=label, task_run_name=label, cache_policy=NO_CACHE, persist_result=False)
-        return tracked.submit(perform, quote(work)).result()
+        return tracked.submit(partial(perform, work)).result()
 
-    # The flow's closure is sent to the workers with each task, and `body` holds a terminal.
-    _bodies[token := id(submit)] = lambda: body(submit)
+    token = _body.set(partial(body, submit))
     tracked_flow = flow(
         _run_body,
         name=f"crlflow-{name}",
@@ -84,25 +87,22 @@ def run_flow(
         persist_result=False,
     )
     try:
-        return tracked_flow(token)
+        return tracked_flow()
     finally:
-        del _bodies[token]
+        _body.reset(token)
         # Task states travel as events, which would be lost if the processes stopped now.
         client.run(_send_events)
         EventsWorker.drain_all(timeout=10)
 
 
-_bodies: dict[int, Callable[[], Any]] = {}
+def _run_body() -> Any:
+    return _body.get()()
 
 
-def _run_body(token: int) -> Any:
-    return _bodies[token]()
-
-
-def _track(perform: "Callable[[Work], Outcome[Any]]", work: "Work") -> Any:
+def _track(work: "Work") -> Any:
     from prefect.states import Completed
 
-    outcome = perform(work)
+    outcome = work()
     return Completed(name="Cached", data=outcome) if outcome.cached else outcome
 
 

@@ -14,9 +14,15 @@ from crlflow.settings.screening import Screening
 class Settings(Running, Reporting, Prediction, Fitting, Screening, Reading):
     """The flags of `crlflow run`, and the sections of its settings file."""
 
+    @property
+    def title(self) -> str:
+        """What the screen is called in the report and in Prefect."""
+        more = len(self.inputs) - 1
+        return self.inputs[0].name + (f" and {more} more" if more else "")
+
     def flat(self) -> dict[str, Any]:
         """Every setting under the name that a stage asks for: `steps` of `[sampler]` is `sampler_steps`."""
-        values: dict[str, Any] = {}
+        values: dict[str, Any] = {"title": self.title}
         for name, value in self:
             if isinstance(value, Section):
                 values |= {f"{name}_{inner}": setting for inner, setting in value}

@@ -14,7 +14,7 @@ from crlflow.settings.base import Section
 Loaded = TypeVar("Loaded", bound=Section)
 
 # Lists that may also be typed as one string joined by commas. A value of `where` can hold a comma itself.
-COMMA_LISTS = {"covariates"}
+COMMA_LISTS = {"covariates", "ignore"}
 
 
 def load(kind: type[Loaded], given: Mapping[str, Any], config: Path | str | None = None) -> Loaded:

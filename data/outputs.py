@@ -1,0 +1,123 @@
+"""Writing a user's output so that a failure leaves what was there before."""
+
+import json
+import shutil
+import uuid
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from crl_core.errors import InputError
+
+if TYPE_CHECKING:
+    from anndata import AnnData
+
+FORMAT_VERSION = 1
+SUMMARY = "summary.json"
+RESULT_FILES = (
+    "report.html",
+    "perturbations.csv",
+    "genes.csv",
+    "programs.csv",
+    "edges.csv",
+    "graph.graphml",
+    "cells.h5ad",
+    "pairs.csv",
+    "evaluation.csv",
+    "interactions.csv",
+    "checks.csv",
+    "enrichment.csv",
+    "model.zarr.zip",
+    SUMMARY,
+)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A path to write to, which takes the place of `path` if the block succeeds."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name a file.")
+    _make_folder(path.parent)
+    draft = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_h5ad(data: "AnnData", path: Path) -> None:
+    """Write `data`, and leave it as it is."""
+    import anndata
+
+    with replacing(path) as draft, anndata.settings.override(allow_write_nullable_strings=True):
+        data.write_h5ad(draft, convert_strings_to_categoricals=False)
+
+
+def check_destination(folder: Path, inputs: Collection[Path]) -> None:
+    """Refuse, before any work, a folder in which results would replace something that is not a result."""
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    if not existing.is_dir():
+        raise InputError(f"{existing} is a file, so {folder} cannot hold results. Choose another --out.")
+    for path in inputs:
+        if folder.resolve().is_relative_to(path.resolve()):
+            raise InputError(
+                f"{folder} is inside the input {path}, which is never changed. Choose another --out."
+            )
+        if path.resolve() in [(folder / name).resolve() for name in RESULT_FILES]:
+            raise InputError(f"The results would replace the input {path}. Move it, or choose another --out.")
+    clashes = [name for name in RESULT_FILES if (folder / name).exists()]
+    if clashes and _summary(folder) is None:
+        raise InputError(
+            f"{folder} holds {', '.join(clashes)}, which crlflow did not write and would replace. "
+            "Choose another --out."
+        )
+
+
+def publish(folder: Path, sources: Iterable[Path], summary: Mapping[str, Any]) -> None:
+    """Copy the files into `folder` beside the old results, then swap them in. Other files there stay."""
+    _make_folder(folder)
+    staging = folder / f".crlflow-{uuid.uuid4().hex}"
+    try:
+        staging.mkdir()
+        for source in sources:
+            shutil.copyfile(source, staging / source.name)
+        names = [name for name in RESULT_FILES if (staging / name).exists() or name == SUMMARY]
+        content = {"format_version": FORMAT_VERSION, **summary, "files": names}
+        (staging / SUMMARY).write_text(json.dumps(content, indent=2, allow_nan=False) + "\n")
+        before = (_summary(folder) or {}).get("files", [])
+        for name in RESULT_FILES:
+            if name in names:
+                (staging / name).replace(folder / name)
+            elif name in before:
+                (folder / name).unlink(missing_ok=True)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    """The `summary.json` of a finished run."""
+    summary = _summary(folder)
+    if summary is None:
+        raise InputError(f"{folder} holds no finished run: it has no {SUMMARY} from `crlflow run`.")
+    if summary["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"{folder} is from a newer crlflow (format {summary['format_version']}). Upgrade to read it."
+        )
+    return summary
+
+
+def _summary(folder: Path) -> dict[str, Any] | None:
+    try:
+        summary = json.loads((folder / SUMMARY).read_bytes())
+    except (OSError, ValueError):
+        return None
+    return summary if isinstance(summary, dict) and {"format_version", "stages"} <= summary.keys() else None
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except (PermissionError, NotADirectoryError, FileExistsError) as error:
+        raise InputError(f"Cannot create the folder {folder}: {error.strerror}.") from None

@@ -1,0 +1,62 @@
+"""The analysis from Python."""
+
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from crl_core.errors import InputError
+from crlflow.analysis import run_analysis
+from crlflow.data.outputs import write_h5ad
+from crlflow.execution import Watcher
+from crlflow.result import Result
+from crlflow.settings.job import Settings
+from crlflow.settings.loading import load
+
+if TYPE_CHECKING:
+    from anndata import AnnData
+
+# What a screen in memory is called in its report.
+IN_MEMORY = "screen.h5ad"
+
+
+def analyse(
+    screen: "AnnData | Path | str | Sequence[Path | str]",
+    out: Path | str | None = None,
+    *,
+    config: Path | str | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Result:
+    """Do what `crlflow run` does, for an AnnData, a path, or the paths of several lanes.
+
+    The keywords are the flags of `run`, with underscores, and a section of the settings file is a dict:
+    `analyse(data, control="NT", no_track=True, sampler={"steps": 500})`. Without `out`, the results go to a
+    folder in the cache. The screen is never changed. Bad input raises `InputError`.
+    """
+    with ExitStack() as stack:
+        if isinstance(screen, str | Path | list | tuple):
+            job = load(Settings, settings | {"inputs": screen, "out": out}, config)
+        else:
+            job = load(Settings, settings | {"inputs": IN_MEMORY, "out": out}, config)
+            job = job.model_copy(update={"inputs": (_spill(screen, job.cache, stack),)})
+        if not progress:
+            return run_analysis(job, Watcher())
+        from crlflow.cli.terminal import watching
+
+        return run_analysis(job, stack.enter_context(watching()))
+
+
+def _spill(screen: Any, cache: Path, stack: ExitStack) -> Path:
+    """Write a screen in memory where the workers can read it, for as long as `stack` is open."""
+    from anndata import AnnData
+
+    if not isinstance(screen, AnnData):
+        raise InputError(f"The screen must be an AnnData or a path, not a {type(screen).__name__}.")
+    cache.mkdir(parents=True, exist_ok=True)
+    path = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=cache, prefix="input-"))) / IN_MEMORY
+    # Only what a reader uses: `uns` often holds objects that no file can store.
+    parts = {name: getattr(screen, name) for name in ("X", "obs", "var", "raw")}
+    write_h5ad(AnnData(**parts, layers=dict(screen.layers)), path)
+    return path

@@ -1,0 +1,50 @@
+"""The benchmark suites, and running one as a flow."""
+
+import importlib
+from pathlib import Path
+
+from rich.console import Console
+
+from crl_core.errors import InputError
+from crlflow.bench.runner import Bench, Size
+from crlflow.execution import Submit, Watcher, execute
+from crlflow.settings.running import Running
+
+SUITES = {
+    "lscale": "crlflow.bench.lscale",
+    "effects": "crlflow.bench.effects",
+    "screens": "crlflow.bench.screens",
+    "norman": "crlflow.bench.norman",
+    "pairs": "crlflow.bench.pairs",
+}
+# Off a terminal, tables are as wide as they need to be.
+FILE_WIDTH = 220
+
+
+def run_suite(
+    name: str,
+    size: Size,
+    path: Path | None,
+    out: Path,
+    only: tuple[str, ...],
+    running: Running,
+    watcher: Watcher,
+) -> None:
+    """Print the suite's tables as they finish, and write them to `out` as Markdown."""
+    if name not in SUITES:
+        raise InputError(f"There is no benchmark '{name}'. Choose from: {', '.join(SUITES)}.")
+    if path is not None and not path.exists():
+        raise InputError(f"There is no file or folder {path}.")
+    suite = importlib.import_module(SUITES[name])
+    out.mkdir(parents=True, exist_ok=True)
+    console = Console() if Console().is_terminal else Console(width=FILE_WIDTH)
+
+    def body(submit: Submit) -> None:
+        data = path.absolute() if path else None
+        bench = Bench(size, data, out.absolute(), only, running.cache, running.device, submit, console)
+        suite.run(bench)
+        if not bench.markdown:
+            raise InputError(f"No row of '{name}' matches --only {' '.join(only)}.")
+        (out / f"{name}.md").write_text("\n".join(bench.markdown), encoding="utf-8")
+
+    execute("bench", name, body, running, watcher, processes=True)

@@ -1,0 +1,67 @@
+"""Flags made from the settings' fields, so that each setting is declared once."""
+
+import inspect
+from collections.abc import Callable, Collection
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+from pydantic.fields import FieldInfo
+
+from crlflow.settings.base import Section
+from crlflow.settings.job import Settings
+from crlflow.settings.loading import holds_paths
+
+Command = Callable[..., None]
+
+HEADINGS = {
+    "Reading": "The input",
+    "Screening": "The analysis",
+    "Fitting": "The analysis",
+    "Prediction": "The analysis",
+    "Reporting": "The results",
+    "Running": "How it runs",
+}
+
+
+def with_flags(*groups: type[Section], without: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Give a command that ends in `**flags` one flag for each setting in `groups`. Unset flags are None."""
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command)
+        *own, _ = signature.parameters.values()
+        added = [
+            _flag(name, field)
+            for group in groups
+            for name, field in group.model_fields.items()
+            if name not in ("inputs", *without) and not isinstance(field.default, Section)
+        ]
+        command.__signature__ = signature.replace(parameters=[*own, *added])  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
+        return command
+
+    return decorate
+
+
+def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
+    """Values stay text here: the settings validate them, as they do those from a file."""
+    kind: Any = (
+        bool if field.annotation is bool else list[str] if get_origin(field.annotation) is tuple else str
+    )
+    group = next(base for base in Settings.__bases__ if name in base.model_fields)  # type: ignore[attr-defined]
+    shown = isinstance(field.default, str | int | float) and kind is not bool
+    option = typer.Option(
+        f"--{name.replace('_', '-')}",
+        help=f"{field.description} Default: {field.default}." if shown else field.description,
+        metavar=None if kind is bool else _metavar(field.annotation),
+        rich_help_panel=HEADINGS[group.__name__],
+        show_default=False,
+    )
+    annotation = Annotated[kind | None, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _metavar(annotation: Any) -> str:
+    options = (annotation, *get_args(annotation))
+    if choices := [get_args(option) for option in options if get_origin(option) is Literal]:
+        return "|".join(choices[0])
+    return "PATH" if holds_paths(annotation) else "NUMBER" if int in options or float in options else "TEXT"

@@ -1,0 +1,68 @@
+"""A finished analysis, as Python sees it."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from crl_core.errors import InputError
+from crlflow.data.outputs import read_summary
+
+if TYPE_CHECKING:
+    from anndata import AnnData
+    from pandas import DataFrame
+
+
+class Result:
+    """The results in a folder. Each file is read when it is first asked for."""
+
+    def __init__(self, directory: Path | str) -> None:
+        self.directory = Path(directory).expanduser().absolute()
+        self.summary: dict[str, Any] = read_summary(self.directory)
+
+    def __repr__(self) -> str:
+        warnings = [f"Warning: {warning}" for warning in self.summary["warnings"]]
+        return "\n".join([*self.summary["findings"], *warnings, f"Report: {self.report}"])
+
+    @property
+    def report(self) -> Path:
+        return self.directory / "report.html"
+
+    @cached_property
+    def perturbations(self) -> "DataFrame":
+        return self._table("perturbations")
+
+    @cached_property
+    def genes(self) -> "DataFrame":
+        return self._table("genes")
+
+    @cached_property
+    def programs(self) -> "DataFrame":
+        return self._table("programs")
+
+    @cached_property
+    def edges(self) -> "DataFrame":
+        return self._table("edges")
+
+    @cached_property
+    def pairs(self) -> "DataFrame":
+        return self._table("pairs")
+
+    @cached_property
+    def evaluation(self) -> "DataFrame":
+        return self._table("evaluation")
+
+    @cached_property
+    def cells(self) -> "AnnData":
+        import anndata
+
+        return anndata.read_h5ad(self._file("cells.h5ad"))
+
+    def _table(self, name: str) -> "DataFrame":
+        from crlflow.data.spreadsheets import read_csv
+
+        return read_csv(self._file(f"{name}.csv"))
+
+    def _file(self, name: str) -> Path:
+        if not (self.directory / name).exists():
+            raise InputError(f"{self.directory} has no {name}. Run the analysis again to restore it.")
+        return self.directory / name
