@@ -1,0 +1,128 @@
+"""Samples grouped by environment: the input of every score estimator and fitting method."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from crl_core.arrays import Index, Matrix, Stack, Vector
+from crl_core.errors import InputError
+
+# A standard deviation below this share of the largest is rounding: float32 keeps seven digits.
+RANK_TOLERANCE = 1e-5
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Counts (m + 1,), means (m + 1, d) and covariances (m + 1, d, d); the observational ones first."""
+
+    counts: Vector
+    means: Matrix
+    covariances: Stack
+
+    def project(self, rows: Matrix) -> Moments:
+        """The moments of `rows @ x`. rows: (k, d)."""
+        return Moments(self.counts, self.means @ rows.T, rows @ self.covariances @ rows.T)
+
+    def pool(self, chosen: Index) -> tuple[float, Vector, Matrix]:
+        """Count, mean and covariance of the chosen environments' samples taken together."""
+        count = float(self.counts[chosen].sum())
+        shares = self.counts[chosen] / count
+        mean = shares @ self.means[chosen]
+        offsets = self.means[chosen] - mean
+        return count, mean, np.tensordot(shares, self.covariances[chosen], 1) + (offsets.T * shares) @ offsets
+
+
+@dataclass(frozen=True)
+class Environments:
+    """One observational environment and m interventional ones, each acting on one of n nodes.
+
+    values: (cells, d).
+    environment: (cells,), 0 for observational samples, else 1..m.
+    node: (m,), the node in 0..n-1 that each interventional environment acts on; several may share one.
+    noise: (d, d), the covariance of the measurement error, where it is known.
+    batch: (cells,), batch codes, where there are batches.
+    """
+
+    values: Matrix
+    environment: Index
+    node: Index
+    noise: Matrix | None = None
+    batch: Index | None = None
+
+    def __post_init__(self) -> None:
+        if self.values.ndim != 2 or self.environment.shape != self.values.shape[:1]:
+            raise InputError(
+                f"The values have shape {self.values.shape} and the environments {self.environment.shape}. "
+                "Give one row of values and one environment for each sample."
+            )
+        if not np.array_equal(np.unique(self.environment), np.arange(len(self.node) + 1)):
+            raise InputError(
+                f"The environments must be numbered 0 (observational) to {len(self.node)}, each with samples."
+            )
+        if not np.array_equal(np.unique(self.node), np.arange(self.nodes)):
+            raise InputError("The nodes must be numbered from 0 without gaps, each with an environment.")
+        if not np.isfinite(self.values).all():
+            raise InputError("The values hold NaN or infinity. Remove or impute those samples.")
+
+    @property
+    def nodes(self) -> int:
+        """n, the number of nodes that are intervened on."""
+        return int(self.node.max(initial=-1)) + 1
+
+    @property
+    def counts(self) -> Index:
+        """The number of samples in each environment, (m + 1,)."""
+        return np.bincount(self.environment)
+
+    def samples(self, environment: int) -> Matrix:
+        """The rows of one environment."""
+        return np.asarray(self.values[self.environment == environment], dtype=float)
+
+    def take(self, rows: Index) -> Environments:
+        """The given rows, which may repeat, as a resample does."""
+        batch = None if self.batch is None else self.batch[rows]
+        return replace(self, values=self.values[rows], environment=self.environment[rows], batch=batch)
+
+    def capped(self, limit: int, rng: np.random.Generator) -> Environments:
+        """At most `limit` random samples of each environment."""
+        groups = (np.flatnonzero(self.environment == m) for m in range(len(self.node) + 1))
+        return self.take(np.concatenate([rng.permutation(rows)[:limit] for rows in groups]))
+
+    def project(self, rows: Matrix) -> Environments:
+        """The same samples as `rows @ x`. rows: (k, d)."""
+        noise = None if self.noise is None else rows @ self.noise @ rows.T
+        return replace(self, values=self.values @ rows.T, noise=noise)
+
+    def moments(self) -> Moments:
+        """Each environment's count, mean and maximum-likelihood covariance."""
+        means, covariances = [], []
+        for m in range(len(self.node) + 1):
+            samples = self.samples(m)
+            means.append(samples.mean(axis=0))
+            samples -= means[-1]
+            covariances.append(samples.T @ samples / len(samples))
+        return Moments(self.counts.astype(float), np.array(means), np.array(covariances))
+
+
+def principal_axes(covariance: Matrix) -> tuple[Matrix, Vector]:
+    """Orthonormal rows (rank, d) that span the data, and the standard deviation along each.
+
+    The rank is judged on correlations, so that a column in small units is not taken for rounding.
+    """
+    scales = np.sqrt(np.diag(covariance))
+    varying = scales > np.finfo(float).eps * 1e4 * scales.max()
+    correlation = covariance[np.ix_(varying, varying)] / np.outer(scales[varying], scales[varying])
+    spectrum, vectors = np.linalg.eigh(correlation)
+    kept = spectrum > RANK_TOLERANCE**2 * spectrum.max(initial=0)
+    root = np.zeros((len(scales), kept.sum()))
+    root[varying] = scales[varying, None] * vectors[:, kept] * np.sqrt(spectrum[kept])
+    axes, deviations, _ = np.linalg.svd(root, full_matrices=False)
+    return axes.T, deviations
+
+
+def whitener(covariance: Matrix) -> Matrix:
+    """Rows W of shape (rank, d) with W covariance W' = I."""
+    axes, deviations = principal_axes(covariance)
+    return axes / deviations[:, None]

@@ -1,0 +1,62 @@
+"""The one result type of every fitting method."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from crl_core.arrays import Mask, Matrix, Vector
+
+EdgeKind = Literal["direct", "ancestral"]
+Recovery = Literal["exact", "surrounding parents", "parents", "noise"]
+
+_LATENTS: dict[Recovery, str] = {
+    "exact": "Each latent variable is identified exactly, up to its scale",
+    "surrounding parents": (
+        "Each latent variable is identified up to mixing with its surrounding parents "
+        "(those that are also parents of all its children)"
+    ),
+    "parents": "Each latent variable is identified up to mixing with its parents",
+    "noise": "Each latent variable is identified only as its own noise, without what its parents pass to it",
+}
+_EDGES: dict[EdgeKind, str] = {
+    "direct": "an edge is a direct effect",
+    "ancestral": "an edge means that its source is an ancestor of its target, perhaps through others",
+}
+
+
+def state_guarantee(recovery: Recovery, kind: EdgeKind, condition: str) -> str:
+    """What the theory promises, as a sentence. `condition` completes "This holds if ..."."""
+    return f"{_LATENTS[recovery]}, and {_EDGES[kind]}. This holds if {condition}."
+
+
+@dataclass(frozen=True)
+class Fit:
+    """Latent variables and their graph. Latent i belongs to node i of the `Environments`.
+
+    encoder: (n, d), and offset: (d,). Latents have mean 0 and variance 1 in the observational samples.
+    edges: (n, n), the called edges, acyclic. Every (n, n) array is indexed [source, target].
+    weights: the target's change for one standard deviation of the source (if nonlinear, see `nonlinear`).
+    p_values, q_values: 1 where the causal order rules an edge out, NaN if the method has no test.
+    support: the chance that a resample calls the edge again, from the information matrix; NaN without a test.
+    kind, recovery: what the theory guarantees of edges and latents; `guarantee` says it in words.
+    method: what was done, in a sentence.
+    nonlinear: the mechanisms are nonlinear, and a weight is the root mean square slope, signed as its mean.
+    warnings: where the data contradict the model, or the fit fell short.
+    """
+
+    encoder: Matrix
+    offset: Vector
+    edges: Mask
+    weights: Matrix
+    p_values: Matrix
+    q_values: Matrix
+    support: Matrix
+    kind: EdgeKind
+    recovery: Recovery
+    guarantee: str
+    method: str
+    nonlinear: bool = False
+    warnings: list[str] = field(default_factory=list)
+
+    def encode(self, values: Matrix) -> Matrix:
+        """Latent values (cells, n) of observations (cells, d)."""
+        return (values - self.offset) @ self.encoder.T

@@ -1,0 +1,1 @@
+"""LSCALE-I: causal variables and their graph under linear mixing (Varici et al.)."""

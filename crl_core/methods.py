@@ -1,0 +1,54 @@
+"""The interface that fitting methods share, and their registry."""
+
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Literal, Protocol
+
+from crl_core.environments import Environments
+from crl_core.errors import InputError
+from crl_core.fits import Fit
+from crl_core.scores.estimators import ScoreSummary
+
+# Named, not imported, so that choosing one method never loads another's libraries.
+METHODS = {
+    "lscale": "crl_core.lscale.method:fit",
+}
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    """What the user knows and asks for.
+
+    variant: with likelihood refinement and tested edges, or as the paper states it.
+    intervention: "hard" if each intervention cuts its node off from its parents.
+    fdr: the false-discovery rate for edges.
+    threshold: the published variant's edge threshold; by default the paper's for the nearest setting.
+    """
+
+    variant: Literal["refined", "published"] = "refined"
+    intervention: Literal["hard", "soft"] = "soft"
+    fdr: float = 0.01
+    threshold: float | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.variant not in ("refined", "published"):
+            raise InputError(f"The variant must be refined or published, not {self.variant!r}.")
+        if self.intervention not in ("hard", "soft"):
+            raise InputError(f"The intervention must be hard or soft, not {self.intervention!r}.")
+        if not 0 < self.fdr < 1:
+            raise InputError(f"The false-discovery rate must lie between 0 and 1, not {self.fdr}.")
+
+
+class Method(Protocol):
+    """A fitting method. `scores` must be in the coordinates of `data`."""
+
+    def __call__(self, data: Environments, scores: ScoreSummary, options: FitOptions) -> Fit: ...
+
+
+def find_method(name: str) -> Method:
+    """The method registered under `name`."""
+    if name not in METHODS:
+        raise InputError(f"There is no method {name!r}. Choose from: {', '.join(METHODS)}.")
+    method: Method = resolve_name(METHODS[name])
+    return method

@@ -1,0 +1,46 @@
+"""How close recovered latents and graphs are to the truth (Varici et al., Section 7)."""
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from crl_core.arrays import Index, Mask, Matrix, Vector
+
+
+def match_latents(truth: Matrix, estimate: Matrix) -> tuple[Index, Index, Vector]:
+    """The best one-to-one matching: columns of `truth`, their partners, and the absolute correlations.
+
+    truth: (cells, n). estimate: (cells, k). Each result has min(n, k) entries.
+    """
+    n = truth.shape[1]
+    correlations = np.abs(np.corrcoef(truth, estimate, rowvar=False)[:n, n:])
+    rows, columns = linear_sum_assignment(correlations, maximize=True)
+    return rows, columns, correlations[rows, columns]
+
+
+def mcc(truth: Matrix, estimate: Matrix) -> float:
+    """The mean absolute correlation after the best matching. A true latent left unmatched counts as 0."""
+    return float(match_latents(truth, estimate)[2].sum() / truth.shape[1])
+
+
+def shd(truth: Mask, estimate: Mask) -> int:
+    """The structural Hamming distance: pairs of nodes that differ, so a reversed edge counts once."""
+    differs = truth != estimate
+    return int(np.triu(differs | differs.T).sum())
+
+
+def mixing_error(transform: Matrix, allowed: Mask | None = None) -> float:
+    """The spectral norm of the forbidden part of H G, after scaling its rows to a unit diagonal.
+
+    allowed[j, i]: latent i may hold some of true variable j. With none allowed this is l_scale
+    (equation 104), with the graph l_pa (105), and with the surrounding parents l_sur (106).
+    """
+    forbidden = ~np.eye(len(transform), dtype=bool)
+    if allowed is not None:
+        forbidden &= ~allowed.T
+    return float(np.linalg.norm(forbidden * transform / np.diag(transform)[:, None], ord=2))
+
+
+def latent_error(truth: Matrix, transform: Matrix) -> float:
+    """l_norm = |Z - Z_hat| / |Z| (equation 113), with the rows of H G scaled to a unit diagonal."""
+    estimate = truth @ (transform / np.diag(transform)[:, None]).T
+    return float(np.linalg.norm(truth - estimate) / np.linalg.norm(truth))
