@@ -1,0 +1,1 @@
+"""The statistics of perturbation screens: normalisation, tests of effect, programs and checks."""

@@ -1,0 +1,288 @@
+"""Simulated Perturb-seq screens, with their ground truth inside.
+
+| Key | Truth |
+|---|---|
+| `obsm["latents"]` | (cells, programs), standardised in the controls |
+| `uns["graph"]` | (programs, programs), true at [source, target] for a direct edge |
+| `uns["weights"]` | The same edges' weights between standardised latents; linear mechanisms only |
+| `uns["perturbations"]` | A row a single perturbation: `program` (a column of the latents, -1 if inert), `shift` (in standard deviations) and `responder_fraction` |
+| `uns["simulation"]` | The seed and the options, as JSON |
+| `obs["responder"]` | Whether any perturbation took effect in the cell |
+| `varm["loadings"]` | (genes, programs), in log rate for one standard deviation |
+
+The labels are `obs["perturbation"]` ("control", "A" or "A+B"), with `obs["batch"]` and `obs["guide"]`
+where there are several.
+"""  # noqa: E501
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+
+from crl_core.arrays import Index, Mask, Matrix
+from crl_core.errors import InputError
+from crl_core.screens.simulation import draw_counts, random_genes, sparse_loadings, thin
+
+CONTROL = "control"
+# The reference intervention, in standard deviations of its target.
+SHIFT = -1.5
+# Control cells drawn to standardise the latents: their standard deviations are then right to 0.5%.
+PILOT_CELLS = 20_000
+
+
+@dataclass(frozen=True)
+class ScreenDesign:
+    """What to simulate. The defaults are the reference simulation; a pair of numbers is a uniform range."""
+
+    n_programs: int = 5
+    edge_probability: float = 0.5
+    mechanism: Literal["linear", "quadratic"] = "linear"
+    # All three shift the target. Hard also cuts its parents and quarters its noise variance; soft halves
+    # its dependence on them.
+    intervention: Literal["hard", "soft", "shift"] = "hard"
+    n_active: int | None = None  # dealt to the programs in turn; by default one each
+    n_inert: int = 0
+    n_pairs: int = 0
+    n_cells: int = 1000  # for each perturbation and each pair
+    n_controls: int = 1000
+    responders: tuple[float, float] = (0.7, 0.7)
+    strength: tuple[float, float] = (1.0, 1.0)  # a perturbation's multiple of the reference shift
+    opposite: float = 0.0  # the chance that a program's further perturbations push it the other way
+    n_guides: int = 1
+    guide_strength: tuple[float, float] = (1.0, 1.0)  # a guide's multiple of its perturbation's shift
+    knockdown: float = 0.0  # the share of its own gene that a responder loses; names them after genes
+    n_genes: int = 1000
+    n_nuisance: int = 3
+    n_batches: int = 1
+    batch_sd: float = 0.2  # of a gene's log rate between batches
+    depth: float = 5000.0
+    ambient: float = 0.0  # the share of a cell's molecules that come from the soup
+
+    def __post_init__(self) -> None:
+        singles = self.active + self.n_inert
+        rules = {
+            "n_programs, n_cells, n_controls, n_guides, n_genes, n_batches and depth must be positive": min(
+                self.n_programs, self.n_cells, self.n_controls, self.n_guides, self.n_genes, self.n_batches
+            )
+            > 0
+            and self.depth > 0,
+            "n_active, n_inert, n_pairs, n_nuisance and batch_sd cannot be negative": min(
+                self.active, self.n_inert, self.n_pairs, self.n_nuisance, self.batch_sd
+            )
+            >= 0,
+            "edge_probability, responders, opposite, knockdown and ambient must lie between 0 and 1": all(
+                0 <= share <= 1
+                for share in (
+                    self.edge_probability,
+                    *self.responders,
+                    self.opposite,
+                    self.knockdown,
+                    self.ambient,
+                )
+            ),
+            "mechanism must be linear or quadratic": self.mechanism in ("linear", "quadratic"),
+            "intervention must be hard, soft or shift": self.intervention in ("hard", "soft", "shift"),
+            f"{self.active} active perturbations make fewer than {self.n_pairs} pairs; lower n_pairs": (
+                self.n_pairs <= self.active * (self.active - 1) // 2
+            ),
+            "a knockdown needs a gene for each perturbation; raise n_genes": (
+                not self.knockdown or singles <= self.n_genes
+            ),
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise InputError(f"Cannot simulate this screen: {rule}.")
+
+    @property
+    def active(self) -> int:
+        return self.n_programs if self.n_active is None else self.n_active
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "reference": {},
+    "demo": {
+        "n_programs": 4,
+        "n_active": 10,
+        "n_inert": 3,
+        "n_pairs": 6,
+        "n_cells": 300,
+        "n_genes": 500,
+        "n_batches": 2,
+        "n_guides": 2,
+        "responders": (0.65, 0.9),
+        "strength": (0.9, 1.3),
+        "guide_strength": (0.8, 1.2),
+        "knockdown": 0.8,
+    },
+    "many": {
+        "n_programs": 8,
+        "n_active": 40,
+        "n_inert": 20,
+        "n_cells": 300,
+        "n_batches": 3,
+        "n_guides": 3,
+        "responders": (0.6, 0.8),
+        "strength": (0.7, 1.3),
+        "guide_strength": (0.8, 1.2),
+    },
+    "pairs": {"mechanism": "quadratic", "n_pairs": 10},
+}
+
+
+def simulate_screen(seed: int = 0, **options: Any) -> AnnData:
+    """Simulate a screen. The options are the fields of `ScreenDesign`.
+
+    >>> simulate_screen(seed=1, n_cells=50, n_controls=100, n_genes=200).shape
+    (350, 200)
+    """
+    design = ScreenDesign(**options)
+    # Separate streams keep a seed's graph and genes the same when the cells or the intervention change.
+    model_rng, gene_rng, plan_rng, rng = np.random.default_rng(seed).spawn(4)
+    genes = random_genes(
+        gene_rng, design.n_genes, design.n_programs, design.n_nuisance, design.n_batches, design.batch_sd
+    )
+    gene_names = np.array(_numbered("G", design.n_genes))
+    plan = _plan(plan_rng, design)
+    own_gene = np.sort(np.argsort(-genes.base)[: max(len(plan), design.n_genes // 4)])
+    if design.knockdown:
+        own_gene = np.sort(plan_rng.choice(own_gene, len(plan), replace=False))
+        plan.index = pd.Index(gene_names[own_gene])
+
+    targets = _targets(plan_rng, design, plan)
+    guide = rng.integers(design.n_guides, size=len(targets))
+    batch = rng.permutation(len(targets)) % design.n_batches
+    cell, slot = np.nonzero(targets >= 0)
+    responds = rng.random(len(cell)) < plan["responder_fraction"].to_numpy()[targets[cell, slot]]
+    cell, target = cell[responds], targets[cell, slot][responds]
+    guide_strength = plan_rng.uniform(*design.guide_strength, (len(plan), design.n_guides))
+    shift = plan["shift"].to_numpy()[target] * guide_strength[target, guide[cell]]
+    hit, shifts = _per_program(
+        (len(targets), design.n_programs), cell, plan["program"].to_numpy()[target], shift
+    )
+    latents, truth = _latents(model_rng, rng, design, hit, shifts)
+
+    remaining = sparse.csr_array((len(targets), design.n_genes))
+    if design.knockdown:
+        left = np.log(max(1 - design.knockdown, np.finfo(float).tiny))
+        remaining = sparse.csr_array((np.full(len(cell), left), (cell, own_gene[target])), remaining.shape)
+    counts = draw_counts(rng, genes, latents, batch, remaining, depth=design.depth, ambient=design.ambient)
+    obs = _labels(design, list(plan.index), targets, guide, batch).assign(responder=hit.any(axis=1))
+    return AnnData(
+        sparse.csr_matrix(counts),
+        obs=obs,
+        var=pd.DataFrame(index=gene_names),
+        obsm={"latents": latents},
+        varm={"loadings": genes.loadings},
+        uns={**truth, "perturbations": plan, "simulation": json.dumps({"seed": seed, **asdict(design)})},
+    )
+
+
+def thin_controls(controls: AnnData, seed: int = 0, n_programs: int = 5, responders: float = 0.7) -> AnnData:
+    """Deal real control cells to a control label and `n_programs` pure shifts, planted by thinning.
+
+    The noise is the real screen's own and there is no edge to find. `obs` keeps its other columns, and
+    the truth is under the same keys as in a simulated screen, without latents.
+    """
+    rng = np.random.default_rng(seed)
+    plan = _plan(rng, ScreenDesign(n_programs=n_programs, responders=(responders, responders)))
+    target = rng.permutation(controls.n_obs) % (n_programs + 1) - 1
+    responder = (target >= 0) & (rng.random(len(target)) < responders)
+    loadings = sparse_loadings(rng, controls.n_vars, n_programs)
+    log_change = SHIFT * responder[:, None] * loadings.T[plan["program"].to_numpy()[target]]
+    labels = pd.Categorical(np.array([*plan.index, CONTROL])[target])
+    return AnnData(
+        sparse.csr_matrix(thin(rng, controls.to_df().to_numpy(), log_change)),
+        obs=controls.obs.assign(perturbation=labels, responder=responder),
+        var=controls.var.copy(),
+        varm={"loadings": loadings},
+        uns={"graph": np.zeros((n_programs, n_programs), bool), "perturbations": plan},
+    )
+
+
+def _numbered(prefix: str, count: int) -> list[str]:
+    return [f"{prefix}{number:0{len(str(count))}d}" for number in range(1, count + 1)]
+
+
+def _plan(rng: np.random.Generator, design: ScreenDesign) -> pd.DataFrame:
+    """Each single perturbation's program, shift and responder fraction."""
+    order = np.arange(design.active + design.n_inert)
+    program = np.where(order < design.active, order % design.n_programs, -1)
+    flipped = (order >= design.n_programs) & (rng.random(len(order)) < design.opposite)
+    shift = SHIFT * rng.uniform(*design.strength, len(order)) * np.where(flipped, -1, 1)
+    return pd.DataFrame(
+        {
+            "program": program,
+            "shift": np.where(program >= 0, shift, 0.0),
+            "responder_fraction": rng.uniform(*design.responders, len(order)) * (program >= 0),
+        },
+        index=_numbered("P", len(order)),
+    )
+
+
+def _targets(rng: np.random.Generator, design: ScreenDesign, plan: pd.DataFrame) -> Index:
+    """The one or two rows of the plan that each cell carries, padded with -1. Returns (cells, 2)."""
+    singles = np.column_stack([np.arange(len(plan)), np.full(len(plan), -1)])
+    pairs = np.empty((0, 2), int)
+    if design.n_pairs:
+        pairs = rng.choice(np.transpose(np.triu_indices(design.active, 1)), design.n_pairs, replace=False)
+    treated = np.repeat(np.vstack([singles, pairs]), design.n_cells, axis=0)
+    return rng.permutation(np.vstack([np.full((design.n_controls, 2), -1), treated]))
+
+
+def _per_program(shape: tuple[int, int], cell: Index, program: Index, shift: Matrix) -> tuple[Mask, Matrix]:
+    """Which programs are hit in each cell, and how far. Two hits on one saturate: the stronger holds."""
+    hit, up, down = np.zeros(shape, bool), np.zeros(shape), np.zeros(shape)
+    where = cell[program >= 0], program[program >= 0]
+    hit[where] = True
+    np.maximum.at(up, where, shift[program >= 0])
+    np.minimum.at(down, where, shift[program >= 0])
+    return hit, up + down
+
+
+def _latents(
+    model_rng: np.random.Generator, rng: np.random.Generator, design: ScreenDesign, hit: Mask, shifts: Matrix
+) -> tuple[Matrix, dict[str, Any]]:
+    """Standardised latents for cells whose `hit` programs are intervened on, and the graph behind them."""
+    n = design.n_programs
+    graph = np.triu(model_rng.random((n, n)) < design.edge_probability, 1)
+    weights = graph * model_rng.uniform(0.5, 1.5, (n, n)) * model_rng.choice([-1, 1], (n, n))
+    noise_sd = np.sqrt(model_rng.uniform(0.5, 1.5, n))
+    roots = model_rng.random((n, n, n))
+    kept, spread = {"hard": (0.0, 0.5), "soft": (0.5, 1.0), "shift": (1.0, 1.0)}[design.intervention]
+
+    def sample(rng: np.random.Generator, hit: Mask, shifts: Matrix, centre: Matrix) -> Matrix:
+        z = np.zeros(hit.shape)
+        for i in range(n):
+            if design.mechanism == "linear":
+                drive = z @ weights[:, i]
+            else:
+                drive = np.linalg.norm((z * graph[:, i]) @ roots[i], axis=1) / np.sqrt(n)
+            noise = noise_sd[i] * rng.standard_normal(len(z))
+            changed = centre[i] + kept * (drive - centre[i]) + spread * noise + shifts[:, i]
+            z[:, i] = np.where(hit[:, i], changed, drive + noise)
+        return z
+
+    pilot = sample(model_rng, np.zeros((PILOT_CELLS, n), bool), np.zeros((PILOT_CELLS, n)), np.zeros(n))
+    mean, sd = pilot.mean(axis=0), pilot.std(axis=0)
+    truth: dict[str, Any] = {"graph": graph}
+    if design.mechanism == "linear":
+        truth["weights"] = weights * sd[:, None] / sd
+    return (sample(rng, hit, shifts * sd, mean) - mean) / sd, truth
+
+
+def _labels(
+    design: ScreenDesign, names: list[str], targets: Index, guide: Index, batch: Index
+) -> pd.DataFrame:
+    carried = [[names[target] for target in row if target >= 0] or [CONTROL] for row in targets.tolist()]
+    columns = {"perturbation": ["+".join(row) for row in carried]}
+    if design.n_guides > 1:
+        columns["guide"] = [
+            "+".join(f"{name}_g{g + 1}" for name in row) for row, g in zip(carried, guide, strict=True)
+        ]
+    if design.n_batches > 1:
+        columns["batch"] = [f"batch{b + 1}" for b in batch]
+    return pd.DataFrame(columns, index=_numbered("cell", len(targets)), dtype="category")
