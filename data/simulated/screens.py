@@ -1,18 +1,17 @@
 """Simulated Perturb-seq screens, with their ground truth inside.
 
-| Key | Truth |
-|---|---|
-| `obsm["latents"]` | (cells, programs), standardised in the controls |
-| `uns["graph"]` | (programs, programs), true at [source, target] for a direct edge |
-| `uns["weights"]` | The same edges' weights between standardised latents; linear mechanisms only |
-| `uns["perturbations"]` | A row a single perturbation: `program` (a column of the latents, -1 if inert), `shift` (in standard deviations) and `responder_fraction` |
-| `uns["simulation"]` | The seed and the options, as JSON |
-| `obs["responder"]` | Whether any perturbation took effect in the cell |
-| `varm["loadings"]` | (genes, programs), in log rate for one standard deviation |
+- `obsm["latents"]`: (cells, programs), standardised in the controls.
+- `uns["graph"]`: (programs, programs), true at [source, target] for a direct edge.
+- `uns["weights"]`: those edges' weights between standardised latents; linear mechanisms only.
+- `uns["perturbations"]`: a row for each single perturbation, with `program` (a column of the latents, or -1
+  if inert), `shift` (in standard deviations) and `responder_fraction`.
+- `uns["simulation"]`: the seed and the options, as JSON.
+- `obs["responder"]`: whether any perturbation took effect in the cell.
+- `varm["loadings"]`: (genes, programs), in log rate for one standard deviation.
 
 The labels are `obs["perturbation"]` ("control", "A" or "A+B"), with `obs["batch"]` and `obs["guide"]`
 where there are several.
-"""  # noqa: E501
+"""
 
 import json
 from dataclasses import asdict, dataclass
@@ -24,12 +23,16 @@ from anndata import AnnData
 from scipy import sparse
 
 from crl_core.arrays import Index, Mask, Matrix
+from crl_core.causal_models import random_model
 from crl_core.errors import InputError
+from crl_core.graphs import random_dag, topological_order
 from crl_core.screens.simulation import draw_counts, random_genes, sparse_loadings, thin
+from crlflow.data.screen import CONTROL
 
-CONTROL = "control"
 # The reference intervention, in standard deviations of its target.
 SHIFT = -1.5
+# What each kind leaves of the dependence on the parents, and of the noise's standard deviation.
+CHANGES = {"hard": (0.0, 0.5), "soft": (0.5, 1.0), "shift": (1.0, 1.0)}
 # Control cells drawn to standardise the latents: their standard deviations are then right to 0.5%.
 PILOT_CELLS = 20_000
 
@@ -85,7 +88,7 @@ class ScreenDesign:
                 )
             ),
             "mechanism must be linear or quadratic": self.mechanism in ("linear", "quadratic"),
-            "intervention must be hard, soft or shift": self.intervention in ("hard", "soft", "shift"),
+            "intervention must be hard, soft or shift": self.intervention in CHANGES,
             f"{self.active} active perturbations make fewer than {self.n_pairs} pairs; lower n_pairs": (
                 self.n_pairs <= self.active * (self.active - 1) // 2
             ),
@@ -247,31 +250,24 @@ def _latents(
     model_rng: np.random.Generator, rng: np.random.Generator, design: ScreenDesign, hit: Mask, shifts: Matrix
 ) -> tuple[Matrix, dict[str, Any]]:
     """Standardised latents for cells whose `hit` programs are intervened on, and the graph behind them."""
-    n = design.n_programs
-    graph = np.triu(model_rng.random((n, n)) < design.edge_probability, 1)
-    weights = graph * model_rng.uniform(0.5, 1.5, (n, n)) * model_rng.choice([-1, 1], (n, n))
-    noise_sd = np.sqrt(model_rng.uniform(0.5, 1.5, n))
-    roots = model_rng.random((n, n, n))
-    kept, spread = {"hard": (0.0, 0.5), "soft": (0.5, 1.0), "shift": (1.0, 1.0)}[design.intervention]
-
-    def sample(rng: np.random.Generator, hit: Mask, shifts: Matrix, centre: Matrix) -> Matrix:
-        z = np.zeros(hit.shape)
-        for i in range(n):
-            if design.mechanism == "linear":
-                drive = z @ weights[:, i]
-            else:
-                drive = np.linalg.norm((z * graph[:, i]) @ roots[i], axis=1) / np.sqrt(n)
-            noise = noise_sd[i] * rng.standard_normal(len(z))
-            changed = centre[i] + kept * (drive - centre[i]) + spread * noise + shifts[:, i]
-            z[:, i] = np.where(hit[:, i], changed, drive + noise)
-        return z
-
-    pilot = sample(model_rng, np.zeros((PILOT_CELLS, n), bool), np.zeros((PILOT_CELLS, n)), np.zeros(n))
+    graph = random_dag(design.n_programs, design.edge_probability, model_rng)
+    model = random_model(graph, design.mechanism, model_rng)
+    pilot = model.sample(PILOT_CELLS, model_rng)
     mean, sd = pilot.mean(axis=0), pilot.std(axis=0)
+    gain, spread = CHANGES[design.intervention]
+    noise = rng.standard_normal(hit.shape) * np.sqrt(model.variances)
+    z = np.zeros(hit.shape)
+    for node in topological_order(graph):
+        drive = model.link(node, z)
+        # The mechanism is weakened around the control mean, so the shift alone moves that mean.
+        changed = (
+            mean[node] + gain * (drive - mean[node]) + spread * noise[:, node] + shifts[:, node] * sd[node]
+        )
+        z[:, node] = np.where(hit[:, node], changed, drive + noise[:, node])
     truth: dict[str, Any] = {"graph": graph}
     if design.mechanism == "linear":
-        truth["weights"] = weights * sd[:, None] / sd
-    return (sample(rng, hit, shifts * sd, mean) - mean) / sd, truth
+        truth["weights"] = model.weights[:, :, 0].T * sd[:, None] / sd
+    return (z - mean) / sd, truth
 
 
 def _labels(

@@ -1,0 +1,111 @@
+"""Does a perturbation change the mean or the covariance of the components?
+
+Both questions are Hotelling's test, on the components and on their products. Single cells have heavy
+tails, so the components are first made marginally normal and each cell's length is capped, by a map
+that never sees a label and so leaves controls and unaffected cells exchangeable.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import chdtri, fdtrc, ndtri
+
+from crl_core.arrays import Matrix, Vector
+from crl_core.screens.design import orthonormal
+
+# Quantiles that define the map to normal scores, which bounds them at 2.8.
+KNOTS = 200
+# The share of Gaussian cells whose length is capped before products are taken.
+CAPPED_SHARE = 0.2
+# Controls needed for each feature. With fewer, the F distribution leans too hard on normality.
+CONTROLS_PER_MEAN = 4
+CONTROLS_PER_PRODUCT = 10
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The controls' regression of some features on the nuisance design."""
+
+    basis: Matrix  # (regressors, rank): makes these controls' regressors orthonormal
+    coefficients: Matrix  # (rank, features)
+    scatter: Matrix  # (features, features), of the residuals
+    freedom: int
+
+    def residuals(self, features: Matrix, rows: Matrix) -> Matrix:
+        return features - rows @ self.basis @ self.coefficients
+
+
+@dataclass(frozen=True)
+class Comparison:
+    p_value: float
+    distance: float  # squared Mahalanobis distance from the controls, less what chance gives
+
+
+def fit_baseline(features: Matrix, rows: Matrix) -> Baseline:
+    """features: (controls, features). rows: (controls, regressors)."""
+    q = orthonormal(rows)
+    coefficients = q.T @ features
+    residuals = features - q @ coefficients
+    basis = np.linalg.pinv(q.T @ rows)
+    return Baseline(basis, coefficients, residuals.T @ residuals, max(len(q) - q.shape[1], 1))
+
+
+def hotelling(baseline: Baseline, features: Matrix, rows: Matrix, *, pooled: bool = True) -> Comparison:
+    """Test a group's mean residual `r`: `T^2 = r' S^-1 r / (1/n + |mean q|^2)`.
+
+    A pooled S tests whether anything differs. Otherwise each side keeps its own covariance, as in Welch's
+    test, and a change of variance alone is no evidence.
+    """
+    n, k = features.shape
+    residuals = baseline.residuals(features, rows)
+    mean = residuals.mean(axis=0)
+    spread = 1 / n + np.sum((rows.mean(axis=0) @ baseline.basis) ** 2)
+    freedom = baseline.freedom + n - 1
+    centred = residuals - mean
+    # Few cells give a singular covariance, so theirs is always filled up with 2k cells' worth of controls'.
+    weight = (n - 1) / freedom if pooled else (n - 1) / (n - 1 + 2 * k) / (n * spread)
+    covariance = weight * centred.T @ centred / (n - 1) + (1 - weight) * baseline.scatter / baseline.freedom
+    statistic = _quadratic(covariance, mean) / spread
+    remaining = max(freedom - k + 1, 1)
+    excess = _quadratic(baseline.scatter / baseline.freedom, mean) * max(1 - (k + 1) / baseline.freedom, 0)
+    return Comparison(
+        float(fdtrc(k, remaining, statistic * remaining / (k * freedom))), float(excess - k * spread)
+    )
+
+
+def _quadratic(covariance: Matrix, vector: Vector) -> float:
+    ridge = 1e-9 * np.diag(covariance) + np.finfo(np.float32).tiny
+    return float(vector @ np.linalg.solve(covariance + np.diag(ridge), vector))
+
+
+@dataclass(frozen=True)
+class Features:
+    """The label-blind map from components to the features of the two tests."""
+
+    knots: Matrix  # (KNOTS, components)
+    n_paired: int  # leading components whose products are tested
+
+    def normal(self, components: Matrix) -> Matrix:
+        scores = ndtri((np.arange(KNOTS) + 0.5) / KNOTS)
+        return np.column_stack([np.interp(components[:, j], at, scores) for j, at in enumerate(self.knots.T)])
+
+    def products(self, components: Matrix) -> Matrix:
+        x = self.normal(components)[:, : self.n_paired]
+        longest = chdtri(self.n_paired, CAPPED_SHARE) if self.n_paired > 2 else np.inf
+        x /= np.sqrt(np.maximum(np.sum(x**2, axis=1, keepdims=True) / longest, 1))
+        first, second = np.triu_indices(self.n_paired)
+        return x[:, first] * x[:, second]
+
+
+def fit_features(sample: Matrix, n_controls: int, most_paired: int) -> Features:
+    """sample: (cells, components), drawn without regard to labels."""
+    n_means = min(sample.shape[1], max(n_controls // CONTROLS_PER_MEAN, 1))
+    affordable = int((np.sqrt(1 + 8 * n_controls / CONTROLS_PER_PRODUCT) - 1) / 2)
+    knots = np.quantile(sample[:, :n_means], (np.arange(KNOTS) + 0.5) / KNOTS, axis=0)
+    return Features(knots, max(min(n_means, affordable, most_paired), 1))
+
+
+def studentise(components: Matrix, rows: Matrix, fitted: bool | Vector) -> Matrix:
+    """Undo the fit, which scales the variance of its own cells by `1 - h` and of others by `1 + h`."""
+    leverage = np.sum(rows**2, axis=1)
+    return components / np.sqrt(np.maximum(np.where(fitted, 1 - leverage, 1 + leverage), 1e-3))[:, None]

@@ -1,0 +1,145 @@
+"""Every perturbation against every gene, from sums that one pass over the cells collects."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+from scipy.special import ndtri
+
+from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.screens.design import orthonormal
+from crl_core.screens.normalisation import Block, Transform, dense, group_sums
+
+# A batch's variance of a gene is shrunk to the overall one as if by this many cells.
+PRIOR_CELLS = 100
+# Values made dense at a time: 32 MB in single precision.
+BLOCK_VALUES = 2**23
+# Molecules added to both sides of a fold change, the usual half count.
+PSEUDO_COUNT = 0.5
+# Genes are compared for variability within this many bins of mean expression, as Seurat does.
+MEAN_BINS = 20
+
+
+@dataclass(frozen=True)
+class Sums:
+    """Running sums of one transform of the values."""
+
+    by_perturbation: Matrix  # (perturbations, genes)
+    by_regressor: Matrix  # (regressors, genes): X'Y over the reference cells
+
+    def add(self, values: Block, perturbation: Index, regressors: Matrix) -> None:
+        """perturbation: (cells,), -1 for none. regressors: (cells, regressors), zero off the reference."""
+        present, group = np.unique(perturbation, return_inverse=True)
+        self.by_perturbation[present[present >= 0]] += group_sums(values, group, len(present))[present >= 0]
+        reference = np.flatnonzero(regressors.any(axis=1))
+        self.by_regressor[...] += dense(sparse.csr_array(regressors[reference].T) @ values[reference])
+
+
+@dataclass(frozen=True)
+class GeneNoise:
+    """One cell's variation around the nuisance fit, estimated without the labels."""
+
+    mean: Vector  # (genes,)
+    variance: Vector  # (genes,)
+    batch_variance: Matrix  # (batches, genes)
+    skewness: Vector  # (genes,)
+
+
+def gene_noise(values: Block, rows: Matrix, batch: Index, n_batches: int, transform: Transform) -> GeneNoise:
+    """Moments of the residuals of a sample. values: (cells, genes), as tested. rows: its regressors.
+
+    Expression gets one more cell at its gene's cap, so that a gene the sample missed has a variance.
+    """
+    n_cells, n_genes = values.shape
+    basis = orthonormal(rows).astype(values.dtype)
+    extra = np.zeros(n_genes) if transform.scale == "continuous" else transform.cap
+    first, third, second = np.zeros(n_genes), np.zeros(n_genes), np.zeros((n_batches, n_genes))
+    fit = (values.T @ basis).T
+    step = max(1, BLOCK_VALUES // n_genes)
+    for start in range(0, n_cells, step):
+        cells = slice(start, start + step)
+        block = dense(values[cells])
+        residual = block - basis[cells] @ fit
+        squares = residual**2
+        first += block.sum(axis=0)
+        second += group_sums(squares, batch[cells], n_batches)
+        third += np.einsum("cg,cg->g", squares, residual)
+    freedom = max(n_cells - basis.shape[1], 1)
+    variance = np.maximum((second.sum(axis=0) + extra**2) / freedom, np.finfo(np.float32).tiny)
+    in_batch = np.bincount(batch, minlength=n_batches)[:, None] * freedom / n_cells
+    return GeneNoise(
+        mean=(first + extra) / n_cells,
+        variance=variance,
+        batch_variance=(second + extra**2 * in_batch / freedom + PRIOR_CELLS * variance)
+        / (in_batch + PRIOR_CELLS),
+        skewness=(third + extra**3) / freedom / variance**1.5,
+    )
+
+
+def expression_z(
+    mean: Matrix, expected: Matrix, own: Matrix, shared: Matrix, batch_share: Matrix, noise: GeneNoise
+) -> Matrix:
+    """Normal scores for `mean - expected`, both (perturbations, genes), of non-negative expression.
+
+    own = 1 / cells and shared = the control fit's share of the variance, both (perturbations, 1).
+    A rare gene's variance grows with its mean, so the noise is scaled to the mean that the perturbation
+    and the controls have together, as a permutation test would have it.
+    """
+    pooled = (shared * mean + own * expected) / (own + shared)
+    growth = np.maximum(pooled / noise.mean, 1)
+    z = (mean - expected) / np.sqrt(batch_share @ noise.batch_variance * growth * (own + shared))
+    return unskew(z, noise.skewness / np.sqrt(growth) * (own - shared) / np.sqrt(own + shared))
+
+
+def measurement_z(
+    mean: Matrix, mean_square: Matrix, expected: Matrix, own: Matrix, shared: Matrix, noise: GeneNoise
+) -> Matrix:
+    """The same for continuous values, whose variance a perturbation may raise without moving the mean."""
+    variance = np.maximum(mean_square - mean**2, noise.variance)
+    return (mean - expected) / np.sqrt(variance * own + noise.variance * shared)
+
+
+def unskew(z: Matrix, skewness: Matrix) -> Matrix:
+    """Normal scores of standardised gamma variables (Wilson and Hilferty), on the long tail only.
+
+    `6 / s ((1 + s z / 2)^(1/3) - 1) + s / 6`, written so that it holds at s = 0, and never above |z|.
+    """
+    size, skew = np.abs(z), np.maximum(skewness * np.sign(z), 0)
+    root = np.cbrt(1 + skew * size / 2)
+    return np.sign(z) * np.minimum(size, 3 * size / (root**2 + root + 1) + skew / 6)
+
+
+def log2_fold_change(mean: Matrix, expected: Matrix, own: Matrix) -> Matrix:
+    """log2 of a perturbation's summed expression over what controls like its cells would have."""
+    return np.log2(
+        (np.maximum(mean, 0) + PSEUDO_COUNT * own) / (np.maximum(expected, 0) + PSEUDO_COUNT * own)
+    )
+
+
+def beyond_chance(n_tests: int) -> float:
+    """The |z| that one of `n_tests` null scores passes in one screen of twenty."""
+    return float(-ndtri(0.025 / max(n_tests, 1)))
+
+
+def select_genes(z: Matrix, noise: GeneNoise, varies: Mask, own_gene: Index, limit: int) -> Index:
+    """At most `limit` genes: up to half that perturbations move or target, then the most variable.
+
+    z: (perturbations, genes). Each perturbation's strongest gene comes before anyone's second.
+    """
+    candidates = np.flatnonzero(varies)
+    if len(candidates) <= limit:
+        return candidates
+    peak = np.maximum(z.max(axis=0, initial=0), -z.min(axis=0, initial=0))
+    chance = beyond_chance(z.size)
+    leading = np.zeros(len(peak), bool)
+    leading[[gene for row in z if abs(row[gene := np.abs(row).argmax()]) > chance]] = True
+    leading[own_gene[own_gene >= 0]] = True
+    order = np.lexsort((-peak, ~leading))
+    moved = order[(varies & (leading | (peak > chance)))[order]][: limit // 2]
+
+    excess = np.full(len(peak), -np.inf)
+    for genes in np.array_split(candidates[np.argsort(noise.mean[candidates])], min(MEAN_BINS, limit)):
+        dispersion = np.log(noise.variance[genes] / np.maximum(np.abs(noise.mean[genes]), 1e-12))
+        excess[genes] = dispersion - np.median(dispersion)
+    excess[moved] = np.inf
+    return np.sort(np.argsort(-excess, kind="stable")[:limit])

@@ -1,0 +1,108 @@
+"""Size factors that hold on small panels, and the scales on which genes are compared."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from scipy import sparse
+
+from crl_core.arrays import Index, Matrix, Vector
+
+Block: TypeAlias = Any  # (cells, genes), dense or CSR
+Scale = Literal["counts", "log", "continuous"]
+
+# Values are capped this many standard deviations above their gene's mean, so no few cells decide a test.
+CAP_SD = 5.0
+# One molecule in a cell of typical depth, which is never an outlier.
+LOWEST_CAP = float(np.log(2))
+# Noise between cells averages out of a perturbation's mean and a bias between conditions does not, so
+# the latter weighs as it would in a mean of this many cells.
+BIAS_CELLS = 200
+# The weights settle in two rounds; the third changes sizes by under 1%.
+WEIGHT_ROUNDS = 3
+# Log values are exponentiated for fold changes; this keeps their sums finite in single precision.
+LARGEST_LOG = 40.0
+
+
+def dense(block: Block) -> Matrix:
+    return block.toarray() if sparse.issparse(block) else np.asarray(block)
+
+
+def group_sums(block: Block, group: Index, n_groups: int) -> Matrix:
+    """Column sums within each group of rows. Returns (groups, genes)."""
+    cells = np.arange(len(group))
+    indicator = sparse.csr_array((np.ones(len(group), np.float32), (group, cells)), (n_groups, len(group)))
+    return dense(indicator @ block)
+
+
+def size_weights(counts: Block, condition: Index) -> Vector:
+    """Gene weights `w` such that `counts @ w` is a size factor with median 1.
+
+    A plain total follows any abundant gene that a perturbation moves, and every other gene then seems to
+    move the other way. The weights `1 / (1 + mean * dispersion)` are the efficient ones for negative
+    binomial counts and let no gene dominate. Variation between conditions adds to the dispersion.
+    """
+    n_cells = counts.shape[0]
+    groups, group = np.unique(condition, return_inverse=True)
+    sums, freedom = group_sums(counts, group, len(groups)), len(groups) - 1
+    squares = counts.multiply(counts) if sparse.issparse(counts) else counts**2
+    weights = np.ones(counts.shape[1], np.float32)
+    for _ in range(WEIGHT_ROUNDS):
+        size = counts @ weights
+        size /= size.mean()
+        mean = np.maximum(sums.sum(axis=0), 1) / n_cells
+        variance = squares.T @ (1 / size) / n_cells - mean**2
+        within = np.maximum(variance, mean)
+        between = (sums**2).T @ (1 / np.bincount(group, size)) / n_cells - mean**2
+        chance = within * (freedom + 3 * np.sqrt(2 * freedom)) / n_cells
+        weights = (mean / (within + BIAS_CELLS * np.maximum(between - chance, 0))).astype(np.float32)
+    return weights / np.median(counts @ weights)
+
+
+@dataclass(frozen=True)
+class Transform:
+    """From input values to the two scales of comparison. Both keep zeros, so sparse blocks stay sparse."""
+
+    scale: Scale
+    cap: Vector  # (genes,)
+
+    def linear(self, block: Block, size: Vector) -> Block:
+        """Expression at typical depth, whose ratios are fold changes."""
+        if self.scale == "log":
+            return _with_values(block, np.expm1(np.minimum(_values(block), LARGEST_LOG)))
+        size = size.astype(np.float32)
+        each = np.repeat(size, np.diff(block.indptr)) if sparse.issparse(block) else size[:, None]
+        return _with_values(block, _values(block) / each)
+
+    def tested(self, block: Block, size: Vector) -> Block:
+        """`min(log1p(counts / size), cap)` for counts, capped log values, or measurements as they are."""
+        if self.scale == "continuous":
+            return dense(block).astype(np.float64)
+        values = np.log1p(_values(self.linear(block, size))) if self.scale == "counts" else _values(block)
+        cap = self.cap[block.indices] if sparse.issparse(block) else self.cap
+        return _with_values(block, np.minimum(values, cap))
+
+    def of_genes(self, genes: Index) -> "Transform":
+        return Transform(self.scale, self.cap[genes])
+
+
+def fit_transform(sample: Block, size: Vector, scale: Scale) -> Transform:
+    """Set each gene's cap from a sample of cells, whatever their labels."""
+    uncapped = Transform(scale, np.full(sample.shape[1], np.inf, np.float32))
+    if scale == "continuous":
+        return uncapped
+    values = uncapped.tested(sample, size)
+    share = np.full(len(size), 1 / len(size), np.float32)
+    mean = values.T @ share
+    variance = _with_values(values, _values(values) ** 2).T @ share - mean**2
+    return Transform(scale, np.maximum(mean + CAP_SD * np.sqrt(np.maximum(variance, 0)), LOWEST_CAP))
+
+
+def _values(block: Block) -> Matrix:
+    return block.data if sparse.issparse(block) else block
+
+
+def _with_values(block: Block, values: Matrix) -> Block:
+    if sparse.issparse(block):
+        return sparse.csr_array((values, block.indices, block.indptr), block.shape)
+    return values

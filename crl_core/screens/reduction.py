@@ -1,0 +1,81 @@
+"""Principal components, followed by the directions in which only a perturbation varies."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import eigh
+
+from crl_core.arrays import Index, Matrix, Vector
+
+# Eigenvalues below this share of the largest are the rounding of single-precision input.
+RANK_TOLERANCE = 1e-10
+# A gene's shift counts towards an added direction beyond this |z|: 1 null gene in 16,000 passes.
+GENE_Z = 4.0
+# A direction is added when the shifts along it come to this many standard errors.
+DIRECTION_Z = 5.0
+
+
+@dataclass(frozen=True)
+class Principal:
+    """The leading eigenvectors of the genes' covariance, and the variance left in every other direction."""
+
+    axes: Matrix  # (genes, components)
+    variances: Vector  # (components,)
+    floor: float
+
+    def surprise(self, values: Matrix, gene: Index) -> Vector:
+        """What the other genes do not predict of one gene in each row: `(P x)_g / P_gg`, 0 where g is -1.
+
+        P is the precision of probabilistic PCA, proportional to `I - V diag(1 - floor / variance) V'`.
+        Subtracting this from the gene treats it as unmeasured.
+        """
+        rows = np.flatnonzero(gene >= 0)
+        axes = self.axes[gene[rows]]
+        explained = axes * (1 - self.floor / self.variances)
+        predicted = np.sum((values[rows] @ self.axes) * explained, axis=1)
+        surprise = np.zeros(len(values), values.dtype)
+        remainder = np.maximum(1 - np.sum(axes * explained, axis=1), np.finfo(np.float32).eps)
+        surprise[rows] = (values[rows, gene[rows]] - predicted) / remainder
+        return surprise
+
+
+def principal_components(residuals: Matrix, limit: int) -> Principal:
+    """At most `limit` components of (cells, genes) residuals, and no more than their rank."""
+    n_cells, n_genes = residuals.shape
+    covariance = residuals.T @ residuals / n_cells
+    variances, axes = eigh(covariance, subset_by_index=(max(n_genes - limit, 0), n_genes - 1))
+    tolerance = max(RANK_TOLERANCE, 100 * float(np.finfo(residuals.dtype).eps))
+    kept = np.flatnonzero(variances >= tolerance * variances[-1])[::-1]
+    variances, axes = np.maximum(variances[kept], np.finfo(np.float32).tiny), axes[:, kept]
+    others = n_genes - len(kept)
+    floor = (np.trace(covariance) - variances.sum()) / others if others else variances[-1]
+    return Principal(axes, variances, float(np.clip(floor, tolerance * variances[0], variances[-1])))
+
+
+def perturbed_directions(principal: Principal, z: Matrix, own_gene: Index, limit: int) -> Matrix:
+    """Orthonormal directions outside the components, along which perturbations clearly move genes.
+
+    One perturbation in a thousand adds too little variance to make a principal component. Effects on
+    other genes have the first claim on the `limit` places, and effects on own genes take what is left.
+    z: (perturbations, genes). Returns (genes, added).
+    """
+    downstream = z.copy()
+    targeted = np.flatnonzero(own_gene >= 0)
+    downstream[targeted, own_gene[targeted]] = 0
+    axes = principal.axes.astype(np.float64)
+    for scores in (downstream, z):
+        clear = np.where(np.abs(scores) > GENE_Z, scores, 0)
+        clear = clear[clear.any(axis=1)]
+        room = min(limit + principal.axes.shape[1], len(axes)) - axes.shape[1]
+        if len(clear) and room:
+            axes = np.hstack([axes, _leading(clear - clear @ axes @ axes.T, room)])
+    return axes[:, principal.axes.shape[1] :].astype(principal.axes.dtype)
+
+
+def _leading(shifts: Matrix, limit: int) -> Matrix:
+    """The right singular vectors whose singular values pass DIRECTION_Z, through the smaller Gram matrix."""
+    wide = shifts.shape[0] < shifts.shape[1]
+    gram = shifts @ shifts.T if wide else shifts.T @ shifts
+    values, vectors = eigh(gram, subset_by_index=(max(len(gram) - limit, 0), len(gram) - 1))
+    kept = np.flatnonzero(values > DIRECTION_Z**2)[::-1]
+    return shifts.T @ vectors[:, kept] / np.sqrt(values[kept]) if wide else vectors[:, kept]

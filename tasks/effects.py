@@ -1,0 +1,168 @@
+"""Stage `effects`: which perturbations do anything, and to which genes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy.special import ndtr
+from scipy.stats import false_discovery_control
+
+from crl_core import progress
+from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.screens.checks import lopsided
+from crl_core.screens.effects import fit_baseline, fit_features, hotelling, studentise
+from crlflow.data.screen import Screen
+from crlflow.data.store import Draft, Ref
+from crlflow.tasks.naming import listed
+from crlflow.tasks.preprocess import Prepared
+
+# Beyond this many, more controls change no test.
+MOST_CONTROLS = 50_000
+# Components whose products are tested: the leading ones of expression, or as many as cost little.
+MOST_PAIRED = {"counts": 10, "log": 10, "continuous": 24}
+TESTS = ("genes", "mean", "covariance")
+# A targeted gene is one test, named in advance, so it needs only the usual 5% level.
+OWN_GENE_Z = 1.96
+CHECK_COLUMNS = ["perturbation", "check", "detail"]
+
+
+@dataclass(frozen=True)
+class Effects:
+    # perturbation, n_cells, effect (a distance, in standard deviations of the controls), q_value, active
+    perturbations: pd.DataFrame
+    genes: pd.DataFrame  # perturbation, gene, log2_fold_change, q_value; active perturbations only
+    checks: pd.DataFrame  # perturbation, check, detail; flagged rows only
+    warnings: list[str]
+    method: str
+
+
+def run(draft: Draft, *, ingest: Ref, preprocess: Ref, fdr: float, seed: int) -> Effects:
+    screen, prepared = ingest.load(Screen), preprocess.load(Prepared)
+    table = _test_components(preprocess, prepared, MOST_PAIRED[screen.scale], np.random.default_rng(seed))
+    table["genes"] = np.concatenate(
+        [q.min(axis=1) for _, _, q, _ in _gene_results(preprocess, screen.varies)]
+    )
+    q_value = false_discovery_control(np.minimum(len(TESTS) * table[list(TESTS)].min(axis=1), 1))
+    table = table.assign(perturbation=prepared.singles, q_value=q_value, active=q_value <= fdr)
+
+    genes, own_gene_checks = _changed_genes(preprocess, screen, prepared, table["active"].to_numpy(), fdr)
+    confounded = list(_batch_checks(prepared))
+    warnings = []
+    if suspect := [name for name, _, _ in confounded if table["active"][prepared.singles.index(name)]]:
+        warnings.append(f"The effects of {listed(suspect)} may be those of their batches; see the checks.")
+    return Effects(
+        perturbations=table[["perturbation", "n_cells", "effect", "q_value", "active"]],
+        genes=genes,
+        checks=pd.DataFrame([*confounded, *own_gene_checks], columns=CHECK_COLUMNS, dtype=str),
+        warnings=warnings,
+        method=_method(screen, fdr),
+    )
+
+
+def control_cells(prepared: Prepared, rng: np.random.Generator) -> Index:
+    return np.sort(rng.permutation(np.flatnonzero(prepared.design.reference))[:MOST_CONTROLS])
+
+
+def _test_components(
+    preprocess: Ref, prepared: Prepared, most_paired: int, rng: np.random.Generator
+) -> pd.DataFrame:
+    """For each single its cells, its effect, and the p-values for the mean and the covariance."""
+    matrix, design = preprocess.matrix("components"), prepared.design
+    controls = control_cells(prepared, rng)
+    eligible = np.flatnonzero(design.reference | pd.Series(prepared.condition).isin(prepared.singles))
+    sampled = rng.permutation(eligible)[:MOST_CONTROLS]
+    sample, x = np.split(matrix.take(np.concatenate([sampled, controls])).astype(float), [len(sampled)])
+    sample = studentise(sample, design.rows(sampled), design.reference[sampled])
+    # The added directions were chosen by looking at the labels, so they measure effects but test none.
+    features = fit_features(sample[:, : prepared.n_principal], len(controls), most_paired)
+
+    rows = design.rows(controls)
+    whole = fit_baseline(x, rows)
+    means = fit_baseline(features.normal(x), rows)
+    products = fit_baseline(features.products(studentise(x, rows, True)), rows)
+    results = []
+    for single, cells, x in prepared.by_single(matrix, range(len(prepared.singles))):
+        rows = design.rows(cells)
+        mean = hotelling(means, features.normal(x), rows)
+        covariance = hotelling(products, features.products(studentise(x, rows, False)), rows)
+        distance = hotelling(whole, x, rows).distance
+        if covariance.p_value < mean.p_value:
+            distance = max(distance, covariance.distance)
+        results.append((len(cells), np.sqrt(max(distance, 0)), mean.p_value, covariance.p_value))
+        progress.report("perturbations tested", single + 1, len(prepared.singles))
+    return pd.DataFrame(results, columns=["n_cells", "effect", "mean", "covariance"])
+
+
+def _gene_results(preprocess: Ref, varies: Mask) -> Iterator[tuple[int, Matrix, Matrix, Matrix]]:
+    """Blocks of singles: the first one's number, z, q-values within each single, and fold changes."""
+    fold_change = preprocess.matrix("gene_fold_change")
+    for singles, z in preprocess.matrix("gene_z").chunks():
+        q = np.ones(z.shape)
+        q[:, varies] = false_discovery_control(2 * ndtr(-np.abs(z[:, varies], dtype=float)), axis=1)
+        yield singles.start, z, q, fold_change.read(singles)
+
+
+def _changed_genes(
+    preprocess: Ref, screen: Screen, prepared: Prepared, active: Mask, fdr: float
+) -> tuple[pd.DataFrame, list[tuple[str, str, str]]]:
+    """The table of changed genes, most significant first in each single, and the own genes that stayed."""
+    singles, names = np.array(prepared.singles, object), np.array(screen.genes, object)
+    tables, checks = [], []
+    for first, z, q, change in _gene_results(preprocess, screen.varies):
+        row, gene = np.nonzero((q <= fdr) & active[first : first + len(z), None])
+        order = np.lexsort((-np.abs(z[row, gene]), row))
+        row, gene = row[order], gene[order]
+        columns = {"perturbation": singles[first + row], "gene": names[gene]}
+        tables.append(pd.DataFrame(columns).assign(log2_fold_change=change[row, gene], q_value=q[row, gene]))
+        for single, own in enumerate(prepared.own_gene[first : first + len(z)]):
+            if own >= 0 and abs(z[single, own]) < OWN_GENE_Z:
+                checks.append(
+                    (singles[first + single], "own gene did not move", _stayed(change[single, own]))
+                )
+    return pd.concat(tables, ignore_index=True), checks
+
+
+def _stayed(change: float) -> str:
+    return (
+        f"Its own gene's log2 fold change, {change:+.2f}, is within chance. The guides may have failed, the "
+        "gene may be too rare to measure, or a knockout may have left the transcript."
+    )
+
+
+def _batch_checks(prepared: Prepared) -> Iterator[tuple[str, str, str]]:
+    code = pd.Index(prepared.singles).get_indexer(prepared.condition)
+    batch, n_batches = prepared.design.batch, len(prepared.batches)
+    controls = np.bincount(batch[prepared.design.reference], minlength=n_batches)
+    counts = np.zeros((len(prepared.singles), n_batches))
+    np.add.at(counts, (code[code >= 0], batch[code >= 0]), 1)
+    for name, cells in zip(prepared.singles, counts, strict=True):
+        if detail := _confounding(cells, controls, prepared.batches):
+            yield name, "confounded with batch", detail
+
+
+def _confounding(cells: Vector, controls: Vector, batches: list[str]) -> str:
+    if stranded := cells[controls == 0].sum() / cells.sum():
+        return f"{stranded:.0%} of its cells are in batches without controls, so its effect includes theirs."
+    if not lopsided(cells, controls):
+        return ""
+    worst = np.argmax(cells / cells.sum() - controls / controls.sum())
+    return (
+        f"{cells[worst] / cells.sum():.0%} of its cells are in batch {batches[worst]}, against "
+        f"{controls[worst] / controls.sum():.0%} of the controls. It was compared with the controls of "
+        "its own batches, and its effect may not hold in others."
+    )
+
+
+def _method(screen: Screen, fdr: float) -> str:
+    change = (
+        "For these continuous values the column of fold changes holds differences of means."
+        if screen.scale == "continuous"
+        else "Fold changes compare mean normalised expression with that of matched controls."
+    )
+    return (
+        "Each perturbation was compared with the controls gene by gene, and by Hotelling's test on the "
+        "rank-normalised principal components and on their products, which detects a change of covariance. "
+        "The three tests were combined by Bonferroni's rule, and perturbations were called at a "
+        f"Benjamini-Hochberg false-discovery rate of {fdr:g}, as were the genes within each. {change}"
+    )

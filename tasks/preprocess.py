@@ -1,0 +1,213 @@
+"""Stage `preprocess`: filter the cells, remove depth and batch, select genes and reduce."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from crl_core import progress
+from crl_core.arrays import Index, Matrix, Vector
+from crl_core.errors import InputError
+from crl_core.screens.design import Design, orthonormal
+from crl_core.screens.genes import select_genes
+from crl_core.screens.normalisation import dense
+from crl_core.screens.reduction import Principal, perturbed_directions, principal_components
+from crlflow.data.matrices import CellMatrix
+from crlflow.data.screen import CONTROL, Screen
+from crlflow.data.store import Draft, Ref
+from crlflow.tasks.ingest import open_matrix
+from crlflow.tasks.screening.filters import filter_cells
+from crlflow.tasks.screening.gene_tests import GeneTests, Labels, measure_genes
+
+# The customary numbers of genes and components in single-cell work.
+MOST_GENES = 2000
+MOST_COMPONENTS = 30
+# Measurements have no counting noise to leave out, and a small direction may be a whole latent.
+MOST_CONTINUOUS_COMPONENTS = 100
+# Directions added for perturbations: one for each program that a graph can show.
+MOST_ADDED = 20
+# The sample that fixes weights, caps and components: about this many values, within these numbers of cells.
+SAMPLE_VALUES, SAMPLE_CELLS = 2**26, (10_000, 100_000)
+# In log units. A gene seen in fewer than 2% of cells is not scaled up any further.
+LEAST_SD = 0.1
+# Rows of components held at a time: 50 MB at 50 components.
+HELD_CELLS = 250_000
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """The cells and genes that the analysis uses.
+
+    The stage's matrices are "values" (cells x selected genes, as in the input), "components" (cells x
+    components, with depth, batch and covariates removed), and "gene_z" and "gene_fold_change" (singles x
+    all genes).
+    """
+
+    condition: np.ndarray  # (cells,) of str; "" for a cell that is left out
+    singles: list[str]
+    genes: Index  # the selected genes, into Screen.genes
+    size: Vector  # (cells,): counts / size is expression at the median depth; 1 unless the input is counts
+    dropped: dict[str, int]  # reason -> cells
+    batches: list[str]  # the names of `design.batch`
+    design: Design
+    n_principal: int  # the leading components, found without labels; the rest were added for perturbations
+    own_gene: Index  # (singles,): the gene of the same name, into Screen.genes, or -1
+    own_surprise: Vector  # (cells,): what the other genes do not predict of the cell's targeted gene
+    own_loadings: Matrix  # (singles, components): how that gene enters the components
+    warnings: list[str]
+    method: str
+
+    def by_single(self, matrix: CellMatrix, wanted: Sequence[int]) -> Iterator[tuple[int, Index, Matrix]]:
+        """Each wanted single perturbation's number, cells and rows of `matrix`, in few passes over it."""
+        code = pd.Index(self.singles).get_indexer(self.condition)
+        cells = np.split(np.argsort(code, kind="stable"), np.cumsum(np.bincount(code + 1))[:-1])[1:]
+        block = np.cumsum([len(cells[single]) for single in wanted], dtype=int) // HELD_CELLS
+        for number in np.unique(block):
+            singles = np.asarray(wanted)[block == number]
+            rows = matrix.take(np.concatenate([cells[single] for single in singles]))
+            parts = np.split(rows, np.cumsum([len(cells[single]) for single in singles])[:-1])
+            for single, part in zip(singles, parts, strict=True):
+                yield int(single), cells[single], part
+
+
+@dataclass(frozen=True)
+class _Projection:
+    sd: Vector  # (selected genes,)
+    fit: Matrix  # (regressors, selected genes)
+    principal: Principal
+    axes: Matrix  # (selected genes, components)
+
+
+def run(
+    draft: Draft,
+    *,
+    inputs: tuple[Path, ...],
+    ingest: Ref,
+    min_depth: float | None,
+    max_mito: float | None,
+    seed: int,
+) -> Prepared:
+    screen, matrix = ingest.load(Screen), open_matrix(ingest, inputs)
+    filtered = filter_cells(screen, min_depth, max_mito)
+    condition = filtered.condition.to_numpy(str)
+    single = pd.Index(filtered.singles).get_indexer(condition)
+    labels = Labels(condition != "", condition == CONTROL, single, filtered.batch)
+
+    # Every cell has the same chance of being sampled. Components fit their own sample's noise, and a sample
+    # richer in controls would make that look like a change of covariance.
+    n_sampled = int(np.clip(SAMPLE_VALUES // len(screen.genes), *SAMPLE_CELLS))
+    eligible = np.flatnonzero(labels.control | (single >= 0))
+    sampled = np.sort(np.random.default_rng(seed).permutation(eligible)[:n_sampled])
+    sample = matrix.take(sampled)
+    tests = measure_genes(matrix, screen, labels, sampled, sample)
+    draft.matrix("gene_z", tests.z.shape).write(slice(None), tests.z)
+    draft.matrix("gene_fold_change", tests.z.shape).write(slice(None), tests.fold_change)
+
+    own_gene = _own_genes(screen, filtered.singles)
+    genes = select_genes(tests.z, tests.noise, screen.varies, own_gene, MOST_GENES)
+    if not len(genes):
+        raise InputError("No gene varies between the cells. Check the matrix, or name another with --layer.")
+    own_column = pd.Index(genes).get_indexer(own_gene)
+    projection = _fit_projection(tests, genes, own_column, sampled, sample[:, genes])
+    del sample
+    surprise = _project(draft, matrix, tests, genes, projection, np.append(own_column, -1)[single])
+    return Prepared(
+        condition=condition,
+        singles=filtered.singles,
+        genes=genes,
+        size=tests.size,
+        dropped=filtered.dropped,
+        batches=filtered.batches,
+        design=tests.design,
+        n_principal=len(projection.principal.variances),
+        own_gene=own_gene,
+        own_surprise=surprise,
+        own_loadings=projection.axes[own_column] * (own_column >= 0)[:, None],
+        warnings=filtered.warnings,
+        method=filtered.method + _method(screen, tests.design, projection),
+    )
+
+
+def _own_genes(screen: Screen, singles: list[str]) -> Index:
+    """The gene named like each perturbation. A measurement of that name is its effect, not a side effect."""
+    if screen.scale == "continuous":
+        return np.full(len(singles), -1)
+    exact = {gene: number for number, gene in enumerate(screen.genes)}
+    folded = {gene.casefold(): number for gene, number in exact.items()}
+    return np.array([exact.get(name, folded.get(name.casefold(), -1)) for name in singles])
+
+
+def _fit_projection(
+    tests: GeneTests, genes: Index, own_column: Index, sampled: Index, sample: Any
+) -> _Projection:
+    """The sample is regressed as a whole: the error of a fit to controls alone would reveal the labels."""
+    continuous = tests.transform.scale == "continuous"
+    values = dense(tests.transform.of_genes(genes).tested(sample, tests.size[sampled]))
+    basis = orthonormal(tests.design.rows(sampled)).astype(values.dtype)
+    sd = np.maximum(np.sqrt(tests.noise.variance[genes]), 0 if continuous else LEAST_SD).astype(values.dtype)
+    values -= basis @ (basis.T @ values)
+    values /= sd
+    principal = principal_components(values, MOST_CONTINUOUS_COMPONENTS if continuous else MOST_COMPONENTS)
+    room = 0 if continuous and len(principal.variances) < MOST_CONTINUOUS_COMPONENTS else MOST_ADDED
+    added = perturbed_directions(principal, tests.z[:, genes], own_column, room)
+    return _Projection(
+        sd, tests.fit[:, genes].astype(values.dtype), principal, np.hstack([principal.axes, added])
+    )
+
+
+def _project(
+    draft: Draft, matrix: Any, tests: GeneTests, genes: Index, projection: _Projection, own_column: Index
+) -> Vector:
+    """Write the selected values and the components, and return each cell's surprise in its own gene."""
+    n_cells, transform = matrix.shape[0], tests.transform.of_genes(genes)
+    stored = draft.matrix("values", (n_cells, len(genes)))
+    components = draft.matrix(
+        "components", (n_cells, projection.axes.shape[1]), chunk_rows=stored.slices()[0].stop
+    )
+    surprise = np.zeros(n_cells, np.float32)
+    for rows, block in _regrouped((dense(block[:, genes]) for _, block in matrix.chunks()), stored.slices()):
+        values = transform.tested(block, tests.size[rows])
+        values -= tests.design.rows(rows).astype(values.dtype) @ projection.fit
+        values /= projection.sd
+        stored.write(rows, block)
+        components.write(rows, values @ projection.axes)
+        surprise[rows] = projection.principal.surprise(values, own_column[rows])
+        progress.report("cells reduced", rows.stop, n_cells)
+    return surprise
+
+
+def _regrouped(blocks: Iterator[Matrix], slices: list[slice]) -> Iterator[tuple[slice, Matrix]]:
+    """Cut a stream of blocks at other rows, so that each chunk of a store is written once."""
+    held = next(blocks)
+    for rows in slices:
+        parts, needed = [held], rows.stop - rows.start
+        while sum(map(len, parts)) < needed:
+            parts.append(next(blocks))
+        joined = np.vstack(parts) if len(parts) > 1 else held
+        held = joined[needed:]
+        yield rows, joined[:needed]
+
+
+def _method(screen: Screen, design: Design, projection: _Projection) -> str:
+    source = "the given depth" if screen.has_depth else "a weighted total that no single gene dominates"
+    scaling = {
+        "counts": f"Counts were divided by a size factor from {source}, and log-transformed. ",
+        "log": "The input's log values were used. ",
+        "continuous": "The measurements were used as they are. ",
+    }[screen.scale]
+    removed = ["batch"] * (design.levels.shape[1] > 1)
+    removed += ["depth"] * (design.terms.shape[1] > screen.covariates.shape[1])
+    removed += map(str, screen.covariates.columns)
+    regression = f"The effects of {', '.join(removed)} were fitted on the controls and removed. " * bool(
+        removed
+    )
+    n_genes, n_components = projection.axes.shape
+    n_added = n_components - len(projection.principal.variances)
+    added = f", with {n_added} further directions in which perturbations moved genes" * bool(n_added)
+    return (
+        f"{scaling}{regression}{n_genes:,} of {len(screen.genes):,} genes were standardised and reduced to "
+        f"{n_components - n_added} principal components{added}."
+    )

@@ -1,0 +1,1 @@
+"""The parts of the stages preprocess, effects and programs."""

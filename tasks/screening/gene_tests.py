@@ -1,0 +1,137 @@
+"""One pass over all genes, which gives every cell's size and every perturbation's effect on every gene."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from crl_core import progress
+from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.screens import genes
+from crl_core.screens.design import Design, batch_levels, make_design, regressors
+from crl_core.screens.normalisation import Block, Transform, fit_transform, group_sums, size_weights
+from crlflow.data.screen import Screen
+
+# With fewer genes the sum of log values follows the perturbation more than the depth.
+WHOLE_CELL_GENES = 500
+# Sizes are held within this factor of the median as regressors, so that no parabola is extrapolated.
+SIZE_RANGE = 20.0
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What is known of each cell before its values are read."""
+
+    kept: Mask
+    control: Mask
+    single: Index  # into the single perturbations; -1 for any other cell
+    batch: Index
+
+
+@dataclass(frozen=True)
+class GeneTests:
+    size: Vector
+    transform: Transform
+    design: Design
+    noise: genes.GeneNoise
+    fit: Matrix  # (regressors, genes): the controls' coefficients on `design.rows`
+    z: Matrix  # (singles, genes)
+    fold_change: Matrix  # (singles, genes)
+
+
+def measure_genes(matrix: Any, screen: Screen, labels: Labels, sampled: Index, sample: Block) -> GeneTests:
+    """`sample` holds the rows `sampled` of the matrix, and settles the size weights, caps and noise."""
+    size, weights = np.ones(matrix.shape[0], np.float32), None
+    depth = _relative_depth(screen, labels.kept, sampled)
+    if screen.scale == "counts" and depth is not None:
+        size = depth
+    elif screen.scale == "counts":
+        weights = size_weights(sample, labels.single[sampled])
+        size[sampled], depth = sample @ weights, size
+    transform = fit_transform(sample, size[sampled], screen.scale)
+
+    covariates = _standardised(screen.covariates.to_numpy(float), sampled)
+    levels = batch_levels(labels.batch, labels.control)
+    n_regressors = levels.shape[1] + _terms(depth, covariates, slice(0)).shape[1]
+    dtype = np.float64 if screen.scale == "continuous" else np.float32
+    tested, second = (
+        genes.Sums(
+            np.zeros((labels.single.max() + 1, matrix.shape[1]), dtype),
+            np.zeros((n_regressors, matrix.shape[1])),
+        )
+        for _ in range(2)
+    )
+    for rows, block in matrix.chunks():
+        if weights is not None:
+            size[rows] = np.where(labels.kept[rows], block @ weights, 1)
+        x = regressors(levels, labels.batch[rows], _terms(depth, covariates, rows))
+        x *= labels.control[rows, None]
+        values = transform.tested(block, size[rows])
+        tested.add(values, labels.single[rows], x)
+        # Measurements need their own variances, and expression its means before the logarithm.
+        values = values**2 if screen.scale == "continuous" else transform.linear(block, size[rows])
+        second.add(values, labels.single[rows], x)
+        progress.report("cells summed", rows.stop, matrix.shape[0])
+
+    design = make_design(labels.batch, _terms(depth, covariates, slice(None)), labels.control)
+    values = transform.tested(sample, size[sampled])
+    noise = genes.gene_noise(values, design.rows(sampled), labels.batch[sampled], len(levels), transform)
+    z, fold_change = _compare(tested, second, design, labels, noise, transform)
+    return GeneTests(size, transform, design, noise, design.basis.T @ tested.by_regressor, z, fold_change)
+
+
+def _compare(
+    tested: genes.Sums,
+    second: genes.Sums,
+    design: Design,
+    labels: Labels,
+    noise: genes.GeneNoise,
+    transform: Transform,
+) -> tuple[Matrix, Matrix]:
+    """Scores and fold changes, written over the sums: for a genome-wide screen each is 1 GB."""
+    cells = np.flatnonzero(labels.single >= 0)
+    single, n_singles = labels.single[cells], len(tested.by_perturbation)
+    own = 1 / np.bincount(single)[:, None]
+    batch_share = np.zeros((n_singles, len(design.levels)))
+    np.add.at(batch_share, (single, labels.batch[cells]), own[single, 0])
+    mean_terms = group_sums(design.terms[cells], single, n_singles) * own
+    q = np.hstack([batch_share @ design.levels, mean_terms]) @ design.basis
+    shared = np.sum(q**2, axis=1, keepdims=True)
+    fits = [design.basis.T @ sums.by_regressor for sums in (tested, second)]
+    step = max(1, genes.BLOCK_VALUES // 8 // len(noise.mean))
+    for start in range(0, n_singles, step):
+        part = slice(start, start + step)
+        mean, other = (sums.by_perturbation[part] * own[part] for sums in (tested, second))
+        expected = q[part] @ fits[0]
+        if transform.scale == "continuous":
+            z = genes.measurement_z(mean, other, expected, own[part], shared[part], noise)
+            change = mean - expected
+        else:
+            z = genes.expression_z(mean, expected, own[part], shared[part], batch_share[part], noise)
+            change = genes.log2_fold_change(other, q[part] @ fits[1], own[part])
+        tested.by_perturbation[part], second.by_perturbation[part] = z, change
+    return tested.by_perturbation, second.by_perturbation
+
+
+def _relative_depth(screen: Screen, kept: Mask, sampled: Index) -> Vector | None:
+    """Depth over its median, where it is known before the pass."""
+    if screen.scale == "continuous":
+        return None
+    if not screen.has_depth and (screen.scale == "counts" or len(screen.genes) < WHOLE_CELL_GENES):
+        return None
+    depth = screen.cells["depth"].to_numpy(float)
+    median = np.median(depth[sampled])
+    return np.where(kept & (depth > 0), depth / median, 1).astype(np.float32) if median > 0 else None
+
+
+def _standardised(covariates: Matrix, sampled: Index) -> Matrix:
+    sd = covariates[sampled].std(axis=0)
+    return np.nan_to_num((covariates - covariates[sampled].mean(axis=0)) / np.where(sd > 0, sd, 1))
+
+
+def _terms(depth: Vector | None, covariates: Matrix, rows: slice) -> Matrix:
+    """A parabola in log depth, since the logarithm bends low counts, and the covariates."""
+    if depth is None:
+        return covariates[rows]
+    log_depth = np.log(np.clip(depth[rows], 1 / SIZE_RANGE, SIZE_RANGE))
+    return np.column_stack([log_depth, log_depth**2, covariates[rows]])
