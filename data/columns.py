@@ -1,0 +1,94 @@
+"""The usual names of a screen's columns, and finding a column by name."""
+
+import re
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+
+from crl_core.errors import InputError
+from crlflow.data.wording import listed, suggestion
+
+# Each list is in order of preference, and spelt as `plain` spells it.
+TARGET_NAMES = (
+    "perturbation perturbationname perturbations targetgene genetarget targetgenename perturbedgene "
+    "condition gene target pert knockout intervention label"
+).split()
+GUIDE_NAMES = (
+    "guideidentity guideid guideids guide guides guidename guidecall featurecall sgrna grna sgrnaid grnaid "
+    "sgidab sgid protospacer"
+).split()
+BATCH_NAMES = "batch batchid gemgroup gemwell lane channel biorep replicate rep".split()
+# These name a batch in a pooled screen, but in an arrayed one they name the perturbation.
+SAMPLE_NAMES = "sample sampleid origident library".split()
+DEPTH_NAMES = "totalumi totalumis totalcounts ncounts ncountrna numi umicount librarysize depth".split()
+CELL_NAMES = "cellbarcode barcode cell cellid cellname barcodes cells cbc obsnames index id unnamed0".split()
+GUIDE_COUNT_NAMES = "nguides numguides numfeatures moi".split()
+# Several values in one of these mean that the cells are not one population.
+POPULATION_NAMES = (
+    "dataset study experiment celltype cellline tissue organism perturbationtype treatment stimulation "
+    "timepoint time day"
+).split()
+OTHER_NAMES = "ncells ngenes numumis dose donor plate well cluster leiden louvain seuratclusters".split()
+QUALITY_NAME = re.compile(
+    r"(n|num|pct|percent|log1p|ncount|nfeature|umap|tsne)[_. ].+|.+[_. ](score|frac|fraction|percent|id)",
+    re.I,
+)
+BARCODE = re.compile(r"[ACGT]{12,}")
+
+
+def plain(name: str) -> str:
+    """A column's name without letter case, spaces, underscores, dots, colons or hyphens."""
+    return re.sub(r"[\s_.:-]", "", name.casefold())
+
+
+def among(columns: Iterable[str], names: Iterable[str]) -> list[str]:
+    """The columns that have one of the usual `names`, best first."""
+    ranks = {name: rank for rank, name in enumerate(names)}
+    return sorted((column for column in columns if plain(column) in ranks), key=lambda c: ranks[plain(c)])
+
+
+def describes_cells(name: str) -> bool:
+    """Whether a column of numbers with this name is a fact about the cells and not a gene."""
+    groups = (TARGET_NAMES, GUIDE_NAMES, BATCH_NAMES, SAMPLE_NAMES, DEPTH_NAMES, CELL_NAMES)
+    known = (*groups, GUIDE_COUNT_NAMES, POPULATION_NAMES, OTHER_NAMES)
+    return any(plain(name) in names for names in known) or bool(QUALITY_NAME.fullmatch(name))
+
+
+def match_column(columns: Iterable[str], name: str) -> str | None:
+    """The column called `name`, or else the only one that differs from it by case or punctuation."""
+    columns = list(columns)
+    close = [name] if name in columns else among(columns, [plain(name)])
+    return close[0] if len(close) == 1 else None
+
+
+def find_column(obs: pd.DataFrame, name: str, flag: str) -> str:
+    """The column that `--flag` names."""
+    if (column := match_column(obs.columns, name)) is None:
+        raise InputError(
+            f"--{flag}: there is no column {name!r}.{suggestion(name, obs.columns)} {holdings(obs)}"
+        )
+    return column
+
+
+def holdings(obs: pd.DataFrame) -> str:
+    """The columns, each with its commonest values."""
+    if obs.columns.empty:
+        return "The input has no columns about its cells."
+    lines = [f"  {column}: {listed(commonest(obs[column]), 4)}" for column in obs.columns[:40]]
+    more = [f"  and {listed(obs.columns[40:])}"] * (len(obs.columns) > 40)
+    return "\n".join(["The columns are:", *lines, *more])
+
+
+def commonest(column: pd.Series) -> list[str]:
+    """The values that occur, as text, commonest first."""
+    return list(as_text(column).value_counts().index)
+
+
+def as_text(column: pd.Series) -> pd.Series:
+    """A column as stripped text, with 1.0 spelt "1". A missing value stays missing."""
+    codes, values = pd.factorize(column)
+    spelt = [
+        str(int(v)) if isinstance(v, float) and v.is_integer() else str(v).strip() for v in values.tolist()
+    ]
+    return pd.Series(np.array([*spelt, None], dtype=object)[codes], index=column.index)

@@ -1,0 +1,223 @@
+"""The one parser of perturbation labels: from any lab's spelling to each label's targets."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping, Set
+from dataclasses import dataclass, field
+from typing import Literal
+
+from crl_core.errors import InputError
+from crlflow.data.label_guides import PAIR_UNDERSCORE, STRAND, SYMBOL, guide_targets, shared_prefix
+from crlflow.data.label_words import UNTREATED, control_word, is_no_call, join_phrases, mentions_control
+from crlflow.data.screen import CONTROL
+from crlflow.data.wording import listed
+
+# What is known of a column's labels beforehand: they name targets, they name guides, or either.
+Level = Literal["targets", "guides", "either"]
+
+JOINER = re.compile(r"[+,|;]")
+# In a guide named by its position, a plus is the strand, and commas list the transcripts.
+JOINER_BESIDE_STRANDS = re.compile(r"(?<!_)\+|\+(?!_\d)|[|;]|,(?!ENST\d|P\d+\b)")
+# Norman et al. write each label twice, and number the repeat when a construct was made again.
+DOUBLED = re.compile(r"(.+)__\1(?:_\d+)?")
+SPREADSHEET_DATE = re.compile(r"\d{1,2}-(Mar|Sep|Dec|Oct)|(Mar|Sep|Dec|Oct)-\d\d|\d{4}-\d\d-\d\d.*")
+OTHER_CONTROL = "control (other)"
+
+
+@dataclass(frozen=True)
+class Parsed:
+    """What a set of labels means."""
+
+    targets: dict[str, tuple[str, ...] | None]  # sorted; empty for a control, None for no call
+    n_guides: dict[str, int]
+    guides: dict[str, str]  # guide -> target, for the names that were shortened or mapped
+    control_kinds: dict[str, str]  # kind -> a word that spells it; empty when the user named the control
+    warnings: list[str]
+
+    def condition(self, label: str) -> str:
+        targets = self.targets[label]
+        return "" if targets is None else "+".join(targets) or CONTROL
+
+    @property
+    def controls(self) -> list[str]:
+        return [label for label, targets in self.targets.items() if targets == ()]
+
+
+def parse_labels(
+    labels: Iterable[str],
+    genes: Set[str] = frozenset(),
+    control: str | None = None,
+    mapping: Mapping[str, str] | None = None,
+    level: Level = "either",
+) -> Parsed:
+    """Read all of a screen's labels together, since each is evidence about the others.
+
+    >>> parsed = parse_labels(["ctrl", "B+A", "A+ctrl", "A_B", "B_1", "nan"], genes={"B"})
+    >>> [parsed.condition(label) for label in parsed.targets]
+    ['control', 'A+B', 'A', 'A+B', 'B', '']
+    """
+    labels, mapping = list(dict.fromkeys(labels)), mapping or {}
+    pieces = {label: [label] if label in mapping else _pieces(label, genes) for label in labels}
+    chosen = _chosen_controls(control, {*labels, *(piece for row in pieces.values() for piece in row)})
+    unmapped = {piece for row in pieces.values() for piece in row if piece not in mapping}
+    reader = _Reader(genes, chosen, mapping, level)
+    reader.learn({piece for piece in unmapped if not is_no_call(piece)})
+    targets = {label: () if chosen and label in chosen else reader.targets(pieces[label]) for label in labels}
+    n_guides = {label: sum(len(reader.units.get(piece, "1")) for piece in pieces[label]) for label in labels}
+    used = {piece: mapping[piece] for row in pieces.values() for piece in row if piece in mapping}
+    return Parsed(targets, n_guides, reader.guides | used, reader.kinds, _doubts(targets, reader))
+
+
+def _pieces(label: str, genes: Set[str]) -> list[str]:
+    """Cut a label at the signs that always join. A sign with nothing after it, as in CD4+, joins nothing."""
+    if label in genes:
+        return [label]
+    joiner = JOINER_BESIDE_STRANDS if STRAND.search(label) else JOINER
+    pieces = [piece.strip() for piece in joiner.split(label.strip(",|; "))]
+    return pieces if all(pieces) else [label]
+
+
+def _chosen_controls(control: str | None, names: Set[str]) -> frozenset[str] | None:
+    """The labels that --control gives: one, or several joined by commas, in the file's own letter case."""
+    if control is None:
+        return None
+    control = control.strip()
+    words = [control] if control in names else [word.strip() for word in control.split(",")]
+    if uncalled := [word for word in words if word and is_no_call(word)]:
+        raise InputError(
+            f"--control: {listed(uncalled)} marks cells without a call, which may carry any perturbation and "
+            "are never controls. If it is this screen's name for its controls, map it to 'control' with --mapping."
+        )
+    folded = {word.casefold() for word in words if word not in names}
+    return frozenset(words) | {name for name in names if name.casefold() in folded}
+
+
+@dataclass
+class _Reader:
+    """Reads the pieces of labels. A piece holds one unit, or several joined by underscores."""
+
+    genes: Set[str]
+    chosen: frozenset[str] | None
+    mapping: Mapping[str, str]
+    level: Level
+    units: dict[str, list[str]] = field(default_factory=dict)
+    guides: dict[str, str] = field(default_factory=dict)
+    kinds: dict[str, str] = field(default_factory=dict)
+    unsplit: list[str] = field(default_factory=list)
+
+    def learn(self, pieces: Collection[str]) -> None:
+        """Decide which underscores join pairs, and which names are guides."""
+        names = {piece: self._tidy(piece) for piece in sorted(pieces)}
+        prefix = shared_prefix(set(names.values()), self.genes, self.level == "guides")
+        parts = {piece: self._parts(name.removeprefix(prefix)) for piece, name in names.items()}
+        alone = self._lone_names(parts.values())
+        self.guides = self._shorten(alone)
+        known = {*self.genes, *alone, *self.guides.values(), *self.mapping, *self.mapping.values()}
+        paired = self._shorten({part for row in parts.values() for part in row if not self._idle(part)})
+        for piece, row in parts.items():
+            sure = [self._idle(part) or part in known or paired.get(part) in known for part in row]
+            self.units[piece] = row if all(sure) else ["_".join(row)]
+            if all(sure):
+                self.guides |= {part: paired[part] for part in row if part in paired and part not in alone}
+            elif all(
+                is_sure or SYMBOL.fullmatch(part) and len(part) > 1
+                for is_sure, part in zip(sure, row, strict=True)
+            ):
+                self.unsplit.append(piece)
+            elif self.level == "guides" and row[0] in self.genes and not any(sure[1:]):
+                self.guides["_".join(row)] = row[0]
+
+    def targets(self, pieces: list[str]) -> tuple[str, ...] | None:
+        """The targets of one label."""
+        found, idle, is_control = set(), [], False
+        for unit in (unit for piece in pieces for unit in self.units.get(piece, [piece])):
+            if unit in self.mapping:
+                names = _pieces(self.mapping[unit], self.genes)
+                if any(is_no_call(name) and not name == unit == "nan" for name in names):
+                    return None
+                active = [name for name in names if not self._is_chosen(name) and not self._idle(name)]
+                found.update(active)
+                is_control |= not active
+            elif is_no_call(unit):
+                return None
+            elif self._is_chosen(unit) or self._is_chosen(self.guides.get(unit, unit)):
+                is_control = True
+            elif control_word(unit, self.genes) and not (self.chosen and unit == "CTRL"):
+                idle.append(unit)
+            else:
+                found.add(self.guides.get(unit, unit))
+        if found or is_control:
+            return tuple(sorted(found))
+        if self.chosen:
+            return ("_".join(dict.fromkeys(OTHER_CONTROL if unit == CONTROL else unit for unit in idle)),)
+        for kind, word in filter(None, map(control_word, idle)):
+            self.kinds.setdefault(kind, word)
+        return ()
+
+    def _tidy(self, piece: str) -> str:
+        if piece in self.genes:
+            return piece
+        return join_phrases(match[1] if (match := DOUBLED.fullmatch(piece)) else piece)
+
+    def _parts(self, name: str) -> list[str]:
+        whole = name in self.genes or name in (self.chosen or ()) or name.startswith(("sg_", "sgRNA_"))
+        parts = [name] if whole or control_word(name) else PAIR_UNDERSCORE.split(name.replace("__", "_"))
+        return parts if all(parts) else [name]
+
+    def _lone_names(self, rows: Iterable[list[str]]) -> set[str]:
+        """The names that stand alone, or beside nothing but a control, and so must be perturbations."""
+        alone = set()
+        for row in rows:
+            active = [part for part in row if not self._idle(part)]
+            if len(active) == 1 and (len(row) == 1 or SYMBOL.fullmatch(active[0].partition("_")[0])):
+                alone.add(active[0])
+        return alone - {"POS", "POSITIVE"}
+
+    def _shorten(self, names: Collection[str]) -> dict[str, str]:
+        names = [name for name in names if not control_word(name, self.genes)]
+        return {} if self.level == "targets" else guide_targets(names, self.genes, self.level == "guides")
+
+    def _idle(self, name: str) -> bool:
+        """Whether a name beside a target only fills the place of a second guide. TP53_WT is an allele."""
+        word = control_word(name, self.genes)
+        return self._is_chosen(name) or (word is not None and word[0] not in (UNTREATED, "CTRL"))
+
+    def _is_chosen(self, name: str) -> bool:
+        if not self.chosen:
+            return False
+        word = control_word(name, self.genes)
+        numbered = word is not None and word[1] != name
+        spelt = {join_phrases(chosen) for chosen in self.chosen}
+        return name in spelt or (
+            numbered and word is not None and word[1].casefold() in map(str.casefold, spelt)
+        )
+
+
+def _doubts(targets: dict[str, tuple[str, ...] | None], reader: _Reader) -> list[str]:
+    """Warnings about the labels that may not mean what they were read to mean."""
+    names = sorted({name for row in targets.values() for name in row or ()})
+    folded: dict[str, str] = {}
+    doubts = {
+        "may be pairs, but not all their parts are known as targets or genes, so each is read as one "
+        "perturbation": reader.unsplit,
+        "look like controls, but are read as perturbations": [
+            name
+            for name in names
+            if name not in reader.genes and (control_word(name) or mentions_control(name))
+        ],
+        "differ from other labels only in letter case, and are read as other perturbations": [
+            name for name in names if folded.setdefault(name.casefold(), name) != name
+        ],
+        "look like gene names that a spreadsheet turned into dates": list(
+            filter(SPREADSHEET_DATE.fullmatch, names)
+        ),
+        "are also names of genes, but are read as no call": [
+            label
+            for label, row in targets.items()
+            if row is None and label in reader.genes and label not in reader.mapping
+        ],
+    }
+    return [
+        f"The labels {listed(found, 5)} {doubt}. A --mapping file can say otherwise."
+        for doubt, found in doubts.items()
+        if found
+    ]

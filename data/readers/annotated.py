@@ -1,0 +1,118 @@
+"""AnnData and MuData, in HDF5 or Zarr. AnnData reads the tables; the matrices stay on disk."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from crl_core.errors import InputError
+from crlflow.data.columns import among
+from crlflow.data.readers.source import (
+    MAIN,
+    RAW,
+    Guides,
+    Source,
+    Values,
+    check_shape,
+    guide_table_targets,
+    split_features,
+)
+from crlflow.data.readers.stored import is_array, stored_rows
+from crlflow.data.wording import listed
+
+EXPRESSION_MODALITIES = "rna gene gex genes geneexpression expression".split()
+GUIDE_MODALITIES = "guide guides gdo grna sgrna crispr crisprguidecapture".split()
+
+
+def read_anndata(path: Path, root: Any, prefix: str = "") -> Source:
+    """An AnnData at the root of a file, or under `prefix`."""
+    group = root[prefix] if prefix else root
+    keys = {MAIN: "X", RAW: "raw.X" if "raw.X" in group else "raw/X"}
+    keys |= {name: f"layers/{name}" for name in (sorted(group["layers"]) if "layers" in group else [])}
+    rows = {name: stored_rows(path, root, prefix + key) for name, key in keys.items() if key in group}
+    if not rows:
+        raise InputError(f"{path} has no matrix in X, a layer or .raw. Write it again with its counts.")
+    obs, var, raw_var = _tables(path, group, RAW in rows)
+    matrices, guides = {}, {}
+    for name, matrix in rows.items():
+        features = raw_var if name == RAW else var
+        check_shape(path, name, matrix, len(obs), len(features))
+        matrices[name], guides[name] = split_features(Values(matrix, features))
+    counts = guides.get("counts") or guides.get(MAIN)
+    return Source(
+        "AnnData Zarr" if path.is_dir() else "h5ad",
+        obs,
+        matrices,
+        guides=Guides(counts, obs.index) if counts else None,
+        targets=guide_table_targets(counts.var) if counts else {},
+        in_place=True,
+    )
+
+
+def read_mudata(path: Path, root: Any) -> Source:
+    """The expression modality, with the columns of the top level and of a guide modality."""
+    modalities = sorted(root["mod"])
+    guide_names = among(modalities, GUIDE_MODALITIES)
+    names = among(modalities, EXPRESSION_MODALITIES) or [m for m in modalities if m not in guide_names]
+    if len(names) != 1:
+        raise InputError(
+            f"Cannot tell which modality of {path} is gene expression: it has {listed(modalities)}. "
+            "Call that one 'rna'."
+        )
+    genes = read_anndata(path, root, f"mod/{names[0]}/")
+    # MuData repeats each modality's columns at the top level, after the modality's name.
+    top = _frame(root["obs"])
+    tables = [top.loc[:, ~top.columns.str.startswith(tuple(f"{name}:" for name in modalities))]]
+    guides, targets = genes.guides, genes.targets
+    if guide_names:
+        modality = read_anndata(path, root, f"mod/{guide_names[0]}/")
+        layers = among(modality.matrices, ["guideassignment", "assignment", "counts", "x"])
+        counts = modality.matrices[(layers or list(modality.matrices))[0]]
+        guides, targets = Guides(counts, modality.obs.index), guide_table_targets(counts.var)
+        # Its totals count guides, and must not be taken for the cell's depth.
+        tables.append(modality.obs.select_dtypes(exclude="number"))
+    obs = genes.obs
+    for table in tables:
+        if not table.index.equals(obs.index) and (table.index.has_duplicates or obs.index.has_duplicates):
+            raise InputError(
+                f"The modalities of {path} cannot be matched: cell names repeat. Make them unique."
+            )
+        obs = obs.assign(**{name: table[name].reindex(obs.index).array for name in table if name not in obs})
+    notes = [f"Expression is read from the modality {names[0]!r}."]
+    return Source("MuData", obs, genes.matrices, guides=guides, targets=targets, notes=notes, in_place=True)
+
+
+def _tables(path: Path, group: Any, has_raw: bool) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
+    """`obs`, `var`, and the `var` of `.raw` with what the main one knows of the same genes."""
+    if is_array(group["obs"]):
+        obs, var, raw = _tables_before_07(path)
+    else:
+        obs, var = _frame(group["obs"]), _frame(group["var"])
+        raw = _frame(group["raw/var"]) if has_raw else var
+    if var.index.is_unique and raw.index.isin(var.index).all():
+        raw = raw.assign(**{name: var[name].reindex(raw.index).array for name in var if name not in raw})
+    return obs, var, raw
+
+
+def _tables_before_07(path: Path) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
+    """Old files keep their categories apart, in `uns`, and only AnnData's whole reader puts them back."""
+    import anndata
+
+    with warnings.catch_warnings(action="ignore"):
+        old = anndata.read_zarr(path) if path.is_dir() else anndata.read_h5ad(path, backed="r")
+    tables = old.obs, old.var, (old if old.raw is None else old.raw).var
+    old.file.close()
+    return tables
+
+
+def _frame(node: Any) -> pd.DataFrame:
+    # Stages that only read the matrix import this module too, and AnnData takes a second to import.
+    from anndata.io import read_elem
+
+    with warnings.catch_warnings(action="ignore"):
+        frame = read_elem(node)
+    if not isinstance(frame, pd.DataFrame):
+        raise ValueError(f"{node.name} is not a table")
+    frame.index, frame.columns = frame.index.astype(str), frame.columns.astype(str)
+    return frame

@@ -1,0 +1,81 @@
+"""Which reader an input needs."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from crl_core.errors import InputError
+from crlflow.data.readers.annotated import read_anndata, read_mudata
+from crlflow.data.readers.cellranger import find_matrices, read_hdf5, read_market
+from crlflow.data.readers.grids import ParquetGrid, TextGrid
+from crlflow.data.readers.source import Source
+from crlflow.data.readers.stored import is_array, opened
+from crlflow.data.readers.tabular import read_grid
+from crlflow.data.wording import listed
+
+HDF5 = (".h5ad", ".h5mu", ".h5", ".hdf5")
+TEXT = (".csv", ".tsv", ".txt", ".tab")
+PARQUET = (".parquet", ".pq")
+FORMATS = "crlflow reads .h5ad, .h5mu, AnnData Zarr, Cell Ranger output, and CSV, TSV or Parquet tables."
+REMEDIES = {
+    ".rds": "Export the Seurat object as .h5ad.",
+    ".h5seurat": "Export the Seurat object as .h5ad.",
+    ".xlsx": "Save the sheet as CSV.",
+    ".xls": "Save the sheet as CSV.",
+    ".zip": "Unpack it first.",
+    ".tar": "Unpack it first.",
+}
+
+
+def extension(path: Path) -> str:
+    """The file's extension in lower case, looking past .gz."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def check_exists(path: Path) -> None:
+    if not path.exists():
+        folder = next(parent for parent in path.absolute().parents if parent.is_dir())
+        raise InputError(f"There is no file or folder {path}. {folder} holds {_contents(folder)}.")
+
+
+def open_source(path: Path, named: Collection[str] = (), labelled_cells: Collection[str] = ()) -> Source:
+    """Read an input's header and its tables of cells and genes. The other arguments help with tables."""
+    check_exists(path)
+    if path.is_dir():
+        return _folder(path)
+    if (kind := extension(path)) in HDF5:
+        if path.suffix.lower() == ".gz":
+            raise InputError(f"{path} cannot be read in parts while it is gzipped. Unpack it with gunzip.")
+        return _container(path)
+    if kind == ".mtx":
+        return read_market(path)
+    if kind in TEXT + PARQUET:
+        return read_grid((TextGrid if kind in TEXT else ParquetGrid).open(path), named, labelled_cells)
+    remedy = REMEDIES.get(kind, "If it is one of these, give it the usual extension.")
+    raise InputError(f"Cannot read {path}. {FORMATS} {remedy}")
+
+
+def _folder(path: Path) -> Source:
+    if (path / "zarr.json").exists() or (path / ".zgroup").exists():
+        return _container(path)
+    if len(matrices := find_matrices(path)) == 1:
+        return open_source(matrices[0])
+    raise InputError(
+        f"The folder {path} is not one Zarr store or one Cell Ranger output. It holds {_contents(path)}. Give the "
+        "file of counts as the input, or several for several lanes, and any file of guide calls with --labels."
+    )
+
+
+def _container(path: Path) -> Source:
+    with opened(path) as root:
+        if "mod" in root:
+            return read_mudata(path, root)
+        if "obs" in root and "var" in root:
+            return read_anndata(path, root)
+        keys = [key for key in root if not is_array(root[key]) and {"barcodes", "indptr"} <= set(root[key])]
+        if len(keys) == 1 and not path.is_dir():
+            return read_hdf5(path, root, keys[0])
+        raise InputError(f"{path} is not a screen: it holds {listed(root)}. {FORMATS}")
+
+
+def _contents(folder: Path) -> str:
+    return listed(sorted(child.name for child in folder.iterdir() if not child.name.startswith(".")), 20)

@@ -1,0 +1,129 @@
+"""A screen that is a table: which way round it lies, and which of its columns are genes."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from crl_core.arrays import Mask
+from crl_core.errors import InputError
+from crlflow.data.barcodes import loose_name
+from crlflow.data.columns import BARCODE, CELL_NAMES, among, as_text, describes_cells, match_column
+from crlflow.data.limits import check_size
+from crlflow.data.readers.grids import ParquetGrid, TextGrid
+from crlflow.data.readers.rows import SAMPLE_VALUES, Block, Entries, Scattered, kept_blocks
+from crlflow.data.readers.source import MAIN, Source, Values
+from crlflow.data.wording import listed
+
+Grid = TextGrid | ParquetGrid
+
+# Facts about cells stand before the genes or after them. Further in, `Rep` and `day` are genes.
+MARGIN = 40
+
+
+@dataclass(frozen=True)
+class _TableRows:
+    grid: Grid
+    columns: list[int]
+    shape: tuple[int, int]
+
+    @property
+    def n_values(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+    def blocks(self) -> Iterator[Block]:
+        return self.grid.blocks(self.columns)
+
+    def sample(self, keep: Mask) -> Block:
+        block = next(kept_blocks(self, keep))
+        return block[:: -(-block.size // SAMPLE_VALUES)]
+
+
+def read_grid(grid: Grid, named: Collection[str], labelled_cells: Collection[str]) -> Source:
+    """Read a table with a row for each cell, or a column for each when its header names the cells.
+
+    named: columns that flags name. labelled_cells: the cells of the file of labels, if there is one.
+    """
+    known = set(map(loose_name, labelled_cells))
+    heads = [name for name, numeric in zip(grid.names[1:], grid.numeric[1:], strict=True) if numeric]
+    if 2 * sum(bool(BARCODE.search(name)) or loose_name(name) in known for name in heads) > len(heads):
+        if all(name.isdecimal() for name in heads):
+            raise InputError(
+                f"The columns of {grid.path} are numbered, so they could be cells or genes. Give the cells or "
+                "the genes names."
+            )
+        return _cells_in_columns(grid)
+    return _cells_in_rows(grid, named)
+
+
+def _cells_in_rows(grid: Grid, named: Collection[str]) -> Source:
+    names, width = grid.names, len(grid.names)
+    check_size(str(grid.path), genes=width)
+    asked = {match_column(names, name) for name in named}
+    usual = {name for name in names[:MARGIN] + names[-MARGIN:] if describes_cells(name)}
+    genes = [at for at, name in enumerate(names) if grid.numeric[at] and name and name not in asked | usual]
+    if not genes:
+        raise InputError(
+            f"{grid.path} has no columns of genes, only {listed(names)}. If it holds the labels, give it with "
+            "--labels, and the table of counts as the input."
+        )
+    others = sorted(set(range(width)) - set(genes))
+    frame = grid.frame(sorted({*others, genes[0]} if genes[0] == 0 else others))
+    check_size(str(grid.path), cells=len(frame))
+    if genes[0] == 0 and len(genes) > 1 and _counts_rows(frame[0]):
+        genes, others = genes[1:], [0, *others]
+    obs = _obs(frame[others], names)
+    notes = []
+    if numbers := [names[at] for at in others if grid.numeric[at] and names[at]]:
+        notes.append(f"The numeric columns {listed(numbers)} describe the cells, and are not read as genes.")
+    rows = _TableRows(grid, genes, (len(obs), len(genes)))
+    var = pd.DataFrame(index=[names[at] for at in genes])
+    return Source(grid.format, obs, {MAIN: Values(rows, var)}, notes=notes)
+
+
+def _counts_rows(column: pd.Series) -> bool:
+    """Whether a column only numbers the rows."""
+    return column.dtype.kind in "iuf" and len(column) > 3 and bool((np.diff(column) == 1).all())
+
+
+def _obs(frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+    """The columns about the cells, indexed by the one that names them."""
+    frame = frame.loc[:, [bool(names[at]) or bool((frame[at] != "").any()) for at in frame]]
+    obs = frame.set_axis([names[at] or f"Unnamed: {at}" for at in frame], axis=1)
+    if obs.columns.has_duplicates:
+        repeated = obs.columns[obs.columns.duplicated()]
+        raise InputError(
+            f"The table has more than one column called {listed(repeated)}. Rename or remove one."
+        )
+    usual = among(obs.columns, CELL_NAMES)
+    first = [name for name in obs.columns[:1] if 0 in frame and obs[name].is_unique]
+    key = next((name for name in usual + first if 2 * obs[name].nunique() > len(obs)), None)
+    if key is None:
+        return obs.set_axis(obs.index.astype(str))
+    index = pd.Index(as_text(obs[key]).fillna("").to_numpy())
+    # Any other first column stays, since in a summary it holds the labels.
+    is_only_names = key in usual or bool(BARCODE.search(index[0]))
+    return (obs.drop(columns=key) if is_only_names else obs).set_axis(index)
+
+
+def _cells_in_columns(grid: Grid) -> Source:
+    cells = [at for at, name in enumerate(grid.names) if at and name and grid.numeric[at]]
+    others = sorted(set(range(len(grid.names))) - set(cells))
+    frame = grid.frame(others)
+    check_size(str(grid.path), cells=len(cells), genes=len(frame))
+    var = frame.set_axis([grid.names[at] for at in others], axis=1).iloc[:, 1:]
+    var.index = pd.Index(as_text(frame[0]).fillna("nan").to_numpy())
+    rows = Scattered((len(cells), len(var)), len(cells) * len(var), partial(_entries, grid, cells))
+    obs = pd.DataFrame(index=[grid.names[at] for at in cells])
+    note = "The table has a row for each gene, since its header names the cells."
+    return Source(grid.format, obs, {MAIN: Values(rows, var)}, notes=[note])
+
+
+def _entries(grid: Grid, cells: list[int]) -> Iterator[Entries]:
+    start = 0
+    for block in grid.blocks(cells):
+        gene, cell = np.nonzero(block)
+        yield cell, gene + start, block[gene, cell]
+        start += len(block)

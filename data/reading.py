@@ -1,0 +1,267 @@
+"""Reading a screen: first all that its tables can tell, then one pass over its values."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from crl_core.arrays import Mask, Matrix, Vector
+from crl_core.errors import InputError
+from crlflow.data.calls import RULE
+from crlflow.data.columns import among, as_text
+from crlflow.data.conditions import MANY_GUIDES, Labelling, read_conditions
+from crlflow.data.design import Design
+from crlflow.data.genes import symbols
+from crlflow.data.lanes import Joined, Lanes, join_values, open_lanes
+from crlflow.data.readers.rows import Block, dense, kept_blocks
+from crlflow.data.readers.stored import Stored
+from crlflow.data.request import Request
+from crlflow.data.screen import CONTROL, MIN_CELLS, Place, Receipt, Scale, Screen
+from crlflow.data.survey import Survey, survey
+from crlflow.data.wording import listed
+
+SCALE_PHRASES = {"counts": "counts", "log": "log-normalised values", "continuous": "continuous measurements"}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A screen whose labels, columns and scale are settled, and whose values have only been sampled."""
+
+    request: Request
+    lanes: Lanes
+    labelling: Labelling
+    joined: Joined
+    cells: pd.DataFrame  # guide, batch and, in a summary, n_cells
+    covariates: pd.DataFrame
+    columns: dict[str, str]
+    notes: list[str]
+    warnings: list[str]
+
+    @property
+    def scale(self) -> Scale:
+        return self.joined.choices[0].scale
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.cells), len(self.joined.genes.names)
+
+    @property
+    def n_values(self) -> int:
+        return sum(rows.n_values for rows in self.joined.rows)
+
+    @property
+    def place(self) -> Place | None:
+        """Where the matrix lies, if it can be read in chunks as it is."""
+        rows = self.joined.rows[0]
+        if len(self.lanes.sources) == 1 and isinstance(rows, Stored) and self.lanes.sources[0].in_place:
+            return Place(rows.key, np.flatnonzero(self.joined.keep[0]))
+        return None
+
+    def survey(self, blocks: Iterable[Block]) -> Survey:
+        """The full pass, over `joined.blocks()` or a stream that copies them on the way."""
+        called = (self.labelling.condition != "").to_numpy()
+        is_expression = self.scale != "continuous" and not self.labelling.is_summary
+        return survey(blocks, self.cells.index, self.joined.genes.names, called, self.scale, is_expression)
+
+    def variance(self) -> Matrix | None:
+        """A summary's variances, (conditions, genes), if it has them."""
+        layer = self.lanes.sources[0].matrices.get("variance")
+        if layer is None or not self.labelling.is_summary or len(self.lanes.sources) > 1:
+            return None
+        variance = np.vstack([dense(block) for block in kept_blocks(layer.rows, self.lanes.keep[0])])
+        if variance.shape != self.shape or not (np.isfinite(variance) & (variance >= 0)).all():
+            raise InputError(
+                "The layer 'variance' needs a finite value, not below zero, for every value of the matrix. "
+                "Correct it, or remove the layer."
+            )
+        return variance
+
+
+def open_screen(request: Request) -> Reading:
+    """Settle everything that needs no pass over the values, and refuse what can be refused already."""
+    lanes = open_lanes(request)
+    tables = {id(values.var): values.var for source in lanes.sources for values in source.matrices.values()}
+    genes = {name for var in tables.values() for name in (*var.index, *symbols(var))}
+    labelling, notes, warnings = read_conditions(lanes, genes, request)
+    design = Design(lanes.obs, labelling, {"perturbation": labelling.column}, warnings)
+    if labelling.is_summary:
+        cells = pd.DataFrame({"guide": "", "batch": "", "n_cells": _summary_sizes(labelling, lanes.obs)})
+    else:
+        cells = pd.DataFrame({"guide": design.guide(request.guide), "batch": design.batch(request.batch)})
+    design.check_populations()
+    _sizes(labelling, labelling.condition, cells, design.warnings)
+    covariates = design.covariates(request.covariates)
+    joined = join_values(lanes, request, labelling.is_summary)
+    notes, warnings = (
+        lanes.notes + joined.genes.notes + notes,
+        lanes.warnings + joined.genes.warnings + warnings,
+    )
+    reading = Reading(request, lanes, labelling, joined, cells, covariates, design.columns, notes, warnings)
+    Design(lanes.obs, labelling).depth(request.depth, reading.scale, None)
+    return reading
+
+
+def finish(reading: Reading, found: Survey | None) -> Screen:
+    """The screen, given the pass over its values. Without one, no cell is known to be empty, nor gene constant."""
+    labelling, lanes, genes = reading.labelling, reading.lanes, reading.joined.genes
+    n_cells, n_genes = reading.shape
+    seen = found or Survey(np.ones(n_cells), np.zeros(n_cells), np.ones(n_genes, bool), [])
+    if not seen.varies.any():
+        raise InputError(
+            "No gene varies between the labelled cells. Check the matrix, or name another with --layer."
+        )
+    design = Design(lanes.obs, labelling, dict(reading.columns), reading.warnings + seen.warnings)
+    depth = (
+        None
+        if labelling.is_summary
+        else design.depth(reading.request.depth, reading.scale, found and seen.total)
+    )
+    condition, dropped, small = _leave_out(reading, seen.total, design.warnings)
+    sizes = condition[condition != ""].value_counts()
+    targets = _targets(labelling)
+    choices = reading.joined.choices
+    receipt = Receipt(
+        format=_distinct(source.format for source in lanes.sources)
+        + f", {len(lanes.sources)} lanes" * (len(lanes.sources) > 1),
+        n_cells=lanes.n_cells,
+        n_genes=n_genes + genes.n_unshared,
+        n_values=reading.n_values,
+        matrix=_distinct(choice.name for choice in choices),
+        matrix_reason=_distinct(choice.reason for choice in choices),
+        scale=reading.scale,
+        scale_reason=_distinct(choice.scale_reason for choice in choices),
+        summary=labelling.is_summary,
+        columns=design.columns,
+        controls=sorted(labelling.parsed.controls),
+        labels={label: labelling.parsed.condition(label) for label in sorted(labelling.parsed.targets)},
+        conditions={
+            name: int(sizes[name]) for name in sorted(sizes.index, key=lambda n: (len(targets[n]), n))
+        },
+        dropped_cells=_nonzero(dropped),
+        dropped_genes=_nonzero(
+            {"not in every lane": genes.n_unshared, "constant": int((~seen.varies).sum())}
+        ),
+        dropped_conditions=small,
+        scanned=found is not None,
+        notes=reading.notes,
+        warnings=design.warnings,
+    )
+    depths = seen.total if depth is None else np.where(np.isfinite(depth) & (depth > 0), depth, seen.total)
+    cells = reading.cells.assign(total=seen.total, depth=depths, mito=seen.mito)
+    cells.insert(0, "condition", condition)
+    return Screen(
+        scale=reading.scale,
+        summary=labelling.is_summary,
+        genes=genes.names,
+        varies=seen.varies,
+        cells=cells,
+        has_depth=depth is not None,
+        has_variance=reading.variance() is not None,
+        covariates=reading.covariates,
+        obs=_storable(lanes.obs),
+        singles=[name for name in receipt.conditions if len(targets[name]) == 1],
+        combinations={name: list(targets[name]) for name in receipt.conditions if len(targets[name]) > 1},
+        receipt=receipt,
+        method=_method(receipt),
+        place=reading.place,
+    )
+
+
+def _leave_out(
+    reading: Reading, total: Vector, warnings: list[str]
+) -> tuple[pd.Series, dict[str, int], dict[str, int]]:
+    """The conditions with "" for cells left out; those cells by reason; the conditions that were too small."""
+    labelling = reading.labelling
+    called: Mask = (labelling.condition != "").to_numpy()
+    empty = called & (total == 0) & (reading.scale != "continuous" and not labelling.is_summary)
+    condition = labelling.condition.where(~empty, "")
+    sizes = _sizes(labelling, condition, reading.cells, warnings)
+    small = sizes[sizes < MIN_CELLS].sort_index()
+    rare = condition.isin(small.index)
+    dropped = {
+        "not taken by --where": reading.lanes.n_cells - len(condition),
+        "no call": int((~called).sum()),
+        "empty": int(empty.sum()),
+        f"in a condition with fewer than {MIN_CELLS} cells": int(rare.sum()),
+    }
+    return condition.where(~rare, ""), dropped, {str(name): int(size) for name, size in small.items()}
+
+
+def _sizes(labelling: Labelling, condition: pd.Series, cells: pd.DataFrame, warnings: list[str]) -> pd.Series:
+    """Cells in each condition (NaN where a summary does not say), refusing what is not a screen."""
+    called = condition != ""
+    sizes = (
+        cells["n_cells"][called].set_axis(condition[called])
+        if "n_cells" in cells
+        else condition[called].value_counts()
+    )
+    design = f" {MANY_GUIDES}" * (MANY_GUIDES in warnings)
+    if (controls := sizes.get(CONTROL, 0)) < MIN_CELLS:
+        raise InputError(
+            f"There are {controls:.0f} usable control cells, labelled {listed(labelling.parsed.controls, 5)}, and at "
+            f"least {MIN_CELLS} are needed. Check --control and --where, or add lanes.{design}"
+        )
+    others, targets = sizes.drop(CONTROL).sort_values(ascending=False), _targets(labelling)
+    if others.empty:
+        raise InputError(
+            f"There are no perturbations: the column {labelling.column!r} holds only controls and cells without a "
+            f"call ({listed(labelling.parsed.targets)}). Check --perturbation and --where."
+        )
+    if not any(len(targets[name]) == 1 for name in others.index[~(others < MIN_CELLS)]):
+        largest = ", ".join(f"{name} has {size:.0f}" for name, size in others.head(5).items())
+        raise InputError(
+            f"There are no perturbations of one target with at least {MIN_CELLS} cells in the column "
+            f"{labelling.column!r}: {largest}. If these are guides, or names with a joining sign in them, give "
+            f"their targets with --mapping.{design}"
+        )
+    return sizes
+
+
+def _targets(labelling: Labelling) -> dict[str, tuple[str, ...]]:
+    parsed = labelling.parsed
+    return {parsed.condition(label): row for label, row in parsed.targets.items() if row is not None}
+
+
+def _summary_sizes(labelling: Labelling, obs: pd.DataFrame) -> pd.Series:
+    """The cells behind each row of a summary, NaN where it does not say."""
+    repeated = labelling.condition.duplicated(keep=False) & (labelling.condition != "")
+    if repeated.any():
+        first = labelling.condition[repeated].iloc[0]
+        raise InputError(
+            f"Each label in {labelling.column!r} has one row, as in a summary, but "
+            f"{listed(labelling.labels[labelling.condition == first], 5)} all mean {first!r}. A summary needs one row "
+            "for each condition: average them. If the rows are cells, name another column with --perturbation."
+        )
+    names = among(obs.columns, ["ncells", "numcells"])
+    if not names:
+        return pd.Series(np.nan, index=obs.index)
+    return pd.to_numeric(as_text(obs[names[0]]), errors="coerce").astype(float)
+
+
+def _storable(obs: pd.DataFrame) -> pd.DataFrame:
+    """The cells' columns, each of one type. Lanes and second files can leave a mixture."""
+    mixed = [name for name in obs if obs[name].dtype == object]
+    columns = {name: obs[name].infer_objects() for name in mixed}
+    return obs.assign(
+        **{name: as_text(c).astype("category") if c.dtype == object else c for name, c in columns.items()}
+    )
+
+
+def _distinct(texts: Iterable[str]) -> str:
+    return "; ".join(dict.fromkeys(texts))
+
+
+def _nonzero(counts: dict[str, int]) -> dict[str, int]:
+    return {reason: count for reason, count in counts.items() if count}
+
+
+def _method(receipt: Receipt) -> str:
+    rows = "conditions" if receipt.summary else "cells"
+    text = f"The input held {SCALE_PHRASES[receipt.scale]} of {receipt.n_genes:,} genes in {receipt.n_cells:,} {rows}."
+    if RULE in receipt.notes:
+        text += f" {RULE}"
+    if receipt.dropped_cells:
+        reasons = "; ".join(f"{reason}: {count:,}" for reason, count in receipt.dropped_cells.items())
+        text += f" Of these {rows}, {sum(receipt.conditions.values()):,} were read ({reasons})."
+    return text

@@ -1,0 +1,32 @@
+"""What the user has said about how to read a screen."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from crlflow.data.screen import Scale
+
+
+@dataclass(frozen=True)
+class Request:
+    """The reading flags, which `crlflow.settings.reading` documents. None means: recognise it."""
+
+    inputs: tuple[Path, ...]
+    labels: tuple[Path, ...] = ()
+    mapping: Path | None = None
+    perturbation: str | None = None
+    control: str | None = None
+    batch: str | None = None
+    guide: str | None = None
+    depth: str | None = None
+    covariates: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    layer: str | None = None
+    where: tuple[str, ...] = ()
+    scale: Scale | None = None
+
+    @property
+    def named_columns(self) -> list[str]:
+        """Every column that a flag names. In a table, none of them is a gene."""
+        filtered = [clause.partition("=")[0] for clause in self.where]
+        roles = [self.perturbation, self.batch, self.guide, self.depth]
+        return [name for name in (*roles, *self.covariates, *self.ignore, *filtered) if name]

@@ -1,0 +1,31 @@
+"""Pieces of the messages that show a user what a file holds."""
+
+import difflib
+import shlex
+from collections.abc import Iterable
+
+# Enough examples to recognise a column or a set of labels, few enough for one line.
+SHOWN = 12
+
+
+def listed(items: Iterable[object], shown: int = SHOWN) -> str:
+    """The first few items, quoted, and how many more there are.
+
+    >>> listed("abc", 2)
+    "'a', 'b' and 1 more"
+    """
+    names = [repr(str(item)) for item in items]
+    more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return ", ".join(names[:shown]) + more or "none"
+
+
+def suggestion(wanted: str, options: Iterable[str]) -> str:
+    """A sentence that names the option nearest to `wanted`, if any is near."""
+    folded = {option.casefold(): option for option in options}
+    nearest = difflib.get_close_matches(wanted.casefold(), folded, n=1)
+    return f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
+
+
+def flag(name: str, value: object) -> str:
+    """A flag as it would be typed into a shell."""
+    return f"--{name} {shlex.quote(str(value))}"

@@ -1,0 +1,130 @@
+"""`crlflow inspect`: how an input would be read, what a run would cost, and the command for it."""
+
+import dataclasses
+import json
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from crlflow.data.reading import finish, open_screen
+from crlflow.data.request import Request
+from crlflow.data.screen import CONTROL, Receipt
+from crlflow.data.wording import listed
+from crlflow.settings.reading import Reading
+
+# Up to this many stored values, a full pass takes a second or two, even over gzipped text.
+SCANNED_VALUES = 10_000_000
+SHOWN_ROWS = 30
+
+# One core's seconds and the peak of bytes, fitted to timed runs with --no-track.
+FIXED_SECONDS, SECONDS_A_VALUE, SECONDS_A_CELL, SECONDS_A_CONDITION = 15.0, 2e-7, 5e-4, 0.3
+FIXED_BYTES, BYTES_A_CELL = 1e9, 2e3
+
+
+def inspect_input(settings: Reading) -> Receipt:
+    """The receipt that `run` would store. Of a large matrix only a sample is read."""
+    flags = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Request)}
+    reading = open_screen(Request(**flags))
+    is_small = reading.n_values <= SCANNED_VALUES
+    return finish(reading, reading.survey(reading.joined.blocks()) if is_small else None).receipt
+
+
+def estimate(receipt: Receipt) -> dict[str, float]:
+    """Roughly what the default analysis costs."""
+    cells = sum(receipt.conditions.values())
+    seconds = FIXED_SECONDS + SECONDS_A_VALUE * receipt.n_values + SECONDS_A_CELL * cells
+    seconds += 0 if receipt.summary else SECONDS_A_CONDITION * len(receipt.conditions)
+    memory = FIXED_BYTES + BYTES_A_CELL * receipt.n_cells
+    return {"seconds": round(seconds), "memory_gb": round(memory / 1e9, 1)}
+
+
+def run_command(settings: Reading) -> str:
+    """The `run` command that reads the input in the same way, quoted for a shell."""
+    words = ["crlflow", "run", *(_argument(path) for path in settings.inputs)]
+    for name in Reading.model_fields:
+        value = getattr(settings, name)
+        if name in ("covariates", "ignore"):
+            value = ",".join(value) or None
+        if name != "inputs" and value is not None:
+            for item in value if isinstance(value, tuple) else [value]:
+                words += [f"--{name}", str(item)]
+    return shlex.join([*words, "--out", "results"])
+
+
+def as_json(receipt: Receipt, settings: Reading) -> str:
+    extra: dict[str, Any] = {"estimate": estimate(receipt), "command": run_command(settings)}
+    return json.dumps(dataclasses.asdict(receipt) | extra, indent=2, ensure_ascii=False)
+
+
+def as_text(receipt: Receipt, settings: Reading) -> str:
+    rows = "conditions" if receipt.summary else "cells"
+    cost = estimate(receipt)
+    facts = {
+        "Input": f"{receipt.format}: {receipt.n_cells:,} {rows} x {receipt.n_genes:,} genes",
+        "Matrix": f"{receipt.matrix} ({receipt.matrix_reason})",
+        "Scale": f"{receipt.scale} ({receipt.scale_reason})",
+        "Labels": receipt.columns["perturbation"],
+        "Controls": listed(receipt.controls, 5),
+        **{
+            role.capitalize(): receipt.columns.get(role, "none")
+            for role in ("guide", "batch", "depth", "covariates")
+        },
+        "Estimate": f"about {_duration(cost['seconds'])} and {cost['memory_gb']:g} GB of memory, with one worker",
+    }
+    sections = {
+        f"Conditions ({len(receipt.conditions):,})": list(_conditions(receipt)),
+        "Left out": list(_left_out(receipt, rows)) or ["nothing"],
+        "Notes": receipt.notes,
+        "Warnings": receipt.warnings,
+        "To run it": [run_command(settings)],
+    }
+    lines = [f"{name:<12}{fact}" for name, fact in facts.items()]
+    for title, items in sections.items():
+        if items:
+            lines += ["", title, *(f"  {item}" for item in items)]
+    return "\n".join(lines)
+
+
+def _conditions(receipt: Receipt) -> Iterator[str]:
+    """The largest conditions, each with its cells and the labels that were read as it."""
+    spellings: dict[str, list[str]] = {}
+    for label, condition in receipt.labels.items():
+        spellings.setdefault(condition, []).append(label)
+    sizes = Counter(receipt.conditions)
+    names = [CONTROL, *(name for name, _ in sizes.most_common() if name != CONTROL)]
+    shown, rest = names[:SHOWN_ROWS], names[SHOWN_ROWS:]
+    width = max(map(len, shown))
+    for name in shown:
+        written = f"  from {listed(spellings[name], 2)}" * (spellings[name] != [name])
+        yield f"{name:<{width}}{'' if receipt.summary else f'{sizes[name]:>9,}'}{written}".rstrip()
+    if rest:
+        span = "" if receipt.summary else f" with {sizes[rest[-1]]:,} to {sizes[rest[0]]:,} cells each"
+        yield f"and {len(rest):,} more{span}; --json lists them all"
+
+
+def _left_out(receipt: Receipt, rows: str) -> Iterator[str]:
+    yield from _counted(receipt.dropped_cells, rows)
+    if uncalled := [label for label, condition in receipt.labels.items() if not condition]:
+        yield f"labels that mean no call: {listed(uncalled, 6)}"
+    if receipt.dropped_conditions:
+        largest = (name for name, _ in Counter(receipt.dropped_conditions).most_common())
+        yield f"conditions with too few cells: {listed(largest, 6)}"
+    yield from _counted(receipt.dropped_genes, "genes")
+    if not receipt.scanned:
+        yield "empty cells and constant genes, if any: the run counts them, and checks every value"
+
+
+def _counted(counts: Mapping[str, int], what: str) -> Iterator[str]:
+    return (f"{count:,} {what[:-1] if count == 1 else what}: {reason}" for reason, count in counts.items())
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{round(seconds, -1):.0f} seconds"
+    return f"{seconds / 60:.0f} minutes" if seconds < 5400 else f"{seconds / 3600:.1f} hours"
+
+
+def _argument(path: Path) -> str:
+    return f"./{path}" if str(path).startswith("-") else str(path)

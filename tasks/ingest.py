@@ -1,0 +1,66 @@
+"""The first stage: read the input, and keep its matrix where later stages can read it in chunks."""
+
+from pathlib import Path
+
+import numpy as np
+
+from crlflow.data.readers.stored import ScreenMatrix, Stored, copied, opened, stored_rows
+from crlflow.data.reading import finish, open_screen
+from crlflow.data.request import Request
+from crlflow.data.screen import Scale, Screen
+from crlflow.data.store import Draft, Ref
+
+CONVERTED = "values"
+
+
+def run(
+    draft: Draft,
+    *,
+    inputs: tuple[Path, ...],
+    labels: tuple[Path, ...],
+    mapping: Path | None,
+    perturbation: str | None,
+    control: str | None,
+    batch: str | None,
+    guide: str | None,
+    depth: str | None,
+    covariates: tuple[str, ...],
+    ignore: tuple[str, ...],
+    layer: str | None,
+    where: tuple[str, ...],
+    scale: Scale | None,
+) -> Screen:
+    """Read the screen in one pass, converting its matrix on the way unless it can stay where it is."""
+    reading = open_screen(
+        Request(
+            inputs=inputs,
+            labels=labels,
+            mapping=mapping,
+            perturbation=perturbation,
+            control=control,
+            batch=batch,
+            guide=guide,
+            depth=depth,
+            covariates=covariates,
+            ignore=ignore,
+            layer=layer,
+            where=where,
+            scale=scale,
+        )
+    )
+    blocks = reading.joined.blocks()
+    if reading.place is None:
+        blocks = copied(blocks, draft.path, CONVERTED, reading.shape)
+    if (variance := reading.variance()) is not None:
+        draft.matrix("variance", reading.shape).write(slice(None), variance)
+    return finish(reading, reading.survey(blocks))
+
+
+def open_matrix(ingest: Ref, inputs: tuple[Path, ...]) -> ScreenMatrix:
+    """The values of all genes, with a row for each row of `Screen.cells`."""
+    place = ingest.load(Screen).place
+    path, key = (ingest.path, CONVERTED) if place is None else (inputs[0], place.key)
+    with opened(path) as root:
+        stored = stored_rows(path, root, key)
+    assert isinstance(stored, Stored)
+    return ScreenMatrix(stored, np.arange(stored.shape[0]) if place is None else place.rows)
