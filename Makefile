@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint types imports layout
+.PHONY: demo test lint types imports layout smoke
 
 demo: $(READY)
 	$(BIN)/crlflow demo
@@ -19,6 +19,9 @@ types: layout
 
 imports: layout
 	cd build/layout && $(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+
+smoke: $(READY)
+	.ci/smoke
 
 # Static tools cannot follow an editable install, so they get the source as it is laid out when installed.
 layout: $(READY)

@@ -28,6 +28,8 @@ RESULT_FILES = (
     "interactions.csv",
     "checks.csv",
     "enrichment.csv",
+    "cell-eval-measured.h5ad",
+    "cell-eval-predicted.h5ad",
     "model.zarr.zip",
     SUMMARY,
 )

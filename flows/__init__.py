@@ -1,1 +1,29 @@
-"""Gene programs, their causal graph and predicted combinations from a Perturb-seq screen."""
+"""Gene programs, their causal graph and predicted combinations from a Perturb-seq screen.
+
+The names in `__all__` are the public API. Every submodule is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from crl_core.errors import InputError
+
+if TYPE_CHECKING:
+    from crlflow.api import analyse
+    from crlflow.result import Result
+    from crlflow.simulation import simulate
+
+__all__ = ["InputError", "Result", "analyse", "simulate"]
+
+# Loaded on first use, so that the command line and the workers import only what they need.
+_HOMES = {"Result": "result", "analyse": "api", "simulate": "simulation"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'crlflow' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"crlflow.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

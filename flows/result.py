@@ -1,5 +1,6 @@
 """A finished analysis, as Python sees it."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,8 +21,11 @@ class Result:
         self.summary: dict[str, Any] = read_summary(self.directory)
 
     def __repr__(self) -> str:
-        warnings = [f"Warning: {warning}" for warning in self.summary["warnings"]]
-        return "\n".join([*self.summary["findings"], *warnings, f"Report: {self.report}"])
+        summary = self.summary
+        warnings = [f"Warning: {warning}" for warning in (*summary["misfit"], *summary["warnings"])]
+        return "\n".join(
+            [*summary["findings"], summary["trust"]["predictions"], *warnings, f"Report: {self.report}"]
+        )
 
     @property
     def report(self) -> Path:
@@ -56,6 +60,28 @@ class Result:
         import anndata
 
         return anndata.read_h5ad(self._file("cells.h5ad"))
+
+    def predict(
+        self,
+        *combinations: str | Sequence[str],
+        all_pairs: bool = False,
+        cells: int = 100,
+        counts: bool = False,
+        seed: int = 0,
+        device: str = "auto",
+    ) -> "AnnData":
+        """Predict combinations such as "A+B", as `crlflow predict` does. With `cells=0`, their means."""
+        from crlflow.prediction import predict
+
+        return predict(
+            self.directory,
+            combinations,
+            all_pairs=all_pairs,
+            cells=cells,
+            counts=counts,
+            seed=seed,
+            device=device,
+        )
 
     def _table(self, name: str) -> "DataFrame":
         from crlflow.data.spreadsheets import read_csv

@@ -101,6 +101,39 @@ def run(inputs: Inputs = None, config: Config = None, **flags: Any) -> None:
 
 
 @app.command()
+def predict(
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="The results of a finished run.")],
+    out: Annotated[Path, typer.Option(help="The h5ad file to write.")],
+    combinations: Annotated[
+        list[str] | None, typer.Argument(metavar="A+B...", help="What to predict.")
+    ] = None,
+    all_pairs: Annotated[bool, typer.Option("--all-pairs", help="Predict every pair.")] = False,
+    cells: Annotated[int, typer.Option(min=0, help="Cells for each combination; 0 gives its mean.")] = 100,
+    counts: Annotated[bool, typer.Option("--counts", help="Write counts, not log values.")] = False,
+    seed: Annotated[int, typer.Option(min=0, help="The seed.")] = 0,
+    device: Annotated[str, typer.Option(help="Where to sample: auto, cpu, cuda or mps.")] = "auto",
+) -> None:
+    """Predict combinations of perturbations from a finished run."""
+    from crl_core.progress import listening
+    from crlflow.cli.terminal import watching
+    from crlflow.prediction import write_predictions
+
+    with watching() as watcher, listening(watcher.advanced):
+        watcher.started("predict")
+        cautions = write_predictions(
+            directory,
+            combinations or [],
+            out,
+            all_pairs=all_pairs,
+            cells=cells,
+            counts=counts,
+            seed=seed,
+            device=device,
+        )
+    print("\n".join([*(f"Warning: {caution}" for caution in cautions), f"Predictions: {out}"]))
+
+
+@app.command()
 def simulate(
     kind: Annotated[str, typer.Argument(help="The data set. An unknown name lists them all.")],
     out: Annotated[Path, typer.Option(help="The h5ad file to write.")],
@@ -112,7 +145,7 @@ def simulate(
 ) -> None:
     """Write a simulated data set with its ground truth."""
     from crlflow.data.outputs import write_h5ad
-    from crlflow.data.simulated.catalogue import parse_options, simulate
+    from crlflow.simulation import parse_options, simulate
 
     data = simulate(kind, seed=seed, **parse_options(options or []))
     write_h5ad(data, out)

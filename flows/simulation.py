@@ -1,0 +1,47 @@
+"""The simulated data sets, by name."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, fields
+from typing import Any
+
+from anndata import AnnData
+from pydantic import TypeAdapter, ValidationError, validate_call
+
+from crl_core.errors import InputError
+from crlflow.data.simulated import linear_mixing, screens
+
+SCREENS = {
+    "screen" if name == "reference" else f"screen-{name}": preset for name, preset in screens.PRESETS.items()
+}
+KINDS = (*SCREENS, *linear_mixing.PRESETS)
+MIXING_OPTIONS = ("nodes", "dimension", "samples", "density")
+
+
+def simulate(kind: str, *, seed: int = 0, **options: Any) -> AnnData:
+    """A data set with its ground truth, as `crlflow simulate` writes it. Options override the preset's."""
+    if kind not in KINDS:
+        raise InputError(f"There is no data set '{kind}'. Choose from: {', '.join(KINDS)}.")
+    known = [field.name for field in fields(screens.ScreenDesign)] if kind in SCREENS else MIXING_OPTIONS
+    if unknown := [name for name in options if name not in known]:
+        raise InputError(f"'{kind}' has no option '{unknown[0]}'. Its options are: {', '.join(known)}.")
+    try:
+        if kind not in SCREENS:
+            return validate_call(linear_mixing.simulate_preset)(kind, seed=seed, **options)
+        design = TypeAdapter(screens.ScreenDesign).validate_python(SCREENS[kind] | options)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        reason = problem["msg"].removeprefix("Value error, ")
+        where = f"The option '{problem['loc'][0]}' is wrong. " if problem["loc"] else ""
+        raise InputError(f"{where}{reason.rstrip('.')}.") from None
+    return screens.simulate_screen(seed, **asdict(design))
+
+
+def parse_options(assignments: Iterable[str]) -> dict[str, Any]:
+    """Options typed as NAME=VALUE, or as NAME=LOW,HIGH for a range."""
+    options: dict[str, Any] = {}
+    for assignment in assignments:
+        name, equals, value = assignment.partition("=")
+        if not equals or name.strip() in ("seed", "kind"):
+            raise InputError(f"--set takes an option as NAME=VALUE, not '{assignment}'.")
+        options[name.strip().replace("-", "_")] = value.split(",") if "," in value else value.strip()
+    return options

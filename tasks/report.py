@@ -1,0 +1,69 @@
+"""The result files and the report, from every earlier stage."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from crlflow.data.screen import Screen
+from crlflow.data.store import Draft, Ref
+from crlflow.tasks.effects import Effects
+from crlflow.tasks.evaluate import Evaluation
+from crlflow.tasks.extrapolate import Extrapolation
+from crlflow.tasks.factors import Factors
+from crlflow.tasks.fit import Fitted
+from crlflow.tasks.graph import Graph
+from crlflow.tasks.preprocess import Prepared
+from crlflow.tasks.programs import Programs
+from crlflow.tasks.reporting.files import write_cells, write_tables
+from crlflow.tasks.reporting.page import write_page
+from crlflow.tasks.reporting.study import Study
+from crlflow.tasks.scores import Scores
+from crlflow.tasks.umap import Embedding
+
+
+@dataclass(frozen=True)
+class Report:
+    """The stage's real output is its folder of files."""
+
+    title: str
+
+
+def run(
+    draft: Draft,
+    *,
+    ingest: Ref,
+    preprocess: Ref | None,
+    effects: Ref,
+    programs: Ref,
+    factors: Ref | None,
+    scores: Ref | None,
+    fit: Ref | None,
+    graph: Ref | None,
+    umap: Ref | None,
+    extrapolate: Ref,
+    evaluate: Ref,
+    gene_sets: Path | None,
+    title: str,
+    fdr: float,
+    seed: int,
+) -> Report:
+    study = Study(
+        title=title,
+        fdr=fdr,
+        seed=seed,
+        gene_sets=gene_sets,
+        screen=ingest.load(Screen),
+        prepared=preprocess.load(Prepared) if preprocess else None,
+        effects=effects.load(Effects),
+        programs=programs.load(Programs),
+        factors=factors.load(Factors) if factors else None,
+        scores=scores.load(Scores) if scores else None,
+        fitted=fit.load(Fitted) if fit else None,
+        graph=graph.load(Graph) if graph else None,
+        embedding=umap.load(Embedding) if umap else None,
+        extrapolation=extrapolate.load(Extrapolation),
+        evaluation=evaluate.load(Evaluation),
+    )
+    write_tables(study, draft.files)
+    write_cells(study, fit, draft.files / "cells.h5ad")
+    write_page(study, draft.files / "report.html")
+    return Report(title)

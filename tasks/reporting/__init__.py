@@ -1,0 +1,1 @@
+"""The parts of the report stage: findings, result files, drawings and the page."""

@@ -1,0 +1,98 @@
+"""What a study found, in a few sentences and figures. The terminal, the summary and the page all use these."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from crlflow.data.screen import CONTROL
+from crlflow.tasks.reporting.study import Study
+
+# Below this, a program's members part in more than one resample in five.
+STABLE = 0.8
+NAMED = 6
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A statement, and how far to trust it."""
+
+    topic: str
+    statement: str
+    trust: str
+
+
+def findings(study: Study) -> list[Finding]:
+    return [_effects(study), _programs(study), _graph(study), _predictions(study)]
+
+
+def headline(study: Study) -> dict[str, Any]:
+    return {
+        "n_cells": int((study.conditions != "").sum()),
+        "n_controls": int((study.conditions == CONTROL).sum()),
+        "n_genes": len(study.screen.genes),
+        "n_perturbations": len(study.perturbations),
+        "n_active": int(study.effects.perturbations["active"].sum()),
+        "n_programs": len(study.programs.names),
+        "n_edges": len(study.edges),
+        "dropped_cells": study.dropped_cells,
+        "predictions": study.evaluation.headline,
+    }
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _listed(names: list[str]) -> str:
+    return "; ".join(names[:NAMED]) + (f"; and {len(names) - NAMED} more" if len(names) > NAMED else "")
+
+
+def _effects(study: Study) -> Finding:
+    active, tested = int(study.effects.perturbations["active"].sum()), len(study.perturbations)
+    statement = f"{active:,} of {count(tested, 'perturbation')} {'has' if active == 1 else 'have'} a detectable effect."
+    if study.perturbations["q_value"].isna().all():
+        trust = "The input holds no measure of noise, so these effects are not tested."
+    else:
+        trust = f"Called at a false-discovery rate of {study.fdr:g}. A weak effect, or one in few cells, can be missed."
+    if flagged := study.checks["perturbation"].nunique():
+        trust += f" The checks flag {count(flagged, 'perturbation')}."
+    return Finding("effects", statement, trust)
+
+
+def _programs(study: Study) -> Finding:
+    names = study.programs.names
+    if not names:
+        return Finding("programs", "No program was found.", "A program needs a perturbation with an effect.")
+    measured = {name: value for name, value in study.programs.stability.items() if value == value}
+    unstable = [name for name, value in measured.items() if value < STABLE]
+    if not measured:
+        trust = "The grouping's stability was not measured."
+    elif unstable:
+        trust = f"Membership changes under resampling (stability below {STABLE}) for: {_listed(unstable)}."
+    else:
+        trust = f"Every program has a stability of {STABLE} or more under resampling."
+    return Finding("programs", f"{count(len(names), 'program')}: {_listed(names)}.", trust)
+
+
+def _graph(study: Study) -> Finding:
+    if study.graph is None:
+        reason = (
+            "A condition summary has no single cells. It supports programs and predicted means, but no graph, "
+            "responder fractions, latent values or predicted cells."
+        )
+        return Finding("graph", "No edge is called.", reason)
+    edges = study.edges
+    if edges.empty:
+        return Finding("graph", "No edge is called.", study.graph.verdict)
+    arrows = [
+        f"{source} -> {target}" for source, target in zip(edges["source"], edges["target"], strict=True)
+    ]
+    kinds = " and ".join(sorted(set(edges["kind"]), reverse=True))
+    return Finding("graph", f"{count(len(edges), f'{kinds} edge')}: {_listed(arrows)}.", study.graph.verdict)
+
+
+def _predictions(study: Study) -> Finding:
+    pairs = study.extrapolation.pairs
+    if pairs.empty:
+        return Finding("predictions", "There is no unmeasured pair to suggest.", study.evaluation.verdict)
+    statement = f"Pairs to try next: {', '.join(pairs['combination'].head(3))}."
+    return Finding("predictions", statement, study.evaluation.verdict)
