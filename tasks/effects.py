@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtr
+from scipy.special import ndtr, ndtri
 from scipy.stats import false_discovery_control
 
 from crl_core import progress
 from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.screens.checks import lopsided
-from crl_core.screens.effects import fit_baseline, fit_features, hotelling, studentise
+from crl_core.screens.effects import SpreadTest, fit_baseline, fit_features, hotelling, studentise
 from crlflow.data.screen import Screen
 from crlflow.data.store import Draft, Ref
 from crlflow.tasks.naming import listed
@@ -19,9 +19,9 @@ from crlflow.tasks.preprocess import Prepared
 
 # Beyond this many, more controls change no test.
 MOST_CONTROLS = 50_000
-# Components whose products are tested: the leading ones of expression, or as many as cost little.
-MOST_PAIRED = {"counts": 10, "log": 10, "continuous": 24}
-TESTS = ("genes", "mean", "covariance")
+# Each test's share of the error rate. Expression seldom changes its covariance and no mean; measurements do.
+EXPRESSION_SHARES = {"genes": 0.45, "mean": 0.45, "covariance": 0.1}
+MEASUREMENT_SHARES = {"genes": 0.25, "mean": 0.25, "covariance": 0.5}
 # A targeted gene is one test, named in advance, so it needs only the usual 5% level.
 OWN_GENE_Z = 1.96
 CHECK_COLUMNS = ["perturbation", "check", "detail"]
@@ -31,6 +31,7 @@ CHECK_COLUMNS = ["perturbation", "check", "detail"]
 class Effects:
     # perturbation, n_cells, effect (a distance, in standard deviations of the controls), q_value, active
     perturbations: pd.DataFrame
+    redetection: Vector  # (singles,): roughly the chance that resampled cells would make it active
     genes: pd.DataFrame  # perturbation, gene, log2_fold_change, q_value; active perturbations only
     checks: pd.DataFrame  # perturbation, check, detail; flagged rows only
     warnings: list[str]
@@ -39,11 +40,13 @@ class Effects:
 
 def run(draft: Draft, *, ingest: Ref, preprocess: Ref, fdr: float, seed: int) -> Effects:
     screen, prepared = ingest.load(Screen), preprocess.load(Prepared)
-    table = _test_components(preprocess, prepared, MOST_PAIRED[screen.scale], np.random.default_rng(seed))
+    continuous = screen.scale == "continuous"
+    table = _test_components(preprocess, prepared, continuous, np.random.default_rng(seed))
     table["genes"] = np.concatenate(
         [q.min(axis=1) for _, _, q, _ in _gene_results(preprocess, screen.varies)]
     )
-    q_value = false_discovery_control(np.minimum(len(TESTS) * table[list(TESTS)].min(axis=1), 1))
+    shares = pd.Series(MEASUREMENT_SHARES if continuous else EXPRESSION_SHARES)
+    q_value = false_discovery_control(np.minimum((table[shares.index] / shares).min(axis=1), 1))
     table = table.assign(perturbation=prepared.singles, q_value=q_value, active=q_value <= fdr)
 
     genes, own_gene_checks = _changed_genes(preprocess, screen, prepared, table["active"].to_numpy(), fdr)
@@ -53,6 +56,7 @@ def run(draft: Draft, *, ingest: Ref, preprocess: Ref, fdr: float, seed: int) ->
         warnings.append(f"The effects of {listed(suspect)} may be those of their batches; see the checks.")
     return Effects(
         perturbations=table[["perturbation", "n_cells", "effect", "q_value", "active"]],
+        redetection=ndtr(ndtri(fdr / 2) - ndtri(q_value / 2)),
         genes=genes,
         checks=pd.DataFrame([*confounded, *own_gene_checks], columns=CHECK_COLUMNS, dtype=str),
         warnings=warnings,
@@ -65,7 +69,7 @@ def control_cells(prepared: Prepared, rng: np.random.Generator) -> Index:
 
 
 def _test_components(
-    preprocess: Ref, prepared: Prepared, most_paired: int, rng: np.random.Generator
+    preprocess: Ref, prepared: Prepared, continuous: bool, rng: np.random.Generator
 ) -> pd.DataFrame:
     """For each single its cells, its effect, and the p-values for the mean and the covariance."""
     matrix, design = preprocess.matrix("components"), prepared.design
@@ -75,21 +79,28 @@ def _test_components(
     sample, x = np.split(matrix.take(np.concatenate([sampled, controls])).astype(float), [len(sampled)])
     sample = studentise(sample, design.rows(sampled), design.reference[sampled])
     # The added directions were chosen by looking at the labels, so they measure effects but test none.
-    features = fit_features(sample[:, : prepared.n_principal], len(controls), most_paired)
+    features = fit_features(sample[:, : prepared.n_principal], len(controls))
 
     rows = design.rows(controls)
     whole = fit_baseline(x, rows)
     means = fit_baseline(features.normal(x), rows)
     products = fit_baseline(features.products(studentise(x, rows, True)), rows)
+    # Among expression's minor components is little but noise. Among measurements' may be a whole latent.
+    beyond = continuous and prepared.n_principal > features.n_paired
+    spread = SpreadTest.fit(rng, studentise(x, rows, True)[:, : prepared.n_principal]) if beyond else None
     results = []
     for single, cells, x in prepared.by_single(matrix, range(len(prepared.singles))):
         rows = design.rows(cells)
         mean = hotelling(means, features.normal(x), rows)
-        covariance = hotelling(products, features.products(studentise(x, rows, False)), rows)
+        level = studentise(x, rows, False)[:, : prepared.n_principal]
+        covariance = hotelling(products, features.products(level), rows)
+        p_covariance = (
+            min(2 * covariance.p_value, 2 * spread.p_value(rng, level), 1) if spread else covariance.p_value
+        )
         distance = hotelling(whole, x, rows).distance
-        if covariance.p_value < mean.p_value:
+        if p_covariance < mean.p_value:
             distance = max(distance, covariance.distance)
-        results.append((len(cells), np.sqrt(max(distance, 0)), mean.p_value, covariance.p_value))
+        results.append((len(cells), np.sqrt(max(distance, 0)), mean.p_value, p_covariance))
         progress.report("perturbations tested", single + 1, len(prepared.singles))
     return pd.DataFrame(results, columns=["n_cells", "effect", "mean", "covariance"])
 
@@ -163,6 +174,6 @@ def _method(screen: Screen, fdr: float) -> str:
     return (
         "Each perturbation was compared with the controls gene by gene, and by Hotelling's test on the "
         "rank-normalised principal components and on their products, which detects a change of covariance. "
-        "The three tests were combined by Bonferroni's rule, and perturbations were called at a "
+        "The three tests were combined by a weighted Bonferroni rule, and perturbations were called at a "
         f"Benjamini-Hochberg false-discovery rate of {fdr:g}, as were the genes within each. {change}"
     )

@@ -26,8 +26,8 @@ MOST_PROGRAMS = 20
 SAME_NODE = 0.95
 # A member whose cosine with the others is clearly below this was only put there for want of a better place.
 POOR_FIT = 0.5
-# Below this Jaccard index a cluster has dissolved, in Hennig's (2007) terms.
-UNSTABLE = 0.5
+# The customary Jaccard index below which a cluster is not trusted.
+UNSTABLE = 0.6
 MEMBER_TYPES = {"perturbation": str, "program": str, "sign": int, "strength": float, "stability": float}
 
 
@@ -74,8 +74,9 @@ def run(
         natural = group(signatures, len(singles), threshold=threshold).max() + 1
         warnings += _number_warnings(natural, labels, programs)
 
-    strength = np.sqrt(signatures.energy) * signatures.measurable
-    order = [row for row in np.lexsort((-strength, labels)) if labels[row] >= 0]
+    effect = found.perturbations["effect"].to_numpy()[active]
+    strength = np.where(signatures.measurable, np.sqrt(signatures.energy), effect * ~own_only)
+    order = [row for row in np.lexsort((-strength, ~signatures.measurable, labels)) if labels[row] >= 0]
     grouped = [[singles[row] for row in order if labels[row] == k] for k in range(labels.max() + 1)]
     names = given.names if given else name_programs(grouped)
     sign = orientation(signatures, labels, strength)
@@ -84,7 +85,7 @@ def run(
         "program": np.array([*names, ""], object)[labels],
         "sign": sign,
         "strength": strength,
-        "stability": stability(labels, profiles.resamples(), regroup),
+        "stability": stability(labels, profiles.resamples(), regroup) * found.redetection[active],
     }
     members = pd.DataFrame(table).iloc[order].reset_index(drop=True).astype(MEMBER_TYPES)
     stable = {name: float(members["stability"][members["program"] == name].mean()) for name in names}

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import chdtri, fdtrc, ndtri
+from scipy.stats import fligner
 
 from crl_core.arrays import Matrix, Vector
 from crl_core.screens.design import orthonormal
+from crl_core.screens.signatures import variance_direction, whitener
 
 # Quantiles that define the map to normal scores, which bounds them at 2.8.
 KNOTS = 200
@@ -20,6 +22,10 @@ CAPPED_SHARE = 0.2
 # Controls needed for each feature. With fewer, the F distribution leans too hard on normality.
 CONTROLS_PER_MEAN = 4
 CONTROLS_PER_PRODUCT = 10
+# Products of more components than this spread the test too thin.
+MOST_PAIRED = 10
+# Cells a side in the test of spread, whose ranks are sorted anew for each perturbation.
+MOST_RANKED = 10_000
 
 
 @dataclass(frozen=True)
@@ -97,12 +103,34 @@ class Features:
         return x[:, first] * x[:, second]
 
 
-def fit_features(sample: Matrix, n_controls: int, most_paired: int) -> Features:
+def fit_features(sample: Matrix, n_controls: int) -> Features:
     """sample: (cells, components), drawn without regard to labels."""
     n_means = min(sample.shape[1], max(n_controls // CONTROLS_PER_MEAN, 1))
     affordable = int((np.sqrt(1 + 8 * n_controls / CONTROLS_PER_PRODUCT) - 1) / 2)
     knots = np.quantile(sample[:, :n_means], (np.arange(KNOTS) + 0.5) / KNOTS, axis=0)
-    return Features(knots, max(min(n_means, affordable, most_paired), 1))
+    return Features(knots, max(min(n_means, affordable, MOST_PAIRED), 1))
+
+
+@dataclass(frozen=True)
+class SpreadTest:
+    """A test for a change of variance in any one direction, also among the components that are not paired.
+
+    Half of the cells pick the direction and the other half test it, by ranks (Fligner and Killeen).
+    """
+
+    whiten: Matrix  # from the controls that pick
+    held_out: Matrix  # the other controls, whitened
+
+    @classmethod
+    def fit(cls, rng: np.random.Generator, controls: Matrix) -> "SpreadTest":
+        picking, held_out = np.array_split(rng.permutation(controls)[:MOST_RANKED], 2)
+        whiten = whitener(picking)
+        return cls(whiten, held_out @ whiten)
+
+    def p_value(self, rng: np.random.Generator, cells: Matrix) -> float:
+        picking, held_out = np.array_split(rng.permutation(cells)[:MOST_RANKED] @ self.whiten, 2)
+        direction = variance_direction(picking)
+        return float(np.nan_to_num(fligner(held_out @ direction, self.held_out @ direction).pvalue, nan=1))
 
 
 def studentise(components: Matrix, rows: Matrix, fitted: bool | Vector) -> Matrix:

@@ -6,13 +6,10 @@ import numpy as np
 from scipy.linalg import eigh
 
 from crl_core.arrays import Index, Matrix, Vector
+from crl_core.screens.genes import beyond_chance
 
 # Eigenvalues below this share of the largest are the rounding of single-precision input.
 RANK_TOLERANCE = 1e-10
-# A gene's shift counts towards an added direction beyond this |z|: 1 null gene in 16,000 passes.
-GENE_Z = 4.0
-# A direction is added when the shifts along it come to this many standard errors.
-DIRECTION_Z = 5.0
 
 
 @dataclass(frozen=True)
@@ -59,23 +56,26 @@ def perturbed_directions(principal: Principal, z: Matrix, own_gene: Index, limit
     other genes have the first claim on the `limit` places, and effects on own genes take what is left.
     z: (perturbations, genes). Returns (genes, added).
     """
-    downstream = z.copy()
     targeted = np.flatnonzero(own_gene >= 0)
-    downstream[targeted, own_gene[targeted]] = 0
-    axes = principal.axes.astype(np.float64)
-    for scores in (downstream, z):
-        clear = np.where(np.abs(scores) > GENE_Z, scores, 0)
+    axes, chance = principal.axes, beyond_chance(z.size)
+    for with_own in (False, True):
+        # Only what the axes leave unexplained is thresholded. The noise on the hundreds of genes that they do
+        # explain would otherwise give each strong perturbation a direction of its own.
+        left = z - z @ axes @ axes.T
+        clear = np.where((np.abs(left) > chance) & (np.abs(z) > chance), left, 0).astype(np.float64)
+        clear[targeted, own_gene[targeted]] *= with_own
         clear = clear[clear.any(axis=1)]
         room = min(limit + principal.axes.shape[1], len(axes)) - axes.shape[1]
         if len(clear) and room:
-            axes = np.hstack([axes, _leading(clear - clear @ axes @ axes.T, room)])
-    return axes[:, principal.axes.shape[1] :].astype(principal.axes.dtype)
+            added = _leading(clear - clear @ axes @ axes.T, room, chance / 2)
+            axes = np.hstack([axes, added.astype(axes.dtype)])
+    return axes[:, principal.axes.shape[1] :]
 
 
-def _leading(shifts: Matrix, limit: int) -> Matrix:
-    """The right singular vectors whose singular values pass DIRECTION_Z, through the smaller Gram matrix."""
+def _leading(shifts: Matrix, limit: int, least: float) -> Matrix:
+    """The right singular vectors whose singular values pass `least`, through the smaller Gram matrix."""
     wide = shifts.shape[0] < shifts.shape[1]
     gram = shifts @ shifts.T if wide else shifts.T @ shifts
     values, vectors = eigh(gram, subset_by_index=(max(len(gram) - limit, 0), len(gram) - 1))
-    kept = np.flatnonzero(values > DIRECTION_Z**2)[::-1]
+    kept = np.flatnonzero(values > least**2)[::-1]
     return shifts.T @ vectors[:, kept] / np.sqrt(values[kept]) if wide else vectors[:, kept]

@@ -10,7 +10,13 @@ from crl_core import progress
 from crl_core.arrays import Index, Matrix, Stack
 from crl_core.screens.checks import guide_conflict
 from crl_core.screens.effects import fit_baseline, hotelling
-from crl_core.screens.signatures import Signatures, resampled_means, variance_direction, whitener
+from crl_core.screens.signatures import (
+    Signatures,
+    changes_beside,
+    resampled_means,
+    variance_direction,
+    whitener,
+)
 from crlflow.data.screen import MIN_CELLS, Screen
 from crlflow.data.store import Ref
 from crlflow.tasks.effects import control_cells
@@ -52,6 +58,8 @@ def profile(preprocess: Ref, screen: Screen, prepared: Prepared, active: Index, 
         regressors = design.rows(cells)
         x = (components - np.outer(prepared.own_surprise[cells], prepared.own_loadings[single])) @ whiten
         measurable[row] = hotelling(baseline, x, regressors, pooled=False).p_value < MEASURABLE_P
+        if measurable[row] and screen.scale == "continuous":
+            measurable[row] = not changes_beside(x, len(controls))
         if measurable[row]:
             shift[row], noise[row] = x.mean(axis=0), x.var(axis=0, ddof=1).sum() / len(x)
             shared[row], resampled[:, row] = regressors.mean(axis=0), resampled_means(rng, x, RESAMPLES)
