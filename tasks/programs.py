@@ -41,6 +41,8 @@ class Programs:
     checks: pd.DataFrame  # perturbation, check, detail; flagged rows only
     warnings: list[str]
     method: str
+    # Only for condition summaries, which have no fit: gene, then a column for each program.
+    loadings: pd.DataFrame | None = None
 
 
 def run(
