@@ -1,0 +1,158 @@
+"""A negative-binomial factor model, and how it measures a cell.
+
+    own[c, g] = exp(level[c] + base[batch[c], g] + covariates[c] . slopes[g] + factors[c] . loadings[g])
+    count[c, g] ~ NB(mean = size[c] (own[c, g] + ambient soup[batch[c], g]), dispersion[g])
+
+A shift of the factors stays a shift in this model. Logarithms of counts, or a floor of ambient RNA left
+unmodelled, bend it into a change of covariance, which reads as edges.
+Work on (cells, genes) arrays is done in single precision.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from crl_core.arrays import Index, Matrix, Stack, Vector
+
+# Newton steps to a new cell's posterior mode, before the step that undoes the shrinkage.
+MODE_STEPS = 2
+# The most that one Newton step may change a log rate; the log link overshoots beyond.
+MAX_STEP = 2.0
+# Rates stay finite in single precision, also for a gene that is never seen.
+LOG_RATE_LIMIT = 20.0
+# Precision left on a factor when the shrinkage is undone: it keeps a cell without counts finite.
+RESIDUAL_PRECISION = 0.01
+
+
+@dataclass(frozen=True)
+class Cells:
+    """Counts and what is known of each cell beside them."""
+
+    counts: Matrix  # (cells, genes)
+    size: Vector  # (cells,), positive
+    batch: Index  # (cells,)
+    covariates: Matrix  # (cells, covariates), standardised
+
+
+@dataclass(frozen=True)
+class FactorModel:
+    """The genes' parameters. Factors are standard normal over the cells that they were fitted on."""
+
+    base: Matrix  # (batches, genes)
+    slopes: Matrix  # (genes, covariates)
+    loadings: Matrix  # (genes, k)
+    dispersion: Vector  # (genes,): variance = mean + dispersion mean^2
+    level_precision: float
+    soup: Matrix  # (batches, genes): mean counts at size one, which is what burst cells release
+    ambient: float  # the share of a cell's molecules that come from the soup
+
+    @property
+    def design(self) -> Matrix:
+        """What multiplies a cell's state, its level and then its factors. Returns (genes, 1 + k)."""
+        return np.column_stack([np.ones(len(self.loadings)), self.loadings]).astype(np.float32)
+
+    def prior(self, factor_precision: float = 1.0) -> Vector:
+        """The prior precision of a cell's state. Returns (1 + k,)."""
+        return np.r_[self.level_precision, np.full(self.loadings.shape[1], factor_precision)]
+
+    def baseline(self, cells: Cells) -> "Baseline":
+        size = cells.size.astype(np.float32)[:, None]
+        offset, soup = (table.astype(np.float32)[cells.batch] for table in (self.base, self.soup))
+        offset += np.log(size)
+        soup *= size
+        if self.slopes.size:
+            offset += cells.covariates.astype(np.float32) @ self.slopes.T.astype(np.float32)
+        return Baseline(cells.counts, offset, soup)
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What does not depend on the cells' states. All are (cells, genes)."""
+
+    counts: Matrix
+    offset: Matrix  # the log of a cell's own mean at a state of zero
+    soup: Matrix  # its mean if it held nothing but soup
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """The log-likelihood to second order. All are (cells, genes)."""
+
+    mean: Matrix
+    residual: Matrix  # (count - mean) / (1 + dispersion mean), the derivative in the log mean
+    weight: Matrix  # mean / (1 + dispersion mean), the information on the log mean
+    gradient: Matrix  # the derivative in the log of the cell's own rate
+    information: Matrix  # the information on that
+
+
+def expand(model: FactorModel, baseline: Baseline, state: Matrix) -> Expansion:
+    """Expand the log-likelihood about the cells' states (cells, 1 + k)."""
+    own = state.astype(np.float32) @ model.design.T
+    own += baseline.offset
+    np.exp(np.clip(own, -LOG_RATE_LIMIT, LOG_RATE_LIMIT, out=own), out=own)
+    mean = baseline.soup * np.float32(model.ambient)
+    mean += own
+    inflation = mean * model.dispersion.astype(np.float32)
+    inflation += 1
+    residual = baseline.counts - mean
+    residual /= inflation
+    weight, share = np.divide(mean, inflation, out=inflation), np.divide(own, mean, out=own)
+    gradient = residual * share
+    share *= share
+    share *= weight
+    return Expansion(mean, residual, weight, gradient, share)
+
+
+def weighted_sums(weights: Matrix, symmetric: Stack) -> Stack:
+    """`sum_j weights[i, j] symmetric[j]` in one product, on triangles: (m, n), (n, k, k) to (m, k, k)."""
+    row, column = np.triu_indices(symmetric.shape[1])
+    place = np.empty(symmetric.shape[1:], int)
+    place[row, column] = place[column, row] = np.arange(len(row))
+    return np.take(weights @ symmetric[:, row, column].astype(np.float32), place, axis=1).astype(float)
+
+
+def outer(rows: Matrix) -> Stack:
+    return rows[:, :, None] * rows[:, None, :]
+
+
+def damped(step: Matrix, design: Matrix) -> Matrix:
+    """Shorten each row of `step` until it moves no log rate, `step @ design.T`, by more than MAX_STEP."""
+    change = step.astype(np.float32) @ design.T.astype(np.float32)
+    return step / np.maximum(np.abs(change, out=change).max(axis=1) / MAX_STEP, 1)[:, None]
+
+
+def newton_system(model: FactorModel, at: Expansion, state: Matrix, prior: Vector) -> tuple[Stack, Stack]:
+    """Each cell's posterior information (cells, 1 + k, 1 + k) and gradient (cells, 1 + k, 1)."""
+    information = weighted_sums(at.information, outer(model.design))
+    information += np.diag(prior)
+    return information, (at.gradient @ model.design - prior * state)[..., None]
+
+
+def log_ratio(baseline: Baseline) -> Matrix:
+    return np.log((baseline.counts + 1) / (np.exp(np.minimum(baseline.offset, LOG_RATE_LIMIT)) + 1))
+
+
+def _first_guess(model: FactorModel, baseline: Baseline) -> Matrix:
+    """States from a weighted regression of log ratios, with the same weights in every cell."""
+    typical = np.exp(model.base).mean(axis=0)
+    weighted = model.design * (typical / (1 + model.dispersion * typical))[:, None]
+    regression = np.linalg.solve(weighted.T @ model.design + np.diag(model.prior()), weighted.T)
+    return log_ratio(baseline) @ regression.T.astype(np.float32)
+
+
+def measure(model: FactorModel, cells: Cells) -> tuple[Matrix, Stack]:
+    """Unshrunk factors (cells, k) and the information (cells, 1 + k, 1 + k), whose inverse is their noise.
+
+    They are the posterior mode plus one Newton step of the likelihood alone, and so the true factors
+    plus noise of mean zero. No label enters, so a cell that escaped looks like a control.
+    """
+    baseline = model.baseline(cells)
+    state = _first_guess(model, baseline).astype(float)
+    for _ in range(MODE_STEPS):
+        at = expand(model, baseline, state)
+        step = np.linalg.solve(*newton_system(model, at, state, model.prior()))
+        state += damped(step[..., 0], model.design)
+    at = expand(model, baseline, state)
+    information, gradient = newton_system(model, at, state, model.prior(RESIDUAL_PRECISION))
+    factors = (state + np.linalg.solve(information, gradient)[..., 0])[:, 1:]
+    return factors, information

@@ -1,0 +1,201 @@
+"""Stage `factors`: give each cell a few coordinates, with their measurement noise."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from crl_core import progress
+from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.counts.ancestry import Noise
+from crl_core.counts.coordinates import (
+    Coordinates,
+    counts_behind,
+    fit_counts,
+    fit_log_values,
+    fit_measurements,
+    hides_counts,
+)
+from crl_core.counts.dimension import balanced_sample
+from crl_core.counts.factor_model import Cells
+from crl_core.environments import Environments
+from crlflow.data.matrices import CellMatrix
+from crlflow.data.screen import CONTROL, Screen
+from crlflow.data.store import Draft, Ref
+from crlflow.tasks.preprocess import Prepared
+from crlflow.tasks.programs import Programs
+
+# Cells that the loadings are fitted on; their error is then far below a cell's own noise.
+SAMPLE_CELLS, SAMPLE_CELLS_A_PROGRAM = 4000, 400
+# Batch and covariates are fitted on the sample's controls, and narrow data can afford many: 32 MB of values.
+LINEAR_SAMPLE_VALUES = 2**22
+# A program's mechanism is fitted on this many of its perturbations, the strongest.
+FITTED_MEMBERS = 12
+# The responder model gets at most this many cells: standard errors are by then well inside its margin.
+FITTED_CELLS = 30_000
+# Measurements are fitted on all samples up to this many coordinates' values: 160 MB.
+FITTED_VALUES = 20_000_000
+# A member too weak to be measured still marks its cells as perturbed, with this share of the strongest.
+LEAST_PUSH = 0.1
+# Cells measured at a time, each with a (K, K) information matrix.
+BLOCK_CELLS = 2000
+
+Projection = Callable[[Index, Matrix], Matrix]
+
+
+@dataclass(frozen=True)
+class Factors:
+    """The matrices are "coordinates" (cells x k) and "spare", further factors for a change of dimension."""
+
+    noise: Matrix | None  # (k, k), in the controls; None for continuous input
+    loadings: Matrix  # (selected genes, k)
+    full_noise: Noise | None  # of coordinates and spare factors together, by program
+    counted: bool  # whether the coordinates come from a count likelihood
+    perturbations: list[str]  # of environments 1..m
+    node: Index  # (m,), into Programs.names
+    rows: Index  # the cells that the later stages fit on
+    environment: Index  # (rows,)
+    batch: Index  # (rows,)
+    warnings: list[str]
+    method: str
+
+
+def environments(factors: Ref, spare: bool = False) -> Environments:
+    """The sample that scores, fit and graph work on; with the spare factors appended if asked."""
+    record = factors.load(Factors)
+    values, noise = factors.matrix("coordinates").take(record.rows), record.noise
+    if spare and record.full_noise and len(record.full_noise.control) > values.shape[1]:
+        values, noise = (
+            np.hstack([values, factors.matrix("spare").take(record.rows)]),
+            record.full_noise.control,
+        )
+    return Environments(values.astype(float), record.environment, record.node, noise, record.batch)
+
+
+def run(draft: Draft, *, ingest: Ref, preprocess: Ref, programs: Ref, seed: int) -> Factors:
+    screen, prepared, grouping = ingest.load(Screen), preprocess.load(Prepared), programs.load(Programs)
+    values, rng = preprocess.matrix("values"), np.random.default_rng(seed)
+    size = max(SAMPLE_CELLS, SAMPLE_CELLS_A_PROGRAM * (len(grouping.names) + 1))
+    if screen.scale == "continuous":
+        size = max(size, LINEAR_SAMPLE_VALUES // values.shape[1])
+    sampled, push = _sample(prepared, grouping, size, rng)
+    sample = values.take(sampled)
+    counted = screen.scale == "counts" or (screen.scale == "log" and hides_counts(sample))
+    if counted:
+        project, found, method = _count_factors(screen, prepared, values, sampled, sample, push, rng)
+    else:
+        project, found, method = _linear_factors(screen, prepared, sampled, sample, push)
+    del sample
+    _write(draft, values, project, found)
+
+    k, fitted = found.dimension, grouping.members.groupby("program", sort=False).head(FITTED_MEMBERS)
+    environment = pd.Index([CONTROL, *fitted["perturbation"]]).get_indexer(prepared.condition)
+    rows = balanced_sample(rng, environment, FITTED_CELLS if found.noise else FITTED_VALUES // k)
+    bent = (
+        "The log values are not log1p of scaled counts, so the counts behind them could not be recovered. "
+        "Programs are less sharp than on raw counts, and edges cannot be called."
+    )
+    return Factors(
+        noise=found.noise.control[:k, :k] if found.noise else None,
+        loadings=found.loadings[:, :k],
+        full_noise=found.noise,
+        counted=counted,
+        perturbations=list(fitted["perturbation"]),
+        node=pd.Index(grouping.names).get_indexer(fitted["program"]),
+        rows=rows,
+        environment=environment[rows],
+        batch=prepared.design.batch[rows],
+        warnings=[bent] if screen.scale == "log" and not counted else [],
+        method=method,
+    )
+
+
+def _sample(
+    prepared: Prepared, grouping: Programs, size: int, rng: np.random.Generator
+) -> tuple[Index, Matrix]:
+    """Like numbers of controls and of each program's cells, and each one's push (cells, programs)."""
+    members = grouping.members
+    member = pd.Index(members["perturbation"]).get_indexer(prepared.condition)
+    program = np.append(pd.Index(grouping.names).get_indexer(members["program"]), -1)[member]
+    group = np.where(prepared.condition == CONTROL, len(grouping.names), program)
+    sampled = balanced_sample(rng, group, size)
+    strongest = members.groupby("program")["strength"].transform("max")
+    share = members["sign"] * (members["strength"] / strongest).fillna(1.0).clip(lower=LEAST_PUSH)
+    pushed = program[sampled, None] == np.arange(len(grouping.names))
+    return sampled, pushed * np.append(share, 0.0)[member[sampled], None]
+
+
+def _count_factors(
+    screen: Screen,
+    prepared: Prepared,
+    values: CellMatrix,
+    sampled: Index,
+    sample: Matrix,
+    push: Matrix,
+    rng: np.random.Generator,
+) -> tuple[Projection, Coordinates, str]:
+    def counts(block: Matrix) -> Matrix:
+        return block if screen.scale == "counts" else counts_behind(block).round().astype(np.float32)
+
+    batch, usable = prepared.design.batch, np.isin(prepared.condition, [CONTROL, *prepared.singles])
+    totals, sums = _totals(values, counts, batch, usable)
+    depth = np.fmax(screen.cells["depth"].to_numpy(float) if screen.has_depth else totals, 1)
+    size = depth / np.median(depth[sampled])
+    soup = sums / np.maximum(np.bincount(batch, size * usable), 1)[:, None]
+    covariates = _standardised(screen.covariates, sampled)
+
+    def cells(rows: Index, block: Matrix) -> Cells:
+        return Cells(counts(block), size[rows], batch[rows], covariates[rows])
+
+    mapping, found = fit_counts(cells(sampled, sample), push, soup, screen.has_depth, rng)
+    source = "Counts" if screen.scale == "counts" else "The counts recovered from the log values"
+    method = (
+        f"{source} were fitted by a negative-binomial model with {found.dimension} factors, chosen from the "
+        "eigenvalues above the noise edge and the programs' own directions, and with a floor for ambient "
+        f"RNA, estimated at {mapping.model.ambient:.0%} of the mean profile."
+    )
+    return lambda rows, block: mapping(cells(rows, block)), found, method
+
+
+def _totals(
+    values: CellMatrix, counts: Callable[[Matrix], Matrix], batch: Index, usable: Mask
+) -> tuple[Vector, Matrix]:
+    """Each cell's total, and each batch's sums (batches, genes) over its usable cells."""
+    totals, sums = np.zeros(len(batch)), np.zeros((batch.max() + 1, values.shape[1]))
+    for rows, block in values.chunks():
+        block = counts(block)
+        totals[rows] = block.sum(axis=1)
+        sums += (np.eye(len(sums), dtype=np.float32)[batch[rows]] * usable[rows, None]).T @ block
+    return totals, sums
+
+
+def _standardised(covariates: pd.DataFrame, sampled: Index) -> Matrix:
+    sample = covariates.iloc[sampled]
+    varying = sample.columns[sample.std() > 0]
+    return ((covariates[varying] - sample[varying].mean()) / sample[varying].std()).fillna(0).to_numpy(float)
+
+
+def _linear_factors(
+    screen: Screen, prepared: Prepared, sampled: Index, sample: Matrix, push: Matrix
+) -> tuple[Projection, Coordinates, str]:
+    fit = fit_measurements if screen.scale == "continuous" else fit_log_values
+    mapping, found = fit(sample.astype(float), prepared.design.rows(sampled), push)
+    method = (
+        f"The measurements were projected on {found.dimension} principal axes."
+        if screen.scale == "continuous"
+        else f"The log values were reduced to {found.dimension} probabilistic principal components."
+    )
+    return lambda rows, block: mapping(block, prepared.design.rows(rows)), found, method
+
+
+def _write(draft: Draft, values: CellMatrix, project: Projection, found: Coordinates) -> None:
+    cells, k, chunk = values.shape[0], found.dimension, values.slices()[0].stop
+    chosen = draft.matrix("coordinates", (cells, k), chunk_rows=chunk)
+    spare = draft.matrix("spare", (cells, found.loadings.shape[1] - k), chunk_rows=chunk)
+    for rows, block in values.chunks():
+        parts = np.array_split(np.arange(len(block)), len(block) // BLOCK_CELLS + 1)
+        coordinates = np.vstack([project(rows.start + part, block[part]) for part in parts])
+        chosen.write(rows, coordinates[:, :k])
+        spare.write(rows, coordinates[:, k:])
+        progress.report("cells measured", rows.stop, cells)

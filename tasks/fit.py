@@ -1,0 +1,161 @@
+"""Stage `fit`: each program's latent variable, its genes, who responded, and the candidate edges."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.counts.misfit import find_misfit
+from crl_core.counts.refinement import Refinement, refine
+from crl_core.counts.start import responses
+from crl_core.environments import Environments
+from crl_core.fits import Fit
+from crl_core.methods import FitOptions, find_method
+from crlflow.data.matrices import CellMatrix
+from crlflow.data.screen import Screen
+from crlflow.data.store import Draft, Ref
+from crlflow.tasks.factors import Factors, environments
+from crlflow.tasks.naming import GENE_COLUMN, listed
+from crlflow.tasks.preprocess import Prepared
+from crlflow.tasks.programs import Programs
+from crlflow.tasks.scores import Scores
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """The matrices are "latents" (cells x programs) and "responder" (cells x 1, NaN where there is none)."""
+
+    loadings: pd.DataFrame  # gene, then each program: the change for one standard deviation of it
+    responder_fraction: dict[str, float]
+    guarantee: str
+    misfit: list[str]
+    fit: Fit | None  # None if there is no program
+    refinement: Refinement | None  # None unless the responder model was fitted
+    options: FitOptions
+    warnings: list[str]
+    method: str
+
+
+def run(
+    draft: Draft,
+    *,
+    ingest: Ref,
+    preprocess: Ref,
+    programs: Ref,
+    factors: Ref,
+    scores: Ref,
+    method: str,
+    variant: Literal["refined", "published"],
+    intervention: Literal["hard", "soft"],
+    fdr: float,
+    lscale_threshold: float | None,
+    seed: int,
+) -> Fitted:
+    screen, prepared = ingest.load(Screen), preprocess.load(Prepared)
+    grouping, reduced = programs.load(Programs), factors.load(Factors)
+    options = FitOptions(variant, intervention, fdr, lscale_threshold, seed)
+    coordinates, names = factors.matrix("coordinates"), grouping.names
+    genes = pd.DataFrame({GENE_COLUMN: np.array(screen.genes, object)[prepared.genes]})
+    latents = draft.matrix(
+        "latents", (coordinates.shape[0], len(names)), chunk_rows=coordinates.slices()[0].stop
+    )
+    probability = np.full(coordinates.shape[0], np.nan)
+    responder = draft.matrix("responder", (len(probability), 1))
+    if not names:
+        responder.write(slice(None), probability[:, None])
+        return Fitted(genes, {}, "", [], None, None, options, [], "")
+
+    data, summary = environments(factors), scores.load(Scores).summary
+    refined, fractions = None, {}
+    if reduced.full_noise and (method, variant) == ("lscale", "refined"):
+        refined = refine(data, reduced.full_noise.leading(data.values.shape[1]), options)
+        fit, decoder = refined.fit, refined.decoder
+        misfit = list(_misfit(data, refined, names, reduced.perturbations))
+        fractions, probability = _responders(coordinates, refined, prepared, grouping)
+    else:
+        assert summary is not None  # The scores stage is skipped only for the responder model.
+        fit = _oriented(find_method(method)(data, summary, options), data)
+        decoder, misfit = _decoder(fit, data), fit.warnings
+
+    responder.write(slice(None), probability[:, None])
+    for rows, block in coordinates.chunks():
+        latents.write(rows, fit.encode(block))
+    loadings = reduced.loadings @ decoder.T
+    if reduced.counted and not screen.has_depth:
+        # Without a depth, counts only show how genes move against each other.
+        loadings -= np.median(loadings, axis=0)
+    table = genes.join(pd.DataFrame(loadings, columns=names))
+    return Fitted(table, fractions, fit.guarantee, misfit, fit, refined, options, [], fit.method)
+
+
+def _oriented(fit: Fit, data: Environments) -> Fit:
+    """Turn each latent so that its strongest perturbation, which comes first, raises it."""
+    first = np.unique(data.node, return_index=True)[1]
+    raised = np.diag(fit.encode(data.moments().means[first + 1]))
+    sign = np.where(raised < 0, -1.0, 1.0)
+    return replace(fit, encoder=sign[:, None] * fit.encoder, weights=fit.weights * np.outer(sign, sign))
+
+
+def _decoder(fit: Fit, data: Environments) -> Matrix:
+    """The regression of the coordinates on the latents. Returns (programs, k)."""
+    latents = fit.encode(data.values)
+    return np.linalg.pinv(latents - latents.mean(axis=0)) @ data.values
+
+
+def _responders(
+    coordinates: CellMatrix, refined: Refinement, prepared: Prepared, grouping: Programs
+) -> tuple[dict[str, float], Vector]:
+    """Every member's responder fraction and every cell's probability, also beyond the fitted sample."""
+    members = pd.Index(grouping.members["perturbation"])
+    which: Index = members.get_indexer(prepared.condition)
+    node = pd.Index(grouping.names).get_indexer(grouping.members["program"])
+    old, read = np.hstack(
+        [
+            refined.mechanisms.project(refined.frame(block), node[which[rows]])
+            for rows, block in coordinates.chunks()
+        ]
+    )
+    hit, probability = which >= 0, np.full(len(which), np.nan)
+    fractions, probability[hit] = responses(refined.mechanisms, node, which[hit], old[hit], read[hit])
+    return dict(zip(members, fractions.tolist(), strict=True)), probability
+
+
+def _misfit(
+    data: Environments, refined: Refinement, names: list[str], perturbations: list[str]
+) -> Iterator[str]:
+    def named(flags: Mask, labels: list[str]) -> str:
+        return listed([labels[i] for i in np.flatnonzero(flags)])
+
+    found = find_misfit(data, refined)
+    if not refined.separable.all():
+        yield (
+            f"{(~refined.separable).sum()} of the {len(names)} programs cannot be told from a blend of the "
+            f"others in these genes: {named(~refined.separable, names)}. Their values overlap, and they get "
+            "no edges. More genes, or fewer programs (--programs), would separate them."
+        )
+    pairs = np.argwhere(np.triu(refined.overlapping & np.outer(refined.separable, refined.separable)))
+    if alike := [f"{names[i]} with {names[j]}" for i, j in pairs]:
+        yield (
+            "The model has each perturbation act on one program, but these programs' effects overlap, "
+            f"so no edge is called between them: {listed(alike, 3)}."
+        )
+    if found.strays.any():
+        yield (
+            f"Much of the effect of {named(found.strays, perturbations)} lies outside the program that each "
+            "was given. The programs describe them only in part."
+        )
+    if found.spreads.any():
+        yield (
+            f"The cells perturbed in {named(found.spreads, names)} vary more, or less, in further directions "
+            "than one changed mechanism can explain."
+        )
+    if found.heavy_tails.any():
+        yield (
+            f"Some control cells are far out along {named(found.heavy_tails, names)}, where the model expects "
+            "a bell curve. Responder fractions there are rough."
+        )
+    if not refined.converged:
+        yield "The responder model did not converge, so its fractions and edges are approximate."
