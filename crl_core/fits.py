@@ -40,6 +40,7 @@ class Fit:
     kind, recovery: what the theory guarantees of edges and latents; `guarantee` says it in words.
     method: what was done, in a sentence.
     nonlinear: the mechanisms are nonlinear, and a weight is the root mean square slope, signed as its mean.
+    confounded: a variable that no intervention reaches was found to drive some node.
     warnings: where the data contradict the model, or the fit fell short.
     """
 
@@ -55,6 +56,7 @@ class Fit:
     guarantee: str
     method: str
     nonlinear: bool = False
+    confounded: bool = False
     warnings: list[str] = field(default_factory=list)
 
     def encode(self, values: Matrix) -> Matrix:

@@ -10,6 +10,7 @@ from crl_core.causal_models import CausalModel, Intervention, Mechanisms, random
 from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.graphs import random_dag
+from crl_core.scores.exact import Truth
 
 # The paper's interventions scale the noise variance by these; the soft one also halves the mechanism.
 VARIANCE_FACTORS = {"linear": 0.25, "quadratic": 5.0, "mlp": 5.0}
@@ -57,12 +58,18 @@ class Simulation:
     model: CausalModel
     interventions: list[Intervention]
 
+    def truth(self, noise: float = 0.0) -> Truth:
+        """What `ExactEstimator` needs for `data`."""
+        encoder = np.linalg.pinv(self.mixing)
+        return Truth(self.model, self.interventions, self.mixing, encoder, np.zeros(len(encoder)), noise)
+
 
 def random_mixing(dimension: int, nodes: int, rng: np.random.Generator) -> Matrix:
-    """G of shape (dimension, nodes): random singular vectors, and a condition number under 10."""
+    """G of shape (dimension, nodes): random, with a condition number under 10 and largest entry 1."""
     left = np.linalg.qr(rng.standard_normal((dimension, nodes))).Q
     right = np.linalg.qr(rng.standard_normal((nodes, nodes))).Q
-    return (left * rng.uniform(1 / LARGEST_CONDITION, 1, nodes)) @ right * np.sqrt(dimension / nodes)
+    mixing = (left * rng.uniform(1 / LARGEST_CONDITION, 1, nodes)) @ right
+    return mixing / np.abs(mixing).max()
 
 
 def simulate(design: Design, seed: int) -> Simulation:

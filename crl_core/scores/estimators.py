@@ -19,13 +19,14 @@ from crl_core.training import Training
 
 Arrays = Mapping[str, NDArray[Any]]
 
-# Named, not imported, so that only a neural estimator loads PyTorch.
+# Named, not imported, so that choosing one estimator never loads another's libraries.
 ESTIMATORS = {
     "gaussian": "crl_core.scores.gaussian:ESTIMATOR",
     "mixture": "crl_core.scores.mixture:ESTIMATOR",
-    "ratio": "crl_core.scores.ratio:STRUCTURED",
-    "plain-ratio": "crl_core.scores.ratio:PLAIN",
-    "ssm": "crl_core.scores.ssm:ESTIMATOR",
+    "ratio": "crl_core.scores.networks:STRUCTURED_RATIO",
+    "plain-ratio": "crl_core.scores.networks:PLAIN_RATIO",
+    "ssm": "crl_core.scores.networks:SLICED_MATCHING",
+    "exact": "crl_core.scores.exact:ESTIMATOR",
 }
 # A second moment is known to about 1% from this many samples.
 SUMMARY_SAMPLES = 20_000

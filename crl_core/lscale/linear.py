@@ -1,0 +1,143 @@
+"""The refined fit for linear Gaussian mechanisms: peel, maximise the likelihood, test, refit."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import null_space
+from scipy.special import chdtrc
+
+from crl_core.arrays import Index, Mask, Matrix
+from crl_core.environments import Moments
+from crl_core.graphs import closure, complete_dag, topological_order
+from crl_core.lscale.edges import EdgeTests, Estimate, call_edges, stepwise_wald
+from crl_core.lscale.linear_likelihood import LinearLikelihood, linear_likelihood
+from crl_core.lscale.newton import Optimum, minimise
+from crl_core.lscale.peeling import Start, peel_moments, unchanged_directions
+
+# The level of every check of the model. Strict, since each one that fires weakens or qualifies the result.
+CHECK_LEVEL = 1e-4
+
+
+@dataclass(frozen=True)
+class Solution:
+    """A maximum of the likelihood on one graph (d, d). Nodes from n on are hidden variables."""
+
+    graph: Mask
+    likelihood: LinearLikelihood
+    free: Mask
+    optimum: Optimum
+
+
+def fit_linear(moments: Moments, node: Index, hard: bool, fdr: float) -> Estimate:
+    """moments: whitened on the observational environment. node: (m,), each environment's."""
+    n, size = int(node.max()) + 1, moments.means.shape[1]
+    full = _from_start(moments, node, peel_moments(moments, node), hard, confounded=False)
+    if size > n and misfit(moments, full) < CHECK_LEVEL:
+        full = _allow_hidden_causes(moments, node, full, hard)
+    tests = _test_edges(full, n, fdr)
+    graph = full.graph.copy()
+    graph[:n, :n] = tests.edges if hard else closure(tests.edges)
+    sparse = solve(moments, node, graph, full.optimum.encoder, hard)
+    return Estimate(
+        encoder=causal_rows(sparse, n),
+        tests=tests,
+        confounded=bool(graph[n:, :n].any()),
+        misfit=misfit(moments, full) < CHECK_LEVEL,
+        converged=full.optimum.converged and sparse.optimum.converged,
+    )
+
+
+def refit_linear(
+    moments: Moments, node: Index, guess: Matrix, edges: Mask, hard: bool, confounded: bool
+) -> Matrix:
+    """The encoder (n, d) on a given graph, from a `guess` at it."""
+    rows, order = np.vstack([guess, null_space(guess).T]), topological_order(edges)
+    if not hard:
+        rows[order] = np.linalg.solve(np.linalg.cholesky(guess[order] @ guess[order].T), guess[order])
+    graph = with_hidden(edges if hard else closure(edges), len(rows), confounded)
+    return causal_rows(solve(moments, node, graph, rows, hard), len(guess))
+
+
+def only_shifts(moments: Moments) -> bool:
+    """Whether one covariance fits every environment (Box's test)."""
+    environments, size = moments.means.shape
+    pooled = np.average(moments.covariances, axis=0, weights=moments.counts)
+    deviance = moments.counts @ (np.linalg.slogdet(pooled)[1] - np.linalg.slogdet(moments.covariances)[1])
+    return bool(
+        chdtrc((environments - 1) * size * (size + 1) / 2, deviance * _bartlett(moments)) > CHECK_LEVEL
+    )
+
+
+def solve(moments: Moments, node: Index, graph: Mask, encoder: Matrix, hard: bool) -> Solution:
+    """Maximise the likelihood from `encoder` (d, d). Scales, and mixing among hidden rows, change nothing."""
+    hidden = np.arange(len(graph)) > node.max()
+    free = ~np.eye(len(graph), dtype=bool) & ~np.outer(hidden, hidden)
+    likelihood = linear_likelihood(moments, node, graph, hard)
+    return Solution(graph, likelihood, free, minimise(likelihood, encoder, free))
+
+
+def with_hidden(graph: Mask, size: int, confounded: bool) -> Mask:
+    """Extend a graph on n nodes to `size`, with hidden variables that may depend on each other."""
+    n = len(graph)
+    extended = np.triu(np.ones((size, size), dtype=bool), k=1)
+    extended[:n, :n], extended[:n, n:], extended[n:, :n] = graph, False, confounded
+    return extended
+
+
+def causal_rows(solution: Solution, n: int) -> Matrix:
+    """Each node's row (n, d): what is independent of its ancestors in its largest environment."""
+    likelihood, encoder = solution.likelihood, solution.optimum.encoder
+    by_size = len(encoder) + np.argsort(-likelihood.counts[len(encoder) :], kind="stable")
+    largest = by_size[np.unique(likelihood.nodes[by_size], return_index=True)[1][:n]]
+    return likelihood.regressions(encoder).residuals[largest] @ encoder
+
+
+def misfit(moments: Moments, solution: Solution) -> float:
+    """The likelihood-ratio test against a free Gaussian for each environment."""
+    environments, size = moments.means.shape
+    likelihood = solution.likelihood
+    saturated = moments.counts @ np.linalg.slogdet(moments.covariances)[1] / 2
+    parameters = solution.free.sum() + likelihood.parents.sum() + 2 * len(likelihood.nodes)
+    degrees = environments * size * (size + 3) / 2 - parameters
+    deviance = 2 * (solution.optimum.loss - saturated) * _bartlett(moments)
+    return float(chdtrc(degrees, max(deviance, 0))) if degrees > 0 else 1.0
+
+
+def _bartlett(moments: Moments) -> float:
+    """Shrinks a deviance by a little more than few samples inflate it."""
+    return float(1 - (moments.means.shape[1] + 3) / (2 * moments.counts.min()))
+
+
+def _from_start(moments: Moments, node: Index, start: Start, hard: bool, confounded: bool) -> Solution:
+    """Fit with every edge that the order allows. For hard interventions, unmix the noises first."""
+    graph, rows = with_hidden(complete_dag(start.order), len(start.rows), confounded), start.rows.copy()
+    if hard:
+        noises = linear_likelihood(moments, node, graph, hard=False)
+        first = len(rows) + np.unique(node, return_index=True)[1]
+        rows[: len(first)] = noises.regressions(rows).residuals[first] @ rows
+    return solve(moments, node, graph, rows, hard)
+
+
+def _allow_hidden_causes(moments: Moments, node: Index, closed: Solution, hard: bool) -> Solution:
+    """Let hidden variables drive the nodes, and keep that model if it fits significantly better."""
+    n, size = int(node.max()) + 1, len(closed.graph)
+    fresh = peel_moments(moments, node, upstream=unchanged_directions(moments, node))
+    opened = with_hidden(closed.graph[:n, :n], size, confounded=True)
+    best = min(
+        _from_start(moments, node, fresh, hard, confounded=True),
+        solve(moments, node, opened, closed.optimum.encoder, hard),
+        key=lambda solution: solution.optimum.loss,
+    )
+    added = best.likelihood.parents.sum() - closed.likelihood.parents.sum()
+    gain = max(closed.optimum.loss - best.optimum.loss, 0)
+    return best if chdtrc(added, 2 * gain) < CHECK_LEVEL else closed
+
+
+def _test_edges(solution: Solution, n: int, fdr: float) -> EdgeTests:
+    likelihood, optimum = solution.likelihood, solution.optimum
+    estimates, covariance = likelihood.coefficients(optimum.encoder, solution.free, optimum.covariance())
+    mechanism, source = np.nonzero(likelihood.parents)
+    pairs = np.c_[source, likelihood.nodes[mechanism]]
+    tested = (pairs < n).all(axis=1)
+    statistics = stepwise_wald(estimates[tested], covariance[np.ix_(tested, tested)], fdr)
+    return call_edges(n, pairs[tested], statistics, np.ones(len(statistics)), fdr)

@@ -1,0 +1,173 @@
+"""LSCALE-I behind the interface of `crl_core.methods`: which algorithm runs, and what it guarantees."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from crl_core.arrays import Index, Mask, Matrix, Stack
+from crl_core.environments import Environments, Moments
+from crl_core.errors import InputError
+from crl_core.fits import EdgeKind, Fit, Recovery, state_guarantee
+from crl_core.graphs import closure, topological_order
+from crl_core.lscale import published
+from crl_core.lscale.edges import EdgeTests, Estimate
+from crl_core.lscale.linear import fit_linear, only_shifts, refit_linear
+from crl_core.lscale.nonlinear import fit_nonlinear
+from crl_core.lscale.reduction import LINEAR_HIDDEN, NONLINEAR_HIDDEN, changing_rows, floored, spanning_axes
+from crl_core.methods import FitOptions
+from crl_core.scores.choice import LEVEL, gaussian_p_value
+from crl_core.scores.estimators import ScoreSummary, summarise
+from crl_core.scores.gaussian import ESTIMATOR as GAUSSIAN
+from crl_core.training import Training
+
+# Choosing one of these estimators is choosing linear mechanisms.
+LINEAR_ESTIMATORS = ("gaussian", "mixture")
+
+SINGLE_NODE = "the measurements are linear in the latent variables, and each intervention changes one of them"
+CONFOUNDED = (
+    "A variable that no intervention reaches drives some of the latent variables. They may be mixed with it, "
+    "and an edge between two of them may be its doing."
+)
+MISFIT = (
+    "The data depart from the fitted model by more than sampling explains, "
+    "so the edges' false-discovery rate may be higher than stated."
+)
+UNCONVERGED = "The likelihood had not converged when its steps ran out, so the edge tests are approximate."
+
+
+def fit(data: Environments, scores: ScoreSummary, options: FitOptions) -> Fit:
+    """Latent variables and their graph. With more directions in the data than nodes, the nodes' alone."""
+    if not data.nodes or scores.correlations.shape != (len(data.node), *data.values.shape[1:] * 2):
+        raise InputError("LSCALE-I needs at least one intervention, and scores estimated from the same data.")
+    moments = data.moments()
+    correlations = np.array([scores.correlations[data.node == i].mean(axis=0) for i in range(data.nodes)])
+    run = _published if options.variant == "published" else _refined
+    return run(data, moments, ScoreSummary(scores.estimator, correlations), options)
+
+
+def refit(data: Environments, start: Fit, options: FitOptions) -> Matrix:
+    """The weights (n, n) of `start`'s edges on other samples of the same environments.
+
+    The encoder of a linear fit is estimated again. That of a nonlinear fit is held, and the weights are
+    then linear slopes; its `support` is the better guide.
+    """
+    moments, encoder = data.moments(), start.encoder
+    if not start.nonlinear and options.variant == "published":
+        encoder = fit(data, summarise("gaussian", GAUSSIAN.estimate(data, Training()), data), options).encoder
+    elif not start.nonlinear:
+        rows = changing_rows(moments, data.nodes, LINEAR_HIDDEN)
+        guess = start.encoder @ moments.covariances[0] @ rows.T
+        local, hard = floored(moments.project(rows)), options.intervention == "hard"
+        encoder = refit_linear(local, data.node, guess, start.edges, hard, start.confounded) @ rows
+    signs = np.where(np.diag(encoder @ moments.covariances[0] @ start.encoder.T) < 0, -1, 1)
+    return _linear_weights(
+        moments, data.node, _standard(encoder * signs[:, None], moments), start.edges, start.kind
+    )
+
+
+def _refined(data: Environments, moments: Moments, scores: ScoreSummary, options: FitOptions) -> Fit:
+    hard, estimate = options.intervention == "hard", None
+    if scores.estimator not in LINEAR_ESTIMATORS:
+        rows = changing_rows(moments, data.nodes, NONLINEAR_HIDDEN)
+        back, rng = rows @ moments.covariances[0], np.random.default_rng(options.seed)
+        estimate = fit_nonlinear(
+            data.project(rows), back @ scores.correlations @ back.T, hard, options.fdr, rng
+        )
+    if estimate is None:
+        rows = changing_rows(moments, data.nodes, LINEAR_HIDDEN)
+        estimate = fit_linear(floored(moments.project(rows)), data.node, hard, options.fdr)
+    nonlinear = estimate.slopes is not None
+    form = "nonlinear with additive Gaussian noise" if nonlinear else "linear with Gaussian noise"
+    method = (
+        f"Latent variables were estimated by LSCALE-I (Varici et al.) for {options.intervention} interventions, "
+        f"refined by maximum likelihood with mechanisms {form}. Edges were called by "
+        f"{'score' if nonlinear else 'Wald'} tests at a false-discovery rate of {options.fdr:g}."
+    )
+    condition = f"{SINGLE_NODE}, and the mechanisms are {form}"
+    result = _assemble(
+        data, moments, replace(estimate, encoder=estimate.encoder @ rows), hard, method, condition
+    )
+    if not result.edges.any() and only_shifts(floored(moments.project(rows))):
+        guarantee = (
+            "The interventions shift means and change no covariance. That identifies each latent variable's own "
+            "noise, but no edge, so the empty graph is no evidence that there are none."
+        )
+        return replace(result, recovery="noise", guarantee=guarantee)
+    return result
+
+
+def _published(data: Environments, moments: Moments, scores: ScoreSummary, options: FitOptions) -> Fit:
+    hard, axes = options.intervention == "hard", spanning_axes(moments, data.nodes)[0]
+    nonlinear = scores.estimator not in LINEAR_ESTIMATORS and gaussian_p_value(data.project(axes)) < LEVEL
+    threshold = options.threshold or published.THRESHOLDS[scores.estimator == "exact", hard, nonlinear]
+    correlations, local = axes @ scores.correlations @ axes.T, moments.project(axes)
+    covariances = np.array([local.pool(np.flatnonzero(data.node == i) + 1)[2] for i in range(data.nodes)])
+    encoder, edges = published.algorithm_1(correlations, covariances, hard, threshold)
+    if full_rank := nonlinear and not hard:
+        encoder, edges = published.algorithm_2(correlations, topological_order(edges))
+    method = (
+        f"Latent variables and edges were estimated by Algorithm {2 if full_rank else 1} of LSCALE-I (Varici et "
+        f"al.) for {options.intervention} interventions, with an edge threshold of {threshold:g} and no test."
+    )
+    closed = ", every parent of an intervened variable is intervened on too" if len(axes) > data.nodes else ""
+    condition = f"{SINGLE_NODE}{closed}, the scores are accurate and the threshold suits the data's units"
+    untested, encoder = np.full(edges.shape, np.nan), encoder @ axes
+    slopes = (
+        _linear_weights(moments, data.node, _standard(encoder, moments), edges, "direct")
+        if nonlinear
+        else None
+    )
+    estimate = Estimate(encoder, EdgeTests(edges, untested, untested, untested), slopes)
+    return _assemble(data, moments, estimate, hard, method, condition)
+
+
+def _assemble(
+    data: Environments, moments: Moments, estimate: Estimate, hard: bool, method: str, condition: str
+) -> Fit:
+    """Attach the guarantee: Theorem 3 if hard, 4 if soft and nonlinear, 2 if soft, 1 if confounded."""
+    recovery: Recovery = "parents"
+    kind: EdgeKind = "ancestral"
+    if not estimate.confounded and hard:
+        recovery, kind = "exact", "direct"
+        condition += ", with every intervention cutting its variable off from its parents"
+    elif not estimate.confounded and estimate.slopes is not None:
+        recovery, kind = "surrounding parents", "direct"
+        condition += ", with every parent acting nonlinearly"
+    if estimate.encoder.shape[0] < data.values.shape[1] and kind == "direct":
+        condition += " (a direct effect may pass through variables that no intervention reaches)"
+    encoder, tests = _standard(estimate.encoder, moments), estimate.tests
+    linear = _linear_weights(moments, data.node, encoder, tests.edges, kind)
+    flags = {CONFOUNDED: estimate.confounded, MISFIT: estimate.misfit, UNCONVERGED: not estimate.converged}
+    return Fit(
+        encoder=encoder,
+        offset=moments.means[0],
+        edges=tests.edges,
+        weights=linear if estimate.slopes is None else estimate.slopes,
+        p_values=tests.p_values,
+        q_values=tests.q_values,
+        support=tests.support,
+        kind=kind,
+        recovery=recovery,
+        guarantee=state_guarantee(recovery, kind, condition),
+        method=method,
+        nonlinear=estimate.slopes is not None,
+        confounded=estimate.confounded,
+        warnings=[warning for warning, raised in flags.items() if raised],
+    )
+
+
+def _standard(encoder: Matrix, moments: Moments) -> Matrix:
+    """The rows scaled to unit variance in the controls."""
+    variances = np.diag(encoder @ moments.covariances[0] @ encoder.T)
+    return encoder / np.sqrt(variances.clip(min=np.finfo(float).tiny))[:, None]
+
+
+def _linear_weights(moments: Moments, node: Index, encoder: Matrix, edges: Mask, kind: EdgeKind) -> Matrix:
+    """Each latent's regression on its parents where it is left alone; for ancestors, the total effects."""
+    local, weights = moments.project(encoder), np.zeros(edges.shape)
+    for target, parents in enumerate((edges if kind == "direct" else closure(edges)).T):
+        covariance = local.pool(np.flatnonzero(np.r_[True, node != target]))[2]
+        weights[parents, target] = np.linalg.lstsq(
+            covariance[np.ix_(parents, parents)], covariance[parents, target]
+        )[0]
+    return edges * (weights if kind == "direct" else np.linalg.inv(np.eye(len(edges)) - weights))

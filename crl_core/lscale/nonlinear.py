@@ -1,0 +1,174 @@
+"""The refined fit for nonlinear mechanisms: choose an order, maximise the likelihood, test, refit."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import chdtrc
+
+from crl_core.arrays import Index, Mask, Matrix, Stack
+from crl_core.environments import Environments
+from crl_core.graphs import complete_dag, surrounding
+from crl_core.lscale.edges import Estimate
+from crl_core.lscale.linear import CHECK_LEVEL
+from crl_core.lscale.newton import Optimum, minimise
+from crl_core.lscale.nonlinear_edges import FullFit, find_edges, quiet_direction, sensitivities
+from crl_core.lscale.nonlinear_likelihood import NonlinearLikelihood, node_mechanisms
+from crl_core.lscale.peeling import peel_scores, unchanged_directions
+from crl_core.progress import report
+
+# Samples of each environment: for the search, which only has to come near, and for the result.
+SEARCH_SAMPLES, FINAL_SAMPLES = 4000, 50_000
+# In nats. Newton's last step is still taken, and leaves far less than it promised.
+TOLERANCE = 5.0
+STEPS = 15
+# Hidden variables are put first only if that gains this many nats a sample; chance gains a tenth of it.
+CONFOUNDING_GAIN = 0.01
+# A residual's mean may move by a tenth of its deviation between environments, which the basis can explain.
+LARGEST_DEVIANCE = 0.01
+
+
+@dataclass(frozen=True)
+class _Solution:
+    likelihood: NonlinearLikelihood
+    free: Mask
+    optimum: Optimum
+
+
+def fit_nonlinear(
+    data: Environments, correlations: Stack, hard: bool, fdr: float, rng: np.random.Generator
+) -> Estimate | None:
+    """None if no mechanism bends, since a linear fit then identifies the graph by other means.
+
+    data: whitened on the observational environment. correlations: (n, d, d), of each node's scores.
+    """
+    n, data, few = data.nodes, data.capped(FINAL_SAMPLES, rng), data.capped(SEARCH_SAMPLES, rng)
+    report("refining", 0, 3)
+    order, encoder = _search(few, correlations, hard, rng)
+    report("refining", 1, 3)
+    graph = complete_dag(order)
+    solution = _solve(data, graph, encoder, hard, rng)
+    if not _bends(solution):
+        report("refining", 3, 3)
+        return None
+    encoder, uncertainty = solution.optimum.encoder, np.zeros((graph.size, graph.size))
+    uncertainty[np.ix_(solution.free.ravel(), solution.free.ravel())] = solution.optimum.covariance()
+    forms = sensitivities(
+        _likelihood(data.capped(4 * SEARCH_SAMPLES, rng), graph, encoder, hard, rng), encoder
+    )
+    full = FullFit(order, encoder, uncertainty, forms)
+    tests = find_edges(data, few, full, hard, fdr, rng)
+    report("refining", 2, 3)
+    graph[:n, :n] = tests.edges
+    if not hard:
+        encoder = _solve(few, graph, _sparsest_encoder(full, graph), hard, rng).optimum.encoder
+    sparse = _solve(data, graph, encoder, hard, rng)
+    report("refining", 3, 3)
+    encoder = _unmix(data, sparse.optimum.encoder, surrounding(graph) & (not hard))
+    return Estimate(
+        encoder=encoder[:n],
+        tests=tests,
+        slopes=_slopes(few, graph, encoder, rng)[:n, :n],
+        confounded=bool(order[0] >= n),
+        misfit=not _invariant(data, sparse),
+        converged=solution.optimum.converged and sparse.optimum.converged,
+    )
+
+
+def _bends(solution: _Solution) -> bool:
+    """The Wald test that some ridge has a coefficient."""
+    likelihood, statistic, degrees = solution.likelihood, 0.0, 0
+    for mechanism, fit in zip(
+        likelihood.mechanisms, likelihood.regressions(solution.optimum.encoder), strict=True
+    ):
+        affine = 1 + len(mechanism.parents)
+        ridges = (np.linalg.cholesky(fit.gram).T @ fit.coefficients)[affine:]
+        statistic += len(mechanism.samples) * ridges @ ridges / fit.squares
+        degrees += len(ridges)
+    return bool(degrees and chdtrc(degrees, statistic) < CHECK_LEVEL)
+
+
+def _invariant(data: Environments, solution: _Solution) -> bool:
+    """Whether each node's residual has one mean and variance in all environments that leave it alone."""
+    encoder = solution.optimum.encoder
+    for node in range(data.nodes):
+        mechanism = next(m for m in solution.likelihood.mechanisms if m.node == node)
+        coefficients = mechanism.regress(encoder).coefficients
+        residual = np.concatenate([z[:, node] - f @ coefficients for z, f in mechanism.chunks(encoder)])
+        labels = data.environment[np.r_[True, data.node != node][data.environment]]
+        for m in np.unique(labels):
+            own = residual[labels == m] / residual.std()
+            deviance = (own**2).mean() - 1 - np.log(own.var())
+            if deviance > LARGEST_DEVIANCE and chdtrc(2, len(own) * deviance) < CHECK_LEVEL / data.nodes**2:
+                return False
+    return True
+
+
+def _slopes(data: Environments, graph: Mask, encoder: Matrix, rng: np.random.Generator) -> Matrix:
+    """Each edge's root mean square slope where its target is left alone, signed as its mean."""
+    weights = np.zeros(graph.shape)
+    for node, parents in enumerate(graph.T):
+        mechanism = node_mechanisms(data, node, np.flatnonzero(parents), encoder, True, rng)[0]
+        slopes = -mechanism.slopes(encoder, mechanism.regress(encoder).coefficients)[:, parents]
+        weights[parents, node] = np.copysign(np.sqrt((slopes**2).mean(axis=0)), slopes.mean(axis=0))
+    return weights
+
+
+def _search(
+    few: Environments, correlations: Stack, hard: bool, rng: np.random.Generator
+) -> tuple[Index, Matrix]:
+    """The order of all d latents, and their encoder, from whichever start ends with the best likelihood."""
+    moments, hidden = few.moments(), np.arange(few.nodes, few.values.shape[1])
+    start = peel_scores(correlations)
+    starts = [(np.r_[start.order, hidden], start.rows, 0.0)]
+    if len(hidden):
+        upstream = peel_scores(correlations, unchanged_directions(moments, few.node))
+        starts.append((np.r_[hidden, upstream.order], upstream.rows, CONFOUNDING_GAIN * len(few.values)))
+    ends = []
+    for order, rows, handicap in starts:
+        graph = complete_dag(order)
+        optimum = _solve(few, graph, _unmix(few, rows, graph), hard, rng).optimum
+        ends.append((optimum.loss + handicap, order, optimum.encoder))
+    return min(ends, key=lambda end: end[0])[1:]
+
+
+def _likelihood(
+    data: Environments, graph: Mask, encoder: Matrix, hard: bool, rng: np.random.Generator
+) -> NonlinearLikelihood:
+    mechanisms = [
+        mechanism
+        for node, parents in enumerate(graph.T)
+        for mechanism in node_mechanisms(data, node, np.flatnonzero(parents), encoder, hard, rng)
+    ]
+    return NonlinearLikelihood(mechanisms, len(data.values))
+
+
+def _solve(
+    data: Environments, graph: Mask, encoder: Matrix, hard: bool, rng: np.random.Generator
+) -> _Solution:
+    """Maximise over what the model identifies: without a hard intervention, not surrounding parents."""
+    hidden = np.arange(len(graph)) >= data.nodes
+    open_mixing = surrounding(graph).T & (hidden | (not hard))[:, None]
+    free = ~(np.eye(len(graph), dtype=bool) | open_mixing | np.outer(hidden, hidden))
+    likelihood = _likelihood(data, graph, encoder, hard, rng)
+    return _Solution(likelihood, free, minimise(likelihood, encoder, free, TOLERANCE, STEPS))
+
+
+def _unmix(data: Environments, encoder: Matrix, graph: Mask) -> Matrix:
+    """Make each node uncorrelated with its parents in `graph` where it is intervened on, at unit variance."""
+    moments = data.moments().project(encoder)
+    change = np.eye(len(encoder))
+    for node in range(data.nodes):
+        parents, (_, _, covariance) = graph[:, node], moments.pool(np.flatnonzero(data.node == node) + 1)
+        change[node, parents] = -np.linalg.solve(
+            covariance[np.ix_(parents, parents)], covariance[parents, node]
+        )
+    return change @ encoder / np.sqrt(np.diag(change @ moments.covariances[0] @ change.T))[:, None]
+
+
+def _sparsest_encoder(full: FullFit, graph: Mask) -> Matrix:
+    """The encoder under which moving one latent disturbs only its children's mechanisms (Algorithm 2)."""
+    later, decoder = complete_dag(full.order), np.eye(len(graph))
+    for source, movable in enumerate(later & ~surrounding(graph)):
+        form = full.sensitivities[later[source] & ~graph[source]].sum(axis=0)
+        decoder[:, source] = quiet_direction(form, source, np.flatnonzero(movable))
+    return np.linalg.solve(decoder, full.encoder)

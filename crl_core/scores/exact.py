@@ -1,0 +1,99 @@
+"""The true score differences of a simulation, with the noise of the paper's Section 7.6 as an option."""
+
+from dataclasses import asdict, astuple, dataclass
+
+import numpy as np
+
+from crl_core.arrays import Matrix, Vector
+from crl_core.causal_models import CausalModel, Intervention
+from crl_core.environments import Environments
+from crl_core.errors import InputError
+from crl_core.scores.estimators import Arrays
+from crl_core.training import Training
+
+
+@dataclass(frozen=True)
+class Truth:
+    """What an oracle knows. The latents of coordinates x are z = encoder x + offset, with encoder (n, k).
+
+    mixing: (d, n), G. interventions: one for each environment.
+    noise: sigma^2 in equation 112: each entry of each score of G z is multiplied by 1 + N(0, sigma^2).
+    """
+
+    model: CausalModel
+    interventions: list[Intervention]
+    mixing: Matrix
+    encoder: Matrix
+    offset: Vector
+    noise: float = 0.0
+
+
+@dataclass(frozen=True)
+class ExactDifference:
+    """One of the truth's interventions. The noise is fixed by `seed`, and `log_ratio` is free of it."""
+
+    truth: Truth
+    environment: int
+    seed: int
+
+    def log_ratio(self, x: Matrix) -> Vector:
+        return self.truth.model.log_ratio(self._latents(x), self.truth.interventions[self.environment])[0]
+
+    def difference(self, x: Matrix) -> Matrix:
+        truth, z = self.truth, self._latents(x)
+        difference = truth.model.log_ratio(z, truth.interventions[self.environment])[1]
+        if truth.noise:
+            control = truth.model.score(z)
+            difference = self._noisy(control + difference, self.environment + 1) - self._noisy(control, 0)
+        return difference @ truth.encoder
+
+    def arrays(self) -> Arrays:
+        truth = self.truth
+        maps = {
+            "mixing": truth.mixing,
+            "encoder": truth.encoder,
+            "offset": truth.offset,
+            "noise": truth.noise,
+        }
+        own = {"interventions": [astuple(change) for change in truth.interventions]}
+        named = asdict(truth.model) | maps | own | {"environment": self.environment, "seed": self.seed}
+        return {name: np.asarray(value) for name, value in named.items()}
+
+    def _latents(self, x: Matrix) -> Matrix:
+        return x @ self.truth.encoder.T + self.truth.offset
+
+    def _noisy(self, score: Matrix, stream: int) -> Matrix:
+        """A latent score, disturbed as a score of the observations."""
+        observed = score @ np.linalg.pinv(self.truth.mixing)
+        factors = np.random.default_rng([self.seed, stream]).normal(1, self.truth.noise**0.5, observed.shape)
+        return observed * factors @ self.truth.mixing
+
+
+@dataclass(frozen=True)
+class ExactEstimator:
+    """The oracle. The registered one has no truth, so it can only restore."""
+
+    truth: Truth | None = None
+    joint: bool = True
+
+    def estimate(self, data: Environments, training: Training) -> list[ExactDifference]:
+        if self.truth is None:
+            raise InputError(
+                "Exact scores need a simulation's truth. Use ExactEstimator(truth), or estimate them."
+            )
+        return [ExactDifference(self.truth, m, training.seed) for m in range(len(data.node))]
+
+    def restore(self, arrays: Arrays) -> ExactDifference:
+        parameters = (arrays[name] for name in ("graph", "weights", "biases", "readouts", "variances"))
+        truth = Truth(
+            CausalModel(arrays["mechanisms"].item(), *parameters),
+            [Intervention(int(node), *change) for node, *change in arrays["interventions"]],
+            arrays["mixing"],
+            arrays["encoder"],
+            arrays["offset"],
+            float(arrays["noise"]),
+        )
+        return ExactDifference(truth, int(arrays["environment"]), int(arrays["seed"]))
+
+
+ESTIMATOR = ExactEstimator()

@@ -1,0 +1,96 @@
+"""The score-based paper's experiments with linear mixing, as AnnData with their ground truth.
+
+obs["perturbation"] is "control" or the intervened variable's name, and obsm["Z"] holds the true latents.
+uns["truth"] holds `names`, `graph` ([source, target]), `mixing` (columns, latents), `model`, `interventions`
+(node, gain, variance factor and shift of each) and the `design`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import asdict, astuple
+from pathlib import Path
+
+import anndata as ad
+import h5py
+import numpy as np
+import pandas as pd
+
+from crl_core.arrays import Matrix
+from crl_core.causal_models import CausalModel, Intervention
+from crl_core.errors import InputError
+from crl_core.linear_mixing import Design, simulate
+from crl_core.scores.exact import Truth
+from crlflow.data.screen import CONTROL
+
+# The sample sizes are those of the first row of the paper's table for each.
+PRESETS = {
+    "linear-hard": Design("linear", "hard"),
+    "linear-soft": Design("linear", "soft"),
+    "linear-shift": Design("linear", "shift"),
+    "quadratic-hard": Design("quadratic", "hard", samples=50_000),
+    "quadratic-soft": Design("quadratic", "soft", samples=50_000),
+    "quadratic-shift": Design("quadratic", "shift", samples=50_000),
+    "mlp-hard": Design("mlp", "hard", samples=50_000),
+    "mlp-soft": Design("mlp", "soft", samples=50_000),
+    "mlp-shift": Design("mlp", "shift", samples=50_000),
+}
+
+
+def simulate_preset(
+    kind: str,
+    *,
+    seed: int = 0,
+    nodes: int | None = None,
+    dimension: int | None = None,
+    samples: int | None = None,
+    density: float | None = None,
+) -> ad.AnnData:
+    """One of `PRESETS`, with any of its sizes changed. `samples` are those of each environment."""
+    if kind not in PRESETS:
+        raise InputError(f"There is no simulation {kind!r}. Choose from: {', '.join(PRESETS)}.")
+    sizes = {"nodes": nodes, "dimension": dimension, "samples": samples, "density": density}
+    design = Design(
+        **asdict(PRESETS[kind]) | {name: size for name, size in sizes.items() if size is not None}
+    )
+    simulation = simulate(design, seed)
+    names = [f"Z{node + 1}" for node in range(design.nodes)]
+    labels = pd.Categorical.from_codes(simulation.data.environment, pd.Index([CONTROL, *names]))
+    truth = {
+        "names": names,
+        "graph": simulation.model.graph,
+        "mixing": simulation.mixing,
+        "model": asdict(simulation.model),
+        "interventions": np.array([astuple(change) for change in simulation.interventions]),
+        "design": asdict(design) | {"seed": seed},
+    }
+    return ad.AnnData(
+        X=simulation.data.values.astype(np.float32),
+        obs=pd.DataFrame({"perturbation": labels}, index=[f"sample{row}" for row in range(len(labels))]),
+        var=pd.DataFrame(index=[f"X{column + 1}" for column in range(design.dimension)]),
+        obsm={"Z": simulation.latents},
+        uns={"truth": truth},
+    )
+
+
+def read_truth(
+    path: Path, perturbations: Sequence[str], cells: Sequence[str], coordinates: Matrix, noise: float
+) -> Truth:
+    """The oracle for the named perturbations of a simulated file, in coordinates known for the named cells."""
+    refusal = InputError(
+        f"Exact scores need the ground truth that `crlflow simulate` writes for {', '.join(PRESETS)}, "
+        f"with its labels unchanged, and {path} has none. Choose another estimator."
+    )
+    if not h5py.is_hdf5(path):
+        raise refusal
+    with h5py.File(path) as file:
+        if "uns/truth/model" not in file:
+            raise refusal
+        truth, latents, obs = (ad.io.read_elem(file[key]) for key in ("uns/truth", "obsm/Z", "obs"))
+    changes = dict(zip(truth["names"], truth["interventions"], strict=True))
+    rows = obs.index.get_indexer(cells)
+    if not set(perturbations) <= set(changes) or (rows < 0).any():
+        raise refusal
+    affine = np.linalg.lstsq(np.c_[coordinates, np.ones(len(rows))], latents[rows])[0]
+    interventions = [Intervention(int(changes[name][0]), *changes[name][1:]) for name in perturbations]
+    return Truth(
+        CausalModel(**truth["model"]), interventions, truth["mixing"], affine[:-1].T, affine[-1], noise
+    )

@@ -1,0 +1,116 @@
+"""The stage `scores`: each environment's score difference, in the coordinates of `factors`."""
+
+import uuid
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from crl_core.arrays import Index, Matrix, Stack
+from crl_core.environments import Environments
+from crl_core.scores.choice import suitable_estimator
+from crl_core.scores.estimators import ScoreSummary, find_estimator, summarise
+from crl_core.scores.exact import ExactEstimator
+from crl_core.training import Training
+from crlflow.data.screen import CONTROL, Screen
+from crlflow.data.simulated.linear_mixing import read_truth
+from crlflow.data.store import Draft, Ref
+from crlflow.tasks.factors import environments
+from crlflow.tasks.parallel import fan_out
+
+# Environments in one task. Each task whitens the controls once, which costs as much as a few environments.
+ENVIRONMENTS_PER_TASK = 8
+
+DESCRIPTIONS = {
+    "gaussian": "from a Gaussian for each environment, its covariance shrunk towards the controls'",
+    "mixture": "from a mixture of responding and unaffected cells",
+    "ratio": "as gradients of a classifier's log density ratio, structured as the change of one mechanism",
+    "plain-ratio": "as gradients of a classifier's log density ratio",
+    "ssm": "by sliced score matching with variance reduction",
+    "exact": "from the simulation's ground truth",
+}
+
+
+@dataclass(frozen=True)
+class Scores:
+    """`summary` is None, and `estimator` empty, where the fit needs no scores."""
+
+    estimator: str = ""
+    summary: ScoreSummary | None = None
+    method: str = ""
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class FolderCheckpoints:
+    """Checkpoints as files that are replaced atomically."""
+
+    folder: Path
+
+    def save(self, name: str, state: bytes) -> None:
+        unfinished = self.folder / uuid.uuid4().hex
+        # A run of the same stage that finishes first removes the folder.
+        self.folder.mkdir(exist_ok=True)
+        unfinished.write_bytes(state)
+        unfinished.replace(self.folder / name)
+
+    def load(self, name: str) -> bytes | None:
+        path = self.folder / name
+        return path.read_bytes() if path.exists() else None
+
+
+def run(
+    draft: Draft,
+    *,
+    inputs: tuple[Path, ...],
+    ingest: Ref,
+    programs: Ref,
+    factors: Ref,
+    scores: str | None,
+    variant: str,
+    lscale_score_noise: float,
+    device: str,
+    seed: int,
+) -> Scores:
+    """The default for counts and log values models their noise in `fit`, and uses no scores."""
+    continuous = ingest.peek("scale") == "continuous"
+    if not programs.peek("names") or not (continuous or scores or variant == "published"):
+        return Scores()
+    data = environments(factors)
+    name = scores or (suitable_estimator(data) if continuous else "gaussian")
+    estimator = find_estimator(name)
+    if name == "exact":
+        truth = read_truth(
+            inputs[0], factors.peek("perturbations"), *_located(ingest, factors), lscale_score_noise
+        )
+        estimator = ExactEstimator(truth)
+    if estimator.joint:
+        differences = estimator.estimate(data, Training(seed, device, FolderCheckpoints(draft.checkpoints)))
+        summary = summarise(name, differences, data)
+    else:
+        starts = np.arange(ENVIRONMENTS_PER_TASK, len(data.node), ENVIRONMENTS_PER_TASK)
+        parts = [_part(data, chosen) for chosen in np.split(np.arange(1, len(data.node) + 1), starts)]
+        summary = ScoreSummary(name, np.concatenate(fan_out(partial(_correlations, name, seed), parts)))
+    return Scores(name, summary, f"Score differences were computed {DESCRIPTIONS[name]}.")
+
+
+def _located(ingest: Ref, factors: Ref) -> tuple[list[str], Matrix]:
+    """The names and coordinates of the controls."""
+    cells, coordinates = ingest.load(Screen).cells, factors.matrix("coordinates")
+    rows = np.flatnonzero(cells["condition"] == CONTROL)
+    return cells.index[rows].tolist(), coordinates.take(rows)
+
+
+def _part(data: Environments, chosen: Index) -> Environments:
+    """The controls and the chosen environments (ascending), numbered afresh."""
+    rows = np.isin(data.environment, np.r_[0, chosen])
+    environment = np.searchsorted(np.r_[0, chosen], data.environment[rows])
+    node = np.unique(data.node[chosen - 1], return_inverse=True)[1]
+    return Environments(
+        data.values[rows], environment, node, data.noise, None if data.batch is None else data.batch[rows]
+    )
+
+
+def _correlations(name: str, seed: int, data: Environments) -> Stack:
+    return summarise(name, find_estimator(name).estimate(data, Training(seed)), data).correlations
