@@ -24,23 +24,24 @@ def match_cells(cells: pd.Index, others: pd.Index, what: Path | str) -> Index:
     """The position in `others`, which are unique, of each of `cells`; -1 for a cell that is not there."""
     if cells.has_duplicates:
         raise InputError(
-            f"Cannot match {what} to the matrix, where cell names repeat: {listed(cells[cells.duplicated()], 3)}. "
-            "Give each lane as an input of its own, with a --labels file for each, or make the names unique."
+            f"Cannot match {what} to the matrix, where cell names repeat: "
+            f"{listed(cells[cells.duplicated()], 3)}. Give each lane as an input of its own, with a "
+            "--labels file for each, or make the names unique."
         )
     positions = others.get_indexer(cells)
     if (positions < 0).all():
         positions = _respelt(cells, others)
     if (matched := int((positions >= 0).sum())) < max(1, LEAST_MATCHED * min(len(cells), len(others))):
         raise InputError(
-            f"Only {matched:,} of the {len(others):,} cells in {what} are among the {len(cells):,} of the matrix. "
-            f"It has {listed(others, 3)}, and the matrix has {listed(cells, 3)}. Check that both come from the "
-            "same lane and spell the cells alike."
+            f"Only {matched:,} of the {len(others):,} cells in {what} are among the {len(cells):,} of the "
+            f"matrix. It has {listed(others, 3)}, and the matrix has {listed(cells, 3)}. Check that both "
+            "come from the same lane and spell the cells alike."
         )
     return positions
 
 
 def _respelt(cells: pd.Index, others: pd.Index) -> Index:
-    """Match despite dots for hyphens, or a suffix that one side lacks. Suffixes that differ are other lanes."""
+    """Match despite dots for hyphens, or a suffix that one side lacks. Another suffix is another lane."""
     ours, theirs = cells.str.replace("-", "."), others.str.replace("-", ".")
     wells = [
         {match[0] if (match := WELL_SUFFIX.search(name)) else "" for name in side} for side in (ours, theirs)

@@ -21,6 +21,7 @@ from crlflow.data.columns import (
     describes_cells,
     match_column,
     plain,
+    without_depth,
 )
 from crlflow.data.readers.formats import PARQUET, TEXT, check_exists, extension, open_source
 from crlflow.data.readers.grids import ParquetGrid, TextGrid
@@ -61,7 +62,7 @@ def read_calls(path: Path, request: Request) -> Calls:
     if path.is_dir() or extension(path) not in TEXT + PARQUET or _holds_counts(path, request):
         source = open_source(path)
         if _label_columns(source.obs.columns, request):
-            return Calls(str(path), source.obs.select_dtypes(exclude="number"), named=True)
+            return Calls(str(path), without_depth(source.obs), named=True)
         counts = (
             source.matrices.get("counts") or source.matrices.get(MAIN) or next(iter(source.matrices.values()))
         )
@@ -85,8 +86,8 @@ def call_guides(guides: Guides, what: str) -> Calls:
     counts = sparse.vstack([sparse.coo_array(block) for block in guides.counts.rows.blocks()], format="coo")
     if not (np.isfinite(counts.data) & (counts.data >= 0) & (counts.data == np.rint(counts.data))).all():
         raise InputError(
-            f"Cannot call guides from {what}: its values are not whole counts. Give the raw guide counts, or a "
-            "table of calls, with --labels."
+            f"Cannot call guides from {what}: its values are not whole counts. Give the raw guide counts, "
+            "or a table of calls, with --labels."
         )
     top = counts.max(axis=1).toarray().ravel()
     is_binary = top.max(initial=0) == 1
@@ -105,8 +106,8 @@ def with_calls(obs: pd.DataFrame, calls: Calls) -> tuple[pd.DataFrame, list[str]
     warnings = []
     if not calls.named and len(calls.table) != len(obs):
         raise InputError(
-            f"{calls.what} has {len(calls.table):,} rows and the matrix has {len(obs):,} cells, so they cannot be "
-            "matched row for row. Add a column 'cell' with the cells' names."
+            f"{calls.what} has {len(calls.table):,} rows and the matrix has {len(obs):,} cells, so they "
+            "cannot be matched row for row. Add a column 'cell' with the cells' names."
         )
     positions = np.arange(len(obs))
     if calls.named and not calls.table.index.equals(obs.index):
@@ -128,12 +129,11 @@ def _label_columns(columns: pd.Index | list[str], request: Request) -> list[str]
 
 def _holds_counts(path: Path, request: Request) -> bool:
     """Whether a table has names in its first column and guide counts in all the others."""
-    if extension(path) in TEXT and len(read_header(path)) < 4:
+    grid = None if extension(path) in TEXT else ParquetGrid.open(path)
+    names = (grid.names if grid else read_header(path))[1:]
+    if len(names) < 3 or _label_columns(names, request) or 2 * sum(map(describes_cells, names)) > len(names):
         return False
-    grid = (TextGrid if extension(path) in TEXT else ParquetGrid).open(path)
-    names = grid.names[1:]
-    facts = _label_columns(names, request) or 2 * sum(map(describes_cells, names)) > len(names)
-    return len(names) > 2 and all(grid.numeric[1:]) and not facts
+    return all((grid or TextGrid.open(path)).numeric[1:])
 
 
 def _cell_column(table: pd.DataFrame, request: Request) -> str | None:
@@ -161,8 +161,8 @@ def _one_row_a_cell(path: Path, table: pd.DataFrame, request: Request) -> pd.Dat
     varying = [name for name in table if (grouped[name].nunique() > 1).any()]
     if lanes := among(varying, BATCH_NAMES + SAMPLE_NAMES):
         raise InputError(
-            f"In {path} one cell name occurs under several values of {lanes[0]!r}, so it names different cells. "
-            "Give each lane as an input of its own, with a --labels file for each."
+            f"In {path} one cell name occurs under several values of {lanes[0]!r}, so it names different "
+            "cells. Give each lane as an input of its own, with a --labels file for each."
         )
     result = grouped.first().drop(columns=[name for name in varying if name not in labels])
     joined = {

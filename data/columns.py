@@ -9,27 +9,34 @@ import pandas as pd
 from crl_core.errors import InputError
 from crlflow.data.wording import listed, suggestion
 
-# Each list is in order of preference, and spelt as `plain` spells it.
-TARGET_NAMES = (
+
+def usual_names(names: str) -> tuple[str, ...]:
+    """A list of usual names, in order of preference and spelt as `plain` spells them."""
+    return tuple(names.split())
+
+
+TARGET_NAMES = usual_names(
     "perturbation perturbationname perturbations targetgene genetarget targetgenename perturbedgene "
     "condition gene target pert knockout intervention label"
-).split()
-GUIDE_NAMES = (
+)
+GUIDE_NAMES = usual_names(
     "guideidentity guideid guideids guide guides guidename guidecall featurecall sgrna grna sgrnaid grnaid "
     "sgidab sgid protospacer"
-).split()
-BATCH_NAMES = "batch batchid gemgroup gemwell lane channel biorep replicate rep".split()
+)
+BATCH_NAMES = usual_names("batch batchid gemgroup gemwell lane channel biorep replicate rep")
 # These name a batch in a pooled screen, but in an arrayed one they name the perturbation.
-SAMPLE_NAMES = "sample sampleid origident library".split()
-DEPTH_NAMES = "totalumi totalumis totalcounts ncounts ncountrna numi umicount librarysize depth".split()
-CELL_NAMES = "cellbarcode barcode cell cellid cellname barcodes cells cbc obsnames index id unnamed0".split()
-GUIDE_COUNT_NAMES = "nguides numguides numfeatures moi".split()
+SAMPLE_NAMES = usual_names("sample sampleid origident library")
+DEPTH_NAMES = usual_names("totalumi totalumis totalcounts ncounts ncountrna numi umicount librarysize depth")
+CELL_NAMES = usual_names(
+    "cellbarcode barcode cell cellid cellname barcodes cells cbc obsnames index id unnamed0"
+)
+GUIDE_COUNT_NAMES = usual_names("nguides numguides numfeatures moi")
 # Several values in one of these mean that the cells are not one population.
-POPULATION_NAMES = (
+POPULATION_NAMES = usual_names(
     "dataset study experiment celltype cellline tissue organism perturbationtype treatment stimulation "
     "timepoint time day"
-).split()
-OTHER_NAMES = "ncells ngenes numumis dose donor plate well cluster leiden louvain seuratclusters".split()
+)
+OTHER_NAMES = usual_names("ncells ngenes numumis dose donor plate well cluster leiden louvain seuratclusters")
 QUALITY_NAME = re.compile(
     r"(n|num|pct|percent|log1p|ncount|nfeature|umap|tsne)[_. ].+|.+[_. ](score|frac|fraction|percent|id)",
     re.I,
@@ -53,6 +60,11 @@ def describes_cells(name: str) -> bool:
     groups = (TARGET_NAMES, GUIDE_NAMES, BATCH_NAMES, SAMPLE_NAMES, DEPTH_NAMES, CELL_NAMES)
     known = (*groups, GUIDE_COUNT_NAMES, POPULATION_NAMES, OTHER_NAMES)
     return any(plain(name) in names for names in known) or bool(QUALITY_NAME.fullmatch(name))
+
+
+def without_depth(obs: pd.DataFrame) -> pd.DataFrame:
+    """The columns that come with a guide matrix, less its totals, which are not the cells' depths."""
+    return obs.drop(columns=among(obs.columns, DEPTH_NAMES))
 
 
 def match_column(columns: Iterable[str], name: str) -> str | None:

@@ -1,6 +1,6 @@
 """Each cell's condition: which column holds the labels, what they mean, and whether they make a screen."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
 from functools import partial
 
@@ -21,7 +21,7 @@ from crlflow.data.columns import (
 from crlflow.data.label_words import control_word
 from crlflow.data.labels import Level, Parsed, parse_labels
 from crlflow.data.lanes import LANE, Lanes
-from crlflow.data.limits import check_size
+from crlflow.data.limits import LIMITS, check_size
 from crlflow.data.request import Request
 from crlflow.data.screen import CONTROL
 from crlflow.data.tables import read_mapping
@@ -83,7 +83,8 @@ def read_conditions(
         )
     if parsed.targets.get("", ()) is None:
         warnings.append(
-            f"{int((labelling.labels == '').sum()):,} cells have an empty label, which may mean a control or no "
+            f"{int((labelling.labels == '').sum()):,} cells have an empty label, which may mean a control "
+            "or no "
             'call. They are left out; give --control "" if they are the controls.'
         )
     return labelling, notes, warnings
@@ -99,20 +100,31 @@ def _choose(lanes: Lanes, genes: Set[str], mapping: Mapping[str, str], request: 
     )
     if request.guide and not among(usual, TARGET_NAMES):
         return read(find_column(obs, request.guide, "guide"))
-    if not usual and any(control_word(name) or name == request.control for name in obs.index[:100_000]):
-        if (labelling := read(ROW_NAMES)).is_summary and len(labelling.parsed.controls) == 1:
-            return labelling
     if not usual:
-        raise InputError(_no_labels(obs))
+        return _summary_by_row_names(obs, request.control, read)
     readings = [read(column) for column in usual if column in obs]
     first, *others = [reading for reading in readings if reading.parsed.controls] or readings[:1]
     if rivals := [other.column for other in others if not _agree(first, other)]:
         columns = [first.column, *rivals]
         raise InputError(
-            f"The columns {listed(columns)} could each hold the perturbations, and they disagree. Name one with "
-            f"--perturbation. {holdings(obs[columns])}"
+            f"The columns {listed(columns)} could each hold the perturbations, and they disagree. Name one "
+            f"with --perturbation. {holdings(obs[columns])}"
         )
     return first
+
+
+def _summary_by_row_names(
+    obs: pd.DataFrame, control: str | None, read: Callable[[str], Labelling]
+) -> Labelling:
+    """The last place to look for labels: a summary's row names, exactly one of which is the control."""
+    if (
+        sum(
+            name == control or control_word(name) is not None for name in obs.index[: LIMITS["perturbations"]]
+        )
+        != 1
+    ):
+        raise InputError(_no_labels(obs))
+    return read(ROW_NAMES)
 
 
 def _read(
@@ -134,6 +146,7 @@ def _read(
 def _agree(first: Labelling, other: Labelling) -> bool:
     """Whether `other` only spells the same conditions, or the guides behind them."""
     both = (first.condition != "") & (other.condition != "")
+    both &= (first.condition != CONTROL) | (other.condition != CONTROL)
     ours, theirs = first.condition[both], other.condition[both]
     if not both.any() or (ours == theirs).mean() >= AGREEMENT:
         return True
@@ -143,7 +156,9 @@ def _agree(first: Labelling, other: Labelling) -> bool:
     # A column of "Perturbed" and "NT" is predicted by the guides too, but its values name no target.
     names = set(ours) - {CONTROL}
     lumps = (
-        len(names) == 1 and theirs.nunique() > 2 and not theirs.str.contains(min(names), regex=False).any()
+        len(names) == 1
+        and theirs[theirs != CONTROL].nunique() > 1
+        and not theirs.str.contains(min(names), regex=False).any()
     )
     same_partition = table.groupby(level="ours").max().sum() >= AGREEMENT * len(ours)
     return not lumps and (bool(among([other.column], GUIDE_NAMES)) or same_partition)
@@ -164,8 +179,9 @@ def _check_lanes(labelling: Labelling, obs: pd.DataFrame) -> None:
         has_labels = labelling.labels.notna().groupby(obs[LANE], observed=True).any()
         if not has_labels.all():
             raise InputError(
-                f"No cell of {listed(has_labels.index[~has_labels])} has a label in the column {labelling.column!r}. "
-                "Keep the labels under one name in every lane, or give a --labels file for each."
+                f"No cell of {listed(has_labels.index[~has_labels])} has a label in the column "
+                f"{labelling.column!r}. Keep the labels under one name in every lane, or give a --labels "
+                "file for each."
             )
 
 
@@ -180,10 +196,12 @@ def _check_controls(labelling: Labelling, control: str | None) -> None:
         return
     labels = commonest(labelling.labels)
     if control is not None:
-        cause = f"--control: no cell has the label {control!r} in the column {column!r}.{suggestion(control, labels)}"
+        cause = f"--control: no cell has the label {control!r} in the column {column!r}."
+        cause += suggestion(control, labels)
     elif "" in labels:
         cause = (
-            f"Found no controls in the column {column!r}, but some labels are empty, which may mean a control or "
+            f"Found no controls in the column {column!r}, but some labels are empty, which may mean a "
+            "control or "
             'no call. Give --control "" if they are the controls, or name another label with --control.'
         )
     else:

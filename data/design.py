@@ -66,8 +66,8 @@ class Design:
             return none
         if sizes.median() < 2:
             raise InputError(
-                f"--batch: {name!r} has {len(sizes):,} values for {sizes.sum():,} cells, so it names no batches. "
-                "Give a measurement with --covariates."
+                f"--batch: {name!r} has {len(sizes):,} values for {sizes.sum():,} cells, so it names no "
+                "batches. Give a measurement with --covariates."
             )
         self.columns["batch"] = name
         if UNKNOWN_BATCH in sizes:
@@ -76,8 +76,8 @@ class Design:
             )
         if bare := sorted(set(sizes.index) - set(batch[self.labelling.condition == CONTROL])):
             self.warnings.append(
-                f"The batches {listed(bare, 5)} have no controls, so what their perturbations do is hard to tell "
-                "from what the batch does."
+                f"The batches {listed(bare, 5)} have no controls, so what their perturbations do is hard to "
+                "tell from what the batch does."
             )
         return batch
 
@@ -95,38 +95,21 @@ class Design:
 
     def depth(self, asked: str | None, scale: Scale, total: Vector | None) -> Vector | None:
         """The named or recognised depth column. `total` is each cell's sum over the genes, if known yet."""
-        usual = among(self.obs.columns, DEPTH_NAMES) if scale != "continuous" else []
-        if scale != "counts":
-            # Some labs count a guide's UMIs under this name, and only counts can show which is meant.
-            usual = [name for name in usual if plain(name) != "umicount"]
-        for name in usual if asked is None else [find_column(self.obs, asked, "depth")] if asked else []:
+        if asked is not None:
+            return self._asked_depth(find_column(self.obs, asked, "depth"), scale, total) if asked else None
+        for name in among(self.obs.columns, DEPTH_NAMES) if scale != "continuous" else []:
             depth = self._numbers(name)
-            cells = self.called if total is None else self.called & ((total > 0) | (scale == "continuous"))
-            fault = ""
-            if bad := int((~(np.isfinite(depth) & (depth > 0)))[cells].sum()):
-                fault = (
-                    f"it is not a positive number in {bad:,} cells"
-                    if total is not None or 2 * bad > cells.sum()
-                    else ""
-                )
-            elif (
-                scale == "counts"
-                and total is not None
-                and np.mean((total > 1.01 * depth)[cells]) > MOST_OVER_DEPTH
-            ):
-                fault = "it is less than the sum of the genes in many cells"
-                if asked:
-                    self.warnings.append(f"The column {name!r} is used as the depth, although {fault}.")
-                    fault = ""
-            if fault and asked:
-                raise InputError(
-                    f"--depth: {name!r} cannot be the depth: {fault}. Correct it, or drop the flag."
-                )
-            if fault:
+            # Some labs count a guide's UMIs under this name, and only counts can show which is meant.
+            if scale != "counts" and plain(name) == "umicount":
+                continue
+            # The sum of the matrix under another name says nothing of the genes that a panel lacks.
+            if total is not None and np.allclose(depth[self.called], total[self.called], rtol=1e-5):
+                continue
+            if fault := self._not_positive(depth, total) or self._too_small(depth, scale, total):
                 self.warnings.append(f"The column {name!r} is not used as the depth: {fault}.")
-            else:
-                self.columns["depth"] = name
-                return depth
+                continue
+            self.columns["depth"] = name
+            return depth
         return None
 
     def covariates(self, asked: tuple[str, ...]) -> pd.DataFrame:
@@ -145,8 +128,8 @@ class Design:
             levels = commonest(text[self.called])
             if name == self.labelling.column or (not is_numeric and len(levels) > MOST_LEVELS):
                 raise InputError(
-                    f"--covariates: {name!r} holds labels ({listed(levels, 3)}), and adjusting for them would "
-                    "remove the effects. Drop it, or give it with --batch if it names batches."
+                    f"--covariates: {name!r} holds labels ({listed(levels, 3)}), and adjusting for them "
+                    "would remove the effects. Drop it, or give it with --batch if it names batches."
                 )
             if len(levels) < 2:
                 self.warnings.append(f"The covariate {name!r} is the same in every cell, and is not used.")
@@ -160,19 +143,48 @@ class Design:
 
     def check_populations(self) -> None:
         """Warn when a column says that the cells come from several studies, cell types or treatments."""
+        mixed = {}
         for name in among(self.obs.columns, [*POPULATION_NAMES, "condition"]):
-            values = as_text(self.obs[name][self.called])
-            shares = values.value_counts(normalize=True)
-            is_mixed = len(shares) > 1 and 1 - shares.iloc[0] >= SMALLEST_POPULATION
-            # A column that only restates the labels, such as a type that is "control" for the controls.
-            restates = values[self.labelling.condition == CONTROL].nunique() == 1 and (
-                plain(name) in ("condition", "treatment", "perturbationtype")
+            values = as_text(self.obs[name])
+            shares = values[self.called].value_counts(normalize=True)
+            # Such a column may only restate the labels, with a value of its own for the controls.
+            is_control = (self.labelling.condition == CONTROL).to_numpy()
+            restates = plain(name) in ("condition", "treatment", "perturbationtype") and (
+                set(values[is_control].dropna()).isdisjoint(values[self.called & ~is_control])
             )
-            if is_mixed and not restates and name != self.labelling.column:
-                self.warnings.append(
-                    f"The cells seem to mix several populations: {name!r} has {listed(shares.index, 5)}. Analyse "
-                    f"one at a time, as in {flag('where', f'{name}={shares.index[0]}')}."
-                )
+            if (
+                shares.iloc[1:].sum() >= SMALLEST_POPULATION
+                and not restates
+                and name != self.labelling.column
+            ):
+                mixed[name] = shares.index
+        if mixed:
+            name = next(iter(mixed))
+            found = "; ".join(f"{column!r} has {listed(values, 4)}" for column, values in mixed.items())
+            self.warnings.append(
+                f"The cells seem to mix studies, cell types or treatments: {found}. Analyse one population "
+                f"at a time, as in {flag('where', f'{name}={mixed[name][0]}')}."
+            )
+
+    def _asked_depth(self, name: str, scale: Scale, total: Vector | None) -> Vector:
+        depth = self._numbers(name)
+        if fault := self._not_positive(depth, total):
+            raise InputError(f"--depth: {name!r} cannot be the depth: {fault}. Correct it, or drop the flag.")
+        if fault := self._too_small(depth, scale, total):
+            self.warnings.append(f"The column {name!r} is used as the depth, although {fault}.")
+        self.columns["depth"] = name
+        return depth
+
+    def _not_positive(self, depth: Vector, total: Vector | None) -> str:
+        """A depth may be zero only in a cell that is empty, or not yet known to be otherwise."""
+        may_be_empty = depth == 0 if total is None else total == 0
+        bad = int((self.called & ~may_be_empty & ~(np.isfinite(depth) & (depth > 0))).sum())
+        return f"it is not a positive number in {bad:,} cells" if bad else ""
+
+    def _too_small(self, depth: Vector, scale: Scale, total: Vector | None) -> str:
+        if scale != "counts" or total is None or np.mean((total > depth + 1)[self.called]) <= MOST_OVER_DEPTH:
+            return ""
+        return "it is less than the sum of the genes in many cells"
 
     def _usual_batch(self) -> tuple[str, pd.Series] | None:
         found = {name: self._levels(name) for name in among(self.obs.columns, BATCH_NAMES)}
@@ -192,7 +204,8 @@ class Design:
         name = (finest or list(found))[0]
         if not finest:
             self.warnings.append(
-                f"The columns {listed(found)} could each be the batch. {name!r} is used; --batch names another."
+                f"The columns {listed(found)} could each be the batch. {name!r} is used; --batch names "
+                "another."
             )
         return name, found[name]
 

@@ -9,14 +9,16 @@ import pandas as pd
 from crl_core.arrays import Index
 from crl_core.errors import InputError
 from crlflow.data.barcodes import unique_names
-from crlflow.data.columns import among, as_text
+from crlflow.data.columns import among, as_text, usual_names
 from crlflow.data.labels import SPREADSHEET_DATE
 from crlflow.data.wording import listed
 
 IDENTIFIER = re.compile(r"(?:\w+_)?ENS[A-Z]*G\d+(?:\.\d+)?|FBgn\d+|WBGene\d+|\d+")
 # Seurat's exports number the genes of `.raw`, and keep their names in `_index` or `features`.
-SYMBOL_NAMES = "genename genesymbol genesymbols symbol featurename genenames name features gene index".split()
-IDENTIFIER_NAMES = "geneids geneid ensemblid ensemblgeneid".split()
+SYMBOL_NAMES = usual_names(
+    "genename genesymbol genesymbols symbol featurename genenames name features gene index"
+)
+IDENTIFIER_NAMES = usual_names("geneids geneid ensemblid ensemblgeneid")
 # Lanes that share less than this of the smallest one's genes were not named or counted the same way.
 LEAST_SHARED = 0.5
 
@@ -63,7 +65,8 @@ def shared_genes(tables: list[pd.DataFrame]) -> Genes:
         order, columns = keys[0], [np.arange(len(keys[0]))] * len(keys)
     if unshared := sorted(set().union(*keys) - set(order)):
         warnings.append(
-            f"{len(unshared):,} genes cannot be matched in every lane and are left out: {listed(unshared, 5)}."
+            f"{len(unshared):,} genes cannot be matched in every lane and are left out: "
+            f"{listed(unshared, 5)}."
         )
     names = symbols(tables[0])[columns[0]]
     if column := _symbol_column(tables[0]):

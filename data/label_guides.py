@@ -4,10 +4,10 @@ No name is judged alone. `KLF1_2` is a guide and `dose_2` is not, and only the g
 other labels can tell the two apart.
 """
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Set
+from itertools import takewhile
 
 from crlflow.data.label_words import control_word
 
@@ -37,13 +37,19 @@ NUMBERED_SHARE = 0.8
 
 def shared_prefix(names: Collection[str], genes: Set[str], are_guides: bool) -> str:
     """The name of the vector or library that starts every guide, such as "CROPseq_dCas9_DS_"."""
-    names = [name for name in names if not control_word(name)]
-    tokens = list(os.path.commonprefix([name.split("_")[:-1] for name in names])) if len(names) > 1 else []
+    rows = [name.split("_")[:-1] for name in names if not control_word(name)]
+    columns = takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False))
+    tokens = [column[0] for column in columns] if len(rows) > 1 else []
+    has_bare_control = len(rows) < len(names)
     for length in range(len(tokens), 0, -1):
         prefix = "_".join(tokens[:length]) + "_"
-        rests = [name.removeprefix(prefix) for name in names]
+        rests = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
         named = all(rest[:1].isalpha() and PAIR_UNDERSCORE.match(f"_{rest}") for rest in rests)
-        evident = any(control_word(rest) for rest in rests) or (are_guides and all(len(r) > 1 for r in rests))
+        if any(map(control_word, rests)):
+            # Beside a control without the prefix, KLF1_ctrl is a target with a filler.
+            evident = not has_bare_control
+        else:
+            evident = are_guides and all(len(rest) > 1 for rest in rests)
         if named and evident and not genes & set(tokens[:length]):
             return prefix
     return ""

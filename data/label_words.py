@@ -5,7 +5,17 @@ from collections.abc import Container
 
 NO_CALL = frozenset(
     {"", "nan", "none", "*", "multiple", "unassigned", "no_reads_found", "na", "n/a", "#n/a", "<na>", "null"}
-    | {"multiplet", "doublet", "negative", "ambiguous", "unknown", "no_call", "no_guide", "-"}
+    | {
+        "multiplet",
+        "multiple_guides",
+        "doublet",
+        "negative",
+        "ambiguous",
+        "unknown",
+        "no_call",
+        "no_guide",
+        "-",
+    }
 )
 # Spellings of one kind are pooled. Two kinds in one screen need not be the same baseline.
 UNTREATED = "untreated"

@@ -62,9 +62,10 @@ def parse_labels(
     reader = _Reader(genes, chosen, mapping, level)
     reader.learn({piece for piece in unmapped if not is_no_call(piece)})
     targets = {label: () if chosen and label in chosen else reader.targets(pieces[label]) for label in labels}
-    n_guides = {label: sum(len(reader.units.get(piece, "1")) for piece in pieces[label]) for label in labels}
-    used = {piece: mapping[piece] for row in pieces.values() for piece in row if piece in mapping}
-    return Parsed(targets, n_guides, reader.guides | used, reader.kinds, _doubts(targets, reader))
+    n_guides = {
+        label: sum(len(reader.units.get(piece, [piece])) for piece in pieces[label]) for label in labels
+    }
+    return Parsed(targets, n_guides, reader.guides, reader.kinds, _doubts(targets, reader))
 
 
 def _pieces(label: str, genes: Set[str]) -> list[str]:
@@ -84,8 +85,9 @@ def _chosen_controls(control: str | None, names: Set[str]) -> frozenset[str] | N
     words = [control] if control in names else [word.strip() for word in control.split(",")]
     if uncalled := [word for word in words if word and is_no_call(word)]:
         raise InputError(
-            f"--control: {listed(uncalled)} marks cells without a call, which may carry any perturbation and "
-            "are never controls. If it is this screen's name for its controls, map it to 'control' with --mapping."
+            f"--control: {listed(uncalled)} marks cells without a call, which may carry any perturbation "
+            "and are never controls. If it is this screen's name for its controls, map it to 'control' "
+            "with --mapping."
         )
     folded = {word.casefold() for word in words if word not in names}
     return frozenset(words) | {name for name in names if name.casefold() in folded}
@@ -114,16 +116,15 @@ class _Reader:
         known = {*self.genes, *alone, *self.guides.values(), *self.mapping, *self.mapping.values()}
         paired = self._shorten({part for row in parts.values() for part in row if not self._idle(part)})
         for piece, row in parts.items():
-            sure = [self._idle(part) or part in known or paired.get(part) in known for part in row]
-            self.units[piece] = row if all(sure) else ["_".join(row)]
-            if all(sure):
+            unknown = [
+                part for part in row if not self._is_known(part, known) and paired.get(part) not in known
+            ]
+            self.units[piece] = ["_".join(row)] if unknown else row
+            if not unknown:
                 self.guides |= {part: paired[part] for part in row if part in paired and part not in alone}
-            elif all(
-                is_sure or SYMBOL.fullmatch(part) and len(part) > 1
-                for is_sure, part in zip(sure, row, strict=True)
-            ):
-                self.unsplit.append(piece)
-            elif self.level == "guides" and row[0] in self.genes and not any(sure[1:]):
+            elif all(len(part) > 1 and SYMBOL.fullmatch(part) for part in unknown):
+                self.unsplit += [piece] * (len(row) > 1)
+            elif self.level == "guides" and row[0] in self.genes and unknown == row[1:]:
                 self.guides["_".join(row)] = row[0]
 
     def targets(self, pieces: list[str]) -> tuple[str, ...] | None:
@@ -131,10 +132,14 @@ class _Reader:
         found, idle, is_control = set(), [], False
         for unit in (unit for piece in pieces for unit in self.units.get(piece, [piece])):
             if unit in self.mapping:
+                self.guides[unit] = self.mapping[unit]
                 names = _pieces(self.mapping[unit], self.genes)
+                # A mapping can say that nan is the fly's gene nanchung, by mapping it to itself.
                 if any(is_no_call(name) and not name == unit == "nan" for name in names):
                     return None
-                active = [name for name in names if not self._is_chosen(name) and not self._idle(name)]
+                active = [
+                    name for name in names if not self._idle(name) or (name == "CTRL" and not self.chosen)
+                ]
                 found.update(active)
                 is_control |= not active
             elif is_no_call(unit):
@@ -170,7 +175,10 @@ class _Reader:
             active = [part for part in row if not self._idle(part)]
             if len(active) == 1 and (len(row) == 1 or SYMBOL.fullmatch(active[0].partition("_")[0])):
                 alone.add(active[0])
-        return alone - {"POS", "POSITIVE"}
+        return {name for name in alone - {"POS", "POSITIVE"} if not control_word(name, self.genes)}
+
+    def _is_known(self, part: str, known: Set[str]) -> bool:
+        return part in known or self._idle(part) or is_no_call(part)
 
     def _shorten(self, names: Collection[str]) -> dict[str, str]:
         names = [name for name in names if not control_word(name, self.genes)]
@@ -179,26 +187,30 @@ class _Reader:
     def _idle(self, name: str) -> bool:
         """Whether a name beside a target only fills the place of a second guide. TP53_WT is an allele."""
         word = control_word(name, self.genes)
-        return self._is_chosen(name) or (word is not None and word[0] not in (UNTREATED, "CTRL"))
+        others = (UNTREATED, "CTRL") if self.chosen else (UNTREATED,)
+        return self._is_chosen(name) or (word is not None and word[0] not in others)
 
     def _is_chosen(self, name: str) -> bool:
         if not self.chosen:
             return False
-        word = control_word(name, self.genes)
-        numbered = word is not None and word[1] != name
         spelt = {join_phrases(chosen) for chosen in self.chosen}
-        return name in spelt or (
-            numbered and word is not None and word[1].casefold() in map(str.casefold, spelt)
-        )
+        word = control_word(name, self.genes)
+        is_numbered = word is not None and word[1] != name and word[1].casefold() in map(str.casefold, spelt)
+        return name in spelt or is_numbered
 
 
 def _doubts(targets: dict[str, tuple[str, ...] | None], reader: _Reader) -> list[str]:
     """Warnings about the labels that may not mean what they were read to mean."""
     names = sorted({name for row in targets.values() for name in row or ()})
-    folded: dict[str, str] = {}
+    known, folded = set(names), dict[str, str]()
     doubts = {
         "may be pairs, but not all their parts are known as targets or genes, so each is read as one "
         "perturbation": reader.unsplit,
+        "may be pairs, but that sign joins none, so each is read as one perturbation": [
+            name
+            for name in names
+            if len(parts := set(re.split(r"\s*[-/&: ]\s*", name))) > 1 and parts <= known
+        ],
         "look like controls, but are read as perturbations": [
             name
             for name in names

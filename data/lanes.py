@@ -130,7 +130,8 @@ def select(obs: pd.DataFrame, clauses: tuple[str, ...]) -> Mask:
         if not match.any():
             values = commonest(obs[column])
             raise InputError(
-                f"--where: no cell has {column} = {value!r}.{suggestion(value, values)} Its values are {listed(values)}."
+                f"--where: no cell has {column} = {value!r}.{suggestion(value, values)} Its values are "
+                f"{listed(values)}."
             )
         matches[column] = matches.get(column, np.False_) | match
     keep = np.logical_and.reduce([np.ones(len(obs), bool), *matches.values()])
@@ -145,8 +146,8 @@ def _check_request(request: Request) -> None:
         raise InputError(f"An input is given twice among {listed(request.inputs)}. Give each lane once.")
     if len(request.labels) not in (0, 1, len(paths)):
         raise InputError(
-            f"There are {len(paths)} inputs and {len(request.labels)} --labels files. Give one file for all, or "
-            "one for each input in the same order."
+            f"There are {len(paths)} inputs and {len(request.labels)} --labels files. Give one file for "
+            "all, or one for each input in the same order."
         )
 
 
@@ -185,6 +186,7 @@ def _one_table(sources: list[Source]) -> tuple[pd.DataFrame, list[str]]:
     repeated = obs.index.duplicated()
     if repeated.sum() > min(map(len, tables)) / 2 * (len(tables) - 1) and BARCODE.search(obs.index[0]):
         warnings.append(
-            "The lanes share most of their barcodes, which separate lanes do not. Check that no cell is given twice."
+            "The lanes share most of their barcodes, which separate lanes do not. Check that no cell is "
+            "given twice."
         )
     return obs, warnings

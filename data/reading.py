@@ -103,7 +103,7 @@ def open_screen(request: Request) -> Reading:
 
 
 def finish(reading: Reading, found: Survey | None) -> Screen:
-    """The screen, given the pass over its values. Without one, no cell is known to be empty, nor gene constant."""
+    """The screen, given the pass over its values. Without it, no cell counts as empty or gene as constant."""
     labelling, lanes, genes = reading.labelling, reading.lanes, reading.joined.genes
     n_cells, n_genes = reading.shape
     seen = found or Survey(np.ones(n_cells), np.zeros(n_cells), np.ones(n_genes, bool), [])
@@ -171,7 +171,7 @@ def finish(reading: Reading, found: Survey | None) -> Screen:
 def _leave_out(
     reading: Reading, total: Vector, warnings: list[str]
 ) -> tuple[pd.Series, dict[str, int], dict[str, int]]:
-    """The conditions with "" for cells left out; those cells by reason; the conditions that were too small."""
+    """The conditions, "" for cells left out; those cells by reason; the conditions that were too small."""
     labelling = reading.labelling
     called: Mask = (labelling.condition != "").to_numpy()
     empty = called & (total == 0) & (reading.scale != "continuous" and not labelling.is_summary)
@@ -199,21 +199,22 @@ def _sizes(labelling: Labelling, condition: pd.Series, cells: pd.DataFrame, warn
     design = f" {MANY_GUIDES}" * (MANY_GUIDES in warnings)
     if (controls := sizes.get(CONTROL, 0)) < MIN_CELLS:
         raise InputError(
-            f"There are {controls:.0f} usable control cells, labelled {listed(labelling.parsed.controls, 5)}, and at "
-            f"least {MIN_CELLS} are needed. Check --control and --where, or add lanes.{design}"
+            f"There are {controls:.0f} usable control cells, labelled "
+            f"{listed(labelling.parsed.controls, 5)}, and at least {MIN_CELLS} are needed. Check --control "
+            f"and --where, or add lanes.{design}"
         )
     others, targets = sizes.drop(CONTROL).sort_values(ascending=False), _targets(labelling)
     if others.empty:
         raise InputError(
-            f"There are no perturbations: the column {labelling.column!r} holds only controls and cells without a "
-            f"call ({listed(labelling.parsed.targets)}). Check --perturbation and --where."
+            f"There are no perturbations: the column {labelling.column!r} holds only controls and cells "
+            f"without a call ({listed(labelling.parsed.targets)}). Check --perturbation and --where."
         )
     if not any(len(targets[name]) == 1 for name in others.index[~(others < MIN_CELLS)]):
         largest = ", ".join(f"{name} has {size:.0f}" for name, size in others.head(5).items())
         raise InputError(
             f"There are no perturbations of one target with at least {MIN_CELLS} cells in the column "
-            f"{labelling.column!r}: {largest}. If these are guides, or names with a joining sign in them, give "
-            f"their targets with --mapping.{design}"
+            f"{labelling.column!r}: {largest}. If these are guides, or names with a joining sign in them, "
+            f"give their targets with --mapping.{design}"
         )
     return sizes
 
@@ -230,8 +231,9 @@ def _summary_sizes(labelling: Labelling, obs: pd.DataFrame) -> pd.Series:
         first = labelling.condition[repeated].iloc[0]
         raise InputError(
             f"Each label in {labelling.column!r} has one row, as in a summary, but "
-            f"{listed(labelling.labels[labelling.condition == first], 5)} all mean {first!r}. A summary needs one row "
-            "for each condition: average them. If the rows are cells, name another column with --perturbation."
+            f"{listed(labelling.labels[labelling.condition == first], 5)} all mean {first!r}. A summary "
+            "needs one row for each condition: average them. If the rows are cells, name another column "
+            "with --perturbation."
         )
     names = among(obs.columns, ["ncells", "numcells"])
     if not names:
@@ -258,7 +260,8 @@ def _nonzero(counts: dict[str, int]) -> dict[str, int]:
 
 def _method(receipt: Receipt) -> str:
     rows = "conditions" if receipt.summary else "cells"
-    text = f"The input held {SCALE_PHRASES[receipt.scale]} of {receipt.n_genes:,} genes in {receipt.n_cells:,} {rows}."
+    values = SCALE_PHRASES[receipt.scale]
+    text = f"The input held {values} of {receipt.n_genes:,} genes in {receipt.n_cells:,} {rows}."
     if RULE in receipt.notes:
         text += f" {RULE}"
     if receipt.dropped_cells:

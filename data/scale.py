@@ -7,7 +7,7 @@ from scipy import sparse
 
 from crl_core.arrays import Mask, Matrix
 from crl_core.errors import InputError
-from crlflow.data.columns import among
+from crlflow.data.columns import among, usual_names
 from crlflow.data.readers.rows import SAMPLE_VALUES, Block, dense
 from crlflow.data.readers.source import MAIN, RAW, Values
 from crlflow.data.screen import Scale
@@ -19,11 +19,11 @@ LOG_CEILING = 20.0
 FEWEST_ZEROS = 0.01
 # Even targeted panels have a median of a few molecules a gene.
 HIGHEST_MEDIAN_COUNT = 100
-COUNT_LAYERS = "counts rawcounts count umi umis umicounts raw".split()
+COUNT_LAYERS = usual_names("counts rawcounts count umi umis umicounts raw")
 # Layers that hold a part of the counts, or something else altogether.
-OTHER_LAYERS = "spliced unspliced ambiguous variance".split()
+OTHER_LAYERS = usual_names("spliced unspliced ambiguous variance")
 
-# What values can look like: the scale that this settles, if any; the evidence; the scales a user may insist on.
+# What values can look like: the scale that this settles, if any; the evidence; what --scale may say.
 LOOKS: dict[str, tuple[Scale | None, str, tuple[Scale, ...]]] = {
     "counts": ("counts", "whole numbers, none negative", ("counts", "continuous")),
     "log": ("log", f"fractions from 0 to at most {LOG_CEILING:.0f}, with zeros", ("log", "continuous")),
@@ -152,7 +152,8 @@ def _find_layer(matrices: dict[str, Values], layer: str) -> str:
     name = layer if layer in matrices else {"raw": RAW, "x": MAIN}.get(layer.casefold(), layer)
     if name not in matrices:
         raise InputError(
-            f"--layer: there is no matrix {layer!r}.{suggestion(layer, matrices)} The input has {listed(matrices)}."
+            f"--layer: there is no matrix {layer!r}.{suggestion(layer, matrices)} The input has "
+            f"{listed(matrices)}."
         )
     return name
 

@@ -149,8 +149,8 @@ def _check_scale(
     ):
         raise InputError(
             f"The matrix holds counts, but {listed(fractional_genes, 5)} have fractions, as in the cell "
-            f"{cells[fractional][0]!r}. If they are columns of a table that are not genes, name them with --ignore. "
-            "Otherwise supply the raw counts, or give --scale continuous."
+            f"{cells[fractional][0]!r}. If they are columns of a table that are not genes, name them with "
+            "--ignore. Otherwise supply the raw counts, or give --scale continuous."
         )
     if scale == "counts":
         mixed = fractional.any() and whole.any() and top[fractional].max() <= LOG_CEILING
@@ -158,18 +158,21 @@ def _check_scale(
         mixed = whole.mean() > MOST_WHOLE_CELLS or bool((top[whole] > LOG_CEILING).any())
     if mixed:
         raise InputError(
-            f"The matrix mixes counts and logarithms: {int(fractional.sum()):,} cells have fractional values, such "
-            f"as {cells[fractional][0]!r}, and the others whole counts, such as {cells[whole][0]!r}. Join the parts "
-            "again from their raw counts, or take one part with --where."
+            f"The matrix mixes counts and logarithms: {int(fractional.sum()):,} cells have fractional "
+            f"values, such as {cells[fractional][0]!r}, and the others whole counts, such as "
+            f"{cells[whole][0]!r}. Join the parts again from their raw counts, or take one part with "
+            "--where."
         )
     if scale == "log" and top.max() > LOG_CEILING:
         raise InputError(
-            f"The cell {cells[top.argmax()]!r} has the value {top.max():g}, which is too large for a logarithm. "
-            "Supply the raw counts, take the logged cells with --where, or give --scale continuous."
+            f"The cell {cells[top.argmax()]!r} has the value {top.max():g}, which is too large for a "
+            "logarithm. Supply the raw counts, take the logged cells with --where, or give --scale "
+            "continuous."
         )
     if scale == "counts" and fractional.any():
         return [
-            f"{int(fractional.sum()):,} cells have fractional values, which are used as counts. Raw counts are safer."
+            f"{int(fractional.sum()):,} cells have fractional values, which are used as counts. Raw counts "
+            "are safer."
         ]
     return []
 
@@ -182,6 +185,6 @@ def _totals_among_genes(block: Block, totals: Vector, genes: list[str]) -> list[
     if (2 * dense(block[:, [top]])[:, 0] < totals).any():
         return []
     return [
-        f"{genes[top]!r} is read as a gene, but it exceeds all other genes together in every cell, as a total "
-        "would. If it is a table's column of totals, name it with --depth or --ignore."
+        f"{genes[top]!r} is read as a gene, but it exceeds all other genes together in every cell, as a "
+        "total would. If it is a table's column of totals, name it with --depth or --ignore."
     ]

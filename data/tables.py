@@ -67,16 +67,22 @@ def find_delimiter(path: Path) -> str:
 
 def text_rows(path: Path, delimiter: str) -> Iterator[Row]:
     """The stripped fields of each row."""
-    number = 0
+    numbers: list[int] = []
 
     def lines() -> Iterator[str]:
-        nonlocal number
-        for number, line in text_lines(path):  # noqa: B007
+        for number, line in text_lines(path):
+            numbers.append(number)
             yield line
 
     with readable(path, "a table"):
         for fields in csv.reader(lines(), delimiter=delimiter, skipinitialspace=True):
-            yield number, [field.strip() for field in fields]
+            if len(numbers) > 1 and any(delimiter in field.partition("\n")[2] for field in fields):
+                raise InputError(
+                    f"{path}, line {numbers[0]}, opens a quote that runs on over the next rows. Close or "
+                    "remove it."
+                )
+            yield numbers[0], [field.strip() for field in fields]
+            numbers.clear()
 
 
 def split_header(rows: list[Row], required: Sequence[str] = ()) -> tuple[Row, list[Row]]:

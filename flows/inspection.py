@@ -66,12 +66,12 @@ def as_text(receipt: Receipt, settings: Reading) -> str:
         "Matrix": f"{receipt.matrix} ({receipt.matrix_reason})",
         "Scale": f"{receipt.scale} ({receipt.scale_reason})",
         "Labels": receipt.columns["perturbation"],
-        "Controls": listed(receipt.controls, 5),
+        "Controls": listed(sorted(receipt.controls, key=len), 3),
         **{
             role.capitalize(): receipt.columns.get(role, "none")
             for role in ("guide", "batch", "depth", "covariates")
         },
-        "Estimate": f"about {_duration(cost['seconds'])} and {cost['memory_gb']:g} GB of memory, with one worker",
+        "Estimate": f"about {_duration(cost['seconds'])} and {cost['memory_gb']:g} GB of memory on one core",
     }
     sections = {
         f"Conditions ({len(receipt.conditions):,})": list(_conditions(receipt)),
@@ -97,7 +97,7 @@ def _conditions(receipt: Receipt) -> Iterator[str]:
     shown, rest = names[:SHOWN_ROWS], names[SHOWN_ROWS:]
     width = max(map(len, shown))
     for name in shown:
-        written = f"  from {listed(spellings[name], 2)}" * (spellings[name] != [name])
+        written = f"  from {listed(sorted(spellings[name], key=len), 1)}" * (spellings[name] != [name])
         yield f"{name:<{width}}{'' if receipt.summary else f'{sizes[name]:>9,}'}{written}".rstrip()
     if rest:
         span = "" if receipt.summary else f" with {sizes[rest[-1]]:,} to {sizes[rest[0]]:,} cells each"

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from crl_core.errors import InputError
-from crlflow.data.columns import among
+from crlflow.data.columns import among, usual_names, without_depth
 from crlflow.data.readers.source import (
     MAIN,
     RAW,
@@ -21,8 +21,8 @@ from crlflow.data.readers.source import (
 from crlflow.data.readers.stored import is_array, stored_rows
 from crlflow.data.wording import listed
 
-EXPRESSION_MODALITIES = "rna gene gex genes geneexpression expression".split()
-GUIDE_MODALITIES = "guide guides gdo grna sgrna crispr crisprguidecapture".split()
+EXPRESSION_MODALITIES = usual_names("rna gene gex genes geneexpression expression")
+GUIDE_MODALITIES = usual_names("guide guides gdo grna sgrna crispr crisprguidecapture")
 
 
 def read_anndata(path: Path, root: Any, prefix: str = "") -> Source:
@@ -70,8 +70,7 @@ def read_mudata(path: Path, root: Any) -> Source:
         layers = among(modality.matrices, ["guideassignment", "assignment", "counts", "x"])
         counts = modality.matrices[(layers or list(modality.matrices))[0]]
         guides, targets = Guides(counts, modality.obs.index), guide_table_targets(counts.var)
-        # Its totals count guides, and must not be taken for the cell's depth.
-        tables.append(modality.obs.select_dtypes(exclude="number"))
+        tables.append(without_depth(modality.obs))
     obs = genes.obs
     for table in tables:
         if not table.index.equals(obs.index) and (table.index.has_duplicates or obs.index.has_duplicates):
@@ -111,7 +110,10 @@ def _frame(node: Any) -> pd.DataFrame:
     from anndata.io import read_elem
 
     with warnings.catch_warnings(action="ignore"):
-        frame = read_elem(node)
+        try:
+            frame = read_elem(node)
+        except Exception as error:  # AnnData's errors for a damaged or too new table share no narrower type.
+            raise ValueError(str(error)) from error
     if not isinstance(frame, pd.DataFrame):
         raise ValueError(f"{node.name} is not a table")
     frame.index, frame.columns = frame.index.astype(str), frame.columns.astype(str)

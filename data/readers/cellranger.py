@@ -1,4 +1,4 @@
-"""Cell Ranger's matrices, as HDF5 or Matrix Market, with the guide calls and feature reference beside them."""
+"""Cell Ranger's matrices, as HDF5 or Matrix Market, with the guide files beside them."""
 
 import gzip
 from collections.abc import Iterator

@@ -60,8 +60,9 @@ def _folder(path: Path) -> Source:
     if len(matrices := find_matrices(path)) == 1:
         return open_source(matrices[0])
     raise InputError(
-        f"The folder {path} is not one Zarr store or one Cell Ranger output. It holds {_contents(path)}. Give the "
-        "file of counts as the input, or several for several lanes, and any file of guide calls with --labels."
+        f"The folder {path} is not one Zarr store or one Cell Ranger output. It holds {_contents(path)}. "
+        "Give the file of counts as the input, or several for several lanes, and any file of guide calls "
+        "with --labels."
     )
 
 

@@ -47,8 +47,8 @@ class TextGrid:
         (line, names), head = split_header(list(islice(text_rows(path, delimiter), height)))
         if not head or len(names) < 2:
             raise InputError(
-                f"{path} is not a table of cells: it needs a header and rows under it, with commas, semicolons "
-                f"or tabs between the columns. It starts with {delimiter.join(names)[:60]!r}."
+                f"{path} is not a table of cells: it needs a header and rows under it, with commas, "
+                f"semicolons or tabs between the columns. It starts with {delimiter.join(names)[:60]!r}."
             )
         for row in head:
             _check_width(path, row, len(names))
@@ -124,9 +124,10 @@ class TextGrid:
                 _check_width(self.path, (number, fields), len(self.names))
                 for at in (at for at in numeric if not valid.fullmatch(fields[at])):
                     raise InputError(
-                        f"{self.path}, line {number}, has {repr(fields[at]) if fields[at] else 'no value'} in "
-                        f"column {self.names[at]!r}, where a plain number like 1234{self.decimal}5 is needed. "
-                        "Correct it or remove the row; if the column is not a gene, name it with --ignore."
+                        f"{self.path}, line {number}, has {repr(fields[at]) if fields[at] else 'no value'} "
+                        f"in column {self.names[at]!r}, where a plain number like 1234{self.decimal}5 is "
+                        "needed. Correct it or remove the row; if the column is not a gene, name it with "
+                        "--ignore."
                     )
 
 

@@ -51,8 +51,8 @@ def read_grid(grid: Grid, named: Collection[str], labelled_cells: Collection[str
     if 2 * sum(bool(BARCODE.search(name)) or loose_name(name) in known for name in heads) > len(heads):
         if all(name.isdecimal() for name in heads):
             raise InputError(
-                f"The columns of {grid.path} are numbered, so they could be cells or genes. Give the cells or "
-                "the genes names."
+                f"The columns of {grid.path} are numbered, so they could be cells or genes. Give the cells "
+                "or the genes names."
             )
         return _cells_in_columns(grid)
     return _cells_in_rows(grid, named)
@@ -66,8 +66,8 @@ def _cells_in_rows(grid: Grid, named: Collection[str]) -> Source:
     genes = [at for at, name in enumerate(names) if grid.numeric[at] and name and name not in asked | usual]
     if not genes:
         raise InputError(
-            f"{grid.path} has no columns of genes, only {listed(names)}. If it holds the labels, give it with "
-            "--labels, and the table of counts as the input."
+            f"{grid.path} has no columns of genes, only {listed(names)}. If it holds the labels, give it "
+            "with --labels, and the table of counts as the input."
         )
     others = sorted(set(range(width)) - set(genes))
     frame = grid.frame(sorted({*others, genes[0]} if genes[0] == 0 else others))
@@ -75,9 +75,9 @@ def _cells_in_rows(grid: Grid, named: Collection[str]) -> Source:
     if genes[0] == 0 and len(genes) > 1 and _counts_rows(frame[0]):
         genes, others = genes[1:], [0, *others]
     obs = _obs(frame[others], names)
-    notes = []
-    if numbers := [names[at] for at in others if grid.numeric[at] and names[at]]:
-        notes.append(f"The numeric columns {listed(numbers)} describe the cells, and are not read as genes.")
+    notes = [f"The columns {listed(obs.columns)} describe the cells, and are not read as genes."] * bool(
+        obs.shape[1]
+    )
     rows = _TableRows(grid, genes, (len(obs), len(genes)))
     var = pd.DataFrame(index=[names[at] for at in genes])
     return Source(grid.format, obs, {MAIN: Values(rows, var)}, notes=notes)

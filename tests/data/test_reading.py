@@ -1,0 +1,316 @@
+"""What is chosen, left out, warned of and refused when a screen is read."""
+
+import anndata as ad
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+
+from crl_core.errors import InputError
+from crlflow.data.readers.rows import dense, stack
+from crlflow.data.reading import finish, open_screen
+from crlflow.data.request import Request
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*names are not unique")
+
+LABELS = np.repeat(["control", "A", "B"], 40)
+COUNTS = np.random.default_rng(0).poisson(np.linspace(0.3, 4, 30), (120, 30)).astype(np.float32)
+LOGS = np.log1p(COUNTS / COUNTS.sum(axis=1, keepdims=True) * 100)
+SCALED = (LOGS - LOGS.mean(axis=0)) / LOGS.std(axis=0)
+GENES = [f"G{number}" for number in range(30)]
+
+
+def barcodes(seed, suffix="-1"):
+    return ["".join(row) + suffix for row in np.random.default_rng(seed).choice(list("ACGT"), (120, 16))]
+
+
+def screen(values=COUNTS, genes=GENES, cells=None, **columns):
+    columns = {
+        name: column for name, column in ({"perturbation": LABELS} | columns).items() if column is not None
+    }
+    obs = pd.DataFrame(columns, index=cells or [f"c{number}" for number in range(len(values))])
+    return ad.AnnData(values.copy(), obs=obs, var=pd.DataFrame(index=genes))
+
+
+def edited(values, where, value):
+    values = values.astype(object if values.dtype.kind == "U" else values.dtype)
+    values[where] = value
+    return values
+
+
+@pytest.fixture
+def write(tmp_path):
+    def save(source):
+        if not isinstance(source, ad.AnnData | pd.DataFrame | str):
+            return source
+        path = (
+            tmp_path
+            / f"{len(list(tmp_path.iterdir()))}.{'h5ad' if isinstance(source, ad.AnnData) else 'csv'}"
+        )
+        if isinstance(source, ad.AnnData):
+            source.write_h5ad(path)
+        else:
+            path.write_text(source if isinstance(source, str) else source.to_csv())
+        return path
+
+    return save
+
+
+@pytest.fixture
+def read(write):
+    """Read AnnData objects, frames or texts as the lanes of a screen. Returns it with its values."""
+
+    def run(*sources, labels=(), mapping=None, **flags):
+        files = {"labels": tuple(map(write, labels)), "mapping": mapping and write(mapping)}
+        reading = open_screen(Request(tuple(map(write, sources)), **files, **flags))
+        blocks = list(reading.joined.blocks())
+        return finish(reading, reading.survey(blocks)), dense(stack(blocks))
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("source", "flags", "message"),
+    [
+        (
+            screen(),
+            {"perturbation": "perturbaton"},
+            "Did you mean 'perturbation'.*\n  perturbation: 'control'",
+        ),
+        (screen(), {"control": "contrl"}, "Did you mean 'control'.*labels are 'control', 'A', 'B'"),
+        (screen(), {"layer": "counts"}, "no matrix 'counts'.*has 'X'"),
+        (screen(), {"where": ("perturbation=C",)}, "no cell has perturbation = 'C'.*'control', 'A', 'B'"),
+        (screen(), {"where": ("perturbation",)}, "COLUMN=VALUE"),
+        (screen(), {"where": ("perturbation=control",)}, "no perturbations"),
+        (screen(), {"scale": "log"}, "--scale log does not fit"),
+        (screen(), {"covariates": ("perturbation",)}, "would remove the effects"),
+        (screen(), {"mapping": "label,target\nC,D\n"}, "'C', which are not in the column"),
+        (screen(s=edited(np.arange(120.0), 3, np.nan)), {"covariates": ("s",)}, "no value in 1 cells"),
+        (screen(s=np.arange(120.0)), {"batch": "s"}, "names no batches"),
+        (screen(s=np.arange(120.0) - 5), {"depth": "s"}, "not a positive number"),
+        (screen(perturbation=None, arm=LABELS), {}, "try --perturbation arm"),
+        (screen(perturbation=edited(LABELS, slice(40), "C")), {}, "no controls"),
+        (screen(perturbation=edited(LABELS, slice(40), None)), {}, "40 cells have no label.*never controls"),
+        (screen(perturbation=edited(LABELS, slice(40), "")), {}, '--control ""'),
+        (screen(perturbation=edited(LABELS, slice(21), "nan")), {}, "19 usable control cells"),
+        (screen(perturbation=edited(LABELS, slice(20), "DMSO")), {}, "several kinds of control"),
+        (screen(perturbation=edited(LABELS, slice(40, 80), "CTRL")), {}, "several kinds of control"),
+        (screen(perturbation=edited(LABELS, slice(40, None), "A+B")), {}, "no perturbations of one target"),
+        (screen(perturbation=np.repeat([1, 2, 3], 40)), {}, "labels are numbers"),
+        (screen(condition=np.tile(["control", "IFNG"], 60)), {}, "'perturbation', 'condition' could each"),
+        (screen(perturbation=np.repeat(["NT", "Perturbed"], [40, 80]), guide=LABELS), {}, "could each"),
+        (screen(edited(COUNTS, (7, 2), np.nan)), {}, "NaN or infinite.*'G2' in the cell 'c7'"),
+        (screen(sparse.csr_matrix(edited(LOGS, (7, 2), np.inf)), cells=barcodes(0)), {}, "NaN or infinite"),
+        (screen(SCALED), {}, "scaled gene by gene.*Counts or log-normalised values are needed"),
+        (screen(SCALED), {"scale": "counts"}, "does not fit.*scaled"),
+        (screen(LOGS), {"scale": "counts"}, "does not fit"),
+        (screen(np.expm1(LOGS) / 10), {}, "not logarithms"),
+        (screen(LOGS + 1), {}, "--scale log if.*--scale continuous if"),
+        (screen(COUNTS * 50 + 1000), {}, "--scale continuous if.*--scale counts if"),
+        (screen(np.vstack([COUNTS[:60], LOGS[60:]])), {}, "mixes counts and logarithms"),
+        (screen(np.vstack([COUNTS[:5], LOGS[5:]])), {}, "mixes counts and logarithms"),
+        (screen(np.vstack([COUNTS[:119], LOGS[119:]])), {"scale": "counts"}, "mixes counts and logarithms"),
+        (screen(np.zeros_like(COUNTS)), {}, "No gene varies"),
+        (screen(LOGS[:3], perturbation=["ctrl", "A+ctrl", "ctrl+A"]), {}, "one row for each condition"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(read, source, flags, message):
+    with pytest.raises(InputError, match=f"(?s){message}"):
+        read(source, **flags)
+
+
+def test_a_wrong_or_truncated_file_is_refused(read, write, tmp_path):
+    path = write(screen())
+    path.write_bytes(path.read_bytes()[:5000])
+    (tmp_path / "object.rds").write_bytes(b"\x1f\x8b")
+    (tmp_path / "text.parquet").write_text("a,b\n1,2\n")
+    cases = {path: "truncated", tmp_path / "object.rds": "Export", tmp_path / "text.parquet": "another kind"}
+    for wrong, message in (
+        cases | {tmp_path / "gone.h5ad": "holds '0.h5ad'", tmp_path: "not one Zarr"}
+    ).items():
+        with pytest.raises(InputError, match=message):
+            read(wrong)
+
+
+def test_indices_outside_the_matrix_are_refused(read, write):
+    path = write(screen(sparse.csr_matrix(COUNTS), cells=barcodes(0)))
+    with h5py.File(path, "r+") as file:
+        file["X/indices"][5] = 10**6
+    with pytest.raises(InputError, match="Cannot read"):
+        read(path)
+
+
+@pytest.mark.parametrize(("shape", "what"), [((10**9, 30), "cells"), ((120, 10**7), "genes")])
+def test_a_screen_over_the_limits_is_refused_from_its_header(read, write, shape, what):
+    path = write(screen(sparse.csr_matrix(COUNTS), cells=barcodes(0)))
+    with h5py.File(path, "r+") as file:
+        file["X"].attrs["shape"] = shape
+    with pytest.raises(InputError, match=f"{what}; the limit is"):
+        read(path)
+
+
+@pytest.mark.parametrize("layout", [np.asarray, sparse.csr_matrix])
+def test_what_is_left_out_is_counted(read, layout):
+    values = edited(edited(edited(COUNTS, (slice(None), 4), 0), (slice(None), 5), 3), 0, 0)
+    values[1, 4] = 9  # in a cell without a call, so the gene is still constant
+    labels = edited(edited(LABELS, 1, "unassigned"), slice(100, None), ["A+B+C"] * 19 + [None])
+    genes = ["nan", "G1", "G1", "G1-1", *GENES[4:-1], "mt-Co1"]
+    found, _ = read(screen(layout(values), genes, barcodes(0), perturbation=labels))
+    assert found.receipt.conditions == {"control": 38, "A": 40, "B": 20}
+    assert list(found.receipt.dropped_cells.values()) == [2, 1, 19]
+    assert found.receipt.dropped_conditions == {"A+B+C": 19}
+    assert np.flatnonzero(~found.varies).tolist() == [4, 5]
+    assert found.genes[:4] == ["nan", "G1", "G1-2", "G1-1"]
+    np.testing.assert_allclose(found.cells["mito"][1:], values[1:, -1] / values[1:].sum(axis=1))
+
+
+def test_counts_are_preferred_wherever_they_lie(read):
+    adata = screen(SCALED)
+    adata.raw = screen(LOGS)
+    assert (read(adata)[0].receipt.matrix, read(adata)[0].scale) == (".raw", "log")
+    adata.layers["spliced"], adata.layers["mine"] = COUNTS // 2, COUNTS
+    np.testing.assert_array_equal(read(adata)[1], COUNTS)
+    np.testing.assert_array_equal(read(adata, scale="log")[1], LOGS)
+    np.testing.assert_array_equal(read(adata, layer="spliced")[1], COUNTS // 2)
+    adata.layers["theirs"] = COUNTS * 2
+    with pytest.raises(InputError, match="Name one with --layer"):
+        read(adata)
+
+
+def test_where_takes_the_counts_out_of_a_mixed_file(read):
+    mixed = screen(np.vstack([COUNTS, LOGS]), perturbation=np.tile(LABELS, 2), dataset=np.repeat([1, 2], 120))
+    found, values = read(mixed, where=("Dataset = 1.0",))
+    np.testing.assert_array_equal(values, COUNTS)
+    assert found.scale == "counts" and not found.warnings
+    assert read(mixed, where=("dataset=2", "perturbation=A", "perturbation=control"))[0].singles == ["A"]
+
+
+@pytest.mark.parametrize(
+    ("columns", "warning"),
+    [
+        ({"cell_type": np.tile(["K562", "T cell"], 60)}, "--where cell_type=K562"),
+        ({"batch": np.tile([1, 2], 60), "replicate": np.tile([1, 1, 2], 40)}, "could each be the batch"),
+        ({"batch": np.repeat([1, 2], 60)}, "batches '2' have no controls"),
+        ({"batch": edited(np.tile(["x", "y"], 60), slice(3), None)}, "3 cells have no batch"),
+        ({"UMI_count": np.full(120, 5)}, "not used as the depth"),
+        ({"n_guides": np.full(120, 6)}, "high-multiplicity"),
+        ({"perturbation": np.repeat(["NT", "A", "A|B|C"], [25, 25, 70])}, "high-multiplicity"),
+        ({"perturbation": edited(LABELS, 0, "")}, "1 cells have an empty label"),
+    ],
+)
+def test_what_is_unclear_but_optional_is_a_warning(read, columns, warning):
+    (given,) = read(screen(**columns))[0].warnings
+    assert warning in given
+
+
+def test_optional_columns_are_recognised_named_or_turned_off(read):
+    total = COUNTS.sum(axis=1)
+    columns = {"gem_group": np.tile([1, 2, 3, 4], 30), "replicate": np.tile([1, 2], 60), "sample": LABELS}
+    adata = screen(**columns, total_counts=total, nCount_RNA=total * 9, phase=np.tile(["G1", "G1", "S"], 40))
+    found, _ = read(adata, covariates=("phase", "replicate"))
+    assert (found.receipt.columns["batch"], found.receipt.columns["depth"]) == ("gem_group", "nCount_RNA")
+    assert found.covariates.sum().to_dict() == {"phase=S": 40, "replicate": 180}
+    found, _ = read(adata, batch="", depth="")
+    assert not found.has_depth and set(found.cells["batch"]) == {""}
+    assert "batch" not in read(screen(sample=LABELS))[0].receipt.columns
+
+
+def test_lanes_are_matched_by_gene_and_keep_only_shared_genes(read):
+    ids = [f"ENSG{number:011d}" for number in range(30)]
+    first, second = (
+        screen(genes=ids, cells=barcodes(0)),
+        screen(COUNTS[:, :0:-1], [f"{id}.4" for id in ids[:0:-1]], barcodes(1)),
+    )
+    first.var["gene_name"] = edited(np.array(GENES), 2, None)
+    found, values = read(first, second)
+    np.testing.assert_array_equal(values, np.vstack([COUNTS[:, 1:]] * 2))
+    assert found.genes[:2] == ["G1", ids[2]] and found.receipt.dropped_genes == {"not in every lane": 1}
+    assert found.cells["batch"].value_counts().to_dict() == {"lane1": 120, "lane2": 120}
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        (screen(LOGS), "mix scales"),
+        (screen(genes=[gene.lower() for gene in GENES]), "share only 0 genes"),
+        (screen(perturbation=None, condition=LABELS), "No cell of 'lane2' has a label"),
+    ],
+)
+def test_lanes_that_do_not_belong_together_are_refused(read, second, message):
+    with pytest.raises(InputError, match=message):
+        read(screen(), second)
+
+
+def test_a_barcode_in_two_lanes_is_two_cells(read):
+    lane = screen(cells=barcodes(0), perturbation=None)
+    calls = [pd.DataFrame({"guide": labels}, index=barcodes(0)) for labels in (LABELS, LABELS[::-1])]
+    found, _ = read(lane, lane, labels=calls)
+    assert found.cells["condition"].tolist() == [*LABELS, *LABELS[::-1]] and found.cells.index.is_unique
+    assert "share most of their barcodes" in found.warnings[0]
+    with pytest.raises(InputError, match="a --labels file for each"):
+        read(lane, lane, labels=calls[:1])
+    with pytest.raises(InputError, match="several values of 'lane'"):
+        read(lane, labels=[pd.concat([table.assign(lane=at) for at, table in enumerate(calls)])])
+
+
+def test_calls_match_without_a_suffix_but_never_under_another_lanes(read):
+    lane = screen(cells=barcodes(0), perturbation=None)
+    found, _ = read(lane, labels=[pd.DataFrame({"guide": LABELS}, index=barcodes(0, ""))[:4:-1]])
+    assert found.cells["condition"].tolist() == [""] * 5 + list(LABELS[5:])
+    for cells in (barcodes(0, "-2"), barcodes(0)[:5] + barcodes(1)[5:]):
+        with pytest.raises(InputError, match="same lane"):
+            read(lane, labels=[pd.DataFrame({"guide": LABELS}, index=cells)])
+    with pytest.raises(InputError, match="row for row"):
+        read(lane, labels=["\n".join(["guide", *LABELS[1:]])])
+
+
+def test_guides_are_called_by_the_stated_rule(read):
+    counts = pd.get_dummies(LABELS).set_axis(barcodes(0)).astype(int) * 40
+    counts.iloc[:4] = [[4, 0, 0], [5, 0, 100], [5, 0, 101], [5, 5, 0]]
+    found, _ = read(screen(cells=barcodes(0), perturbation=None), labels=[counts])
+    assert found.cells["guide"][:4].tolist() == ["", "A|control", "control", "A|B"]
+    assert "at least 5 UMIs" in found.method
+
+
+def test_a_summary_is_recognised_even_from_its_row_names(read):
+    adata = screen(SCALED[:4], cells=["A", "ctrl", "B+A", "B"], perturbation=None, n_cells=[30, 90, 25, 5])
+    adata.layers["variance"] = COUNTS[:4]
+    found, _ = read(adata)
+    assert (found.summary, found.has_variance, found.scale) == (True, True, "log")
+    assert (found.singles, found.combinations) == (["A"], {"A+B": ["A", "B"]})
+
+
+def table(**columns):
+    return screen(cells=barcodes(0)).to_df().astype(int).assign(perturbation=LABELS, **columns)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (table(G3=edited(COUNTS[:, 3].astype(object), 8, "n/a")), "line 10, has 'n/a' in column 'G3'"),
+        (table(G3=edited(COUNTS[:, 3], 8, np.nan)), "line 10, has no value in column 'G3'"),
+        (table(purity=np.linspace(0, 1, 120)), "'purity' have fractions.*--ignore"),
+        (table().to_csv()[:-30], "line 121, has .* fields"),
+        (table(G3="1,234").to_csv(sep=";"), "decimals or thousands"),
+        (table()[["perturbation"]], "no columns of genes"),
+    ],
+)
+def test_a_bad_value_in_a_table_is_named(read, source, message):
+    with pytest.raises(InputError, match=message):
+        read(source)
+
+
+def test_numbers_about_cells_are_not_taken_for_genes(read):
+    source = table(n_genes=7, S_score=0.5, purity=0.1).reset_index(names="cell")
+    found, values = read(source.to_csv(index_label="row"), ignore=("purity",))
+    np.testing.assert_array_equal(values, COUNTS)
+    assert found.cells.index.tolist() == barcodes(0)
+    assert "as a total would" in read(table(molecules=COUNTS.sum(axis=1) * 2))[0].warnings[0]
+
+
+def test_decimal_commas_and_the_short_header_of_r(read):
+    text = screen(LOGS).to_df().assign(perturbation=LABELS).to_csv(sep=";", decimal=",", index_label=False)
+    found, values = read(text)
+    np.testing.assert_array_equal(values, LOGS)
+    assert found.genes == GENES
