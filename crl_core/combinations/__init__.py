@@ -1,0 +1,1 @@
+"""Predicting combinations of perturbations from the singles, and scoring the predictions."""

@@ -1,0 +1,168 @@
+"""Empirical Bayes for the singles' mean changes: keep what they share and what stands out, shrink the rest.
+
+With noise whitened, a gene's changes over the singles are modelled as N(0, scale K) + sparse + N(0, I).
+K holds the spikes of the singles' spectrum. The priors of `scale` and of the sparse part are learned.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from crl_core.arrays import Index, Matrix, Vector
+from crl_core.combinations.means import Means
+from crl_core.combinations.noise import sampling_noise
+
+# How responsive a gene may be, relative to the average gene.
+GENE_SCALES = 2.0 ** np.arange(-5, 8)
+# Prior variances of an entry that stands alone, in units of the noise.
+SPARSE_VARIANCES = np.r_[0, 4.0 ** np.arange(-1, 9)]
+# The shared and the sparse part are fitted in turn; a third round changes little.
+ROUNDS = 3
+PRIOR_SWEEPS = 50
+# Enough entries to learn a prior of a dozen weights.
+PRIOR_ENTRIES = 30_000
+# Well-measured genes show more signal, so genes of like noise get a prior of their own, this many at a time.
+GENES_IN_PRIOR = 500
+# Singles are denoised this many at a time, which bounds time and memory on a genome-wide screen.
+BLOCK = 500
+
+
+@dataclass(frozen=True)
+class Singles:
+    """What each single perturbation does to the mean of each gene.
+
+    control, control_variance: (genes,), the controls' mean and its error variance.
+    changes, variances: (singles, genes), the change apart from the target's own, and its error variance.
+    own_gene, own_change: (singles,), the target's column (-1 if it is not measured) and its change.
+    gene_noise: (genes,), proportional to each gene's sampling variance; distances are divided by it.
+    """
+
+    control: Vector
+    control_variance: Vector
+    changes: Matrix
+    variances: Matrix
+    own_gene: Index
+    own_change: Vector
+    gene_noise: Vector
+
+    def whitened(self, rows: Index | slice = slice(None)) -> Matrix:
+        """The changes in units of each gene's noise."""
+        return self.changes[rows] / np.sqrt(self.gene_noise, dtype=np.float32)
+
+
+def raw_singles(means: Means, own_gene: Index) -> Singles:
+    """The singles as they were measured. means: the controls, then the singles."""
+    noise = sampling_noise(means)
+    changes = (means.values[1:] - means.values[0]).astype(np.float32)
+    variances = np.outer(noise.conditions[1:], noise.genes).astype(np.float32)
+    measured = np.flatnonzero(own_gene >= 0)
+    own_change = np.zeros(len(changes))
+    own_change[measured] = changes[measured, own_gene[measured]]
+    changes[measured, own_gene[measured]] = 0
+    control_variance = noise.conditions[0] * noise.genes
+    return Singles(means.values[0], control_variance, changes, variances, own_gene, own_change, noise.genes)
+
+
+def denoise(raw: Singles) -> Singles:
+    """Posterior means and variances in place of the measured ones. A target's own change is left alone."""
+    deviation = np.sqrt(raw.gene_noise)
+    own = raw.variances[:, 0] / raw.gene_noise[0]
+    control = float(raw.control_variance[0] / raw.gene_noise[0])
+    changes, variances = np.empty_like(raw.changes), np.empty_like(raw.variances)
+    blocks = -(-len(changes) // BLOCK)
+    signal = np.zeros(len(deviation))
+    strata = np.array_split(np.argsort(deviation, kind="stable"), max(1, len(deviation) // GENES_IN_PRIOR))
+    for rows in (slice(first, None, blocks) for first in range(blocks)):
+        mean, variance, common = _denoise_block(raw.changes[rows] / deviation, own[rows], control, strata)
+        changes[rows], variances[rows] = mean * deviation, variance * raw.variances[rows]
+        signal += common / blocks
+    measured = np.flatnonzero(raw.own_gene >= 0)
+    entries = measured, raw.own_gene[measured]
+    changes[entries], variances[entries] = 0, raw.variances[entries]
+    # What was removed from every single alike is the controls' own noise.
+    pooled = control / (1 + control * (1 / own).sum())
+    baseline = raw.control + pooled * (1 / own) @ (raw.changes - changes)
+    baseline_variance = raw.gene_noise * (signal * control + (1 - signal) * pooled)
+    return Singles(
+        baseline, baseline_variance, changes, variances, raw.own_gene, raw.own_change, raw.gene_noise
+    )
+
+
+def _denoise_block(
+    changes: Matrix, own: Vector, control: float, strata: list[Index]
+) -> tuple[Matrix, Matrix, Vector]:
+    """Each column's noise has covariance diag(own) + control, since all singles share their controls.
+
+    Returns the posterior mean, its variance over `own`, and the share kept of each gene's common change.
+    """
+    common = 1 / np.sqrt(own)
+    stretch = np.sqrt(1 + control * (common @ common))
+    common /= np.linalg.norm(common)
+    white = changes / np.sqrt(own)[:, None]
+    white -= (1 - 1 / stretch) * np.outer(common, common @ white)
+    sparse = np.zeros_like(white)
+    for _ in range(ROUNDS):
+        shared, axes, kept = _shared_part(white - sparse, strata)
+        sparse, sparse_variance = _sparse_part(white - shared)
+    mean = shared + sparse
+    mean += (stretch - 1) * np.outer(common, common @ mean)
+    variance = axes**2 @ kept
+    return (
+        mean * np.sqrt(own)[:, None],
+        variance + (1 - variance) * sparse_variance,
+        (common @ axes) ** 2 @ kept,
+    )
+
+
+def _shared_part(white: Matrix, strata: list[Index]) -> tuple[Matrix, Matrix, Matrix]:
+    """The posterior mean of N(0, scale K), K's axes (singles, r), and the share kept (r, genes) on each.
+
+    A sample eigenvalue is 1 + spike + ratio + ratio / spike, and only part of the spike lies along the
+    sample eigenvector (Gavish and Donoho, 2017).
+    """
+    ratio = white.shape[0] / white.shape[1]
+    spectrum, axes = np.linalg.eigh(white @ white.T / white.shape[1])
+    seen = spectrum > (1 + np.sqrt(ratio)) ** 2
+    excess, axes = spectrum[seen] - 1 - ratio, axes[:, seen]
+    spikes = (excess + np.sqrt(np.maximum(excess**2 - 4 * ratio, 0))) / 2
+    aligned = np.maximum(spikes**2 - ratio, 0) / (spikes + ratio)
+    coefficients = axes.T @ white
+    total = 1 + np.outer(GENE_SCALES, aligned)
+    likelihood = _relative(-(coefficients.T**2 @ (1 / total).T + np.log(total).sum(axis=1)) / 2)
+    kept = np.empty_like(coefficients)
+    for genes in strata:
+        kept[:, genes] = (_posterior(likelihood[genes], _prior(likelihood[genes])) @ (1 - 1 / total)).T
+    return axes @ (kept * coefficients), axes, kept
+
+
+def _sparse_part(residual: Matrix) -> tuple[Matrix, Matrix]:
+    """Posterior mean and variance of each entry under a scale mixture of normals (Stephens, 2017)."""
+    total = 1 + SPARSE_VARIANCES
+
+    def likelihood(sizes: Vector) -> Matrix:
+        return _relative(-(sizes[:, None] ** 2 / total + np.log(total)) / 2)
+
+    sizes = np.abs(residual)
+    # Evenly spaced order statistics stand for all entries, and always include the largest.
+    ranks = np.linspace(0, sizes.size - 1, min(sizes.size, PRIOR_ENTRIES)).astype(int)
+    grid = np.r_[np.linspace(0, 10, 201), np.geomspace(11, 1e4, 50)]
+    posterior = _posterior(likelihood(grid), _prior(likelihood(np.sort(sizes, axis=None)[ranks])))
+    kept = posterior @ (1 - 1 / total)
+    variance = kept + grid**2 * (posterior @ (1 - 1 / total) ** 2 - kept**2)
+    return residual * np.interp(sizes, grid, kept), np.interp(sizes, grid, variance)
+
+
+def _relative(log_likelihood: Matrix) -> Matrix:
+    return np.exp(log_likelihood - log_likelihood.max(axis=1, keepdims=True))
+
+
+def _prior(likelihood: Matrix) -> Vector:
+    """The mixture weights that maximise the likelihood (observations, components), by EM."""
+    weights = np.full(likelihood.shape[1], 1 / likelihood.shape[1])
+    for _ in range(PRIOR_SWEEPS):
+        weights = weights * ((1 / (likelihood @ weights)) @ likelihood) / len(likelihood) + 1e-12
+    return weights
+
+
+def _posterior(likelihood: Matrix, prior: Vector) -> Matrix:
+    return likelihood * prior / (likelihood @ prior)[:, None]

@@ -1,0 +1,125 @@
+"""Drawing the cells of many combinations in the latent space, all in one batch of Langevin chains."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from crl_core.arrays import Index, Matrix
+from crl_core.combinations.predictor import Plan, Responses
+from crl_core.errors import InputError
+from crl_core.sampling.langevin import Draws, sample
+from crl_core.sampling.targets import Gaussians, ScoreSums, on_device
+from crl_core.scores.estimators import find_estimator
+
+# Enough for a steady acceptance rate at every step and a steady R-hat from short chains.
+CHAINS = 32
+# The customary limit (Gelman et al., 2013).
+LARGEST_R_HAT = 1.1
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """steps: of the warm-up; cells are a tenth of that apart. adjusted: with the Metropolis step or not."""
+
+    steps: int = 100
+    adjusted: bool = True
+
+
+@dataclass(frozen=True)
+class Latents:
+    """One combination's cells (cells, k), with the worst diagnostics over its states.
+
+    repaired: the sum of scores was no density, and was mended or replaced.
+    neural: the cells follow neural scores, so that their mean has no closed form.
+    """
+
+    values: Matrix
+    acceptance: float
+    r_hat: float
+    effective_size: float
+    repaired: bool
+    neural: bool = False
+
+
+def draw_latents(
+    responses: Responses,
+    plans: Sequence[Plan],
+    cells: int,
+    sampler: Sampler,
+    rng: np.random.Generator,
+    device: str,
+) -> list[Latents]:
+    """Sample each plan. One whose neural scores diverge gets its Gaussian states instead, marked repaired."""
+    neural = [i for i, plan in enumerate(plans) if all(responses.networks[m] for m in plan.members)]
+    drawn = _from_networks(responses, [plans[i] for i in neural], cells, sampler, rng) if neural else []
+    found = {i: latents for i, latents in zip(neural, drawn, strict=True) if latents is not None}
+    if rest := [i for i in range(len(plans)) if i not in found]:
+        drawn = _from_states([plans[i] for i in rest], cells, sampler, rng, device)
+        for i, latents in zip(rest, drawn, strict=True):
+            found[i] = replace(latents, repaired=True) if i in neural else latents
+    return [found[i] for i in range(len(plans))]
+
+
+def _from_states(
+    plans: Sequence[Plan], cells: int, sampler: Sampler, rng: np.random.Generator, device: str
+) -> list[Latents]:
+    """Responders and escapers can lie too far apart for a chain to cross, so each state has its own."""
+    shares = [_apportion(plan, cells, rng) for plan in plans]
+    states = [
+        plan.states[s] for plan, share in zip(plans, shares, strict=True) for s in np.flatnonzero(share)
+    ]
+    means = np.array([state.mean for state in states])
+    target = Gaussians(on_device(means, device), on_device(np.array([s.precision for s in states]), device))
+    start = on_device(means[:, None] + rng.standard_normal((len(means), CHAINS, means.shape[1])), device)
+    longest = -(-max(share.max() for share in shares) // CHAINS)
+    draws = sample(target, start, rng, draws=longest, steps=sampler.steps, adjusted=sampler.adjusted)
+    if draws.diverged.any():
+        raise InputError("The sampler did not move. Raise `steps` in the section [sampler] and run again.")
+    latents, first = [], 0
+    for plan, share in zip(plans, shares, strict=True):
+        targets = first + np.arange(np.count_nonzero(share))
+        first += len(targets)
+        latents.append(_gather(draws, targets, share[share > 0], any(s.repaired for s in plan.states), rng))
+    return latents
+
+
+def _from_networks(
+    responses: Responses, plans: Sequence[Plan], cells: int, sampler: Sampler, rng: np.random.Generator
+) -> Sequence[Latents | None]:
+    restore = find_estimator(responses.estimator).restore
+    scores = {m: restore(responses.networks[m]) for m in {m for plan in plans for m in plan.members}}
+    terms = [[(w, scores[m]) for w, m in zip(plan.tempering, plan.members, strict=True)] for plan in plans]
+    # Chains start in the Gaussian states, in proportion, so that none of the modes is missed.
+    start = np.array(
+        [np.repeat([s.mean for s in plan.states], _apportion(plan, CHAINS, rng), axis=0) for plan in plans]
+    )
+    start += rng.standard_normal(start.shape)
+    longest = -(-cells // CHAINS)
+    draws = sample(
+        ScoreSums(terms), start, rng, draws=longest, steps=sampler.steps, adjusted=sampler.adjusted
+    )
+    gathered = (_gather(draws, np.array([t]), np.array([cells]), False, rng) for t in range(len(plans)))
+    return [
+        None if diverged else replace(latents, neural=True)
+        for latents, diverged in zip(gathered, draws.diverged, strict=True)
+    ]
+
+
+def _apportion(plan: Plan, cells: int, rng: np.random.Generator) -> Index:
+    """The number of cells in each state, within one of its expectation."""
+    edges = np.floor(np.cumsum(plan.probabilities)[:-1] * cells + rng.random())
+    return np.diff(np.r_[0, np.minimum(edges, cells), cells]).astype(int)
+
+
+def _gather(draws: Draws, targets: Index, counts: Index, repaired: bool, rng: np.random.Generator) -> Latents:
+    """The latest draws of every chain, shuffled."""
+    k, made = draws.values.shape[3], draws.values.shape[1] * draws.values.shape[2]
+    parts = [draws.values[t].swapaxes(0, 1).reshape(-1, k)[-n:] for t, n in zip(targets, counts, strict=True)]
+    return Latents(
+        values=rng.permutation(np.vstack(parts)).astype(float),
+        acceptance=float(draws.acceptance[targets].min()),
+        r_hat=float(draws.r_hat[targets].max()),
+        effective_size=float(counts @ draws.effective_size[targets] / made),
+        repaired=repaired,
+    )

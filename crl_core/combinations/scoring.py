@@ -1,0 +1,114 @@
+"""Predicted means against measured ones, beside the simple baselines that are hard to beat."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import ndtri
+
+from crl_core.arrays import Mask, Matrix, Vector
+from crl_core.combinations.addition import add_gene_by_gene
+from crl_core.combinations.means import Means
+from crl_core.combinations.predictor import Members
+
+ADDITIVE = "additive"
+# The best single factor on the sum has been 0.57 to 0.70 on four real screens.
+SHRUNKEN = 0.6
+RESAMPLES = 2000
+CONFIDENCE = 0.95
+# A gene with less than this share of the largest variance is constant, and any interval would cover it.
+NO_VARIANCE = 1e-9
+
+
+@dataclass(frozen=True)
+class Interval:
+    """An estimate with its bootstrap interval at `CONFIDENCE`."""
+
+    value: float
+    low: float
+    high: float
+
+
+def baselines(singles: Means, combinations: Sequence[Members]) -> dict[str, Matrix]:
+    """Each baseline's change (combinations, genes). singles: the controls, then the singles as measured."""
+    control, rows = singles.values[0], [1 + np.array(members) for members in combinations]
+    additive = np.array([(singles.values[each] - control).sum(axis=0) for each in rows])
+    found = {
+        ADDITIVE: additive,
+        "no change": np.zeros_like(additive),
+        "mean of all singles": np.broadcast_to(singles.values[1:].mean(axis=0) - control, additive.shape),
+        "mean of its singles": additive / np.array([len(each) for each in rows])[:, None],
+        f"{SHRUNKEN} x additive": SHRUNKEN * additive,
+    }
+    if (variances := singles.variances) is not None:
+        found["gene-wise score sum"] = np.array(
+            [add_gene_by_gene(singles.values[each] - control, variances[each], variances[0]) for each in rows]
+        )
+    return found
+
+
+def correlation(x: Matrix, y: Matrix, used: Mask | bool = True) -> Vector:
+    """Pearson's r of each row over the `used` entries; NaN where either is constant."""
+    weights = np.broadcast_to(used, x.shape)
+    count = np.maximum(weights.sum(axis=1, keepdims=True), 1)
+    x, y = ((each - (each * weights).sum(axis=1, keepdims=True) / count) * weights for each in (x, y))
+    norms = np.linalg.norm(x, axis=1) * np.linalg.norm(y, axis=1)
+    return np.divide((x * y).sum(axis=1), norms, out=np.full(len(x), np.nan), where=norms > 0)
+
+
+def score_changes(
+    predicted: Matrix, measured: Matrix, additive: Matrix, untargeted: Mask
+) -> dict[str, Vector]:
+    """The metrics of each combination. All inputs are (combinations, genes), as changes from the controls."""
+    return {
+        "l2": np.linalg.norm(predicted - measured, axis=1),
+        "l2_without_targets": np.linalg.norm((predicted - measured) * untargeted, axis=1),
+        "correlation": correlation(predicted, measured),
+        "correlation_without_targets": correlation(predicted, measured, untargeted),
+        "residual_correlation": correlation(predicted - additive, measured - additive),
+    }
+
+
+def coverage(misses: Matrix, variances: Matrix, level: float) -> Vector:
+    """The share of each row's varying genes whose miss lies inside a normal interval at `level`."""
+    varying = variances > NO_VARIANCE * variances.max(axis=1, keepdims=True)
+    inside = misses**2 <= ndtri((1 + level) / 2) ** 2 * variances
+    return (inside & varying).sum(axis=1) / np.maximum(varying.sum(axis=1), 1)
+
+
+def ceiling_from_halves(first: Matrix, second: Matrix, untargeted: Mask) -> dict[str, Vector]:
+    """What the true means would score against the measured ones, from the changes in two halves of the cells.
+
+    The halves differ by twice the noise of their mean, and their correlation r allows sqrt(2 r / (1 + r)).
+    """
+    ceiling = {}
+    for suffix, used in (("", True), ("_without_targets", untargeted)):
+        r = np.maximum(correlation(first, second, used), 0)
+        ceiling["l2" + suffix] = np.linalg.norm((first - second) * used, axis=1) / 2
+        ceiling["correlation" + suffix] = np.sqrt(2 * r / (1 + r))
+    return ceiling
+
+
+def ceiling_from_errors(errors: Matrix, measured: Matrix, untargeted: Mask) -> dict[str, Vector]:
+    """The same for a summary, which has no cells to split, from the sampling variances of its means."""
+    ceiling = {}
+    for suffix, used in (("", np.ones_like(untargeted)), ("_without_targets", untargeted)):
+        noise = (errors * used).sum(axis=1)
+        total = measured.var(axis=1, where=used) * used.sum(axis=1)
+        ceiling["l2" + suffix] = np.sqrt(noise)
+        ceiling["correlation" + suffix] = np.sqrt(np.maximum(1 - noise / (total + 1e-30), 0))
+    return ceiling
+
+
+def resampling_weights(combinations: Sequence[Members], rng: np.random.Generator) -> Matrix:
+    """(RESAMPLES, combinations). Combinations that share a target are not independent, so targets are
+    resampled: each gets an exponential weight, and a combination the product of its members'."""
+    targets = {member: rng.standard_exponential(RESAMPLES) for member in sorted(set().union(*combinations))}
+    return np.column_stack([np.prod([targets[m] for m in members], axis=0) for members in combinations])
+
+
+def error_ratio(errors: Vector, rivals: Matrix, weights: Matrix) -> Interval:
+    """Mean error over that of the best rival, chosen anew in each resample. rivals: (rivals, combinations)."""
+    resampled = weights @ errors / ((weights @ rivals.T).min(axis=1) + 1e-30)
+    low, high = np.quantile(resampled, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
+    return Interval(float(errors.mean() / (rivals.mean(axis=1).min() + 1e-30)), float(low), float(high))

@@ -1,0 +1,1 @@
+"""Langevin sampling of many densities at once, on NumPy arrays or PyTorch tensors."""

@@ -1,0 +1,133 @@
+"""The score difference of a perturbation that only some cells respond to.
+
+In whitened coordinates p_m = (1 - fraction) N(0, I) + fraction N(shift, covariance).
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import chdtri, expit
+
+from crl_core.arrays import Matrix, Vector
+from crl_core.environments import Environments, whitener
+from crl_core.scores.estimators import Arrays
+from crl_core.scores.gaussian import GaussianDifference
+from crl_core.training import Training
+
+# EM crawls where the two components overlap, and there the split hardly changes the density.
+SWEEPS = 40
+# A response is looked for only when the mean differs from the controls' at this level.
+SHIFT_LEVEL = 1e-3
+# A component needs this many cells for its mean to be more than noise.
+FEWEST_RESPONDERS = 10
+# The log likelihood that escapers must add: half the 1% point of chi-squared on one degree of freedom.
+ESCAPER_EVIDENCE = 3.3
+
+
+@dataclass(frozen=True)
+class Response:
+    """The share of cells that respond, and their mean (k,) and covariance (k, k) in whitened coordinates."""
+
+    fraction: float
+    shift: Vector
+    covariance: Matrix
+
+    def responders(self, centre: Vector, whiten: Matrix) -> GaussianDifference:
+        """The responders alone against the controls, for x with white = whiten (x - centre)."""
+        precision = np.linalg.inv(self.covariance)
+        return GaussianDifference(
+            centre=centre,
+            curvature=whiten.T @ (precision - np.eye(len(whiten))) @ whiten,
+            slope=self.shift @ precision @ whiten,
+            constant=float(np.linalg.slogdet(precision)[1] - self.shift @ precision @ self.shift) / 2,
+        )
+
+
+@dataclass(frozen=True)
+class MixtureDifference:
+    """ratio = 1 - fraction + fraction * the responders' ratio."""
+
+    fraction: float
+    responders: GaussianDifference
+
+    def log_ratio(self, x: Matrix) -> Vector:
+        escapers = np.log1p(-self.fraction) if self.fraction < 1 else -np.inf
+        return np.logaddexp(escapers, np.log(self.fraction) + self.responders.log_ratio(x))
+
+    def responsibility(self, x: Matrix) -> Vector:
+        """The probability that each cell responded."""
+        odds = np.log(self.fraction / (1 - self.fraction)) if self.fraction < 1 else np.inf
+        return expit(odds + self.responders.log_ratio(x))
+
+    def difference(self, x: Matrix) -> Matrix:
+        return self.responsibility(x)[:, None] * self.responders.difference(x)
+
+    def arrays(self) -> Arrays:
+        return {"fraction": np.asarray(self.fraction), **self.responders.arrays()}
+
+
+def denoised_gaussian(white: Matrix, controls: int, weights: Vector | None = None) -> Response:
+    """One Gaussian for the weighted samples (cells, k), without what sampling alone would produce.
+
+    An intervention changes the variance in few directions. Sampling spreads log eigenvalues over
+    +-2 sqrt(k / cells + k / controls), so those inside that band become 0 and the others lose it in squares.
+    """
+    weights = np.ones(len(white)) if weights is None else weights
+    cells, k = weights.sum(), white.shape[1]
+    shift = weights @ white / cells
+    centred = white - shift
+    prior = k * min(1.0, k / cells)  # keeps the covariance invertible for any number of cells
+    spectrum, axes = np.linalg.eigh(((centred.T * weights) @ centred + prior * np.eye(k)) / (cells + prior))
+    logs = np.log(spectrum)
+    logs = np.sign(logs) * np.sqrt(np.maximum(logs**2 - 4 * k * (1 / cells + 1 / controls), 0))
+    return Response(1.0, shift, (axes * np.exp(logs)) @ axes.T)
+
+
+def fit_response(white: Matrix, controls: int) -> Response:
+    """The mixture by EM, or one Gaussian where escapers explain no more. white: (cells, k)."""
+    cells, k = white.shape
+    whole = denoised_gaussian(white, controls)
+    shifted = whole.shift @ whole.shift > chdtri(k, SHIFT_LEVEL) * (1 / cells + 1 / controls)
+    if not shifted or cells < 2 * FEWEST_RESPONDERS:
+        return whole
+    along = white @ whole.shift
+    weights = np.where(along > np.quantile(along, 0.4), 0.95, 0.05)
+    for _ in range(SWEEPS):
+        part = denoised_gaussian(white, controls, weights)
+        mixture = Response(float(weights.mean()), part.shift, part.covariance)
+        previous, weights = weights, _in_white(mixture).responsibility(white)
+        if weights.sum() < FEWEST_RESPONDERS:
+            return whole
+        if np.abs(weights - previous).mean() < 2e-4:
+            break
+    gain = (_in_white(mixture).log_ratio(white) - _in_white(whole).log_ratio(white)).sum()
+    return mixture if gain > ESCAPER_EVIDENCE else whole
+
+
+def _in_white(response: Response) -> MixtureDifference:
+    k = len(response.shift)
+    return MixtureDifference(response.fraction, response.responders(np.zeros(k), np.eye(k)))
+
+
+class MixtureEstimator:
+    """For screens, where a single Gaussian takes escaping cells for a change of mechanism."""
+
+    joint = False
+
+    def estimate(self, data: Environments, training: Training) -> list[MixtureDifference]:
+        controls = data.samples(0)
+        centre, whiten = controls.mean(axis=0), whitener(np.atleast_2d(np.cov(controls, rowvar=False)))
+        responses = (
+            fit_response((data.samples(m + 1) - centre) @ whiten.T, len(controls))
+            for m in range(len(data.node))
+        )
+        return [MixtureDifference(each.fraction, each.responders(centre, whiten)) for each in responses]
+
+    def restore(self, arrays: Arrays) -> MixtureDifference:
+        responders = GaussianDifference(
+            arrays["centre"], arrays["curvature"], arrays["slope"], float(arrays["constant"])
+        )
+        return MixtureDifference(float(arrays["fraction"]), responders)
+
+
+ESTIMATOR = MixtureEstimator()

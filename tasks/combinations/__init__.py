@@ -1,0 +1,1 @@
+"""What the stages `extrapolate` and `evaluate` share between cells and condition summaries."""

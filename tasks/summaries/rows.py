@@ -1,0 +1,36 @@
+"""A condition summary's rows, as means."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from crl_core.combinations.denoising import Singles, raw_singles
+from crl_core.combinations.means import Means
+from crl_core.screens.normalisation import dense
+from crlflow.data.screen import CONTROL, Screen
+from crlflow.data.store import Ref
+from crlflow.tasks.ingest import open_matrix
+
+
+def read_means(inputs: tuple[Path, ...], ingest: Ref, screen: Screen, labels: Sequence[str]) -> Means:
+    """The rows of `labels`. Cell counts are used only if every condition has one."""
+    labelled = screen.cells.assign(row=np.arange(len(screen.cells))).query("condition != ''")
+    rows = labelled.set_index("condition")["row"].loc[list(labels)].to_numpy()
+    values = dense(open_matrix(ingest, inputs).take(rows)).astype(float)
+    variances = ingest.matrix("variance").take(rows).astype(float) if screen.has_variance else None
+    counted = (labelled["n_cells"] > 0).all()
+    return Means(values, variances, screen.cells["n_cells"].to_numpy(float)[rows] if counted else None)
+
+
+def read_singles(inputs: tuple[Path, ...], ingest: Ref, screen: Screen) -> tuple[Means, Singles]:
+    """The means of the controls and the singles, and the singles' changes."""
+    means = read_means(inputs, ingest, screen, [CONTROL, *screen.singles])
+    named = pd.Index([] if screen.scale == "continuous" else screen.genes).get_indexer(screen.singles)
+    return means, raw_singles(means, named)
+
+
+def cell_counts(screen: Screen) -> dict[str, float]:
+    """Each condition's number of cells; NaN where the summary does not say."""
+    return dict(zip(screen.cells["condition"], screen.cells["n_cells"], strict=True))
