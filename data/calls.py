@@ -128,12 +128,13 @@ def _label_columns(columns: pd.Index | list[str], request: Request) -> list[str]
 
 
 def _holds_counts(path: Path, request: Request) -> bool:
-    """Whether a table has names in its first column and guide counts in all the others."""
+    """Whether a table has no column of labels, and most of its columns are counts of guides."""
     grid = None if extension(path) in TEXT else ParquetGrid.open(path)
     names = (grid.names if grid else read_header(path))[1:]
-    if len(names) < 3 or _label_columns(names, request) or 2 * sum(map(describes_cells, names)) > len(names):
+    if len(names) < 2 or _label_columns(names, request) or 2 * sum(map(describes_cells, names)) >= len(names):
         return False
-    return all((grid or TextGrid.open(path)).numeric[1:])
+    numeric = (grid or TextGrid.open(path)).numeric
+    return 2 * sum(numeric) > len(numeric)
 
 
 def _cell_column(table: pd.DataFrame, request: Request) -> str | None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -101,6 +102,7 @@ def as_text(column: pd.Series) -> pd.Series:
     """A column as stripped text, with 1.0 spelt "1". A missing value stays missing."""
     codes, values = pd.factorize(column)
     spelt = [
-        str(int(v)) if isinstance(v, float) and v.is_integer() else str(v).strip() for v in values.tolist()
+        str(int(v)) if isinstance(v, float) and v.is_integer() else normalize("NFC", str(v).strip())
+        for v in values.tolist()
     ]
     return pd.Series(np.array([*spelt, None], dtype=object)[codes], index=column.index)

@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import unicodedata
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -47,7 +48,7 @@ def text_lines(path: Path) -> Iterator[tuple[int, str]]:
     with readable(path, "text"), opener(path, "rt", encoding="utf-8-sig") as file:
         for number, line in enumerate(file, 1):
             if line.lstrip(f'{DELIMITERS}" \xa0\n'):
-                yield number, line
+                yield number, unicodedata.normalize("NFC", line)
 
 
 def find_delimiter(path: Path) -> str:
@@ -164,10 +165,10 @@ def read_groups(path: Path) -> dict[str, str]:
     }
     spellings: dict[str, str] = {}
     for program in groups.values():
-        if (other := spellings.setdefault(program.casefold(), program)) != program:
+        if (other := spellings.setdefault(plain(program), program)) != program:
             raise InputError(
-                f"{path} has the programs {other!r} and {program!r}, which differ only in letter case. "
-                "Spell them alike if they are one, or rename one if they are two."
+                f"{path} has the programs {other!r} and {program!r}, which differ only in letter case or "
+                "punctuation. Spell them alike if they are one, or rename one if they are two."
             )
     return groups
 

@@ -22,7 +22,7 @@ HEAD_VALUES = 200_000
 HEAD_ROWS = (30, 1000)
 # Text parsed at once. Arrow pays for each column of each piece, so wide tables need large pieces.
 PIECE_BYTES = 2**25
-NUMBER = re.compile(r"[-+\u2212(]?[\d.,' \xa0\u202f]*\d[.,]?(?:[eE][-+]?\d+)?\)?|[-+]?(?i:nan|inf)|NA")
+NUMBER = re.compile(r"[-+\u2212(]?[\d.,' \xa0\u202f]*\d[.,]?(?:[eE][-+]?\d+)?[-)]?|[-+]?(?i:nan|inf)|NA")
 THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -118,7 +118,7 @@ class TextGrid:
     def _locate(self, numeric: list[int], first: int) -> None:
         """Find the line that Arrow refused, to name it."""
         mark = re.escape(self.decimal)
-        valid = re.compile(rf"[-+]?(?:(?:\d+{mark}?\d*|{mark}\d+)(?:e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
+        valid = re.compile(rf"[-+]?(?:(?:\d+{mark}?\d*|{mark}\d+)(?:e[-+]?\d+)?|nan|inf)", re.I | re.ASCII)
         for number, fields in text_rows(self.path, self.delimiter):
             if number >= first and fields != self.names:
                 _check_width(self.path, (number, fields), len(self.names))

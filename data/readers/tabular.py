@@ -21,6 +21,7 @@ Grid = TextGrid | ParquetGrid
 
 # Facts about cells stand before the genes or after them. Further in, `Rep` and `day` are genes.
 MARGIN = 40
+TOTALS = r"(?i)(grand )?totals?:?|sum"
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ def _cells_in_rows(grid: Grid, named: Collection[str]) -> Source:
     check_size(str(grid.path), cells=len(frame))
     if genes[0] == 0 and len(genes) > 1 and _counts_rows(frame[0]):
         genes, others = genes[1:], [0, *others]
+    _check_totals(grid, frame)
     obs = _obs(frame[others], names)
     notes = [f"The columns {listed(obs.columns)} describe the cells, and are not read as genes."] * bool(
         obs.shape[1]
@@ -81,6 +83,13 @@ def _cells_in_rows(grid: Grid, named: Collection[str]) -> Source:
     rows = _TableRows(grid, genes, (len(obs), len(genes)))
     var = pd.DataFrame(index=[names[at] for at in genes])
     return Source(grid.format, obs, {MAIN: Values(rows, var)}, notes=notes)
+
+
+def _check_totals(grid: Grid, frame: pd.DataFrame) -> None:
+    for at in frame:
+        last = frame[at].iloc[-1:].astype(str)
+        if last.str.fullmatch(TOTALS).any() and not last.isin(frame[at].iloc[:-1]).any():
+            raise InputError(f"The last row of {grid.path}, {last.iloc[0]!r}, sums up the others. Remove it.")
 
 
 def _counts_rows(column: pd.Series) -> bool:
@@ -109,12 +118,16 @@ def _obs(frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:
 
 
 def _cells_in_columns(grid: Grid) -> Source:
-    cells = [at for at, name in enumerate(grid.names) if at and name and grid.numeric[at]]
+    cells = [at for at, name in enumerate(grid.names) if name and grid.numeric[at]]
+    # A first column of numbers holds the genes' identifiers, unless it is headed by a cell.
+    cells = cells if BARCODE.search(grid.names[0]) else [at for at in cells if at]
     others = sorted(set(range(len(grid.names))) - set(cells))
     frame = grid.frame(others)
     check_size(str(grid.path), cells=len(cells), genes=len(frame))
-    var = frame.set_axis([grid.names[at] for at in others], axis=1).iloc[:, 1:]
-    var.index = pd.Index(as_text(frame[0]).fillna("nan").to_numpy())
+    if not others or (names := as_text(frame[others[0]]).fillna("nan")).eq("").any():
+        raise InputError(f"{grid.path} has a row for each gene, but not every gene has a name. Add them.")
+    _check_totals(grid, frame)
+    var = frame.set_axis([grid.names[at] for at in others], axis=1).iloc[:, 1:].set_axis(list(names))
     rows = Scattered((len(cells), len(var)), len(cells) * len(var), partial(_entries, grid, cells))
     obs = pd.DataFrame(index=[grid.names[at] for at in cells])
     note = "The table has a row for each gene, since its header names the cells."

@@ -294,6 +294,8 @@ def table(**columns):
         (table().to_csv()[:-30], "line 121, has .* fields"),
         (table(G3="1,234").to_csv(sep=";"), "decimals or thousands"),
         (table()[["perturbation"]], "no columns of genes"),
+        (table().rename(index={barcodes(0)[-1]: "Total"}), "'Total', sums up the others"),
+        (screen(cells=barcodes(0)).to_df().T.to_csv(index=False), "not every gene has a name"),
     ],
 )
 def test_a_bad_value_in_a_table_is_named(read, source, message):
@@ -307,6 +309,19 @@ def test_numbers_about_cells_are_not_taken_for_genes(read):
     np.testing.assert_array_equal(values, COUNTS)
     assert found.cells.index.tolist() == barcodes(0)
     assert "as a total would" in read(table(molecules=COUNTS.sum(axis=1) * 2))[0].warnings[0]
+
+
+def test_a_transposed_table_keeps_every_cell_wherever_the_names_stand(read):
+    source = screen(cells=barcodes(0)).to_df().T.assign(gene=GENES).to_csv(index=False)
+    guides = (pd.get_dummies(LABELS).set_axis(barcodes(0)) * 40).assign(remark="fine")
+    found, values = read(source, labels=[guides])
+    np.testing.assert_array_equal(values, COUNTS)
+    assert found.genes == GENES and found.cells["condition"].tolist() == list(LABELS)
+
+
+def test_accents_match_however_they_were_composed(read):
+    adata = screen(perturbation=edited(LABELS, slice(80, None), "e\u0301"))
+    assert read(adata, mapping="label,target\n\u00e9,B\n")[0].singles == ["A", "B"]
 
 
 def test_decimal_commas_and_the_short_header_of_r(read):
