@@ -11,7 +11,7 @@ from scipy.stats import false_discovery_control
 from crl_core import progress
 from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.screens.checks import lopsided
-from crl_core.screens.effects import SpreadTest, fit_baseline, fit_features, hotelling, studentise
+from crl_core.screens.effects import Leveller, SpreadTest, fit_baseline, fit_features, hotelling
 from crlflow.data.screen import Screen
 from crlflow.data.store import Draft, Ref
 from crlflow.tasks.naming import listed
@@ -77,30 +77,25 @@ def _test_components(
     eligible = np.flatnonzero(design.reference | pd.Series(prepared.condition).isin(prepared.singles))
     sampled = rng.permutation(eligible)[:MOST_CONTROLS]
     sample, x = np.split(matrix.take(np.concatenate([sampled, controls])).astype(float), [len(sampled)])
-    sample = studentise(sample, design.rows(sampled), design.reference[sampled])
     # The added directions were chosen by looking at the labels, so they measure effects but test none.
-    features = fit_features(sample[:, : prepared.n_principal], len(controls))
+    blind = slice(prepared.n_principal)
+    level = Leveller.fit(design, sampled, sample[:, blind])
+    features = fit_features(level(sampled, sample[:, blind]), len(controls))
 
-    rows = design.rows(controls)
-    whole = fit_baseline(x, rows)
-    means = fit_baseline(features.normal(x), rows)
-    products = fit_baseline(features.products(studentise(x, rows, True)), rows)
+    rows, y = design.rows(controls), level(controls, x[:, blind])
+    whole, means, products = (fit_baseline(f, rows) for f in (x, features.normal(y), features.products(y)))
     # Among expression's minor components is little but noise. Among measurements' may be a whole latent.
-    beyond = continuous and prepared.n_principal > features.n_paired
-    spread = SpreadTest.fit(rng, studentise(x, rows, True)[:, : prepared.n_principal]) if beyond else None
+    spread = SpreadTest.fit(rng, y) if continuous and prepared.n_principal > features.n_paired else None
     results = []
     for single, cells, x in prepared.by_single(matrix, range(len(prepared.singles))):
-        rows = design.rows(cells)
-        mean = hotelling(means, features.normal(x), rows)
-        level = studentise(x, rows, False)[:, : prepared.n_principal]
-        covariance = hotelling(products, features.products(level), rows)
-        p_covariance = (
-            min(2 * covariance.p_value, 2 * spread.p_value(rng, level), 1) if spread else covariance.p_value
-        )
-        distance = hotelling(whole, x, rows).distance
-        if p_covariance < mean.p_value:
-            distance = max(distance, covariance.distance)
-        results.append((len(cells), np.sqrt(max(distance, 0)), mean.p_value, p_covariance))
+        rows, y = design.rows(cells), level(cells, x[:, blind])
+        p_mean = hotelling(means, features.normal(y), rows).p_value
+        covariance = hotelling(products, features.products(y), rows)
+        p_covariance = covariance.p_value
+        if spread:
+            p_covariance = min(2 * p_covariance, 2 * spread.p_value(rng, y), 1)
+        distance = max(hotelling(whole, x, rows).distance, covariance.distance * (p_covariance < p_mean), 0)
+        results.append((len(cells), np.sqrt(distance), p_mean, p_covariance))
         progress.report("perturbations tested", single + 1, len(prepared.singles))
     return pd.DataFrame(results, columns=["n_cells", "effect", "mean", "covariance"])
 

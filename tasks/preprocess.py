@@ -14,9 +14,9 @@ from crl_core.errors import InputError
 from crl_core.screens.design import Design, orthonormal
 from crl_core.screens.genes import select_genes
 from crl_core.screens.normalisation import dense
-from crl_core.screens.reduction import Principal, perturbed_directions, principal_components
+from crl_core.screens.reduction import Covariance, perturbed_directions, principal_axes, within_axes
 from crlflow.data.matrices import CellMatrix
-from crlflow.data.screen import CONTROL, Screen
+from crlflow.data.screen import CONTROL, MIN_CELLS, Screen
 from crlflow.data.store import Draft, Ref
 from crlflow.tasks.ingest import open_matrix
 from crlflow.tasks.screening.filters import filter_cells
@@ -77,8 +77,9 @@ class Prepared:
 class _Projection:
     sd: Vector  # (selected genes,)
     fit: Matrix  # (regressors, selected genes)
-    principal: Principal
     axes: Matrix  # (selected genes, components)
+    n_principal: int
+    controls: Covariance
 
 
 def run(
@@ -122,7 +123,7 @@ def run(
         dropped=filtered.dropped,
         batches=filtered.batches,
         design=tests.design,
-        n_principal=len(projection.principal.variances),
+        n_principal=projection.n_principal,
         own_gene=own_gene,
         own_surprise=surprise,
         own_loadings=projection.axes[own_column] * (own_column >= 0)[:, None],
@@ -150,12 +151,14 @@ def _fit_projection(
     sd = np.maximum(np.sqrt(tests.noise.variance[genes]), 0 if continuous else LEAST_SD).astype(values.dtype)
     values -= basis @ (basis.T @ values)
     values /= sd
-    principal = principal_components(values, MOST_CONTINUOUS_COMPONENTS if continuous else MOST_COMPONENTS)
-    room = 0 if continuous and len(principal.variances) < MOST_CONTINUOUS_COMPONENTS else MOST_ADDED
-    added = perturbed_directions(principal, tests.z[:, genes], own_column, room)
-    return _Projection(
-        sd, tests.fit[:, genes].astype(values.dtype), principal, np.hstack([principal.axes, added])
-    )
+    principal = principal_axes(values, MOST_CONTINUOUS_COMPONENTS if continuous else MOST_COMPONENTS)
+    complete = continuous and principal.shape[1] < MOST_CONTINUOUS_COMPONENTS
+    added = perturbed_directions(principal, tests.z[:, genes], own_column, 0 if complete else MOST_ADDED)
+    axes = np.hstack([principal, added])
+    # Among all cells a targeted gene would seem to follow its program. Only the controls show if it does.
+    controls = tests.design.reference[sampled]
+    covariance = within_axes(values[controls] if controls.sum() >= MIN_CELLS else values, axes)
+    return _Projection(sd, tests.fit[:, genes].astype(values.dtype), axes, principal.shape[1], covariance)
 
 
 def _project(
@@ -174,7 +177,7 @@ def _project(
         values /= projection.sd
         stored.write(rows, block)
         components.write(rows, values @ projection.axes)
-        surprise[rows] = projection.principal.surprise(values, own_column[rows])
+        surprise[rows] = projection.controls.surprise(values, own_column[rows])
         progress.report("cells reduced", rows.stop, n_cells)
     return surprise
 
@@ -205,7 +208,7 @@ def _method(screen: Screen, design: Design, projection: _Projection) -> str:
         removed
     )
     n_genes, n_components = projection.axes.shape
-    n_added = n_components - len(projection.principal.variances)
+    n_added = n_components - projection.n_principal
     added = f", with {n_added} further directions in which perturbations moved genes" * bool(n_added)
     return (
         f"{scaling}{regression}{n_genes:,} of {len(screen.genes):,} genes were standardised and reduced to "

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import chdtrc
 
-from crl_core.arrays import Index, Matrix, Vector
+from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.screens.signatures import Signatures
 
 # Standard errors by which a departure must stand out: about one false flag in a thousand.
@@ -74,13 +74,25 @@ def guide_conflict(guides: list[Matrix], shared: float) -> GuideConflict | None:
 
 
 def mixtures(signatures: Signatures, labels: Index, sign: Vector) -> dict[int, Mixture]:
-    """The perturbations whose shift is a sum of two programs' directions, each learned without it."""
+    """The perturbations whose shift is a sum of two programs' directions, each learned without it.
+
+    One mixture bends its program's direction, and its pure neighbours then look mixed. So the suspects are
+    judged again, by directions that none of them shaped.
+    """
     usable = signatures.measurable & (labels >= 0)
+    suspects = np.array(list(_mixtures(signatures, labels, sign, usable, np.flatnonzero(usable))), int)
+    usable[suspects] = False
+    return _mixtures(signatures, labels, sign, usable, suspects)
+
+
+def _mixtures(
+    signatures: Signatures, labels: Index, sign: Vector, usable: Mask, rows: Index
+) -> dict[int, Mixture]:
     oriented = signatures.shift * (sign * usable)[:, None]
     totals = np.zeros((labels.max(initial=0) + 1, oriented.shape[1]))
     np.add.at(totals, labels[usable], oriented[usable])
     found = {}
-    for row in np.flatnonzero(usable):
+    for row in rows:
         directions = totals.copy()
         directions[labels[row]] -= oriented[row]
         lengths = np.linalg.norm(directions, axis=1)

@@ -4,12 +4,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from crl_core.arrays import Index, Mask, Matrix
+from crl_core.arrays import Index, Mask, Matrix, Vector
 
 # Regressors that are collinear to this relative precision count once.
 COLLINEAR = 1e-9
 # Cells whose regressors are built at a time.
 BLOCK_CELLS = 50_000
+# A batch's variance is shrunk to the overall one as if by this many cells.
+PRIOR_CELLS = 20
+# A straight line fitted to variances can reach zero, so it is held above this share of the overall one.
+LEAST_VARIANCE = 0.4
 
 
 @dataclass(frozen=True)
@@ -26,9 +30,35 @@ class Design:
     reference: Mask  # (cells,)
     basis: Matrix  # (regressors, rank)
 
+    def raw(self, cells: Index | slice) -> Matrix:
+        return regressors(self.levels, self.batch[cells], self.terms[cells])
+
     def rows(self, cells: Index | slice) -> Matrix:
         """The orthonormal regressors `q` of some cells. Returns (cells, rank)."""
-        return regressors(self.levels, self.batch[cells], self.terms[cells]) @ self.basis
+        return self.raw(cells) @ self.basis
+
+
+@dataclass(frozen=True)
+class VarianceTrend:
+    """How each column's variance follows the regressors. Shallow cells, above all, are noisier."""
+
+    centre: Vector  # (regressors,)
+    slopes: Matrix  # (regressors, columns)
+
+    @classmethod
+    def fit(cls, raw: Matrix, products: Matrix) -> "VarianceTrend":
+        """A ridge regression. products: (regressors, columns), `(raw - its mean)' (squares / their mean)`."""
+        centred = raw - raw.mean(axis=0)
+        gram = centred.T @ centred
+        # The prior is in cells: a regressor's mean square over the cells in which it is not zero.
+        prior = PRIOR_CELLS * np.maximum(
+            np.diag(gram) / np.maximum(np.count_nonzero(raw, axis=0), 1), COLLINEAR
+        )
+        return cls(raw.mean(axis=0), np.linalg.solve(gram + np.diag(prior), products))
+
+    def at(self, raw: Matrix) -> Matrix:
+        """Variances relative to the overall ones. Returns (rows, columns)."""
+        return np.maximum(1 + (raw - self.centre) @ self.slopes, LEAST_VARIANCE)
 
 
 def batch_levels(batch: Index, reference: Mask) -> Matrix:

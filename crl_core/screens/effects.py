@@ -11,8 +11,8 @@ import numpy as np
 from scipy.special import chdtri, fdtrc, ndtri
 from scipy.stats import fligner
 
-from crl_core.arrays import Matrix, Vector
-from crl_core.screens.design import orthonormal
+from crl_core.arrays import Index, Matrix, Vector
+from crl_core.screens.design import Design, VarianceTrend, orthonormal
 from crl_core.screens.signatures import variance_direction, whitener
 
 # Quantiles that define the map to normal scores, which bounds them at 2.8.
@@ -133,7 +133,25 @@ class SpreadTest:
         return float(np.nan_to_num(fligner(held_out @ direction, self.held_out @ direction).pvalue, nan=1))
 
 
-def studentise(components: Matrix, rows: Matrix, fitted: bool | Vector) -> Matrix:
+@dataclass(frozen=True)
+class Leveller:
+    """Gives every unaffected cell's components the same variance, whatever its depth, batch or role."""
+
+    design: Design
+    trend: VarianceTrend
+
+    @classmethod
+    def fit(cls, design: Design, cells: Index, components: Matrix) -> "Leveller":
+        raw, squares = design.raw(cells), _studentised(design, cells, components) ** 2
+        relative = squares / np.maximum(squares.mean(axis=0), np.finfo(np.float32).tiny)
+        return cls(design, VarianceTrend.fit(raw, (raw - raw.mean(axis=0)).T @ relative))
+
+    def __call__(self, cells: Index, components: Matrix) -> Matrix:
+        return _studentised(self.design, cells, components) / np.sqrt(self.trend.at(self.design.raw(cells)))
+
+
+def _studentised(design: Design, cells: Index, components: Matrix) -> Matrix:
     """Undo the fit, which scales the variance of its own cells by `1 - h` and of others by `1 + h`."""
-    leverage = np.sum(rows**2, axis=1)
-    return components / np.sqrt(np.maximum(np.where(fitted, 1 - leverage, 1 + leverage), 1e-3))[:, None]
+    leverage = np.sum(design.rows(cells) ** 2, axis=1)
+    variance = np.where(design.reference[cells], 1 - leverage, 1 + leverage)
+    return components / np.sqrt(np.maximum(variance, 1e-3))[:, None]

@@ -7,11 +7,9 @@ from scipy import sparse
 from scipy.special import ndtri
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
-from crl_core.screens.design import orthonormal
+from crl_core.screens.design import VarianceTrend, orthonormal
 from crl_core.screens.normalisation import Block, Transform, dense, group_sums
 
-# A batch's variance of a gene is shrunk to the overall one as if by this many cells.
-PRIOR_CELLS = 100
 # Values made dense at a time: 32 MB in single precision.
 BLOCK_VALUES = 2**23
 # Molecules added to both sides of a fold change, the usual half count.
@@ -41,19 +39,20 @@ class GeneNoise:
 
     mean: Vector  # (genes,)
     variance: Vector  # (genes,)
-    batch_variance: Matrix  # (batches, genes)
+    trend: VarianceTrend
     skewness: Vector  # (genes,)
 
 
-def gene_noise(values: Block, rows: Matrix, batch: Index, n_batches: int, transform: Transform) -> GeneNoise:
-    """Moments of the residuals of a sample. values: (cells, genes), as tested. rows: its regressors.
+def gene_noise(values: Block, raw: Matrix, transform: Transform) -> GeneNoise:
+    """Moments of the residuals of a sample. values: (cells, genes), as tested. raw: its regressors.
 
     Expression gets one more cell at its gene's cap, so that a gene the sample missed has a variance.
     """
     n_cells, n_genes = values.shape
-    basis = orthonormal(rows).astype(values.dtype)
+    basis, centred = (x.astype(values.dtype) for x in (orthonormal(raw), raw - raw.mean(axis=0)))
     extra = np.zeros(n_genes) if transform.scale == "continuous" else transform.cap
-    first, third, second = np.zeros(n_genes), np.zeros(n_genes), np.zeros((n_batches, n_genes))
+    first, second, third = np.zeros((3, n_genes))
+    products = np.zeros((raw.shape[1], n_genes))
     fit = (values.T @ basis).T
     step = max(1, BLOCK_VALUES // n_genes)
     for start in range(0, n_cells, step):
@@ -62,32 +61,32 @@ def gene_noise(values: Block, rows: Matrix, batch: Index, n_batches: int, transf
         residual = block - basis[cells] @ fit
         squares = residual**2
         first += block.sum(axis=0)
-        second += group_sums(squares, batch[cells], n_batches)
+        second += squares.sum(axis=0)
+        products += centred[cells].T @ squares
         third += np.einsum("cg,cg->g", squares, residual)
     freedom = max(n_cells - basis.shape[1], 1)
-    variance = np.maximum((second.sum(axis=0) + extra**2) / freedom, np.finfo(np.float32).tiny)
-    in_batch = np.bincount(batch, minlength=n_batches)[:, None] * freedom / n_cells
+    variance = np.maximum((second + extra**2) / freedom, np.finfo(np.float32).tiny)
     return GeneNoise(
         mean=(first + extra) / n_cells,
         variance=variance,
-        batch_variance=(second + extra**2 * in_batch / freedom + PRIOR_CELLS * variance)
-        / (in_batch + PRIOR_CELLS),
+        trend=VarianceTrend.fit(raw, products / variance),
         skewness=(third + extra**3) / freedom / variance**1.5,
     )
 
 
 def expression_z(
-    mean: Matrix, expected: Matrix, own: Matrix, shared: Matrix, batch_share: Matrix, noise: GeneNoise
+    mean: Matrix, expected: Matrix, own: Matrix, shared: Matrix, raw: Matrix, noise: GeneNoise
 ) -> Matrix:
     """Normal scores for `mean - expected`, both (perturbations, genes), of non-negative expression.
 
     own = 1 / cells and shared = the control fit's share of the variance, both (perturbations, 1).
+    raw: each perturbation's mean regressors.
     A rare gene's variance grows with its mean, so the noise is scaled to the mean that the perturbation
     and the controls have together, as a permutation test would have it.
     """
     pooled = (shared * mean + own * expected) / (own + shared)
     growth = np.maximum(pooled / noise.mean, 1)
-    z = (mean - expected) / np.sqrt(batch_share @ noise.batch_variance * growth * (own + shared))
+    z = (mean - expected) / np.sqrt(noise.variance * noise.trend.at(raw) * growth * (own + shared))
     return unskew(z, noise.skewness / np.sqrt(growth) * (own - shared) / np.sqrt(own + shared))
 
 

@@ -10,11 +10,13 @@ from crl_core.screens.genes import beyond_chance
 
 # Eigenvalues below this share of the largest are the rounding of single-precision input.
 RANK_TOLERANCE = 1e-10
+# The same where the products, too, are taken in single precision.
+SINGLE_TOLERANCE = 1e-5
 
 
 @dataclass(frozen=True)
-class Principal:
-    """The leading eigenvectors of the genes' covariance, and the variance left in every other direction."""
+class Covariance:
+    """A covariance of genes: its eigenvectors in a subspace, and the variance in every other direction."""
 
     axes: Matrix  # (genes, components)
     variances: Vector  # (components,)
@@ -36,28 +38,35 @@ class Principal:
         return surprise
 
 
-def principal_components(residuals: Matrix, limit: int) -> Principal:
-    """At most `limit` components of (cells, genes) residuals, and no more than their rank."""
-    n_cells, n_genes = residuals.shape
-    covariance = residuals.T @ residuals / n_cells
-    variances, axes = eigh(covariance, subset_by_index=(max(n_genes - limit, 0), n_genes - 1))
-    tolerance = max(RANK_TOLERANCE, 100 * float(np.finfo(residuals.dtype).eps))
-    kept = np.flatnonzero(variances >= tolerance * variances[-1])[::-1]
-    variances, axes = np.maximum(variances[kept], np.finfo(np.float32).tiny), axes[:, kept]
-    others = n_genes - len(kept)
-    floor = (np.trace(covariance) - variances.sum()) / others if others else variances[-1]
-    return Principal(axes, variances, float(np.clip(floor, tolerance * variances[0], variances[-1])))
+def principal_axes(residuals: Matrix, limit: int) -> Matrix:
+    """At most `limit` principal axes of (cells, genes) residuals, within their rank: (genes, axes)."""
+    n_genes = residuals.shape[1]
+    variances, axes = eigh(residuals.T @ residuals, subset_by_index=(max(n_genes - limit, 0), n_genes - 1))
+    tolerance = RANK_TOLERANCE if residuals.dtype == np.float64 else SINGLE_TOLERANCE
+    return axes[:, np.flatnonzero(variances >= tolerance * variances[-1])[::-1]]
 
 
-def perturbed_directions(principal: Principal, z: Matrix, own_gene: Index, limit: int) -> Matrix:
+def within_axes(residuals: Matrix, axes: Matrix) -> Covariance:
+    """The covariance of (cells, genes) residuals, resolved only in the span of orthonormal `axes`."""
+    (n_cells, n_genes), k = residuals.shape, axes.shape[1]
+    scores = residuals @ axes
+    variances, rotation = np.linalg.eigh(scores.T @ scores / n_cells)
+    total = float(np.einsum("cg,cg->c", residuals, residuals).mean())
+    floor = (total - variances.sum()) / (n_genes - k) if n_genes > k else total / k
+    floor = max(floor, SINGLE_TOLERANCE * total / k, np.finfo(np.float32).tiny)
+    # As many imagined cells as axes keep every variance positive when the cells are few.
+    return Covariance(axes @ rotation, (n_cells * variances + k * floor) / (n_cells + k), float(floor))
+
+
+def perturbed_directions(principal: Matrix, z: Matrix, own_gene: Index, limit: int) -> Matrix:
     """Orthonormal directions outside the components, along which perturbations clearly move genes.
 
     One perturbation in a thousand adds too little variance to make a principal component. Effects on
     other genes have the first claim on the `limit` places, and effects on own genes take what is left.
-    z: (perturbations, genes). Returns (genes, added).
+    principal: (genes, components). z: (perturbations, genes). Returns (genes, added).
     """
     targeted = np.flatnonzero(own_gene >= 0)
-    axes, chance = principal.axes, beyond_chance(z.size)
+    axes, chance = principal, beyond_chance(z.size)
     for with_own in (False, True):
         # Only what the axes leave unexplained is thresholded. The noise on the hundreds of genes that they do
         # explain would otherwise give each strong perturbation a direction of its own.
@@ -65,11 +74,11 @@ def perturbed_directions(principal: Principal, z: Matrix, own_gene: Index, limit
         clear = np.where((np.abs(left) > chance) & (np.abs(z) > chance), left, 0).astype(np.float64)
         clear[targeted, own_gene[targeted]] *= with_own
         clear = clear[clear.any(axis=1)]
-        room = min(limit + principal.axes.shape[1], len(axes)) - axes.shape[1]
+        room = min(limit + principal.shape[1], len(axes)) - axes.shape[1]
         if len(clear) and room:
             added = _leading(clear - clear @ axes @ axes.T, room, chance / 2)
             axes = np.hstack([axes, added.astype(axes.dtype)])
-    return axes[:, principal.axes.shape[1] :]
+    return axes[:, principal.shape[1] :]
 
 
 def _leading(shifts: Matrix, limit: int, least: float) -> Matrix:

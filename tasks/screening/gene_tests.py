@@ -75,7 +75,7 @@ def measure_genes(matrix: Any, screen: Screen, labels: Labels, sampled: Index, s
 
     design = make_design(labels.batch, _terms(depth, covariates, slice(None)), labels.control)
     values = transform.tested(sample, size[sampled])
-    noise = genes.gene_noise(values, design.rows(sampled), labels.batch[sampled], len(levels), transform)
+    noise = genes.gene_noise(values, design.raw(sampled), transform)
     z, fold_change = _compare(tested, second, design, labels, noise, transform)
     return GeneTests(size, transform, design, noise, design.basis.T @ tested.by_regressor, z, fold_change)
 
@@ -95,7 +95,8 @@ def _compare(
     batch_share = np.zeros((n_singles, len(design.levels)))
     np.add.at(batch_share, (single, labels.batch[cells]), own[single, 0])
     mean_terms = group_sums(design.terms[cells], single, n_singles) * own
-    q = np.hstack([batch_share @ design.levels, mean_terms]) @ design.basis
+    raw = np.hstack([batch_share @ design.levels, mean_terms])
+    q = raw @ design.basis
     shared = np.sum(q**2, axis=1, keepdims=True)
     fits = [design.basis.T @ sums.by_regressor for sums in (tested, second)]
     step = max(1, genes.BLOCK_VALUES // 8 // len(noise.mean))
@@ -107,7 +108,7 @@ def _compare(
             z = genes.measurement_z(mean, other, expected, own[part], shared[part], noise)
             change = mean - expected
         else:
-            z = genes.expression_z(mean, expected, own[part], shared[part], batch_share[part], noise)
+            z = genes.expression_z(mean, expected, own[part], shared[part], raw[part], noise)
             change = genes.log2_fold_change(other, q[part] @ fits[1], own[part])
         tested.by_perturbation[part], second.by_perturbation[part] = z, change
     return tested.by_perturbation, second.by_perturbation

@@ -1,0 +1,135 @@
+import numpy as np
+import pandas as pd
+import pytest
+from anndata import AnnData
+
+from crl_core.errors import InputError
+from crl_core.linear_mixing import Design, simulate
+from crlflow.data.simulated.screens import simulate_screen
+from crlflow.tasks.programs import Programs
+
+
+def partition(members):
+    return {frozenset(rows["perturbation"]) for _, rows in members.groupby("program")}
+
+
+def learn(stages, source, **settings):
+    return stages(source, until="programs", **settings)["programs"].load(Programs)
+
+
+@pytest.fixture(scope="module")
+def planted(tmp_path_factory):
+    """A chain of three programs, each hit by three knockdowns, some of them the other way."""
+    screen = simulate_screen(
+        4, n_programs=3, edge_probability=1, n_active=9, n_inert=1, n_cells=200, n_controls=500, n_genes=250,
+        opposite=0.5, knockdown=0.95, n_batches=2, n_guides=2,
+    )  # fmt: skip
+    path = tmp_path_factory.mktemp("planted") / "screen.h5ad"
+    screen.write_h5ad(path)
+    return path, screen.uns["perturbations"].rename_axis("perturbation").reset_index()
+
+
+def test_programs_and_signs_are_recovered(stages, planted):
+    path, truth = planted
+    programs = learn(stages, path)
+    assert partition(programs.members) == partition(truth.query("program >= 0"))
+    members = programs.members.merge(truth[["perturbation", "shift"]])
+    assert (members["sign"] == -1).any()
+    for name, rows in members.groupby("program"):
+        assert name.startswith(rows["perturbation"].iloc[0])
+        assert rows["sign"].tolist() == np.sign(rows["shift"] * rows["shift"].iloc[0]).tolist()
+    assert min(programs.stability.values()) > 0.9
+    assert programs.checks.empty
+    assert not programs.warnings
+
+
+@pytest.mark.parametrize("number", [2, 5])
+def test_the_number_can_be_set(stages, planted, number):
+    programs = learn(stages, planted[0], programs=number)
+    assert (len(programs.names), len(programs.members)) == (number, 9)
+    assert ("fits its program poorly" in set(programs.checks["check"])) == (number == 2)
+
+
+def test_given_groups_replace_the_learned_ones(stages, planted, tmp_path):
+    path, truth = planted
+    a, b, c, a2 = truth["perturbation"][:4]
+    inert, groups = truth["perturbation"].iloc[-1], tmp_path / "groups.csv"
+    groups.write_text(f"perturbation,program\n{a},x\n{a2},x\n{b},mixed\n{c},mixed\n{inert},idle\nTYPO,x\n")
+    programs = learn(stages, path, groups=groups)
+    assert programs.names == ["x", "mixed"]
+    assert partition(programs.members) == {frozenset({a, a2}), frozenset({b, c})}
+    assert programs.stability["mixed"] < programs.stability["x"]
+    assert all(name in " ".join(programs.warnings) for name in ("TYPO", inert, truth["perturbation"][4]))
+
+    groups.write_text(f"perturbation,program\n{inert},idle\n")
+    assert learn(stages, path, groups=groups).names == []
+    groups.write_text("perturbation,program\nTYPO,x\n")
+    with pytest.raises(InputError, match="names none of this screen's perturbations"):
+        learn(stages, path, groups=groups)
+
+
+def test_a_double_hit_and_a_dead_guide_are_flagged(stages):
+    screen = simulate_screen(
+        1, n_programs=2, n_active=4, n_pairs=6, n_cells=300, n_controls=900, n_genes=200, edge_probability=0
+    )
+    label = screen.obs["perturbation"].astype(str).replace({"P1+P2": "Both"})
+    screen.obs["guide"] = label + "_a"
+    dead = label.index[label == "control"][:200]
+    label[dead], screen.obs.loc[dead, "guide"] = "P1", "P1_dead"
+    screen.obs["perturbation"] = label
+    checks = learn(stages, screen[~label.str.contains("+", regex=False)].copy()).checks
+    assert set(zip(checks["perturbation"], checks["check"], strict=True)) == {
+        ("Both", "hits several programs"),
+        ("P1", "guides disagree"),
+    }
+
+
+def test_knockdowns_without_consequence_do_not_crowd_the_graph(stages):
+    screen = simulate_screen(2, n_programs=2, n_active=4, n_inert=30, n_cells=60, n_genes=200)
+    counts, label = screen.to_df(), screen.obs["perturbation"].astype(str)
+    quiet = counts.loc[:, ~screen.varm["loadings"].any(axis=1)].mean().nlargest(30).index
+    for name, gene in zip(screen.uns["perturbations"].index[4:], quiet, strict=True):
+        counts.loc[label == name, gene] //= 4
+        label = label.replace({name: gene})
+    programs = learn(stages, AnnData(counts, obs=label.to_frame()))
+    assert {frozenset({"P01", "P03"}), frozenset({"P02", "P04"})} <= partition(programs.members)
+    assert len(programs.names) <= 4
+    assert (programs.checks["check"] == "only its own gene moved").sum() >= 28
+
+
+@pytest.mark.parametrize(
+    "design",
+    [
+        Design(nodes=8, samples=500, dimension=20),
+        Design(intervention="shift", samples=500, dimension=20),
+        Design(mechanisms="quadratic", samples=2000, dimension=20),
+    ],
+    ids=["variances only", "shifts along edges", "a parent's variance moves its child's mean"],
+)
+def test_interventions_on_different_nodes_stay_apart(stages, design):
+    data = simulate(design, 1).data
+    labels = np.array(["control", *(f"N{node}" for node in range(design.nodes))])[data.environment]
+    screen = AnnData(data.values, obs=pd.DataFrame({"perturbation": labels}).rename(index=str))
+    assert len(learn(stages, screen, scale="continuous").names) == design.nodes
+
+
+def test_nothing_active_gives_no_program(stages):
+    programs = learn(
+        stages, simulate_screen(0, n_active=0, n_inert=1, n_cells=20, n_controls=20, n_genes=23, depth=50)
+    )
+    assert programs.names == []
+    assert programs.members.empty
+
+
+def test_papalexi_has_the_interferon_program_apart_from_smad4(stages, shared):
+    program = learn(stages, shared / "papalexi2021.h5ad").members.set_index("perturbation")["program"]
+    assert program["IFNGR1"] == program["IFNGR2"] == program["JAK2"] == program["STAT1"]
+    assert program[["JAK2", "IRF1", "SMAD4"]].nunique() == 3
+
+
+def test_the_three_lights_are_three_programs(stages, shared):
+    assert sorted(learn(stages, shared / "light_tunnel.csv", scale="continuous").names) == [
+        "blue",
+        "green",
+        "red",
+    ]
