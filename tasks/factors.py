@@ -11,6 +11,7 @@ from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.counts.ancestry import Noise
 from crl_core.counts.coordinates import (
     Coordinates,
+    Targets,
     counts_behind,
     fit_counts,
     fit_log_values,
@@ -49,7 +50,8 @@ class Factors:
     """The matrices are "coordinates" (cells x k) and "spare", further factors for a change of dimension."""
 
     noise: Matrix | None  # (k, k), in the controls; None for continuous input
-    loadings: Matrix  # (selected genes, k)
+    loadings: Matrix  # (selected genes, k); for counts in log rate
+    sensitivity: Vector  # (selected genes,): from log rate to log1p(counts) in a typical cell; else 1
     full_noise: Noise | None  # of coordinates and spare factors together, by program
     counted: bool  # whether the coordinates come from a count likelihood
     perturbations: list[str]  # of environments 1..m
@@ -80,12 +82,12 @@ def run(draft: Draft, *, ingest: Ref, preprocess: Ref, programs: Ref, seed: int)
     if screen.scale == "continuous":
         size = max(size, LINEAR_SAMPLE_VALUES // values.shape[1])
     sampled, push = _sample(prepared, grouping, size, rng)
-    sample = values.take(sampled)
+    sample, targets = values.take(sampled), Targets(push, _shifts(preprocess, prepared, grouping))
     counted = screen.scale == "counts" or (screen.scale == "log" and hides_counts(sample))
     if counted:
-        project, found, method = _count_factors(screen, prepared, values, sampled, sample, push, rng)
+        project, found, method = _count_factors(screen, prepared, values, sampled, sample, targets, rng)
     else:
-        project, found, method = _linear_factors(screen, prepared, sampled, sample, push)
+        project, found, method = _linear_factors(screen, prepared, sampled, sample, targets)
     del sample
     _write(draft, values, project, found)
 
@@ -99,6 +101,7 @@ def run(draft: Draft, *, ingest: Ref, preprocess: Ref, programs: Ref, seed: int)
     return Factors(
         noise=found.noise.control[:k, :k] if found.noise else None,
         loadings=found.loadings[:, :k],
+        sensitivity=found.sensitivity,
         full_noise=found.noise,
         counted=counted,
         perturbations=list(fitted["perturbation"]),
@@ -111,6 +114,22 @@ def run(draft: Draft, *, ingest: Ref, preprocess: Ref, programs: Ref, seed: int)
     )
 
 
+def _shares(members: pd.DataFrame) -> Vector:
+    """Each member's signed strength, against the strongest of its program."""
+    strongest = members.groupby("program")["strength"].transform("max")
+    return (members["sign"] * (members["strength"] / strongest).fillna(1.0).clip(lower=LEAST_PUSH)).to_numpy(
+        float
+    )
+
+
+def _shifts(preprocess: Ref, prepared: Prepared, grouping: Programs) -> Matrix:
+    """The members' gene scores, combined for each program. Returns (programs, selected genes)."""
+    members = grouping.members.groupby("program", sort=False).head(FITTED_MEMBERS)
+    scores = preprocess.matrix("gene_z").take(pd.Index(prepared.singles).get_indexer(members["perturbation"]))
+    weights = (np.array(grouping.names, str)[:, None] == members["program"].to_numpy(str)) * _shares(members)
+    return weights / np.linalg.norm(weights, axis=1, keepdims=True) @ np.nan_to_num(scores[:, prepared.genes])
+
+
 def _sample(
     prepared: Prepared, grouping: Programs, size: int, rng: np.random.Generator
 ) -> tuple[Index, Matrix]:
@@ -120,10 +139,8 @@ def _sample(
     program = np.append(pd.Index(grouping.names).get_indexer(members["program"]), -1)[member]
     group = np.where(prepared.condition == CONTROL, len(grouping.names), program)
     sampled = balanced_sample(rng, group, size)
-    strongest = members.groupby("program")["strength"].transform("max")
-    share = members["sign"] * (members["strength"] / strongest).fillna(1.0).clip(lower=LEAST_PUSH)
     pushed = program[sampled, None] == np.arange(len(grouping.names))
-    return sampled, pushed * np.append(share, 0.0)[member[sampled], None]
+    return sampled, pushed * np.append(_shares(members), 0.0)[member[sampled], None]
 
 
 def _count_factors(
@@ -132,7 +149,7 @@ def _count_factors(
     values: CellMatrix,
     sampled: Index,
     sample: Matrix,
-    push: Matrix,
+    targets: Targets,
     rng: np.random.Generator,
 ) -> tuple[Projection, Coordinates, str]:
     def counts(block: Matrix) -> Matrix:
@@ -148,7 +165,7 @@ def _count_factors(
     def cells(rows: Index, block: Matrix) -> Cells:
         return Cells(counts(block), size[rows], batch[rows], covariates[rows])
 
-    mapping, found = fit_counts(cells(sampled, sample), push, soup, screen.has_depth, rng)
+    mapping, found = fit_counts(cells(sampled, sample), targets, soup, screen.has_depth, rng)
     source = "Counts" if screen.scale == "counts" else "The counts recovered from the log values"
     method = (
         f"{source} were fitted by a negative-binomial model with {found.dimension} factors, chosen from the "
@@ -177,10 +194,10 @@ def _standardised(covariates: pd.DataFrame, sampled: Index) -> Matrix:
 
 
 def _linear_factors(
-    screen: Screen, prepared: Prepared, sampled: Index, sample: Matrix, push: Matrix
+    screen: Screen, prepared: Prepared, sampled: Index, sample: Matrix, targets: Targets
 ) -> tuple[Projection, Coordinates, str]:
     fit = fit_measurements if screen.scale == "continuous" else fit_log_values
-    mapping, found = fit(sample.astype(float), prepared.design.rows(sampled), push)
+    mapping, found = fit(sample.astype(float), prepared.design.rows(sampled), targets)
     method = (
         f"The measurements were projected on {found.dimension} principal axes."
         if screen.scale == "continuous"

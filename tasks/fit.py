@@ -7,9 +7,11 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.arrays import Index, Mask, Vector
+from crl_core.counts.loadings import regression_decoder, shrunken_loadings
 from crl_core.counts.misfit import find_misfit
 from crl_core.counts.refinement import Refinement, refine
+from crl_core.counts.shifts import as_shifts, explained_by_shifts
 from crl_core.counts.start import responses
 from crl_core.environments import Environments
 from crl_core.fits import Fit
@@ -72,22 +74,20 @@ def run(
     refined, fractions = None, {}
     if reduced.full_noise and (method, variant) == ("lscale", "refined"):
         refined = refine(data, reduced.full_noise.leading(data.values.shape[1]), options)
-        fit, decoder = refined.fit, refined.decoder
+        fit, loadings = refined.fit, shrunken_loadings(reduced.loadings, data, refined)
         misfit = list(_misfit(data, refined, names, reduced.perturbations))
         fractions, probability = _responders(coordinates, refined, prepared, grouping)
     else:
         assert summary is not None  # The scores stage is skipped only for the responder model.
         fit = _oriented(find_method(method)(data, summary, options), data)
-        decoder, misfit = _decoder(fit, data), fit.warnings
+        if variant == "refined" and fit.warnings and explained_by_shifts(data, options):
+            fit = as_shifts(data, fit)
+        loadings, misfit = reduced.loadings @ regression_decoder(fit, data).T, fit.warnings
 
     responder.write(slice(None), probability[:, None])
     for rows, block in coordinates.chunks():
         latents.write(rows, fit.encode(block))
-    loadings = reduced.loadings @ decoder.T
-    if reduced.counted and not screen.has_depth:
-        # Without a depth, counts only show how genes move against each other.
-        loadings -= np.median(loadings, axis=0)
-    table = genes.join(pd.DataFrame(loadings, columns=names))
+    table = genes.join(pd.DataFrame(reduced.sensitivity[:, None] * loadings, columns=names))
     return Fitted(table, fractions, fit.guarantee, misfit, fit, refined, options, [], fit.method)
 
 
@@ -97,12 +97,6 @@ def _oriented(fit: Fit, data: Environments) -> Fit:
     raised = np.diag(fit.encode(data.moments().means[first + 1]))
     sign = np.where(raised < 0, -1.0, 1.0)
     return replace(fit, encoder=sign[:, None] * fit.encoder, weights=fit.weights * np.outer(sign, sign))
-
-
-def _decoder(fit: Fit, data: Environments) -> Matrix:
-    """The regression of the coordinates on the latents. Returns (programs, k)."""
-    latents = fit.encode(data.values)
-    return np.linalg.pinv(latents - latents.mean(axis=0)) @ data.values
 
 
 def _responders(
@@ -130,11 +124,17 @@ def _misfit(
         return listed([labels[i] for i in np.flatnonzero(flags)])
 
     found = find_misfit(data, refined)
+    if not refined.firm.all():
+        yield (
+            f"The effects of {named(~refined.firm, names)} are too faint, or seen in too few cells, to be "
+            "modelled cell by cell. They are taken as plain shifts, with no edges and only rough responder "
+            "fractions."
+        )
     if not refined.separable.all():
         yield (
-            f"{(~refined.separable).sum()} of the {len(names)} programs cannot be told from a blend of the "
-            f"others in these genes: {named(~refined.separable, names)}. Their values overlap, and they get "
-            "no edges. More genes, or fewer programs (--programs), would separate them."
+            "Some programs cannot be told from a blend of the others in these genes, and get no edges: "
+            f"{named(~refined.separable, names)}. More genes, or fewer programs (--programs), would "
+            "separate them."
         )
     pairs = np.argwhere(np.triu(refined.overlapping & np.outer(refined.separable, refined.separable)))
     if alike := [f"{names[i]} with {names[j]}" for i, j in pairs]:
@@ -154,8 +154,8 @@ def _misfit(
         )
     if found.heavy_tails.any():
         yield (
-            f"Some control cells are far out along {named(found.heavy_tails, names)}, where the model expects "
-            "a bell curve. Responder fractions there are rough."
+            f"Some control cells are far out along {named(found.heavy_tails, names)}, where the model "
+            "expects a bell curve. Responder fractions there are rough."
         )
     if not refined.converged:
         yield "The responder model did not converge, so its fractions and edges are approximate."

@@ -1,6 +1,6 @@
 """Stage `graph`: keep the fitted edges that survive resampling, another dimension and the loss of a batch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -8,6 +8,7 @@ import pandas as pd
 
 from crl_core.arrays import Mask, Matrix
 from crl_core.counts import refinement
+from crl_core.counts.refinement import Refinement
 from crl_core.counts.stability import (
     MIN_SUPPORT,
     RESAMPLES,
@@ -20,10 +21,14 @@ from crl_core.counts.stability import (
 from crl_core.environments import Environments
 from crl_core.fits import Fit
 from crl_core.lscale import method as lscale
+from crl_core.lscale.reduction import LINEAR_HIDDEN, changing_rows
+from crl_core.methods import FitOptions
+from crl_core.scores.estimators import ScoreSummary
 from crlflow.data.store import Draft, Ref
 from crlflow.tasks.factors import Factors, environments
 from crlflow.tasks.fit import Fitted
 from crlflow.tasks.programs import Programs
+from crlflow.tasks.scores import Scores
 
 EDGE_TYPES = {"source": str, "target": str, "weight": float, "support": float, "q_value": float, "kind": str}
 RESAMPLING, DIMENSION, BATCH = "resampling the cells", "a change of dimension", "leaving out a batch"
@@ -38,7 +43,7 @@ class Graph:
     method: str
 
 
-def run(draft: Draft, *, programs: Ref, factors: Ref, fit: Ref, seed: int) -> Graph:
+def run(draft: Draft, *, programs: Ref, factors: Ref, scores: Ref, fit: Ref, seed: int) -> Graph:
     names, reduced, fitted = programs.load(Programs).names, factors.load(Factors), fit.load(Fitted)
     reason = _why_empty(len(names), reduced, fitted)
     if reason or fitted.fit is None:
@@ -46,14 +51,16 @@ def run(draft: Draft, *, programs: Ref, factors: Ref, fit: Ref, seed: int) -> Gr
         return Graph(empty, empty.assign(reason=pd.Series(dtype=str)), reason, [], "")
 
     found, data = fitted.fit, environments(factors)
-    weights, refit = found.edges * found.weights, _refit(found, fitted, reduced)
-    support = (
-        found.support
-        if found.nonlinear
-        else bootstrap_support(data, weights, refit, np.random.default_rng(seed))
-    )
-    passed = {RESAMPLING: support >= MIN_SUPPORT}
-    if in_dimensions := _in_other_dimensions(factors, reduced, fitted):
+    weights, summary = found.edges * found.weights, scores.load(Scores).summary
+    if fitted.refinement:
+        refit, in_dimensions = _responder_refits(factors, reduced, fitted.refinement)
+    else:
+        assert summary is not None  # The scores stage is skipped only for the responder model.
+        refit, in_dimensions = _lscale_refits(data, summary, found, fitted.options)
+    rng = np.random.default_rng(seed)
+    support = found.support if found.nonlinear else bootstrap_support(data, weights, refit, rng)
+    passed = {} if np.isnan(support).all() else {RESAMPLING: support >= MIN_SUPPORT}
+    if in_dimensions:
         passed[DIMENSION] = np.all([holds(weights, again) for again in in_dimensions], axis=0)
     if data.batch is not None and np.ptp(data.batch):
         passed[BATCH] = holds_without_batches(data, weights, refit)
@@ -65,7 +72,7 @@ def run(draft: Draft, *, programs: Ref, factors: Ref, fit: Ref, seed: int) -> Gr
         rejected=table[~called].reset_index(drop=True),
         verdict=_verdict(int(called.sum()), int((~called).sum()), list(passed), found, fitted),
         warnings=[],
-        method=_method(list(passed), found),
+        method=_method(list(passed), found) if passed else "",
     )
 
 
@@ -80,10 +87,15 @@ def _why_empty(programs: int, reduced: Factors, fitted: Fitted) -> str:
             "Edges are not identified from these log values: the logarithm bends a plain shift into a change "
             "of covariance, which would read as edges. Run on the raw counts."
         )
-    if fitted.refinement and fitted.refinement.separable.sum() < 2:
+    if fitted.refinement and (fitted.refinement.separable & fitted.refinement.firm).sum() < 2:
         return (
-            f"Edges are not identified: the {programs} programs cannot be told from blends of one another in "
-            f"the {reduced.loadings.shape[1]} factors that these genes carry."
+            f"Edges are not identified: of the {programs} programs, no two are both strong enough to be "
+            "modelled in single cells and distinct from a blend of the others in these genes."
+        )
+    if fitted.refinement and not fitted.refinement.varies.any():
+        return (
+            "Edges are not identified: between control cells the programs vary no more than the counting "
+            "noise, so nothing can be seen to depend on them. Deeper sequencing or more genes would help."
         )
     if not fitted.fit.edges.any():
         return (
@@ -94,24 +106,43 @@ def _why_empty(programs: int, reduced: Factors, fitted: Fitted) -> str:
     return ""
 
 
-def _refit(found: Fit, fitted: Fitted, reduced: Factors) -> Refit:
-    if fitted.refinement and reduced.full_noise:
-        noise = reduced.full_noise.leading(reduced.loadings.shape[1])
-        return partial(refinement.refit, noise=noise, start=fitted.refinement)
-    return partial(lscale.refit, start=found, options=fitted.options)
-
-
-def _in_other_dimensions(factors: Ref, reduced: Factors, fitted: Fitted) -> list[Matrix]:
-    """The edges' weights with fewer factors and with more."""
-    if fitted.refinement is None or reduced.full_noise is None:
-        return []
-    data: Environments = environments(factors, spare=True)
+def _responder_refits(factors: Ref, reduced: Factors, start: Refinement) -> tuple[Refit, list[Matrix]]:
+    """How to refit on other cells, and the edges' weights with fewer factors and with more."""
+    data, noise, chosen = environments(factors, spare=True), reduced.full_noise, reduced.loadings.shape[1]
+    assert noise is not None  # The responder model is only fitted where there is noise.
     available = data.values.shape[1]
-    cuts = [np.eye(available)[:k] for k in other_dimensions(data.nodes, reduced.loadings.shape[1], available)]
-    return [
-        refinement.refit(data.project(cut), reduced.full_noise.project(cut), fitted.refinement)
-        for cut in cuts
+    others = [
+        refinement.refit(data.project(np.eye(k, available)), noise.leading(k), start)
+        for k in other_dimensions(data.nodes, chosen, available)
     ]
+    return partial(refinement.refit, noise=noise.leading(chosen), start=start), others
+
+
+def _lscale_refits(
+    data: Environments, summary: ScoreSummary, start: Fit, options: FitOptions
+) -> tuple[Refit, list[Matrix]]:
+    """The same for measurements, of whose further directions the half that changes least is dropped."""
+
+    def refit(data: Environments, summary: ScoreSummary, start: Fit) -> Matrix:
+        if not start.nonlinear:
+            return lscale.refit(data, start, options)
+        # A nonlinear edge has a size but no sign to keep.
+        return np.copysign(lscale.fit(data, summary, options).weights, start.weights)
+
+    others, further = [], data.values.shape[1] - data.nodes
+    if further:
+        moments = data.moments()
+        rows = changing_rows(moments, data.nodes, min(further, LINEAR_HIDDEN) // 2)
+        back = rows @ moments.covariances[0]
+        narrow = replace(start, encoder=start.encoder @ back.T, offset=rows @ start.offset)
+        others = [
+            refit(
+                data.project(rows),
+                replace(summary, correlations=back @ summary.correlations @ back.T),
+                narrow,
+            )
+        ]
+    return partial(refit, summary=summary, start=start), others
 
 
 def _table(found: Fit, support: Matrix, passed: dict[str, Mask], names: list[str]) -> pd.DataFrame:
@@ -147,6 +178,8 @@ def _verdict(called: int, rejected: int, checks: list[str], found: Fit, fitted: 
         "direct": "An edge is a direct effect, provided that the interventions are hard, as was stated.",
         "ancestral": "An edge means that its source acts on its target, perhaps through other programs.",
     }[found.kind]
+    if not checks:
+        return f"The published algorithm gave {_edges(called)}, by a threshold and with no test. {meaning}"
     sentences = [
         f"{_edges(called)} survived {_joined(checks, 'and')}"
         + f"; {rejected} more did not" * bool(rejected)
@@ -163,8 +196,10 @@ def _verdict(called: int, rejected: int, checks: list[str], found: Fit, fitted: 
 
 
 def _method(checks: list[str], found: Fit) -> str:
-    source = "judged from the information matrix" if found.nonlinear else f"of {RESAMPLES} bootstrap refits"
-    return (
-        f"An edge was kept if it held its sign and half its weight on {_joined(checks, 'and')} "
-        f"(support: at least {MIN_SUPPORT:.0%} {source})."
+    kept = f"An edge was kept if it held its sign and half its weight on {_joined(checks, 'and')}."
+    if RESAMPLING not in checks:
+        return kept
+    source = (
+        "as judged from the information matrix" if found.nonlinear else f"of {RESAMPLES} bootstrap refits"
     )
+    return f"{kept} Its support had to be at least {MIN_SUPPORT:.0%} {source}."

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit
 
-from crl_core.arrays import Matrix, Stack, Vector
+from crl_core.arrays import Mask, Matrix, Stack, Vector
 from crl_core.counts.responders import DIFFERENCE_STEP, Likelihood, Mechanisms
 
 # No direction is taken to hold less signal than this share of its variance, so that the correction
@@ -29,6 +29,9 @@ class Noise:
 
     def project(self, rows: Matrix) -> "Noise":
         return Noise(rows @ self.control @ rows.T, rows @ self.extra @ rows.T)
+
+    def of(self, programs: Mask) -> "Noise":
+        return Noise(self.control, self.extra[programs])
 
     def leading(self, k: int) -> "Noise":
         """That of the first k coordinates."""

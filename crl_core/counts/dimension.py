@@ -7,12 +7,13 @@ from crl_core.arrays import Index, Matrix, Vector
 
 # Real screens have a long tail of faint factors. Past twenty they cost time and sharpen no program.
 MAX_COMPONENTS = 20
-# Components and the programs' own directions together; the responder model's size is quadratic in this.
-MAX_FACTORS = 40
+MIN_SPARE = 3
 # The largest eigenvalue of pure noise strays a few per cent above its limit at these sample sizes.
 EDGE_SLACK = 1.1
-# A gene's shift of five standard errors stays significant after 20,000 genes and tens of programs.
-GENE_Z = 5.0
+# Chance takes about one gene in 15,000 this many standard errors from zero.
+GENE_Z = 4.0
+# A remainder below this share of a program's squared shift is the bend of the logarithm, or a side effect.
+MISSED_SHARE = 0.1
 
 
 def noise_edge(cells: int, genes: int) -> float:
@@ -29,74 +30,47 @@ def principal_axes(values: Matrix, count: int) -> tuple[Vector, Matrix]:
     return variances[::-1], axes[:, ::-1]
 
 
-def shift_scores(values: Matrix, push: Matrix) -> Matrix:
-    """Each program's mean shift, in standard errors of a column of unit variance.
+def starting_axes(standardised: Matrix, programs: int, limit: int) -> tuple[Matrix, int]:
+    """Principal axes (genes, chosen + spare), at most `limit`, and how many of them are chosen.
 
-    values: (cells, columns). push: (cells, programs), how hard a cell's perturbation pushes each
-    program, with its sign; all zero in a control. Returns (programs, columns).
+    Chosen are those above the noise edge, and at least one for each program. The spare ones, a
+    quarter as many, serve to see whether an edge survives more factors.
     """
-    reference = values[~push.any(axis=1)]
-    error = np.sqrt((push**2).sum(axis=0) + push.sum(axis=0) ** 2 / len(reference))
-    return push.T @ (values - reference.mean(axis=0)) / np.maximum(error, np.finfo(float).tiny)[:, None]
+    most = max(MAX_COMPONENTS, programs)
+    variances, axes = principal_axes(standardised, min(limit, most + max(MIN_SPARE, most // 4)))
+    above = min(int((variances > noise_edge(*standardised.shape)).sum()), MAX_COMPONENTS)
+    chosen = min(max(above, programs, 1), limit)
+    return axes[:, : chosen + max(MIN_SPARE, chosen // 4)], chosen
 
 
-def with_own_directions(axes: Matrix, shifts: Matrix, limit: int) -> Matrix:
-    """Add to the axes what they miss of each program's shift, such as a gene that alone responds.
+def own_directions(axes: Matrix, shifts: Matrix, room: int) -> Matrix:
+    """What the axes miss of the programs' shifts, such as a gene that alone responds.
 
-    Sampling noise must not become a factor, for it would tell labels apart and nothing else. So the
+    Sampling noise must not become a factor, for it would tell labels apart and nothing else. So a
     whole remainder is kept only if it is mostly signal, and otherwise only its significant genes.
-    axes: (genes, k), orthonormal. shifts: (programs, genes) in standard errors. Returns (genes, >= k).
+    axes: (genes, k), orthonormal. shifts: (programs, genes), in standard errors.
+    Returns (genes, at most `room`), orthonormal also to the axes.
     """
+    genes, k = axes.shape
     for shift in shifts[np.argsort(-np.linalg.norm(shifts, axis=1))]:
         missed = shift - axes @ (axes.T @ shift)
-        if missed @ missed < 2 * len(missed) + GENE_Z**2:
+        if missed @ missed < 2 * genes + GENE_Z**2:
             missed = missed * (np.abs(missed) > GENE_Z)
             missed = missed - axes @ (axes.T @ missed)
-        if missed.any() and axes.shape[1] < limit:
+        if missed @ missed > MISSED_SHARE * max(shift @ shift - genes, 0) and axes.shape[1] < k + room:
             axes = np.column_stack([axes, missed / np.linalg.norm(missed)])
-    return axes
+    return axes[:, k:]
 
 
-def spare_count(dimension: int) -> int:
-    """Factors fitted beyond the chosen number, to see whether an edge survives them."""
-    return max(3, dimension // 4)
-
-
-def starting_axes(standardised: Matrix, push: Matrix, limit: int) -> tuple[Matrix, int]:
-    """Orthonormal axes (genes, chosen + spare) from which to fit factors, and how many are chosen.
-
-    The chosen ones are the components above the noise edge, at least one a program, and the
-    programs' own directions. No more than `limit` are returned.
-    """
-    cells, genes = standardised.shape
-    variances, axes = principal_axes(standardised, min(limit, MAX_FACTORS + spare_count(MAX_FACTORS)))
-    above = min(int((variances > noise_edge(cells, genes)).sum()), MAX_COMPONENTS)
-    count = min(max(above, push.shape[1], 1), limit, MAX_FACTORS)
-    chosen = with_own_directions(axes[:, :count], shift_scores(standardised, push), min(limit, MAX_FACTORS))
-    dimension = chosen.shape[1]
-    spare = axes[:, count : count + min(spare_count(dimension), limit - dimension)]
-    return np.linalg.qr(np.column_stack([chosen, spare]))[0], dimension
-
-
-def programs_first(coordinates: Matrix, push: Matrix) -> Matrix:
-    """A rotation (k, k) whose leading axes span the programs' shifts, the others following by variance.
+def programs_first(coordinates: Matrix, shifts: Matrix) -> Matrix:
+    """A rotation (k, k) whose leading axes span the shifts (programs, k), the others following by variance.
 
     Dropping trailing coordinates then drops the faintest nuisance and never a program.
     """
-    _, sizes, turn = np.linalg.svd(shift_scores(coordinates, push))
-    shifted = int((sizes > GENE_Z).sum())
+    turn, shifted = np.linalg.svd(shifts)[2], len(shifts)
     rest = (coordinates - coordinates.mean(axis=0)) @ turn[shifted:].T
     by_variance = np.linalg.eigh(rest.T @ rest)[1][:, ::-1]
     return np.column_stack([turn[:shifted].T, turn[shifted:].T @ by_variance])
-
-
-def noise_basis(factors: Matrix, noise: Matrix, push: Matrix) -> Matrix:
-    """A basis (k, k) in which `factors @ basis` has unit noise and the programs come first.
-
-    With uncorrelated noise, to drop coordinates is to fit fewer factors by weighted least squares.
-    """
-    whitening = np.linalg.inv(np.linalg.cholesky(noise)).T
-    return whitening @ programs_first(factors @ whitening, push)
 
 
 def balanced_sample(rng: np.random.Generator, group: Index, total: int) -> Index:

@@ -32,6 +32,22 @@ class Calls:
     p_values: Matrix
     q_values: Matrix
 
+    @classmethod
+    def untested(cls, n: int) -> "Calls":
+        return cls(np.zeros((n, n), bool), np.zeros((n, n)), *np.ones((3, n, n)))
+
+    def among(self, tested: Mask) -> "Calls":
+        """The same calls in a larger graph, whose other nodes have no edges."""
+        ones = (among(matrix, tested, 1.0) for matrix in (self.errors, self.p_values, self.q_values))
+        return Calls(among(self.edges, tested, False), among(self.effects, tested, 0.0), *ones)
+
+
+def among(matrix: Matrix, chosen: Mask, fill: float) -> Matrix:
+    """Lay a matrix over the chosen nodes into one over all nodes."""
+    whole = np.full((len(chosen), len(chosen)), fill)
+    whole[np.ix_(chosen, chosen)] = matrix
+    return whole
+
 
 def beyond(estimate: Matrix, error: Matrix, margin: Matrix | float) -> Matrix:
     """The p-value against `|true value| <= margin`."""

@@ -147,9 +147,8 @@ def _start(cells: Cells, push: Matrix, soup: Matrix, known_depth: bool) -> tuple
     known = np.column_stack([np.ones(len(ratio)), np.log(cells.size), cells.covariates])
     ratio -= known.astype(np.float32) @ (np.linalg.pinv(known).astype(np.float32) @ ratio)
     standardised = ratio / np.maximum(ratio.std(axis=0), np.finfo(np.float32).eps)
-    axes, dimension = starting_axes(
-        standardised, push, min(max(genes - (not known_depth), 1), len(ratio) - 1)
-    )
+    limit = min(max(genes - (not known_depth), 1), len(ratio) - 1)
+    axes, dimension = starting_axes(standardised, push.shape[1], limit)
     factors = np.linalg.qr(standardised @ axes.astype(np.float32))[0] * np.float32(np.sqrt(len(ratio)))
     loadings = (ratio.T @ factors / len(ratio)).astype(float)
     return replace(model, loadings=loadings), np.column_stack([np.zeros(len(ratio)), factors]), dimension

@@ -51,6 +51,16 @@ class FactorModel:
         """What multiplies a cell's state, its level and then its factors. Returns (genes, 1 + k)."""
         return np.column_stack([np.ones(len(self.loadings)), self.loadings]).astype(np.float32)
 
+    @property
+    def typical(self) -> Vector:
+        """Each gene's mean count in a cell of size one."""
+        return np.exp(self.base).mean(axis=0) + self.ambient * self.soup.mean(axis=0)
+
+    @property
+    def gene_information(self) -> Vector:
+        """What such a cell says of each gene's log rate."""
+        return self.typical / (1 + self.dispersion * self.typical)
+
     def prior(self, factor_precision: float = 1.0) -> Vector:
         """The prior precision of a cell's state. Returns (1 + k,)."""
         return np.r_[self.level_precision, np.full(self.loadings.shape[1], factor_precision)]
@@ -134,8 +144,7 @@ def log_ratio(baseline: Baseline) -> Matrix:
 
 def _first_guess(model: FactorModel, baseline: Baseline) -> Matrix:
     """States from a weighted regression of log ratios, with the same weights in every cell."""
-    typical = np.exp(model.base).mean(axis=0)
-    weighted = model.design * (typical / (1 + model.dispersion * typical))[:, None]
+    weighted = model.design * model.gene_information[:, None]
     regression = np.linalg.solve(weighted.T @ model.design + np.diag(model.prior()), weighted.T)
     return log_ratio(baseline) @ regression.T.astype(np.float32)
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from crl_core.arrays import Mask, Matrix, Vector
-from crl_core.counts.ancestry import Ancestry, Noise, read_ancestry, signal_precision, uncertainty
+from crl_core.counts.ancestry import Noise, read_ancestry, signal_precision, uncertainty
 from crl_core.counts.edges import (
     Calls,
+    among,
     call_ancestors,
     call_direct,
     constraint_step,
@@ -17,6 +18,7 @@ from crl_core.counts.edges import (
     square,
     total_effects,
 )
+from crl_core.counts.faint import fit_firm, oriented, restricted, with_shifts
 from crl_core.counts.responders import Likelihood, Mechanisms, maximise
 from crl_core.counts.start import starting_mechanisms
 from crl_core.environments import Environments
@@ -25,8 +27,12 @@ from crl_core.methods import FitOptions
 
 # A program with less of its direction outside the others' span cannot be told from their blend.
 MIN_OWN_SHARE = 0.1
-# With such programs the encoder is a ridge regression, with this ridge on unit directions.
+# Nothing can be seen to depend on a program that hardly varies between cells: with less signal than
+# this share of its variance, a change of covariance with it comes from the counting noise.
+MIN_SIGNAL = 0.2
+# With blended programs the encoder is a ridge regression, with this ridge on unit directions.
 BLEND_RIDGE = 0.25
+EDGE_KINDS: dict[str, EdgeKind] = {"hard": "direct", "soft": "ancestral"}
 
 
 @dataclass(frozen=True)
@@ -47,9 +53,6 @@ class Frame:
     def __call__(self, values: Matrix) -> Matrix:
         return (values - self.centre) @ self.rows.T
 
-    def likelihood(self, data: Environments) -> Likelihood:
-        return Likelihood(replace(data, values=self(data.values), noise=None))
-
 
 @dataclass(frozen=True)
 class Refinement:
@@ -57,7 +60,9 @@ class Refinement:
 
     decoder: (programs, k), how the coordinates move with one unit of each latent.
     mechanisms: in the coordinates of `frame`.
-    separable: the programs that can be told from a blend of the others; only they can have edges.
+    firm: the programs whose mechanisms could be fitted; the others are plain shifts, without edges.
+    separable: false for a firm program that is nearly a blend of the others, which has none either.
+    varies: the programs that vary enough in the controls to be seen as an ancestor.
     overlapping: (programs, programs), pairs whose directions are too alike to have one.
     root, weight: see `maximise` and `fit_direct`; kept only if there is an edge to refit.
     """
@@ -67,28 +72,32 @@ class Refinement:
     frame: Frame
     mechanisms: Mechanisms
     converged: bool
+    firm: Mask
     separable: Mask
+    varies: Mask
     overlapping: Mask
     root: Matrix | None = None
     weight: Matrix | None = None
 
 
-def _oriented(model: Mechanisms, data: Environments) -> Mechanisms:
-    """Turn each program so that its first perturbation raises it. The likelihood does not change."""
-    first = np.unique(data.node, return_index=True)[1]
-    sign = np.where(model.displacement(data.node)[first] < 0, -1.0, 1.0)
-    return replace(
-        model,
-        direction=sign[:, None] * model.direction,
-        reading=sign[:, None] * model.reading,
-        shift=sign[data.node] * model.shift,
+@dataclass(frozen=True)
+class _Tests:
+    calls: Calls
+    overlapping: Mask
+    root: Matrix | None = None
+    weight: Matrix | None = None
+
+
+def _separable(overlap: Matrix) -> Mask:
+    """Whether enough of each direction is left after regressing it on the others."""
+    return (
+        1 / np.diag(np.linalg.inv(overlap + np.sqrt(np.finfo(float).eps) * np.eye(len(overlap))))
+        > MIN_OWN_SHARE
     )
 
 
-def _separable(ancestry: Ancestry) -> Mask:
-    """Whether enough of each direction is left after regressing it on the others."""
-    overlap = ancestry.overlap + np.sqrt(np.finfo(float).eps) * np.eye(len(ancestry.overlap))
-    return 1 / np.diag(np.linalg.inv(overlap)) > MIN_OWN_SHARE
+def _varies(precision: Matrix) -> Mask:
+    return 1 / np.diag(precision) > MIN_SIGNAL
 
 
 def _total(effects: Matrix, kind: EdgeKind) -> Matrix:
@@ -103,27 +112,25 @@ def _weights(effects: Matrix, kind: EdgeKind) -> Matrix:
 
 
 def _coders(
-    model: Mechanisms, values: Matrix, noise: Noise, ancestry: Ancestry, total: Matrix
+    model: Mechanisms, values: Matrix, noise: Noise, effects: Matrix, kind: EdgeKind
 ) -> tuple[Matrix, Matrix]:
     """Encoder and decoder, both (programs, k), for the coordinates that the model was fitted in.
 
     The encoder takes the expected true state given the measured one, splits it along the programs'
-    directions by generalised least squares, and passes each noise on to its descendants.
+    directions by generalised least squares, and passes each noise on to its descendants. Only direct
+    edges say what of a direction comes through descendants, so otherwise the decoder keeps all of it.
     """
-    k, directions = len(model.mean), ancestry.spread[:, None] * model.axis
-    ridge = 0 if _separable(ancestry).all() else BLEND_RIDGE
-    precise = signal_precision(model, noise)
-    split = np.linalg.solve(ancestry.overlap + ridge * np.eye(len(total)), directions @ precise)
+    k, precise, total = len(model.mean), signal_precision(model, noise), _total(effects, kind)
+    directions = model.axis / np.sqrt((model.axis @ precise * model.axis).sum(axis=1, keepdims=True))
+    overlap = directions @ precise @ directions.T
+    ridge = 0 if _separable(overlap).all() else BLEND_RIDGE
+    split = np.linalg.solve(overlap + ridge * np.eye(len(total)), directions @ precise)
     x = model.whiten(values)
     excess, axes = np.linalg.eigh(np.atleast_2d(np.cov(x.T)) - np.eye(k))
     added = axes * np.maximum(excess, 0) @ axes.T
     denoise = (np.linalg.inv(precise) + added) @ np.linalg.inv(np.eye(k) + added)
-    decoder = np.linalg.solve(total, directions) @ np.linalg.inv(model.whitening).T
-    return total.T @ split @ denoise @ model.whitening, decoder
-
-
-def _untested(n: int) -> Calls:
-    return Calls(np.zeros((n, n), bool), np.zeros((n, n)), np.ones((n, n)), np.ones((n, n)), np.ones((n, n)))
+    own = np.linalg.solve(total, directions) if kind == "direct" else directions
+    return total.T @ split @ denoise @ model.whitening, own @ np.linalg.inv(model.whitening).T
 
 
 def _described(calls: Calls, encoder: Matrix, offset: Vector, kind: EdgeKind, fdr: float) -> Fit:
@@ -154,60 +161,68 @@ def _described(calls: Calls, encoder: Matrix, offset: Vector, kind: EdgeKind, fd
     )
 
 
+def _test_edges(
+    model: Mechanisms, likelihood: Likelihood, noise: Noise, options: FitOptions
+) -> tuple[Mechanisms, _Tests]:
+    """Test the edges. Under hard interventions the model is then moved to agree with them."""
+    n, ancestry = likelihood.programs, read_ancestry(model, likelihood, noise)
+    separable = _separable(ancestry.overlap)
+    if separable.sum() < 2:
+        return model, _Tests(Calls.untested(n), np.zeros((n, n), bool))
+    statistics, spread = ancestry.statistics(ancestry.spread), uncertainty(model, likelihood, noise)
+    alike, weight = overlapping(statistics, spread, n), None
+    allowed = np.outer(separable, separable) & ~alike & ~np.eye(n, dtype=bool)
+    calls = call_ancestors(statistics, spread, allowed & _varies(ancestry.precision)[:, None], options.fdr)
+    if calls.edges.any() and options.intervention == "hard":
+        weight = distance_weight(statistics, spread, n)
+        calls = call_direct(statistics, spread, weight, calls, allowed, options.fdr)
+        model = model.like(model.flat() + constraint_step(statistics, spread, weight, calls))
+    return model, _Tests(calls, alike, spread.root.astype(np.float32) if calls.edges.any() else None, weight)
+
+
 def refine(data: Environments, noise: Noise, options: FitOptions) -> Refinement:
     """Fit the responder model and test its edges. Each program's strongest perturbation comes first."""
-    n, frame = data.nodes, Frame.of(data)
-    likelihood, noise = frame.likelihood(data), noise.project(frame.rows)
-    model, converged = maximise(likelihood, starting_mechanisms(likelihood))
-    model = _oriented(model, data)
-    ancestry = read_ancestry(model, likelihood, noise)
-    kind: EdgeKind = "direct" if options.intervention == "hard" else "ancestral"
-    separable, alike, calls, root, weight = (
-        _separable(ancestry),
-        np.zeros((n, n), bool),
-        _untested(n),
-        None,
-        None,
-    )
-    if separable.sum() > 1:
-        statistics, spread = ancestry.statistics(ancestry.spread), uncertainty(model, likelihood, noise)
-        alike = overlapping(statistics, spread, n)
-        allowed = np.outer(separable, separable) & ~alike & ~np.eye(n, dtype=bool)
-        calls = call_ancestors(statistics, spread, allowed, options.fdr)
-        if calls.edges.any() and kind == "direct":
-            weight = distance_weight(statistics, spread, n)
-            calls = call_direct(statistics, spread, weight, calls, allowed, options.fdr)
-            model = model.like(model.flat() + constraint_step(statistics, spread, weight, calls))
-            ancestry = read_ancestry(model, likelihood, noise)
-        root = spread.root.astype(np.float32) if calls.edges.any() else None
-
-    total = _total(calls.edges * calls.effects, kind)
-    encoder, decoder = _coders(model, frame(data.values), noise, ancestry, total)
-    scale = (frame(data.samples(0)) @ encoder.T).std(axis=0)[:, None]
+    frame, kind = Frame.of(data), EDGE_KINDS[options.intervention]
+    data, noise = replace(data, values=frame(data.values), noise=None), noise.project(frame.rows)
+    model, firm, converged = fit_firm(data)
+    tests, separable = _Tests(Calls.untested(0), np.zeros((0, 0), bool)), np.ones(data.nodes, bool)
+    if firm.any():
+        likelihood = Likelihood(restricted(data, firm))
+        separable[firm] = _separable(read_ancestry(model, likelihood, noise.of(firm)).overlap)
+        model, tests = _test_edges(model, likelihood, noise.of(firm), options)
+    model, calls = with_shifts(model, data, firm), tests.calls.among(firm)
+    precision = model.axis @ signal_precision(model, noise) @ model.axis.T
+    encoder, decoder = _coders(model, data.values, noise, calls.edges * calls.effects, kind)
+    scale = (data.samples(0) @ encoder.T).std(axis=0)[:, None]
     return Refinement(
-        _described(calls, encoder @ frame.rows / scale, frame.centre, kind, options.fdr),
-        scale * decoder @ np.linalg.inv(frame.rows).T,
-        frame,
-        model,
-        converged,
-        separable,
-        alike,
-        root,
-        weight,
+        fit=_described(calls, encoder @ frame.rows / scale, frame.centre, kind, options.fdr),
+        decoder=scale * decoder @ np.linalg.inv(frame.rows).T,
+        frame=frame,
+        mechanisms=model,
+        converged=converged,
+        firm=firm,
+        separable=separable,
+        varies=_varies(precision),
+        overlapping=among(tests.overlapping, firm, False),
+        root=tests.root,
+        weight=tests.weight,
     )
 
 
 def refit(data: Environments, noise: Noise, start: Refinement) -> Matrix:
     """The weights (programs, programs) of `start`'s edges on other cells, or in another dimension."""
-    if data.values.shape[1] == len(start.frame.centre):
-        frame, likelihood = start.frame, start.frame.likelihood(data)
-        model = maximise(likelihood, start.mechanisms, start.root)[0]
+    firm, warm = start.firm, data.values.shape[1] == len(start.frame.centre)
+    frame, edges = start.frame if warm else Frame.of(data), start.fit.edges[np.ix_(firm, firm)]
+    likelihood = Likelihood(restricted(replace(data, values=frame(data.values), noise=None), firm))
+    if warm:
+        model = maximise(likelihood, start.mechanisms.of(firm, data.node), start.root)[0]
     else:
-        frame = Frame.of(data)
-        likelihood = frame.likelihood(data)
-        model = _oriented(maximise(likelihood, starting_mechanisms(likelihood))[0], data)
-    ancestry = read_ancestry(model, likelihood, noise.project(frame.rows))
-    statistics, edges = ancestry.statistics(ancestry.spread), start.fit.edges
-    if start.weight is None:
-        return _weights(edges * square(statistics, len(edges)), start.fit.kind)
-    return _weights(fit_direct(statistics, start.weight, edges), start.fit.kind)
+        model = oriented(maximise(likelihood, starting_mechanisms(likelihood))[0], likelihood.node)
+    ancestry = read_ancestry(model, likelihood, noise.of(firm).project(frame.rows))
+    statistics = ancestry.statistics(ancestry.spread)
+    effects = (
+        edges * square(statistics, len(edges))
+        if start.weight is None
+        else fit_direct(statistics, start.weight, edges)
+    )
+    return among(_weights(effects, start.fit.kind), firm, 0.0)

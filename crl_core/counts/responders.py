@@ -18,7 +18,7 @@ import numpy as np
 from scipy import optimize, sparse
 from scipy.special import expit
 
-from crl_core.arrays import Index, Matrix, Vector
+from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.environments import Environments
 
 # A Beta(3, 2) prior on a responder fraction settles it where a weak effect cannot.
@@ -63,6 +63,11 @@ class Mechanisms:
         whitening[np.tri(k, dtype=bool)] = flat[k:shared]
         direction, reading = flat[shared : shared + 2 * n * k].reshape(2, n, k)
         return Mechanisms(flat[:k], whitening, direction, reading, *flat[shared + 2 * n * k :].reshape(3, -1))
+
+    def of(self, programs: Mask, node: Index) -> "Mechanisms":
+        """Those of the chosen programs and their perturbations."""
+        own = (values[programs[node]] for values in (self.log_sharpness, self.shift, self.log_odds))
+        return Mechanisms(self.mean, self.whitening, self.direction[programs], self.reading[programs], *own)
 
     @cached_property
     def length(self) -> Matrix:
