@@ -28,6 +28,13 @@ def match_cells(cells: pd.Index, others: pd.Index, what: Path | str) -> Index:
             f"{listed(cells[cells.duplicated()], 3)}. Give each lane as an input of its own, with a "
             "--labels file for each, or make the names unique."
         )
+    if len(others) and all(names.str.isdecimal().all() for names in (cells, others)):
+        ours, theirs = min(map(int, cells)), min(map(int, others))
+        if {ours, theirs} == {0, 1}:
+            raise InputError(
+                f"The matrix numbers its cells from {ours} and {what} from {theirs}, so the labels could be "
+                "off by one. Name the cells in both, or remove the numbers to match them row for row."
+            )
     positions = others.get_indexer(cells)
     if (positions < 0).all():
         positions = _respelt(cells, others)

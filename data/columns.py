@@ -24,6 +24,8 @@ GUIDE_NAMES = usual_names(
     "guideidentity guideid guideids guide guides guidename guidecall featurecall sgrna grna sgrnaid grnaid "
     "sgidab sgid protospacer"
 )
+# Labs use these for perturbations, but also for stimulations and cell types.
+VAGUE_NAMES = usual_names("condition label")
 BATCH_NAMES = usual_names("batch batchid gemgroup gemwell lane channel biorep replicate rep")
 # These name a batch in a pooled screen, but in an arrayed one they name the perturbation.
 SAMPLE_NAMES = usual_names("sample sampleid origident library")

@@ -12,6 +12,7 @@ from crlflow.data.columns import (
     GUIDE_COUNT_NAMES,
     GUIDE_NAMES,
     TARGET_NAMES,
+    VAGUE_NAMES,
     among,
     as_text,
     commonest,
@@ -32,6 +33,9 @@ ROW_NAMES = "(row names)"
 AGREEMENT = 0.9
 # A vector carries one guide or two. More in most cells is a high-multiplicity design.
 MOST_GUIDES = 2
+# Guides and their combinations outnumber targets. Past this, parsing them would be a long way to a refusal.
+MOST_LABELS = 20 * LIMITS["perturbations"]
+EMPTY_LABELS = 'An empty label may mean a control or no call: give --control "" if those are the controls.'
 MANY_GUIDES = (
     "Most cells carry three guides or more. The methods do not model such high-multiplicity screens: they "
     "learn from the cells with one target, which are few here and may not be typical."
@@ -82,11 +86,7 @@ def read_conditions(
             f"{len(parsed.guides):,} guides or labels are read as their targets, such as {examples}."
         )
     if parsed.targets.get("", ()) is None:
-        warnings.append(
-            f"{int((labelling.labels == '').sum()):,} cells have an empty label, which may mean a control "
-            "or no "
-            'call. They are left out; give --control "" if they are the controls.'
-        )
+        warnings.append(f"{int((labelling.labels == '').sum()):,} cells are left out for now. {EMPTY_LABELS}")
     return labelling, notes, warnings
 
 
@@ -95,16 +95,24 @@ def _choose(lanes: Lanes, genes: Set[str], mapping: Mapping[str, str], request: 
     read = partial(_read, obs, genes, mapping, request)
     if request.perturbation is not None:
         return read(find_column(obs, request.perturbation, "perturbation"))
-    usual = among(lanes.second_file, TARGET_NAMES + GUIDE_NAMES) or among(
-        obs.columns, TARGET_NAMES + GUIDE_NAMES
-    )
+    names = TARGET_NAMES + GUIDE_NAMES
+    usual = among(lanes.second_file, names) or among(obs.columns, names)
     if request.guide and not among(usual, TARGET_NAMES):
         return read(find_column(obs, request.guide, "guide"))
     if not usual:
         return _summary_by_row_names(obs, request.control, read)
     readings = [read(column) for column in usual if column in obs]
-    first, *others = [reading for reading in readings if reading.parsed.controls] or readings[:1]
-    if rivals := [other.column for other in others if not _agree(first, other)]:
+    first = next((reading for reading in readings if reading.parsed.controls), readings[0])
+    rivals = []
+    for other in readings:
+        # A column with the better name may hold the perturbations, under a control that is not recognised.
+        is_better = among([first.column], VAGUE_NAMES) or usual.index(other.column) < usual.index(
+            first.column
+        )
+        is_likely = is_better and not among([other.column], VAGUE_NAMES) and other.labels.nunique() > 1
+        if other is not first and (other.parsed.controls or is_likely) and not _agree(first, other):
+            rivals.append(other.column)
+    if rivals:
         columns = [first.column, *rivals]
         raise InputError(
             f"The columns {listed(columns)} could each hold the perturbations, and they disagree. Name one "
@@ -117,12 +125,8 @@ def _summary_by_row_names(
     obs: pd.DataFrame, control: str | None, read: Callable[[str], Labelling]
 ) -> Labelling:
     """The last place to look for labels: a summary's row names, exactly one of which is the control."""
-    if (
-        sum(
-            name == control or control_word(name) is not None for name in obs.index[: LIMITS["perturbations"]]
-        )
-        != 1
-    ):
+    names = obs.index if len(obs) <= LIMITS["perturbations"] else []
+    if sum(name == control or control_word(name) is not None for name in names) != 1:
         raise InputError(_no_labels(obs))
     return read(ROW_NAMES)
 
@@ -132,6 +136,8 @@ def _read(
 ) -> Labelling:
     labels = as_text(obs[column] if column in obs else obs.index.to_series())
     distinct = list(labels.dropna().unique())
+    if len(distinct) > MOST_LABELS:
+        check_size(f"The column {column!r}", perturbations=len(distinct))
     guides = [find_column(obs, request.guide, "guide")] if request.guide else among(obs.columns, GUIDE_NAMES)
     level: Level = "either"
     if column in guides:
@@ -192,18 +198,15 @@ def _check_controls(labelling: Labelling, control: str | None) -> None:
             f"The column {column!r} has several kinds of control: {listed(words)}. Name the baseline, as in "
             f"{flag('control', words[0])}, or pool them with {flag('control', ','.join(words))}."
         )
-    if parsed.controls:
+    if parsed.controls and not parsed.absent_controls:
         return
     labels = commonest(labelling.labels)
     if control is not None:
-        cause = f"--control: no cell has the label {control!r} in the column {column!r}."
-        cause += suggestion(control, labels)
+        absent = (parsed.absent_controls or [control])[0]
+        cause = f"--control: no cell is labelled {absent!r} in the column {column!r}."
+        cause += suggestion(absent, labels)
     elif "" in labels:
-        cause = (
-            f"Found no controls in the column {column!r}, but some labels are empty, which may mean a "
-            "control or "
-            'no call. Give --control "" if they are the controls, or name another label with --control.'
-        )
+        cause = f"Found no controls in the column {column!r}. {EMPTY_LABELS} If not, name their label."
     else:
         cause = f"Found no controls in the column {column!r}. Name their label with --control."
     if labels and all(label.lstrip("-").isdecimal() for label in labels):

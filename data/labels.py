@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Literal
+from unicodedata import normalize
 
 from crl_core.errors import InputError
 from crlflow.data.label_guides import PAIR_UNDERSCORE, STRAND, SYMBOL, guide_targets, shared_prefix
@@ -31,6 +32,7 @@ class Parsed:
     n_guides: dict[str, int]
     guides: dict[str, str]  # guide -> target, for the names that were shortened or mapped
     control_kinds: dict[str, str]  # kind -> a word that spells it; empty when the user named the control
+    absent_controls: list[str]  # what the user named as a control and no label has
     warnings: list[str]
 
     def condition(self, label: str) -> str:
@@ -57,15 +59,17 @@ def parse_labels(
     """
     labels, mapping = list(dict.fromkeys(labels)), mapping or {}
     pieces = {label: [label] if label in mapping else _pieces(label, genes) for label in labels}
-    chosen = _chosen_controls(control, {*labels, *(piece for row in pieces.values() for piece in row)})
+    names = {*labels, *mapping.values(), *(piece for row in pieces.values() for piece in row)}
+    chosen = _chosen_controls(control, names)
     unmapped = {piece for row in pieces.values() for piece in row if piece not in mapping}
     reader = _Reader(genes, chosen, mapping, level)
     reader.learn({piece for piece in unmapped if not is_no_call(piece)})
-    targets = {label: () if chosen and label in chosen else reader.targets(pieces[label]) for label in labels}
+    targets = {label: () if reader.is_chosen(label) else reader.targets(pieces[label]) for label in labels}
     n_guides = {
         label: sum(len(reader.units.get(piece, [piece])) for piece in pieces[label]) for label in labels
     }
-    return Parsed(targets, n_guides, reader.guides, reader.kinds, _doubts(targets, reader))
+    absent = sorted(word for word in chosen if join_phrases(word).casefold() not in reader.found_controls)
+    return Parsed(targets, n_guides, reader.guides, reader.kinds, absent, _doubts(targets, reader))
 
 
 def _pieces(label: str, genes: Set[str]) -> list[str]:
@@ -77,11 +81,11 @@ def _pieces(label: str, genes: Set[str]) -> list[str]:
     return pieces if all(pieces) else [label]
 
 
-def _chosen_controls(control: str | None, names: Set[str]) -> frozenset[str] | None:
+def _chosen_controls(control: str | None, names: Set[str]) -> frozenset[str]:
     """The labels that --control gives: one, or several joined by commas, in the file's own letter case."""
     if control is None:
-        return None
-    control = control.strip()
+        return frozenset()
+    control = normalize("NFC", control.strip())
     words = [control] if control in names else [word.strip() for word in control.split(",")]
     if uncalled := [word for word in words if word and is_no_call(word)]:
         raise InputError(
@@ -98,12 +102,13 @@ class _Reader:
     """Reads the pieces of labels. A piece holds one unit, or several joined by underscores."""
 
     genes: Set[str]
-    chosen: frozenset[str] | None
+    chosen: frozenset[str]
     mapping: Mapping[str, str]
     level: Level
     units: dict[str, list[str]] = field(default_factory=dict)
     guides: dict[str, str] = field(default_factory=dict)
     kinds: dict[str, str] = field(default_factory=dict)
+    found_controls: set[str] = field(default_factory=set)
     unsplit: list[str] = field(default_factory=list)
 
     def learn(self, pieces: Collection[str]) -> None:
@@ -144,7 +149,7 @@ class _Reader:
                 is_control |= not active
             elif is_no_call(unit):
                 return None
-            elif self._is_chosen(unit) or self._is_chosen(self.guides.get(unit, unit)):
+            elif self.is_chosen(unit) or self.is_chosen(self.guides.get(unit, unit)):
                 is_control = True
             elif control_word(unit, self.genes) and not (self.chosen and unit == "CTRL"):
                 idle.append(unit)
@@ -164,7 +169,7 @@ class _Reader:
         return join_phrases(match[1] if (match := DOUBLED.fullmatch(piece)) else piece)
 
     def _parts(self, name: str) -> list[str]:
-        whole = name in self.genes or name in (self.chosen or ()) or name.startswith(("sg_", "sgRNA_"))
+        whole = name in self.genes or name in self.chosen or name.startswith(("sg_", "sgRNA_"))
         parts = [name] if whole or control_word(name) else PAIR_UNDERSCORE.split(name.replace("__", "_"))
         return parts if all(parts) else [name]
 
@@ -188,15 +193,19 @@ class _Reader:
         """Whether a name beside a target only fills the place of a second guide. TP53_WT is an allele."""
         word = control_word(name, self.genes)
         others = (UNTREATED, "CTRL") if self.chosen else (UNTREATED,)
-        return self._is_chosen(name) or (word is not None and word[0] not in others)
+        return self.is_chosen(name) or (word is not None and word[0] not in others)
 
-    def _is_chosen(self, name: str) -> bool:
+    def is_chosen(self, name: str) -> bool:
+        """Whether --control names this, or the control word that this numbers."""
         if not self.chosen:
             return False
-        spelt = {join_phrases(chosen) for chosen in self.chosen}
+        spelt, name = {join_phrases(chosen) for chosen in self.chosen}, join_phrases(name)
         word = control_word(name, self.genes)
-        is_numbered = word is not None and word[1] != name and word[1].casefold() in map(str.casefold, spelt)
-        return name in spelt or is_numbered
+        if name not in spelt and word and word[1] != name:
+            spelt, name = {chosen.casefold() for chosen in spelt}, word[1].casefold()
+        if name in spelt:
+            self.found_controls.add(name.casefold())
+        return name in spelt
 
 
 def _doubts(targets: dict[str, tuple[str, ...] | None], reader: _Reader) -> list[str]:

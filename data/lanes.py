@@ -15,6 +15,7 @@ from crlflow.data.columns import (
     BARCODE,
     GUIDE_NAMES,
     TARGET_NAMES,
+    VAGUE_NAMES,
     among,
     as_text,
     commonest,
@@ -154,11 +155,8 @@ def _check_request(request: Request) -> None:
 def _labelled(source: Source, calls: Calls | None, path: Path, request: Request) -> Source:
     """A source with its labels among its columns: the user's, else Cell Ranger's, else called from counts."""
     columns = source.obs.columns
-    has_labels = (
-        match_column(columns, request.perturbation)
-        if request.perturbation
-        else among(columns, TARGET_NAMES + GUIDE_NAMES)
-    )
+    usual = set(among(columns, TARGET_NAMES + GUIDE_NAMES)) - set(among(columns, VAGUE_NAMES))
+    has_labels = match_column(columns, request.perturbation) if request.perturbation else usual
     if calls is None and source.calls:
         calls = read_calls(source.calls, request)
         calls = replace(calls, notes=["Guide calls are read from protospacer_calls_per_cell.csv."])

@@ -115,7 +115,7 @@ def finish(reading: Reading, found: Survey | None) -> Screen:
     depth = (
         None
         if labelling.is_summary
-        else design.depth(reading.request.depth, reading.scale, found and seen.total)
+        else design.depth(reading.request.depth, reading.scale, found.total if found else None)
     )
     condition, dropped, small = _leave_out(reading, seen.total, design.warnings)
     sizes = condition[condition != ""].value_counts()

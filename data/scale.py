@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import sparse
 
 from crl_core.arrays import Mask, Matrix
 from crl_core.errors import InputError
@@ -125,7 +124,7 @@ def look(sample: Block, summary: bool = False) -> str:
 
 def _compact(sample: Block) -> Matrix:
     """A sample as a small dense array, without the cells and genes of which it shows nothing."""
-    if sparse.issparse(sample):
+    if not isinstance(sample, np.ndarray):
         sample = sample[:, np.unique(sample.indices)]
     values = dense(sample[:: max(1, sample.shape[0] * sample.shape[1] // (4 * SAMPLE_VALUES))])
     values = np.where(np.isfinite(values), values, 0)

@@ -84,7 +84,7 @@ class _Variation:
         if self.first is None:
             self.first = dense(block[[int(counted.argmax())]])[0]
         part, first = block[:, undecided][counted], self.first[undecided]
-        if sparse.issparse(part):
+        if not isinstance(part, np.ndarray):
             self.varies[undecided[part.indices[part.data != first[part.indices]]]] = True
             self.varies[undecided] |= (first != 0) & (
                 np.bincount(part.indices, minlength=len(first)) < part.shape[0]

@@ -79,6 +79,21 @@ def read(write):
             "Did you mean 'perturbation'.*\n  perturbation: 'control'",
         ),
         (screen(), {"control": "contrl"}, "Did you mean 'control'.*labels are 'control', 'A', 'B'"),
+        (screen(), {"control": "control,C"}, "no cell is labelled 'C'"),
+        (
+            screen(perturbation=edited(LABELS, slice(40), "C"), condition=np.tile(["ctrl", "IFNG"], 60)),
+            {},
+            "could each",
+        ),
+        (
+            screen(
+                perturbation=None,
+                condition=np.tile(["ctrl", "IFNG"], 60),
+                gene=edited(LABELS, slice(40), "C"),
+            ),
+            {},
+            "could each",
+        ),
         (screen(), {"layer": "counts"}, "no matrix 'counts'.*has 'X'"),
         (screen(), {"where": ("perturbation=C",)}, "no cell has perturbation = 'C'.*'control', 'A', 'B'"),
         (screen(), {"where": ("perturbation",)}, "COLUMN=VALUE"),
@@ -196,7 +211,7 @@ def test_where_takes_the_counts_out_of_a_mixed_file(read):
         ({"UMI_count": np.full(120, 5)}, "not used as the depth"),
         ({"n_guides": np.full(120, 6)}, "high-multiplicity"),
         ({"perturbation": np.repeat(["NT", "A", "A|B|C"], [25, 25, 70])}, "high-multiplicity"),
-        ({"perturbation": edited(LABELS, 0, "")}, "1 cells have an empty label"),
+        ({"perturbation": edited(LABELS, 0, "")}, "An empty label may mean"),
     ],
 )
 def test_what_is_unclear_but_optional_is_a_warning(read, columns, warning):
@@ -263,6 +278,14 @@ def test_calls_match_without_a_suffix_but_never_under_another_lanes(read):
             read(lane, labels=[pd.DataFrame({"guide": LABELS}, index=cells)])
     with pytest.raises(InputError, match="row for row"):
         read(lane, labels=["\n".join(["guide", *LABELS[1:]])])
+
+
+def test_rows_numbered_from_one_are_not_matched_to_rows_numbered_from_zero(read):
+    with pytest.raises(InputError, match="off by one"):
+        read(
+            screen().to_df().to_csv(index=False),
+            labels=[pd.DataFrame({"guide": LABELS}, index=range(1, 121))],
+        )
 
 
 def test_guides_are_called_by_the_stated_rule(read):
