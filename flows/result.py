@@ -21,11 +21,13 @@ class Result:
         self.summary: dict[str, Any] = read_summary(self.directory)
 
     def __repr__(self) -> str:
-        summary = self.summary
-        warnings = [f"Warning: {warning}" for warning in (*summary["misfit"], *summary["warnings"])]
-        return "\n".join(
-            [*summary["findings"], summary["trust"]["predictions"], *warnings, f"Report: {self.report}"]
-        )
+        trust = self.summary["trust"]
+        lines = [
+            f"{statement} {trust[topic]}" if topic in ("graph", "predictions") else statement
+            for topic, statement in self.summary["findings"].items()
+        ]
+        cautions = [f"Warning: {line}" for line in (*self.summary["misfit"], *self.summary["warnings"])]
+        return "\n".join([*lines, *cautions, f"Report: {self.report}"])
 
     @property
     def report(self) -> Path:

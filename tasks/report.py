@@ -5,8 +5,8 @@ from pathlib import Path
 
 from crlflow.data.screen import Screen
 from crlflow.data.store import Draft, Ref
+from crlflow.tasks.combinations.scorecard import Evaluation
 from crlflow.tasks.effects import Effects
-from crlflow.tasks.evaluate import Evaluation
 from crlflow.tasks.extrapolate import Extrapolation
 from crlflow.tasks.factors import Factors
 from crlflow.tasks.fit import Fitted

@@ -13,9 +13,6 @@ from crlflow.settings.base import Section
 
 Loaded = TypeVar("Loaded", bound=Section)
 
-# Lists that may also be typed as one string joined by commas. A value of `where` can hold a comma itself.
-COMMA_LISTS = {"covariates", "ignore"}
-
 
 def load(kind: type[Loaded], given: Mapping[str, Any], config: Path | str | None = None) -> Loaded:
     """Validate the settings in the file `config`, overridden by those `given` that are not None."""
@@ -67,8 +64,6 @@ def _coerce(kind: type[Section], name: str, value: Any) -> Any:
     annotation = kind.model_fields[name].annotation
     is_list = get_origin(annotation) is tuple
     items = list(value) if is_list and isinstance(value, list | tuple) else [value]
-    if name in COMMA_LISTS:
-        items = [word.strip() for item in items for word in str(item).split(",") if word.strip()]
     if holds_paths(annotation):
         items = [
             Path(item).expanduser().absolute() if isinstance(item, str | Path) else item for item in items
@@ -79,12 +74,16 @@ def _coerce(kind: type[Section], name: str, value: Any) -> Any:
 
 
 def _explain(kind: Any, problem: Any) -> str:
-    *sections, name = [part for part in problem["loc"] if isinstance(part, str)] or ["settings"]
+    reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
+    if not problem["loc"]:
+        return f"{reason}."
+    *sections, name = [part for part in problem["loc"] if isinstance(part, str)]
+    if problem["type"] == "missing":
+        return f"The setting '{name}' is missing."
     for section in sections:
         kind = kind.model_fields[section].annotation
     where = "".join(f" in [{section}]" for section in sections)
     if problem["type"] != "extra_forbidden":
-        reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
         return f"The setting '{name}'{where} cannot be {problem['input']!r}. {reason}."
     nearest = difflib.get_close_matches(name, kind.model_fields, n=1)
     advice = (

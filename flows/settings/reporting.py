@@ -12,4 +12,4 @@ class Reporting(Section):
 
     out: Path | None = Field(None, description="The folder for the results.")
     gene_sets: Path | None = Field(None, description="A GMT file to test each program's genes against.")
-    no_umap: bool = Field(False, description="Leave the UMAP out of the report, which saves about 30 s.")
+    no_umap: bool = Field(False, description="Leave the UMAP out of the report.")

@@ -35,7 +35,7 @@ def write_tables(study: Study, folder: Path) -> None:
     summary = {
         "input": dataclasses.asdict(study.screen.receipt),
         "headline": headline(study),
-        "findings": [finding.statement for finding in stated],
+        "findings": {finding.topic: finding.statement for finding in stated},
         "trust": {finding.topic: finding.trust for finding in stated},
         "guarantee": study.fitted.guarantee if study.fitted else None,
         "misfit": study.fitted.misfit if study.fitted else [],

@@ -1,4 +1,4 @@
-"""What a study found, in a few sentences and figures. The terminal, the summary and the page all use these."""
+"""What a study found, in the sentences and figures that the terminal, the summary and the page share."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -48,11 +48,12 @@ def _listed(names: list[str]) -> str:
 
 def _effects(study: Study) -> Finding:
     active, tested = int(study.effects.perturbations["active"].sum()), len(study.perturbations)
-    statement = f"{active:,} of {count(tested, 'perturbation')} {'has' if active == 1 else 'have'} a detectable effect."
+    verb = "has" if active == 1 else "have"
+    statement = f"{active:,} of {count(tested, 'perturbation')} {verb} a detectable effect."
     if study.perturbations["q_value"].isna().all():
         trust = "The input holds no measure of noise, so these effects are not tested."
     else:
-        trust = f"Called at a false-discovery rate of {study.fdr:g}. A weak effect, or one in few cells, can be missed."
+        trust = f"Called at a false-discovery rate of {study.fdr:g}. A weak effect can be missed."
     if flagged := study.checks["perturbation"].nunique():
         trust += f" The checks flag {count(flagged, 'perturbation')}."
     return Finding("effects", statement, trust)
@@ -76,8 +77,8 @@ def _programs(study: Study) -> Finding:
 def _graph(study: Study) -> Finding:
     if study.graph is None:
         reason = (
-            "A condition summary has no single cells. It supports programs and predicted means, but no graph, "
-            "responder fractions, latent values or predicted cells."
+            "A condition summary has no single cells. It supports programs and predicted means, but no "
+            "graph, responder fractions, latent values or predicted cells."
         )
         return Finding("graph", "No edge is called.", reason)
     edges = study.edges

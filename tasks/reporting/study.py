@@ -10,8 +10,8 @@ import pandas as pd
 from crl_core.enrichment import enrich, leading
 from crlflow.data.gene_sets import read_gene_sets
 from crlflow.data.screen import Screen
+from crlflow.tasks.combinations.scorecard import Evaluation
 from crlflow.tasks.effects import Effects
-from crlflow.tasks.evaluate import Evaluation
 from crlflow.tasks.extrapolate import Extrapolation
 from crlflow.tasks.factors import Factors
 from crlflow.tasks.fit import Fitted
@@ -126,7 +126,7 @@ class Study:
         warnings = [warning for record in self._narrators for warning in record.warnings]
         if self.gene_sets and self.programs.names and not self.tested_sets:
             warnings.append(
-                f"No gene set has {MIN_SET_GENES} or more of the programs' genes, so enrichment was not tested. "
+                f"No gene set has {MIN_SET_GENES} of the programs' genes, so enrichment was not tested. "
                 "The GMT file must name genes as the screen does."
             )
         return list(dict.fromkeys(warnings))
@@ -136,8 +136,8 @@ class Study:
         sentences = [record.method for record in self._narrators]
         if self.tested_sets and self.programs.names:
             sentences.append(
-                f"The genes that rise and fall most with each program were tested against {len(self.tested_sets):,} "
-                "gene sets by one-sided hypergeometric tests, with the programs' genes as the background and "
-                f"Benjamini-Hochberg control at {ENRICHMENT_FDR}."
+                f"The genes that rise and fall most with each program were tested against "
+                f"{len(self.tested_sets):,} gene sets by one-sided hypergeometric tests, with the programs' "
+                f"genes as the background and Benjamini-Hochberg control at {ENRICHMENT_FDR}."
             )
         return " ".join(filter(None, sentences))

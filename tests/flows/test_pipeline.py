@@ -1,0 +1,173 @@
+"""The whole analysis on one small screen: its files, its cache, and its errors."""
+
+import json
+import shutil
+import sys
+
+import anndata
+import networkx as nx
+import numpy as np
+import pandas as pd
+import pytest
+
+import crlflow
+from crlflow import keys, pipeline
+from crlflow.cli.commands import main
+
+SMALL = {"n_programs": 3, "n_inert": 1, "n_pairs": 2, "n_cells": 200, "n_controls": 400, "n_genes": 150}
+STAGES = [name for name in pipeline.CELL_STAGES if name != "umap"]
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("pipeline")
+    crlflow.simulate("screen", seed=1, edge_probability=1, **SMALL).write_h5ad(home / "screen.h5ad")
+    return home
+
+
+@pytest.fixture(scope="module")
+def analyse(home):
+    def run(screen=home / "screen.h5ad", out=home / "again", **settings):
+        defaults = {"cache": home / "cache", "no_track": True, "no_umap": True, "workers": 1}
+        return crlflow.analyse(screen, out, progress=False, **defaults | settings)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def result(analyse, home):
+    return analyse(out=home / "results")
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["crlflow", *map(str, words)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def computed(result):
+    return [stage["name"] for stage in result.summary["stages"] if not stage["cached"]]
+
+
+def test_the_results_are_the_designed_files(result, home):
+    columns = {
+        "perturbations": "perturbation n_cells effect q_value responder_fraction program",
+        "genes": "perturbation gene log2_fold_change q_value",
+        "edges": "source target weight support q_value kind",
+        "evaluation": "combination method metric value",
+    }
+    for name, expected in columns.items():
+        assert list(getattr(result, name).columns) == expected.split()
+    names = list(result.programs.columns[1:])
+    assert set(result.perturbations["program"].dropna()) == set(names)
+    assert result.perturbations["program"].isna().sum() == 1
+    network = nx.read_graphml(result.directory / "graph.graphml")
+    assert list(network) == names
+    assert (
+        set(network.edges) == set(zip(result.edges["source"], result.edges["target"], strict=True)) != set()
+    )
+    screen = anndata.read_h5ad(home / "screen.h5ad")
+    pd.testing.assert_frame_equal(result.cells.obs[screen.obs.columns], screen.obs)
+    assert result.cells.obsm["X_crl"].shape == (screen.n_obs, 3)
+    assert result.summary["format_version"] == 1
+    assert computed(result) == STAGES
+
+
+def test_a_rerun_is_cached_and_starts_no_server(result, analyse, monkeypatch):
+    monkeypatch.delattr(pipeline, "execute")
+    again = analyse(no_track=False)
+    assert [stage["name"] for stage in again.summary["stages"] if stage["cached"]] == STAGES
+
+
+def test_a_sampler_setting_reruns_only_from_extrapolation(result, analyse):
+    assert computed(analyse(sampler={"steps": 123})) == ["extrapolate", "evaluate", "report"]
+
+
+def test_a_deleted_store_is_rebuilt_alone(result, analyse, home):
+    (store,) = (home / "cache" / "stores").glob("effects-*.zarr")
+    shutil.rmtree(store)
+    assert computed(analyse()) == ["effects"]
+
+
+def test_changed_code_reruns_its_stage_and_none_upstream(result, analyse, tmp_path, monkeypatch):
+    locate, module = keys._locate, "crlflow.tasks.graph"
+    (tmp_path / "graph.py").write_bytes(locate(module).read_bytes() + b"# changed\n")
+    monkeypatch.setattr(
+        keys, "_locate", lambda name: tmp_path / "graph.py" if name == module else locate(name)
+    )
+    monkeypatch.setattr(keys, "_source_digest", keys._source_digest.__wrapped__)
+    assert computed(analyse())[0] == "graph"
+
+
+def test_two_workers_and_an_anndata_give_the_same_results(result, analyse, home, tmp_path):
+    screen = anndata.read_h5ad(home / "screen.h5ad")
+    screen.obs["perturbation"] = screen.obs["perturbation"].astype(str)
+    other = analyse(screen, None, workers=2, cache=tmp_path)
+    assert screen.obs["perturbation"].dtype == object
+    for table in result.directory.glob("*.csv"):
+        assert table.read_bytes() == (other.directory / table.name).read_bytes(), table.name
+    np.testing.assert_array_equal(result.cells.obsm["X_crl"], other.cells.obsm["X_crl"])
+
+
+def test_moved_results_are_enough_to_predict(result, command, tmp_path):
+    moved = shutil.copytree(result.directory, tmp_path / "moved")
+    first, second = sorted(result.perturbations.dropna(subset="program")["perturbation"])[:2]
+    assert command("predict", moved, f"{second}+{first}", "--out", tmp_path / "pair.h5ad")[0] == 0
+    written = anndata.read_h5ad(tmp_path / "pair.h5ad")
+    assert set(written.obs["perturbation"]) == {f"{first}+{second}"}
+    np.testing.assert_array_equal(written.X, crlflow.Result(moved).predict(f"{first}+{second}").X)
+
+
+@pytest.mark.parametrize(
+    ("words", "shown"),
+    [
+        (["missing.h5ad"], "screen.h5ad"),
+        (["screen.h5ad", "--perturbation", "target"], "perturbation"),
+        (["screen.h5ad", "--control", "mock"], "control"),
+        (["screen.h5ad", "--fdr", "5"], "less than 1"),
+    ],
+)
+def test_a_wrong_call_exits_2_and_keeps_the_results(result, home, command, monkeypatch, words, shown):
+    monkeypatch.chdir(home)
+    monkeypatch.delattr(pipeline, "execute")
+    before = {path: path.read_bytes() for path in [home / "screen.h5ad", *result.directory.iterdir()]}
+    status, out, error = command("run", *words, "--out", result.directory, "--cache", home / "cache")
+    assert (status, out) == (2, "")
+    assert shown in error
+    assert all(path.read_bytes() == content for path, content in before.items())
+
+
+def test_inspect_gives_the_receipt_that_run_stores(result, home, command):
+    status, out, _ = command("inspect", home / "screen.h5ad", "--json")
+    assert status == 0
+    assert json.loads(out)["conditions"] == result.summary["input"]["conditions"]
+
+
+def test_a_screen_without_effects_is_a_valid_result(command, tmp_path):
+    options = [f"--set={option}" for option in ("n_active=0", "n_inert=3", "n_cells=60", "n_genes=80")]
+    assert command("simulate", "screen", "--out", tmp_path / "inert.h5ad", *options)[0] == 0
+    flags = ["--out", tmp_path / "out", "--cache", tmp_path / "cache", "--no-track", "--no-umap"]
+    status, out, _ = command("run", tmp_path / "inert.h5ad", *flags)
+    assert status == 0
+    assert "No program was found" in out
+    assert crlflow.Result(tmp_path / "out").edges.empty
+
+
+def test_the_demo_never_replaces_a_users_screen(command, tmp_path):
+    anndata.AnnData(np.ones((2, 2))).write_h5ad(tmp_path / "screen.h5ad")
+    assert command("demo", "--out", tmp_path)[0] == 2
+    assert anndata.read_h5ad(tmp_path / "screen.h5ad").shape == (2, 2)
+
+
+def test_papalexi_shows_the_interferon_program(shared, analyse, tmp_path):
+    found = analyse(shared / "papalexi2021.h5ad", tmp_path / "out", cache=tmp_path / "cache")
+    program = found.perturbations.set_index("perturbation")["program"].dropna()
+    assert program["IFNGR1"] == program["IFNGR2"] == program["JAK2"] != program["SMAD4"]
+    assert {"STAT1", "PSMB9"} <= set(
+        found.programs.set_index("gene")[program["JAK2"]].abs().nlargest(10).index
+    )
