@@ -83,14 +83,16 @@ def _test_components(
     features = fit_features(level(sampled, sample[:, blind]), len(controls))
 
     rows, y = design.rows(controls), level(controls, x[:, blind])
-    whole, means, products = (fit_baseline(f, rows) for f in (x, features.normal(y), features.products(y)))
+    normal = features.normal(y)
+    whole, means, products = (fit_baseline(f, rows) for f in (x, normal, features.products(normal)))
     # Among expression's minor components is little but noise. Among measurements' may be a whole latent.
     spread = SpreadTest.fit(rng, y) if continuous and prepared.n_principal > features.n_paired else None
     results = []
     for single, cells, x in prepared.by_single(matrix, range(len(prepared.singles))):
         rows, y = design.rows(cells), level(cells, x[:, blind])
-        p_mean = hotelling(means, features.normal(y), rows).p_value
-        covariance = hotelling(products, features.products(y), rows)
+        normal = features.normal(y)
+        p_mean = hotelling(means, normal, rows).p_value
+        covariance = hotelling(products, features.products(normal), rows)
         p_covariance = covariance.p_value
         if spread:
             p_covariance = min(2 * p_covariance, 2 * spread.p_value(rng, y), 1)

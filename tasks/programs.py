@@ -167,12 +167,13 @@ def _method(given: bool, threshold: float, asked: int | None, most: int) -> str:
         + (f"{asked} programs asked for)" if asked else f"at most {most} programs)")
     )
     resampling = f"{RESAMPLES} bootstrap resamples of the cells"
+    weighted = "times the chance of detecting the effect again"
     if given:
         return (
             "Active perturbations were grouped into programs as the user specified. Stability is the mean "
-            f"Jaccard index with the groups found in {resampling} by {learned}."
+            f"Jaccard index with the groups found in {resampling} by {learned}, {weighted}."
         )
     return (
         f"Active perturbations were grouped into programs by {learned}. Stability is the mean Jaccard index "
-        f"of the groups over {resampling}."
+        f"of the groups over {resampling}, {weighted}."
     )

@@ -95,10 +95,11 @@ class Features:
         scores = ndtri((np.arange(KNOTS) + 0.5) / KNOTS)
         return np.column_stack([np.interp(components[:, j], at, scores) for j, at in enumerate(self.knots.T)])
 
-    def products(self, components: Matrix) -> Matrix:
-        x = self.normal(components)[:, : self.n_paired]
+    def products(self, normal: Matrix) -> Matrix:
+        """Squares and products of the leading normal scores, once each cell's length is capped."""
+        x = normal[:, : self.n_paired]
         longest = chdtri(self.n_paired, CAPPED_SHARE) if self.n_paired > 2 else np.inf
-        x /= np.sqrt(np.maximum(np.sum(x**2, axis=1, keepdims=True) / longest, 1))
+        x = x / np.sqrt(np.maximum(np.sum(x**2, axis=1, keepdims=True) / longest, 1))
         first, second = np.triu_indices(self.n_paired)
         return x[:, first] * x[:, second]
 

@@ -98,7 +98,7 @@ def grouping(seed: int, options: dict[str, Any]) -> dict[str, Any]:
     from sklearn.metrics import adjusted_rand_score
 
     screen = simulate_screen(seed, **options)
-    with _analysed(screen) as refs:
+    with analysed(screen) as refs:
         effects, programs = refs["effects"].load(Effects), refs["programs"].load(Programs)
     truth = screen.uns["perturbations"]["program"]
     learned = programs.members.set_index("perturbation")["program"].reindex(truth.index).fillna("")
@@ -119,7 +119,7 @@ def grouping(seed: int, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def found(path: Path) -> dict[str, Any]:
-    with _analysed(path) as refs:
+    with analysed(path) as refs:
         cells, active = (
             refs["ingest"].load(Screen).cells,
             refs["effects"].load(Effects).perturbations["active"],
@@ -133,14 +133,14 @@ def found(path: Path) -> dict[str, Any]:
 
 def null_split(path: Path, seed: int) -> dict[str, Any]:
     """Deal the control cells evenly to a control label and a dozen others."""
-    controls = _controls(path)
+    controls = control_cells(path)
     labels = np.array([CONTROL, *(f"L{number}" for number in range(NULL_LABELS))])
     return _relabelled(controls, labels[np.random.default_rng(seed).permutation(len(controls)) % len(labels)])
 
 
 def null_guides(path: Path, control: str) -> dict[str, Any]:
     """Keep one control guide as the control, and take each of the others for a perturbation."""
-    controls = _controls(path)
+    controls = control_cells(path)
     guide = controls.obs["guide"]
     return _relabelled(controls, np.where(guide == control, CONTROL, "L" + guide.factorize()[0].astype(str)))
 
@@ -149,14 +149,14 @@ def _relabelled(controls: AnnData, labels: np.ndarray) -> dict[str, Any]:
     screen = AnnData(
         controls.X, obs=controls.obs.drop(columns="guide").assign(perturbation=labels), var=controls.var
     )
-    with _analysed(screen, depth="depth" if "depth" in screen.obs else None) as refs:
+    with analysed(screen, depth="depth" if "depth" in screen.obs else None) as refs:
         return {"programs": len(refs["programs"].load(Programs).names)}
 
 
 @lru_cache(maxsize=1)
-def _controls(path: Path) -> AnnData:
+def control_cells(path: Path) -> AnnData:
     """A screen's control cells, with their guides, batches and depth."""
-    with _analysed(path, until="ingest") as refs:
+    with analysed(path, until="ingest") as refs:
         screen = refs["ingest"].load(Screen)
         rows = np.flatnonzero(screen.cells["condition"] == CONTROL)
         values = open_matrix(refs["ingest"], (path,)).take(rows)
@@ -165,7 +165,7 @@ def _controls(path: Path) -> AnnData:
 
 
 @contextmanager
-def _analysed(source: AnnData | Path, until: str = "programs", **settings: Any) -> Iterator[dict[str, Ref]]:
+def analysed(source: AnnData | Path, until: str = "programs", **settings: Any) -> Iterator[dict[str, Ref]]:
     with tempfile.TemporaryDirectory() as folder:
         path = source if isinstance(source, Path) else Path(folder) / "screen.h5ad"
         if isinstance(source, AnnData):

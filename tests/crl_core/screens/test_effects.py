@@ -33,7 +33,10 @@ def test_both_tests_are_calibrated_under_heavy_tails():
         x = rng.normal(size=(460, 10)) / np.sqrt(rng.chisquare(2, (460, 1)))
         features = fit_features(x, 400)
         p_values.append(
-            [compare(f[:400], f[400:]).p_value for f in (features.normal(x), features.products(x))]
+            [
+                compare(f[:400], f[400:]).p_value
+                for f in (features.normal(x), features.products(features.normal(x)))
+            ]
         )
     assert np.mean(np.array(p_values) < 0.05, axis=0) == pytest.approx([0.05, 0.05], abs=0.04)
 
@@ -43,7 +46,7 @@ def test_products_see_a_correlation_that_means_cannot():
     x = rng.normal(size=(1300, 10))
     x[1000:, 1] = 0.7 * x[1000:, 0] + 0.71 * x[1000:, 1]
     features = fit_features(x, 1000)
-    means, products = features.normal(x), features.products(x)
+    means, products = features.normal(x), features.products(features.normal(x))
     assert (
         compare(products[:1000], products[1000:]).p_value < 1e-6 < compare(means[:1000], means[1000:]).p_value
     )
