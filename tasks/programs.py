@@ -26,6 +26,8 @@ MOST_PROGRAMS = 20
 SAME_NODE = 0.95
 # A member whose cosine with the others is clearly below this was only put there for want of a better place.
 POOR_FIT = 0.5
+# The most that a cosine's standard error excuses, or the weakest members would never be flagged.
+NOISE_ALLOWANCE = 0.2
 # The customary Jaccard index below which a cluster is not trusted.
 UNSTABLE = 0.6
 MEMBER_TYPES = {"perturbation": str, "program": str, "sign": int, "strength": float, "stability": float}
@@ -148,10 +150,12 @@ def _checks(
             detail.format(mixture.parts[0], first, mixture.parts[1], second),
         )
     cosine = fit_to_program(signatures, labels)
-    for row in np.flatnonzero(~own_only & (cosine + np.minimum(signatures.error, 0.2) < POOR_FIT)):
+    for row in np.flatnonzero(
+        ~own_only & (cosine + np.minimum(signatures.error, NOISE_ALLOWANCE) < POOR_FIT)
+    ).tolist():
         detail = f"Its effect has a cosine of only {cosine[row]:.2f} with the rest of {names[labels[row]]}."
         yield singles[row], "fits its program poorly", detail
-    for row in np.flatnonzero(own_only):
+    for row in np.flatnonzero(own_only).tolist():
         place = (
             "so it was given no program"
             if labels[row] < 0

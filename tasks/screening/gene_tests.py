@@ -7,6 +7,7 @@ import numpy as np
 
 from crl_core import progress
 from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.errors import InputError
 from crl_core.screens import genes
 from crl_core.screens.design import Design, batch_levels, make_design, regressors
 from crl_core.screens.normalisation import Block, Transform, fit_transform, group_sums, size_weights
@@ -46,6 +47,11 @@ def measure_genes(matrix: Any, screen: Screen, labels: Labels, sampled: Index, s
     if screen.scale == "counts" and depth is not None:
         size = depth
     elif screen.scale == "counts":
+        if screen.varies.sum() < 2:
+            raise InputError(
+                "The counts of one gene cannot be told from depth. Name a --depth column, or give "
+                "--scale continuous to use them as they are."
+            )
         weights = size_weights(sample, labels.single[sampled])
         size[sampled], depth = sample @ weights, size
     transform = fit_transform(sample, size[sampled], screen.scale)

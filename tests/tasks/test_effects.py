@@ -133,3 +133,8 @@ def test_hs2_lowers_globins_and_raises_nothing(stages, shared):
     assert len(active) >= 12
     assert changed["gene"].iloc[0] == "HBE1"
     assert (changed["log2_fold_change"] < 0).all()
+
+
+def test_one_gene_without_depth_is_refused(stages):
+    with pytest.raises(InputError, match="--depth"):
+        stages(counted(labelled({"control": 50, "A": 50}), n_genes=1), until="preprocess", scale="counts")
