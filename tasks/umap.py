@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from crl_core import progress
 from crl_core.arrays import Index, Matrix
 from crlflow.data.store import Draft, Ref
 from crlflow.tasks.preprocess import Prepared
@@ -20,6 +21,7 @@ class Embedding:
 
 
 def run(draft: Draft, *, preprocess: Ref, seed: int) -> Embedding:
+    progress.report("loading umap-learn, which compiles for a minute or two on first use", 0, 1)
     from scipy.spatial.distance import cdist
     from umap import UMAP
 
