@@ -21,8 +21,10 @@ class TrainingDiverged(ArithmeticError):
 
 @dataclass(frozen=True)
 class Schedule:
-    """A round is `steps` minibatches and one validation. A round that does not lower the best validation
-    loss by `improvement` multiplies the learning rate by `decay`, and the `patience`-th such round ends the fit.
+    """A round is `steps` minibatches and one validation.
+
+    A round that does not lower the best validation loss by `improvement` multiplies the learning rate by
+    `decay`, and the `patience`-th such round ends the fit.
     """
 
     learning_rate: float = 0.01

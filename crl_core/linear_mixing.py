@@ -65,11 +65,13 @@ class Simulation:
 
 
 def random_mixing(dimension: int, nodes: int, rng: np.random.Generator) -> Matrix:
-    """G of shape (dimension, nodes): random, with a condition number under 10 and largest entry 1."""
-    left = np.linalg.qr(rng.standard_normal((dimension, nodes))).Q
-    right = np.linalg.qr(rng.standard_normal((nodes, nodes))).Q
-    mixing = (left * rng.uniform(1 / LARGEST_CONDITION, 1, nodes)) @ right
-    return mixing / np.abs(mixing).max()
+    """G of shape (dimension, nodes), as in the authors' scripts: a random square matrix with a condition
+    number of at most 10, set in a random subspace, each column then scaled to a largest entry of 1.
+    """
+    left, spectrum, right = np.linalg.svd(rng.uniform(-1, 1, (nodes, nodes)))
+    square = (left * spectrum.clip(min=spectrum[0] / LARGEST_CONDITION)) @ right
+    mixing = np.linalg.qr(rng.standard_normal((dimension, nodes))).Q @ square
+    return mixing / np.abs(mixing).max(axis=0)
 
 
 def simulate(design: Design, seed: int) -> Simulation:

@@ -28,19 +28,23 @@ def shd(truth: Mask, estimate: Mask) -> int:
     return int(np.triu(differs | differs.T).sum())
 
 
-def mixing_error(transform: Matrix, allowed: Mask | None = None) -> float:
-    """The spectral norm of the forbidden part of H G, after scaling its rows to a unit diagonal.
+def scale_error(transform: Matrix) -> float:
+    """l_scale (equation 104): the spectral norm of H G - I, the rows of H G scaled to a unit diagonal."""
+    return float(np.linalg.norm(transform / np.diag(transform)[:, None] - np.eye(len(transform)), ord=2))
 
-    allowed[j, i]: latent i may hold some of true variable j. With none allowed this is l_scale
-    (equation 104), with the graph l_pa (105), and with the surrounding parents l_sur (106).
+
+def mixing_error(transform: Matrix, allowed: Mask) -> float:
+    """The spectral norm of the forbidden part of H G, with its rows scaled to unit length.
+
+    allowed[j, i]: latent i may hold some of true variable j. With the graph this is l_pa (equation 105),
+    and with the surrounding parents l_sur (106).
     """
-    forbidden = ~np.eye(len(transform), dtype=bool)
-    if allowed is not None:
-        forbidden &= ~allowed.T
-    return float(np.linalg.norm(forbidden * transform / np.diag(transform)[:, None], ord=2))
+    forbidden = ~(np.eye(len(transform), dtype=bool) | allowed.T)
+    return float(np.linalg.norm(forbidden * transform / np.linalg.norm(transform, axis=1)[:, None], ord=2))
 
 
 def latent_error(truth: Matrix, transform: Matrix) -> float:
-    """l_norm = |Z - Z_hat| / |Z| (equation 113), with the rows of H G scaled to a unit diagonal."""
-    estimate = truth @ (transform / np.diag(transform)[:, None]).T
+    """l_norm = |Z - Z_hat| / |Z| (equation 113), each estimated latent at its least-squares scale."""
+    estimate = truth @ transform.T
+    estimate *= (estimate * truth).sum(axis=0) / (estimate**2).sum(axis=0)
     return float(np.linalg.norm(truth - estimate) / np.linalg.norm(truth))

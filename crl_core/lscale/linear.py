@@ -28,12 +28,15 @@ class Solution:
     optimum: Optimum
 
 
-def fit_linear(moments: Moments, node: Index, hard: bool, fdr: float) -> Estimate:
-    """moments: whitened on the observational environment. node: (m,), each environment's."""
+def fit_linear(moments: Moments, node: Index, hard: bool, fdr: float, rank: int) -> Estimate:
+    """moments: whitened on the observational environment. node: (m,), each environment's.
+
+    rank: of the data. If the moments' directions were picked from more, the checks count them all.
+    """
     n, size = int(node.max()) + 1, moments.means.shape[1]
     full = _from_start(moments, node, peel_moments(moments, node), hard, confounded=False)
-    if size > n and misfit(moments, full) < CHECK_LEVEL:
-        full = _allow_hidden_causes(moments, node, full, hard)
+    if size > n and misfit(moments, full, rank) < CHECK_LEVEL:
+        full = _allow_hidden_causes(moments, node, full, hard, rank)
     tests = _test_edges(full, n, fdr)
     graph = full.graph.copy()
     graph[:n, :n] = tests.edges if hard else closure(tests.edges)
@@ -42,7 +45,7 @@ def fit_linear(moments: Moments, node: Index, hard: bool, fdr: float) -> Estimat
         encoder=causal_rows(sparse, n),
         tests=tests,
         confounded=bool(graph[n:, :n].any()),
-        misfit=misfit(moments, full) < CHECK_LEVEL,
+        misfit=misfit(moments, full, rank) < CHECK_LEVEL,
         converged=full.optimum.converged and sparse.optimum.converged,
     )
 
@@ -58,14 +61,12 @@ def refit_linear(
     return causal_rows(solve(moments, node, graph, rows, hard), len(guess))
 
 
-def only_shifts(moments: Moments) -> bool:
+def only_shifts(moments: Moments, rank: int) -> bool:
     """Whether one covariance fits every environment (Box's test)."""
-    environments, size = moments.means.shape
+    degrees = (len(moments.counts) - 1) * rank * (rank + 1) / 2
     pooled = np.average(moments.covariances, axis=0, weights=moments.counts)
     deviance = moments.counts @ (np.linalg.slogdet(pooled)[1] - np.linalg.slogdet(moments.covariances)[1])
-    return bool(
-        chdtrc((environments - 1) * size * (size + 1) / 2, deviance * _bartlett(moments)) > CHECK_LEVEL
-    )
+    return bool(chdtrc(degrees, deviance * _bartlett(moments)) > CHECK_LEVEL)
 
 
 def solve(moments: Moments, node: Index, graph: Mask, encoder: Matrix, hard: bool) -> Solution:
@@ -92,13 +93,13 @@ def causal_rows(solution: Solution, n: int) -> Matrix:
     return likelihood.regressions(encoder).residuals[largest] @ encoder
 
 
-def misfit(moments: Moments, solution: Solution) -> float:
+def misfit(moments: Moments, solution: Solution, rank: int) -> float:
     """The likelihood-ratio test against a free Gaussian for each environment."""
     environments, size = moments.means.shape
     likelihood = solution.likelihood
     saturated = moments.counts @ np.linalg.slogdet(moments.covariances)[1] / 2
     parameters = solution.free.sum() + likelihood.parents.sum() + 2 * len(likelihood.nodes)
-    degrees = environments * size * (size + 3) / 2 - parameters
+    degrees = (size * (size + 3) + (environments - 1) * rank * (rank + 3)) / 2 - parameters
     deviance = 2 * (solution.optimum.loss - saturated) * _bartlett(moments)
     return float(chdtrc(degrees, max(deviance, 0))) if degrees > 0 else 1.0
 
@@ -118,7 +119,7 @@ def _from_start(moments: Moments, node: Index, start: Start, hard: bool, confoun
     return solve(moments, node, graph, rows, hard)
 
 
-def _allow_hidden_causes(moments: Moments, node: Index, closed: Solution, hard: bool) -> Solution:
+def _allow_hidden_causes(moments: Moments, node: Index, closed: Solution, hard: bool, rank: int) -> Solution:
     """Let hidden variables drive the nodes, and keep that model if it fits significantly better."""
     n, size = int(node.max()) + 1, len(closed.graph)
     fresh = peel_moments(moments, node, upstream=unchanged_directions(moments, node))
@@ -128,7 +129,7 @@ def _allow_hidden_causes(moments: Moments, node: Index, closed: Solution, hard: 
         solve(moments, node, opened, closed.optimum.encoder, hard),
         key=lambda solution: solution.optimum.loss,
     )
-    added = best.likelihood.parents.sum() - closed.likelihood.parents.sum()
+    added = (best.likelihood.parents.sum() - closed.likelihood.parents.sum()) * (rank - n) / (size - n)
     gain = max(closed.optimum.loss - best.optimum.loss, 0)
     return best if chdtrc(added, 2 * gain) < CHECK_LEVEL else closed
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from crl_core.arrays import Index, Mask, Matrix, Stack
+from crl_core.arrays import Index, Mask, Matrix
 from crl_core.environments import Environments, Moments
 from crl_core.errors import InputError
 from crl_core.fits import EdgeKind, Fit, Recovery, state_guarantee
@@ -12,7 +12,7 @@ from crl_core.graphs import closure, topological_order
 from crl_core.lscale import published
 from crl_core.lscale.edges import EdgeTests, Estimate
 from crl_core.lscale.linear import fit_linear, only_shifts, refit_linear
-from crl_core.lscale.nonlinear import fit_nonlinear
+from crl_core.lscale.nonlinear import fit_nonlinear, stays_linear
 from crl_core.lscale.reduction import LINEAR_HIDDEN, NONLINEAR_HIDDEN, changing_rows, floored, spanning_axes
 from crl_core.methods import FitOptions
 from crl_core.scores.choice import LEVEL, gaussian_p_value
@@ -23,7 +23,11 @@ from crl_core.training import Training
 # Choosing one of these estimators is choosing linear mechanisms.
 LINEAR_ESTIMATORS = ("gaussian", "mixture")
 
-SINGLE_NODE = "the measurements are linear in the latent variables, and each intervention changes one of them"
+SINGLE_NODE = "the measurements are linear in the latent variables, each intervention changes one of them"
+ONLY_SHIFTS = (
+    "The interventions shift means and change no covariance. That identifies each latent variable's own "
+    "noise, but no edge, so the empty graph is no evidence that there are none."
+)
 CONFOUNDED = (
     "A variable that no intervention reaches drives some of the latent variables. They may be mixed with it, "
     "and an edge between two of them may be its doing."
@@ -66,34 +70,43 @@ def refit(data: Environments, start: Fit, options: FitOptions) -> Matrix:
 
 
 def _refined(data: Environments, moments: Moments, scores: ScoreSummary, options: FitOptions) -> Fit:
-    hard, estimate = options.intervention == "hard", None
+    hard, rank = options.intervention == "hard", len(spanning_axes(moments, data.nodes)[0])
+    rows = changing_rows(moments, data.nodes, LINEAR_HIDDEN)
+    local = floored(moments.project(rows))
+    estimate = fit_linear(local, data.node, hard, options.fdr, rank)
+    estimate = replace(estimate, encoder=estimate.encoder @ rows)
     if scores.estimator not in LINEAR_ESTIMATORS:
-        rows = changing_rows(moments, data.nodes, NONLINEAR_HIDDEN)
-        back, rng = rows @ moments.covariances[0], np.random.default_rng(options.seed)
-        estimate = fit_nonlinear(
-            data.project(rows), back @ scores.correlations @ back.T, hard, options.fdr, rng
-        )
-    if estimate is None:
-        rows = changing_rows(moments, data.nodes, LINEAR_HIDDEN)
-        estimate = fit_linear(floored(moments.project(rows)), data.node, hard, options.fdr)
+        estimate = _bent(data, moments, scores, estimate, options)
     nonlinear = estimate.slopes is not None
     form = "nonlinear with additive Gaussian noise" if nonlinear else "linear with Gaussian noise"
     method = (
-        f"Latent variables were estimated by LSCALE-I (Varici et al.) for {options.intervention} interventions, "
-        f"refined by maximum likelihood with mechanisms {form}. Edges were called by "
+        f"Latent variables were estimated by LSCALE-I (Varici et al.) for {options.intervention} "
+        f"interventions, refined by maximum likelihood with mechanisms {form}. Edges were called by "
         f"{'score' if nonlinear else 'Wald'} tests at a false-discovery rate of {options.fdr:g}."
     )
     condition = f"{SINGLE_NODE}, and the mechanisms are {form}"
-    result = _assemble(
-        data, moments, replace(estimate, encoder=estimate.encoder @ rows), hard, method, condition
-    )
-    if not result.edges.any() and only_shifts(floored(moments.project(rows))):
-        guarantee = (
-            "The interventions shift means and change no covariance. That identifies each latent variable's own "
-            "noise, but no edge, so the empty graph is no evidence that there are none."
-        )
-        return replace(result, recovery="noise", guarantee=guarantee)
+    if hard and rank > data.nodes:
+        condition += " (a direct effect may pass through variables that no intervention reaches)"
+    result = _assemble(data, moments, estimate, hard, method, condition)
+    if not result.edges.any() and only_shifts(local, rank):
+        return replace(result, recovery="noise", guarantee=ONLY_SHIFTS)
     return result
+
+
+def _bent(
+    data: Environments, moments: Moments, scores: ScoreSummary, linear: Estimate, options: FitOptions
+) -> Estimate:
+    """The nonlinear fit from the scores, or `linear` if the mechanisms do not bend, or bending is no help."""
+    rng, hard = np.random.default_rng(options.seed), options.intervention == "hard"
+    straight = stays_linear(data, linear, rng)
+    if straight and not (linear.misfit or linear.confounded):
+        return linear
+    rows = changing_rows(moments, data.nodes, NONLINEAR_HIDDEN)
+    back = rows @ moments.covariances[0]
+    estimate = fit_nonlinear(data.project(rows), back @ scores.correlations @ back.T, hard, options.fdr, rng)
+    if estimate is None or (straight and estimate.misfit):
+        return linear
+    return replace(estimate, encoder=estimate.encoder @ rows)
 
 
 def _published(data: Environments, moments: Moments, scores: ScoreSummary, options: FitOptions) -> Fit:
@@ -104,10 +117,11 @@ def _published(data: Environments, moments: Moments, scores: ScoreSummary, optio
     covariances = np.array([local.pool(np.flatnonzero(data.node == i) + 1)[2] for i in range(data.nodes)])
     encoder, edges = published.algorithm_1(correlations, covariances, hard, threshold)
     if full_rank := nonlinear and not hard:
-        encoder, edges = published.algorithm_2(correlations, topological_order(edges))
+        encoder, edges = published.algorithm_2(correlations, topological_order(edges), threshold)
     method = (
-        f"Latent variables and edges were estimated by Algorithm {2 if full_rank else 1} of LSCALE-I (Varici et "
-        f"al.) for {options.intervention} interventions, with an edge threshold of {threshold:g} and no test."
+        f"Latent variables and edges were estimated by Algorithm {2 if full_rank else 1} of LSCALE-I "
+        f"(Varici et al.) for {options.intervention} interventions, with a threshold of {threshold:g} "
+        "and no test."
     )
     closed = ", every parent of an intervened variable is intervened on too" if len(axes) > data.nodes else ""
     condition = f"{SINGLE_NODE}{closed}, the scores are accurate and the threshold suits the data's units"
@@ -129,12 +143,10 @@ def _assemble(
     kind: EdgeKind = "ancestral"
     if not estimate.confounded and hard:
         recovery, kind = "exact", "direct"
-        condition += ", with every intervention cutting its variable off from its parents"
+        condition = f"the interventions are hard, {condition}"
     elif not estimate.confounded and estimate.slopes is not None:
         recovery, kind = "surrounding parents", "direct"
-        condition += ", with every parent acting nonlinearly"
-    if estimate.encoder.shape[0] < data.values.shape[1] and kind == "direct":
-        condition += " (a direct effect may pass through variables that no intervention reaches)"
+        condition = f"every parent acts nonlinearly, {condition}"
     encoder, tests = _standard(estimate.encoder, moments), estimate.tests
     linear = _linear_weights(moments, data.node, encoder, tests.edges, kind)
     flags = {CONFOUNDED: estimate.confounded, MISFIT: estimate.misfit, UNCONVERGED: not estimate.converged}

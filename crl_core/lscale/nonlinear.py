@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import chdtrc
 
 from crl_core.arrays import Index, Mask, Matrix, Stack
 from crl_core.environments import Environments
-from crl_core.graphs import complete_dag, surrounding
+from crl_core.graphs import complete_dag, surrounding, topological_order
 from crl_core.lscale.edges import Estimate
-from crl_core.lscale.linear import CHECK_LEVEL
 from crl_core.lscale.newton import Optimum, minimise
+from crl_core.lscale.nonlinear_checks import bends, invariant
 from crl_core.lscale.nonlinear_edges import FullFit, find_edges, quiet_direction, sensitivities
 from crl_core.lscale.nonlinear_likelihood import NonlinearLikelihood, node_mechanisms
+from crl_core.lscale.ordering import sift
 from crl_core.lscale.peeling import peel_scores, unchanged_directions
 from crl_core.progress import report
 
@@ -20,11 +20,9 @@ from crl_core.progress import report
 SEARCH_SAMPLES, FINAL_SAMPLES = 4000, 50_000
 # In nats. Newton's last step is still taken, and leaves far less than it promised.
 TOLERANCE = 5.0
-STEPS = 15
-# Hidden variables are put first only if that gains this many nats a sample; chance gains a tenth of it.
+STEPS, SWEEPS = 15, 3
+# Hidden variables are put first only if that gains this many nats a sample, as one weak edge would.
 CONFOUNDING_GAIN = 0.01
-# A residual's mean may move by a tenth of its deviation between environments, which the basis can explain.
-LARGEST_DEVIANCE = 0.01
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ def fit_nonlinear(
     report("refining", 1, 3)
     graph = complete_dag(order)
     solution = _solve(data, graph, encoder, hard, rng)
-    if not _bends(solution):
+    if not bends(solution.likelihood, solution.optimum.encoder):
         report("refining", 3, 3)
         return None
     encoder, uncertainty = solution.optimum.encoder, np.zeros((graph.size, graph.size))
@@ -69,38 +67,16 @@ def fit_nonlinear(
         tests=tests,
         slopes=_slopes(few, graph, encoder, rng)[:n, :n],
         confounded=bool(order[0] >= n),
-        misfit=not _invariant(data, sparse),
+        misfit=not invariant(data, sparse.likelihood, sparse.optimum.encoder),
         converged=solution.optimum.converged and sparse.optimum.converged,
     )
 
 
-def _bends(solution: _Solution) -> bool:
-    """The Wald test that some ridge has a coefficient."""
-    likelihood, statistic, degrees = solution.likelihood, 0.0, 0
-    for mechanism, fit in zip(
-        likelihood.mechanisms, likelihood.regressions(solution.optimum.encoder), strict=True
-    ):
-        affine = 1 + len(mechanism.parents)
-        ridges = (np.linalg.cholesky(fit.gram).T @ fit.coefficients)[affine:]
-        statistic += len(mechanism.samples) * ridges @ ridges / fit.squares
-        degrees += len(ridges)
-    return bool(degrees and chdtrc(degrees, statistic) < CHECK_LEVEL)
-
-
-def _invariant(data: Environments, solution: _Solution) -> bool:
-    """Whether each node's residual has one mean and variance in all environments that leave it alone."""
-    encoder = solution.optimum.encoder
-    for node in range(data.nodes):
-        mechanism = next(m for m in solution.likelihood.mechanisms if m.node == node)
-        coefficients = mechanism.regress(encoder).coefficients
-        residual = np.concatenate([z[:, node] - f @ coefficients for z, f in mechanism.chunks(encoder)])
-        labels = data.environment[np.r_[True, data.node != node][data.environment]]
-        for m in np.unique(labels):
-            own = residual[labels == m] / residual.std()
-            deviance = (own**2).mean() - 1 - np.log(own.var())
-            if deviance > LARGEST_DEVIANCE and chdtrc(2, len(own) * deviance) < CHECK_LEVEL / data.nodes**2:
-                return False
-    return True
+def stays_linear(data: Environments, linear: Estimate, rng: np.random.Generator) -> bool:
+    """Whether a linear fit leaves nothing to bend, as when only the noise is not Gaussian."""
+    latents, identity = data.project(linear.encoder).capped(FINAL_SAMPLES, rng), np.eye(data.nodes)
+    graph = complete_dag(topological_order(linear.tests.edges))
+    return not bends(_likelihood(latents, graph, identity, False, rng), identity)
 
 
 def _slopes(data: Environments, graph: Mask, encoder: Matrix, rng: np.random.Generator) -> Matrix:
@@ -116,7 +92,7 @@ def _slopes(data: Environments, graph: Mask, encoder: Matrix, rng: np.random.Gen
 def _search(
     few: Environments, correlations: Stack, hard: bool, rng: np.random.Generator
 ) -> tuple[Index, Matrix]:
-    """The order of all d latents, and their encoder, from whichever start ends with the best likelihood."""
+    """The order of all d latents, and their encoder, from the best start, mended by sifting."""
     moments, hidden = few.moments(), np.arange(few.nodes, few.values.shape[1])
     start = peel_scores(correlations)
     starts = [(np.r_[start.order, hidden], start.rows, 0.0)]
@@ -128,7 +104,14 @@ def _search(
         graph = complete_dag(order)
         optimum = _solve(few, graph, _unmix(few, rows, graph), hard, rng).optimum
         ends.append((optimum.loss + handicap, order, optimum.encoder))
-    return min(ends, key=lambda end: end[0])[1:]
+    _, order, encoder = min(ends, key=lambda end: end[0])
+    for _ in range(SWEEPS):
+        mended, rows = sift(few, order, encoder, hard, rng)
+        if np.array_equal(mended, order):
+            break
+        order, graph = mended, complete_dag(mended)
+        encoder = _solve(few, graph, _unmix(few, rows, graph), hard, rng).optimum.encoder
+    return order, encoder
 
 
 def _likelihood(

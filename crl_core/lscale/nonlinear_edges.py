@@ -5,7 +5,7 @@ functions of the part of z_j that i's other inputs do not predict. Both sides ar
 error of approximating f enters only at second order (Shah and Peters' generalised covariance measure).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -20,7 +20,6 @@ from crl_core.lscale.nonlinear_likelihood import (
     Mechanism,
     NonlinearLikelihood,
     node_mechanisms,
-    row_products,
 )
 
 # The variance of an entry of E that the null hypothesis leaves free: far above any sampling variance.
@@ -125,22 +124,39 @@ def _score_test(
 
 
 def _score(mechanism: Mechanism, source: int, encoder: Matrix) -> tuple[Vector, Matrix, Matrix]:
-    """G' r, its variance and its derivative in E, for probes G made orthogonal to the features."""
+    """G' r, its variance and its derivative in E, for probes G made orthogonal to the features.
+
+    E moves both sides: some of the source leaks into the residual, or some of the target into the probes.
+    """
     z = mechanism.samples @ encoder.T
     features = np.hstack([block.T for _, block in mechanism.chunks(encoder)]).T
     gram = features.T @ features + PENALTY * np.eye(features.shape[1])
     coefficients = np.linalg.solve(gram, features.T @ z[:, [mechanism.node, source]])
     residual, fresh = (z[:, [mechanism.node, source]] - features @ coefficients).T
-    probes = _probes(fresh / fresh.std(), z[:, mechanism.parents])
+    probes, probe_slopes = _probes(fresh, z[:, mechanism.parents])
     probes -= features @ np.linalg.solve(gram, features.T @ probes)
-    slopes = mechanism.slopes(encoder, coefficients[:, 0])
-    weighted = probes * residual[:, None]
-    jacobian = np.stack([(probes * slope[:, None]).T @ z for slope in slopes.T], axis=1)
+    sides = (
+        (probes, mechanism.slopes(encoder, coefficients[:, 0])),
+        (
+            probe_slopes * residual[:, None],
+            replace(mechanism, node=source).slopes(encoder, coefficients[:, 1]),
+        ),
+    )
+    jacobian = np.zeros((probes.shape[1], *encoder.shape))
+    for held, slopes in sides:
+        for row in np.flatnonzero(slopes.any(axis=0)):
+            jacobian[:, row] += held.T @ (slopes[:, [row]] * z)
     jacobian[np.ix_(range(len(jacobian)), mechanism.parents, mechanism.parents)] = 0
+    weighted = probes * residual[:, None]
     return weighted.sum(axis=0), weighted.T @ weighted, jacobian.reshape(len(jacobian), -1)
 
 
-def _probes(fresh: Vector, inputs: Matrix) -> Matrix:
-    """The source's unpredicted part: itself, an even and an odd bend of it, and times each bounded input."""
-    bounded = np.tanh((inputs - inputs.mean(axis=0)) / inputs.std(axis=0))
-    return np.c_[fresh, np.sqrt(1 + fresh**2), np.tanh(fresh), row_products(fresh[:, None], bounded)]
+def _probes(fresh: Vector, inputs: Matrix) -> tuple[Matrix, Matrix]:
+    """Functions of the source's unpredicted part, and their derivatives in it.
+
+    They are the part itself, an even and an odd bend of it, and its product with each bounded input.
+    """
+    t, bounded = fresh / fresh.std(), np.tanh((inputs - inputs.mean(axis=0)) / inputs.std(axis=0))
+    even, odd = np.sqrt(1 + t**2), np.tanh(t)
+    probes = np.c_[t, even, odd, t[:, None] * bounded]
+    return probes, np.c_[np.ones(len(t)), t / even, 1 - odd**2, bounded] / fresh.std()

@@ -20,8 +20,8 @@ THRESHOLDS = {
     (False, False, False): 1e-3,
     (False, False, True): 0.1,
 }
-# lambda_eigv from Appendix E.1.
-RANK_THRESHOLD = 0.01
+# lambda_eigv from Appendix E.1. It is at most ten times lambda_G there, which lets one setting lower both.
+RANK_THRESHOLD, RANK_FACTOR = 0.01, 10
 
 
 def estimate_encoder(correlations: Stack) -> Matrix:
@@ -32,7 +32,7 @@ def estimate_encoder(correlations: Stack) -> Matrix:
 def estimate_graph(encoder: Matrix, correlations: Stack, threshold: float) -> Mask:
     """Stage L2: j -> i if latent j's score changes in node i's environment.
 
-    The change is a mean square, as in the authors' scripts. Where estimates give a cycle, the weakest edge goes.
+    The change is a mean square, as in the authors' scripts. A cycle loses its weakest edge.
     """
     decoder = np.linalg.pinv(encoder)
     changes = np.einsum("aj,iab,bj->ji", decoder, correlations, decoder, optimize=True)
@@ -55,22 +55,24 @@ def unmix(encoder: Matrix, covariances: Stack, graph: Mask) -> Matrix:
 def algorithm_1(correlations: Stack, covariances: Stack, hard: bool, threshold: float) -> tuple[Matrix, Mask]:
     """The encoder, and the graph if `hard`, else its transitive closure."""
     encoder = estimate_encoder(correlations)
-    ancestors = closure(estimate_graph(encoder, correlations, threshold))
+    graph = estimate_graph(encoder, correlations, threshold)
     if not hard:
-        return encoder, ancestors
-    encoder = unmix(encoder, covariances, ancestors)
-    return encoder, estimate_graph(encoder, correlations, threshold) & ancestors
+        return encoder, closure(graph)
+    encoder = unmix(encoder, covariances, closure(graph))
+    # As in the authors' scripts, stage L3 can only remove edges.
+    return encoder, estimate_graph(encoder, correlations, threshold) & graph
 
 
-def algorithm_2(correlations: Stack, order: Index) -> tuple[Matrix, Mask]:
+def algorithm_2(correlations: Stack, order: Index, threshold: float) -> tuple[Matrix, Mask]:
     """The encoder and the graph from soft interventions, when R_i spans all of node i's parents.
 
     Then two column spaces share one dimension for each common parent, and one more if there is an edge.
     """
-    ranks, graph = _rank(correlations), np.zeros((len(order),) * 2, dtype=bool)
+    floor = min(RANK_THRESHOLD, RANK_FACTOR * threshold)
+    ranks, graph = _rank(correlations, floor), np.zeros((len(order),) * 2, dtype=bool)
     for position, target in enumerate(order):
         for source in order[:position]:
-            shared = ranks[source] + ranks[target] - _rank(correlations[source] + correlations[target])
+            shared = ranks[source] + ranks[target] - _rank(correlations[source] + correlations[target], floor)
             graph[source, target] = shared > (graph[:, source] & graph[:, target]).sum()
     outside = [
         axes[:, : -max(rank, 1)] for axes, rank in zip(np.linalg.eigh(correlations)[1], ranks, strict=True)
@@ -83,5 +85,5 @@ def algorithm_2(correlations: Stack, order: Index) -> tuple[Matrix, Mask]:
     return encoder, graph
 
 
-def _rank(matrices: Stack) -> Index:
-    return (np.linalg.eigvalsh(matrices) > RANK_THRESHOLD).sum(axis=-1)
+def _rank(matrices: Stack, floor: float) -> Index:
+    return (np.linalg.eigvalsh(matrices) > floor).sum(axis=-1)

@@ -24,8 +24,8 @@ def spanning_axes(moments: Moments, nodes: int) -> tuple[Matrix, Vector]:
         )
     if moments.counts.min() < nodes + 3:
         raise InputError(
-            f"An environment has only {moments.counts.min():.0f} samples, too few for {nodes} latent variables. "
-            "Leave it out, or group the perturbations into fewer programs."
+            f"An environment has only {moments.counts.min():.0f} samples, too few for {nodes} latent "
+            "variables. Leave it out, or group the perturbations into fewer programs."
         )
     return axes, deviations
 

@@ -11,7 +11,7 @@ from crl_core.errors import InputError
 from crl_core.scores.networks import NetworkDifference
 from crl_core.training import Training
 
-# The width of the paper's MLP mechanisms; wider networks were slower and no better on its settings.
+# The width of the paper's MLP mechanisms.
 WIDTH = 32
 BATCH = 256
 # Of each environment, this share is held out, and up to this many of those are used to validate.
@@ -20,7 +20,7 @@ FEWEST_SAMPLES = 20
 
 
 class Batches:
-    """The whitened samples on the device. `validation`: (m + 1, cells, k), repeated if an environment is small."""
+    """The whitened samples on the device. `validation` is (m + 1, cells, k); small environments repeat."""
 
     def __init__(self, data: Environments, training: Training) -> None:
         if data.counts.min() < FEWEST_SAMPLES:
@@ -47,7 +47,7 @@ class Batches:
 
 
 class Networks(nn.Module):
-    """`count` networks from k inputs, laid out as in `NetworkDifference`. Each starts as the zero function."""
+    """`count` networks, laid out as in `NetworkDifference`. Each starts as the zero function."""
 
     def __init__(self, count: int, inputs: int, outputs: int, seed: int) -> None:
         super().__init__()

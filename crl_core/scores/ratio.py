@@ -15,7 +15,7 @@ from crl_core.scores.batched import Batches, Networks
 from crl_core.scores.networks import NetworkDifference
 from crl_core.training import Training
 
-# The structured form starts near its answer, and a longer step throws that away.
+# Half the usual step, since the structured form starts near its answer.
 STRUCTURED_SCHEDULE = Schedule(learning_rate=0.005)
 
 

@@ -74,7 +74,7 @@ def simulate_preset(
 def read_truth(
     path: Path, perturbations: Sequence[str], cells: Sequence[str], coordinates: Matrix, noise: float
 ) -> Truth:
-    """The oracle for the named perturbations of a simulated file, in coordinates known for the named cells."""
+    """The oracle for some perturbations of a simulated file, in coordinates known for the named cells."""
     refusal = InputError(
         f"Exact scores need the ground truth that `crlflow simulate` writes for {', '.join(PRESETS)}, "
         f"with its labels unchanged, and {path} has none. Choose another estimator."
