@@ -18,9 +18,10 @@ from crlflow.settings.reading import Reading
 SCANNED_VALUES = 10_000_000
 SHOWN_ROWS = 30
 
-# One core's seconds and the peak of bytes, fitted to timed runs with --no-track.
-FIXED_SECONDS, SECONDS_A_VALUE, SECONDS_A_CELL, SECONDS_A_CONDITION = 15.0, 2e-7, 5e-4, 0.3
-FIXED_BYTES, BYTES_A_CELL = 1e9, 2e3
+# Fitted to five runs with --no-track and --no-umap on one core, from 3,000 cells to 100,000 x 20,000.
+FIXED_SECONDS, SECONDS_A_VALUE, SECONDS_A_CELL, SECONDS_A_CONDITION = 10.0, 3.5e-7, 1.5e-4, 0.1
+# Values are held a block at a time, so what they add to the memory has a ceiling.
+FIXED_BYTES, BYTES_A_CELL, BYTES_A_VALUE, MOST_BYTES_OF_VALUES = 4e8, 1e3, 12, 6e8
 
 
 def inspect_input(settings: Reading) -> Receipt:
@@ -37,6 +38,7 @@ def estimate(receipt: Receipt) -> dict[str, float]:
     seconds = FIXED_SECONDS + SECONDS_A_VALUE * receipt.n_values + SECONDS_A_CELL * cells
     seconds += 0 if receipt.summary else SECONDS_A_CONDITION * len(receipt.conditions)
     memory = FIXED_BYTES + BYTES_A_CELL * receipt.n_cells
+    memory += min(BYTES_A_VALUE * receipt.n_values, MOST_BYTES_OF_VALUES)
     return {"seconds": round(seconds), "memory_gb": round(memory / 1e9, 1)}
 
 
@@ -71,7 +73,8 @@ def as_text(receipt: Receipt, settings: Reading) -> str:
             role.capitalize(): receipt.columns.get(role, "none")
             for role in ("guide", "batch", "depth", "covariates")
         },
-        "Estimate": f"about {_duration(cost['seconds'])} and {cost['memory_gb']:g} GB of memory on one core",
+        "Estimate": f"about {_duration(cost['seconds'])} and {cost['memory_gb']:g} GB on one core, "
+        "without Prefect and the UMAP",
     }
     sections = {
         f"Conditions ({len(receipt.conditions):,})": list(_conditions(receipt)),

@@ -95,8 +95,9 @@ class TextGrid:
             yield self._parse(lines, types, first)
 
     def _parse(self, lines: list[str], types: dict[int, pa.DataType], first: int) -> pa.Table:
+        lines, kept = self._trimmed(lines, sorted(types))
         text = "".join(lines).replace("\xa0", " ").encode()
-        names = [str(at) for at in range(len(self.names))]
+        names = [str(at) for at in kept]
         wanted = {str(at): kind for at, kind in types.items()}
         try:
             return csv.read_csv(
@@ -114,6 +115,20 @@ class TextGrid:
             with readable(self.path, "a table"):
                 self._locate([at for at, kind in types.items() if kind != pa.string()], first)
                 raise
+
+    def _trimmed(self, lines: list[str], columns: list[int]) -> tuple[list[str], list[int]]:
+        """The lines without the genes between the wanted columns, which would take most of the time to parse.
+
+        Also returns the columns that remain. Nothing is cut if a quoted field could hold the delimiter.
+        """
+        width, mark = len(self.names), self.delimiter
+        edges = [0, *columns, width - 1]
+        gap = int(np.diff(edges).argmax())
+        front, back = edges[gap] + 1, width - edges[gap + 1]
+        if 2 * (front + back) > width or any(line.count(mark) != width - 1 for line in lines):
+            return lines, list(range(width))
+        cut = [mark.join(line.split(mark, front)[:front] + line.rsplit(mark, back)[1:]) for line in lines]
+        return cut, [*range(front), *range(width - back, width)]
 
     def _locate(self, numeric: list[int], first: int) -> None:
         """Find the line that Arrow refused, to name it."""

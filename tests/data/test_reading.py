@@ -347,6 +347,14 @@ def test_accents_match_however_they_were_composed(read):
     assert read(adata, mapping="label,target\n\u00e9,B\n")[0].singles == ["A", "B"]
 
 
+def test_a_quoted_label_may_hold_the_delimiter(read):
+    found, values = read(
+        table().assign(perturbation=edited(LABELS, slice(80, None), "B,A"), batch=[1, 2] * 60)
+    )
+    np.testing.assert_array_equal(values, COUNTS)
+    assert found.combinations == {"A+B": ["A", "B"]} and found.cells["batch"].tolist() == ["1", "2"] * 60
+
+
 def test_decimal_commas_and_the_short_header_of_r(read):
     text = screen(LOGS).to_df().assign(perturbation=LABELS).to_csv(sep=";", decimal=",", index_label=False)
     found, values = read(text)

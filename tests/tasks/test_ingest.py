@@ -171,6 +171,26 @@ def cell_ranger_without_calls(adata, folder):
     return folder, {}
 
 
+def cell_ranger_2(adata, folder):
+    with h5py.File(folder / "lane_filtered_gene_bc_matrices_h5.h5", "w") as file:
+        for part in ("data", "indices", "indptr", "shape"):
+            file[f"GRCh38/{part}"] = getattr(adata.X.T, part)
+        file["GRCh38/genes"] = np.array([f"ENSG{n:011d}" for n in range(adata.n_vars)], "S")
+        file["GRCh38/gene_names"] = adata.var_names.to_numpy("S")
+        file["GRCh38/barcodes"] = adata.obs_names.to_numpy("S")
+    spell(adata, "{}_pDS263").to_frame("guide identity").to_parquet(folder / "calls.parquet")
+    return folder / "lane_filtered_gene_bc_matrices_h5.h5", {"labels": folder / "calls.parquet"}
+
+
+def geo(adata, folder):
+    scipy.io.mmwrite(folder / "GSE1_filtered_matrix.mtx", adata.X.T)
+    genes = with_identifiers(bare(adata), "name").var
+    genes.to_csv(folder / "GSE1_filtered_genes.tsv.gz", sep="\t", header=False)
+    (folder / "GSE1_filtered_barcodes.tsv").write_text("\n".join(adata.obs_names))
+    norman(adata).rename("guide_identity").rename_axis("cell_barcode").to_csv(folder / "identities.csv.gz")
+    return folder / "GSE1_filtered_matrix.mtx", {"labels": folder / "identities.csv.gz"}
+
+
 def csv(adata, folder):
     adata.to_df().assign(Perturbation=spell(adata, "{}g1", control="NTg4")).to_csv(folder / "screen.csv")
     return folder / "screen.csv", {}
@@ -217,7 +237,7 @@ WRITERS = [
         mudata_guides,
     ),
     *(cell_ranger_h5, cell_ranger_folder, cell_ranger_without_calls, csv, parquet, transposed_with_calls),
-    *(row_for_row, lanes),
+    *(cell_ranger_2, geo, row_for_row, lanes),
 ]
 
 
