@@ -47,7 +47,9 @@ def find_device(name: str) -> torch.device:
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        return torch.zeros(1, device=name).device
+        probe = torch.zeros(1, device=name)
+        probe.item()  # Some devices hold shapes only.
+        return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"PyTorch cannot use the device {name!r} here. Use cpu, or auto.") from error
 
@@ -60,7 +62,7 @@ def train(
     Each round draws from its own seed, so a fit resumed from a checkpoint ends exactly as an unbroken one.
     """
     optimiser = torch.optim.Adam(model.parameters(), foreach=True)
-    if training.checkpoints and (saved := training.checkpoints.load(name)):
+    if training.checkpoints is not None and (saved := training.checkpoints.load(name)):
         state = torch.load(io.BytesIO(saved), map_location="cpu", weights_only=True)
         model.load_state_dict(state["model"])
         optimiser.load_state_dict(state["optimiser"])
@@ -78,7 +80,7 @@ def train(
         losses.append(_checked(objective.validation(), name, len(losses)))
         if losses[-1] == min(losses):
             best = deepcopy(model.state_dict())
-        if training.checkpoints:
+        if training.checkpoints is not None:
             state = {"model": model.state_dict(), "optimiser": optimiser.state_dict()}
             training.checkpoints.save(name, _serialised(state | {"losses": losses, "best": best}))
         report(name, len(losses) - 1, training.rounds)

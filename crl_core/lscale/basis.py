@@ -11,7 +11,7 @@ RIDGES = (0, 12, 32, 48, 64)
 SAMPLES_PER_RIDGE = 40
 # The width of a ridge's bend, in standard deviations.
 BEND = 0.4
-# A ridge penalty worth a hundredth of a sample. It only keeps nearly equal features apart.
+# A quadratic penalty worth a hundredth of a sample. It only keeps nearly equal features apart.
 PENALTY = 0.01
 # Enough for a first fit to show along which directions a function bends.
 PILOT_SAMPLES = 8000
@@ -30,6 +30,11 @@ class Basis:
     @property
     def size(self) -> int:
         return 1 + sum(self.directions.shape)
+
+    @property
+    def penalty(self) -> Matrix:
+        """What to add to the Gram matrix of the features. The affine ones go free."""
+        return np.diag(PENALTY * (np.arange(self.size) > len(self.directions)))
 
     def features(self, x: Matrix) -> Matrix:
         """(cells, size) for x of shape (cells, p). The ridges come last."""
@@ -69,7 +74,7 @@ def adapted_basis(x: Matrix, y: Vector, rng: np.random.Generator) -> Basis:
     spread = np.atleast_2d(np.cov(x, rowvar=False))
     pilot = _random_basis(x, spread, np.linalg.inv(spread), count, rng)
     features = pilot.features(x)
-    coefficients = np.linalg.solve(features.T @ features + PENALTY * np.eye(pilot.size), y @ features)
+    coefficients = np.linalg.solve(features.T @ features + pilot.penalty, y @ features)
     slopes = pilot.slopes(pilot.bends(features)[0], coefficients)
     return _random_basis(x, spread, np.atleast_2d(np.cov(slopes, rowvar=False)), count, rng)
 

@@ -16,6 +16,10 @@ from crl_core.lscale.peeling import Start, peel_moments, unchanged_directions
 
 # The level of every check of the model. Strict, since each one that fires weakens or qualifies the result.
 CHECK_LEVEL = 1e-4
+# An edge's direction is in doubt if its target's deviance was within this factor of its source's.
+DOUBT = 3.0
+# Orders tried again: this over d^2, and at least one. That bounds their cost as fits grow slower.
+RETRY_BUDGET = 500
 
 
 @dataclass(frozen=True)
@@ -34,10 +38,10 @@ def fit_linear(moments: Moments, node: Index, hard: bool, fdr: float, rank: int)
     rank: of the data. If the moments' directions were picked from more, the checks count them all.
     """
     n, size = int(node.max()) + 1, moments.means.shape[1]
-    full = _from_start(moments, node, peel_moments(moments, node), hard, confounded=False)
+    full, tests = _ordered(moments, node, hard, fdr, rank)
     if size > n and misfit(moments, full, rank) < CHECK_LEVEL:
         full = _allow_hidden_causes(moments, node, full, hard, rank)
-    tests = _test_edges(full, n, fdr)
+        tests = _test_edges(full, n, fdr)
     graph = full.graph.copy()
     graph[:n, :n] = tests.edges if hard else closure(tests.edges)
     sparse = solve(moments, node, graph, full.optimum.encoder, hard)
@@ -107,6 +111,29 @@ def misfit(moments: Moments, solution: Solution, rank: int) -> float:
 def _bartlett(moments: Moments) -> float:
     """Shrinks a deviance by a little more than few samples inflate it."""
     return float(1 - (moments.means.shape[1] + 3) / (2 * moments.counts.min()))
+
+
+def _ordered(moments: Moments, node: Index, hard: bool, fdr: float, rank: int) -> tuple[Solution, EdgeTests]:
+    """Peel and fit, then reverse each doubtful edge if the whole likelihood prefers that.
+
+    Peeling sees one environment at a time, so it can take a weakly driven child for a root.
+    """
+    n, peeling = int(node.max()) + 1, peel_moments(moments, node)
+    best = _from_start(moments, node, peeling, hard, confounded=False)
+    tests, tried = _test_edges(best, n, fdr), np.zeros((n, n), dtype=bool)
+    before = tried.copy()
+    for _ in range(max(RETRY_BUDGET // len(best.graph) ** 2, 1)):
+        margins = np.where(tests.edges & ~tried & ~closure(before), peeling.margins, np.inf)
+        if margins.min() >= (np.inf if misfit(moments, best, rank) < CHECK_LEVEL else DOUBT):
+            break
+        source, target = divmod(int(margins.argmin()), n)
+        wanted = before.copy()
+        tried[source, target] = wanted[target, source] = True
+        again = peel_moments(moments, node, before=wanted)
+        rival = _from_start(moments, node, again, hard, confounded=False)
+        if rival.optimum.loss < best.optimum.loss:
+            best, peeling, before, tests = rival, again, wanted, _test_edges(rival, n, fdr)
+    return best, tests
 
 
 def _from_start(moments: Moments, node: Index, start: Start, hard: bool, confounded: bool) -> Solution:

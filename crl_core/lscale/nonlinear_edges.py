@@ -13,7 +13,6 @@ from scipy.special import chdtrc
 
 from crl_core.arrays import Index, Mask, Matrix, Stack, Vector
 from crl_core.environments import Environments
-from crl_core.lscale.basis import PENALTY
 from crl_core.lscale.edges import EdgeTests, call_edges
 from crl_core.lscale.newton import minimise
 from crl_core.lscale.nonlinear_likelihood import (
@@ -130,7 +129,7 @@ def _score(mechanism: Mechanism, source: int, encoder: Matrix) -> tuple[Vector, 
     """
     z = mechanism.samples @ encoder.T
     features = np.hstack([block.T for _, block in mechanism.chunks(encoder)]).T
-    gram = features.T @ features + PENALTY * np.eye(features.shape[1])
+    gram = features.T @ features + mechanism.basis.penalty
     coefficients = np.linalg.solve(gram, features.T @ z[:, [mechanism.node, source]])
     residual, fresh = (z[:, [mechanism.node, source]] - features @ coefficients).T
     probes, probe_slopes = _probes(fresh, z[:, mechanism.parents])

@@ -12,7 +12,7 @@ import numpy as np
 
 from crl_core.arrays import Index, Matrix, Stack, Vector
 from crl_core.environments import Environments
-from crl_core.lscale.basis import PENALTY, Basis, adapted_basis
+from crl_core.lscale.basis import Basis, adapted_basis
 from crl_core.lscale.newton import determinant_terms
 
 # Rows at a time: their features stay in the processor's cache.
@@ -57,7 +57,7 @@ class Mechanism:
             yield z, basis.features(z[:, self.parents])
 
     def regress(self, encoder: Matrix) -> Regression:
-        gram, cross, total = PENALTY * np.eye(self.basis.size), np.zeros(self.basis.size), 0.0
+        gram, cross, total = self.basis.penalty, np.zeros(self.basis.size), 0.0
         for z, features in self.chunks(encoder):
             gram += features.T @ features
             cross += z[:, self.node] @ features
@@ -78,6 +78,7 @@ class Mechanism:
         """The gradient (d, d) and curvature (d * d, d * d) of N / 2 log squares in E, the fit following.
 
         As the basis turns, the parents' rows P act through (I + E_PP)^-1 E_Ps = E_Ps - E_PP E_Ps + ...
+        That is exact where the basis was drawn, and near enough over the short way that a fit moves.
         """
         size, involved = len(encoder), np.r_[self.parents, self.node]
         gradient, curvature = np.zeros((size, size)), np.zeros((size,) * 4)

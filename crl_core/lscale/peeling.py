@@ -10,11 +10,13 @@ from itertools import product
 import numpy as np
 from scipy.linalg import null_space
 
-from crl_core.arrays import Index, Matrix, Stack, Vector
+from crl_core.arrays import Index, Mask, Matrix, Stack, Vector
 from crl_core.environments import Moments
 
 # The search for a direction converges linearly, and only has to rank the candidates.
 DIRECTION_STEPS = 4
+# Added to a deviance that divides another, since with few degrees of freedom it can be near 0 by chance.
+SLACK = 10.0
 
 
 @dataclass(frozen=True)
@@ -25,16 +27,27 @@ class Start:
     rows: Matrix
 
 
-def peel_moments(moments: Moments, node: Index, upstream: Matrix | None = None) -> Start:
+@dataclass(frozen=True)
+class Peeling(Start):
+    """margins: (n, n); [i, j] is j's deviance over i's when i was taken, or infinity if j was no rival."""
+
+    margins: Matrix
+
+
+def peel_moments(
+    moments: Moments, node: Index, upstream: Matrix | None = None, before: Mask | None = None
+) -> Peeling:
     """Peel by Gaussian likelihood, which reads changes of mean as well as of covariance.
 
     node: (m,), each environment's. upstream: (k, d), hidden variables to put before every node.
+    before: (n, n), acyclic; [i, j] makes j wait for i.
     """
-    size = moments.means.shape[1]
+    n, size = int(node.max()) + 1, moments.means.shape[1]
+    waits, margins = np.zeros((n, n), dtype=bool) if before is None else before, np.full((n, n), np.inf)
     hidden = np.empty((0, size)) if upstream is None else upstream
     found, rest = hidden, np.eye(size) if upstream is None else null_space(upstream).T
     order: list[int] = []
-    while len(order) <= node.max():
+    while len(order) < n:
         settled = np.flatnonzero(np.r_[True, np.isin(node, order)])
         _, mean, covariance = moments.pool(settled)
         rest = _white_residual(rest, found, covariance)
@@ -43,12 +56,17 @@ def peel_moments(moments: Moments, node: Index, upstream: Matrix | None = None) 
         candidates = {
             int(i): _single_direction(local, np.flatnonzero(node == i) + 1, centre)
             for i in np.setdiff1d(node, order)
+            if not np.delete(waits[:, i], order).any()
         }
         order.append(min(candidates, key=lambda i: candidates[i][0]))
-        direction = candidates[order[-1]][1][None]
+        least, direction = candidates[order[-1]][0], candidates[order[-1]][1][None]
+        for i, (deviance, _) in candidates.items():
+            margins[order[-1], i] = deviance / (least + SLACK)
         found, rest = np.vstack([found, direction @ rest]), null_space(direction).T @ rest
     rest = _white_residual(rest, found, moments.pool(np.arange(len(node) + 1))[2])
-    return Start(np.array(order), np.vstack([found[len(hidden) :][np.argsort(order)], hidden, rest]))
+    return Peeling(
+        np.array(order), np.vstack([found[len(hidden) :][np.argsort(order)], hidden, rest]), margins
+    )
 
 
 def _white_residual(rows: Matrix, given: Matrix, covariance: Matrix) -> Matrix:
