@@ -97,6 +97,8 @@ def _why_empty(programs: int, reduced: Factors, fitted: Fitted) -> str:
             "Edges are not identified: between control cells the programs vary no more than the counting "
             "noise, so nothing can be seen to depend on them. Deeper sequencing or more genes would help."
         )
+    if not fitted.fit.edges.any() and fitted.options.variant == "published":
+        return "No edge passed the threshold of the published algorithm, which depends on the data's units."
     if not fitted.fit.edges.any():
         return (
             "No edge is called: no perturbation clearly changed how its program depends on another. A "

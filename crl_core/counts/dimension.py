@@ -13,7 +13,7 @@ EDGE_SLACK = 1.1
 # Chance takes about one gene in 15,000 this many standard errors from zero.
 GENE_Z = 4.0
 # A remainder below this share of a program's squared shift is the bend of the logarithm, or a side effect.
-MISSED_SHARE = 0.1
+MISSED_SHARE = 0.5
 
 
 def noise_edge(cells: int, genes: int) -> float:

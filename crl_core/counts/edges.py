@@ -9,9 +9,12 @@ from crl_core.arrays import Mask, Matrix, Vector
 from crl_core.counts.ancestry import Uncertainty
 from crl_core.graphs import complete_dag, select_acyclic, topological_order
 
-# An effect must be significantly larger than this, in standard deviations of the target's own noise.
-# Real counts are never exactly as modelled, and with enough cells any slight misfit is significant.
-MARGIN = 0.1
+# An effect must be significantly larger than a margin, in standard deviations of the target's own noise:
+# counts are never exactly as modelled, and with enough cells any slight misfit is significant. The least
+# margin is above what the count model leaves under simulated shifts.
+MIN_MARGIN = 0.05
+# The correction for noise that grows in responders is first-order; this share of it widens the margin.
+CORRECTION_DOUBT = 0.5
 # Directions with a cosine significantly above this are not separate programs' own; the theory says 0.
 MAX_OVERLAP = 0.25
 # The level at which an assumption counts as contradicted.
@@ -83,11 +86,27 @@ def overlapping(statistics: Vector, spread: Uncertainty, n: int) -> Mask:
     return pairs | pairs.T
 
 
-def call_ancestors(statistics: Vector, spread: Uncertainty, allowed: Mask, fdr: float) -> Calls:
-    """Call j an ancestor of i if `C[j, i]` is beyond the margin, strongest first and without cycles."""
+def misfit_margin(statistics: Vector, allowed: Mask) -> float:
+    """The root mean square of the allowed pairs' overlaps, or the least margin.
+
+    The theory makes the overlaps zero, so they show how far a statistic strays in these very data.
+    """
+    n = len(allowed)
+    overlaps = statistics[n * (n - 1) :][(allowed | allowed.T)[np.triu_indices(n, 1)]]
+    return max(float(np.sqrt(overlaps @ overlaps / max(len(overlaps), 1))), MIN_MARGIN)
+
+
+def call_ancestors(
+    statistics: Vector, correction: Vector, spread: Uncertainty, allowed: Mask, fdr: float
+) -> Calls:
+    """Call j an ancestor of i if `C[j, i]` is beyond the margin, strongest first and without cycles.
+
+    correction: what the noise that grows in responders took off each statistic.
+    """
     n = len(allowed)
     effects, errors = square(statistics, n), square(_errors(spread), n, 1.0)
-    p_values = np.where(allowed, beyond(effects, errors, MARGIN), 1.0)
+    margin = misfit_margin(statistics, allowed) + CORRECTION_DOUBT * np.abs(square(correction, n))
+    p_values = np.where(allowed, beyond(effects, errors, margin), 1.0)
     q_values = _q_values(p_values)
     found = q_values <= fdr
     # Evidence of like size for both directions fits no acyclic graph.
@@ -177,6 +196,10 @@ def call_direct(
         np.maximum(*[(solution @ v * solution).sum(axis=1) for v in (spread.nominal, spread.robust)])
     )
     source_spread = np.linalg.norm(total_effects(direct), axis=0)[:, None]
-    p_values = np.where(graph & allowed, beyond(direct, errors, MARGIN / source_spread), 1.0)
+    p_values = np.where(
+        graph & allowed,
+        beyond(direct, errors, misfit_margin(statistics, allowed) / source_spread),
+        1.0,
+    )
     q_values = _q_values(p_values)
     return Calls(q_values <= fdr, direct, errors, p_values, q_values)

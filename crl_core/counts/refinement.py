@@ -172,7 +172,9 @@ def _test_edges(
     statistics, spread = ancestry.statistics(ancestry.spread), uncertainty(model, likelihood, noise)
     alike, weight = overlapping(statistics, spread, n), None
     allowed = np.outer(separable, separable) & ~alike & ~np.eye(n, dtype=bool)
-    calls = call_ancestors(statistics, spread, allowed & _varies(ancestry.precision)[:, None], options.fdr)
+    uncorrected = read_ancestry(model, likelihood, replace(noise, extra=0 * noise.extra))
+    correction, sources = uncorrected.statistics(ancestry.spread) - statistics, _varies(ancestry.precision)
+    calls = call_ancestors(statistics, correction, spread, allowed & sources[:, None], options.fdr)
     if calls.edges.any() and options.intervention == "hard":
         weight = distance_weight(statistics, spread, n)
         calls = call_direct(statistics, spread, weight, calls, allowed, options.fdr)

@@ -1,0 +1,141 @@
+"""The stages `factors`, `fit` and `graph`, through the real wiring."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from crl_core.metrics import match_latents, mcc
+from crlflow.data.simulated.linear_mixing import simulate_preset
+from crlflow.data.simulated.screens import simulate_screen
+from crlflow.tasks.factors import Factors
+from crlflow.tasks.fit import Fitted
+from crlflow.tasks.graph import Graph
+from crlflow.tasks.programs import Programs
+
+SMALL = {"n_programs": 3, "edge_probability": 0.7, "n_genes": 300, "n_cells": 400, "n_controls": 600}
+EDGE_COLUMNS = ["source", "target", "weight", "support", "q_value", "kind"]
+
+
+def matrix(refs, name):
+    return refs["fit"].matrix(name).read(slice(None))
+
+
+def called(refs, latents):
+    """The called edges between the true latents that the programs match."""
+    names = refs["programs"].load(Programs).names
+    node = {
+        names[found]: true
+        for true, found, _ in zip(*match_latents(latents, matrix(refs, "latents")), strict=True)
+    }
+    return sorted(
+        [node[edge.source], node[edge.target]] for edge in refs["graph"].load(Graph).edges.itertuples()
+    )
+
+
+def logged(screen, base=np.e):
+    screen, counts = screen.copy(), screen.X.toarray()
+    screen.X = (np.log1p(1e4 * counts / counts.sum(axis=1, keepdims=True)) / np.log(base)).astype(np.float32)
+    return screen
+
+
+@pytest.fixture(scope="module")
+def screen():
+    return simulate_screen(3, **SMALL, n_batches=2, n_inert=1)
+
+
+@pytest.fixture(scope="module")
+def refs(stages, screen):
+    return stages(screen, until="graph", intervention="hard")
+
+
+def test_the_planted_graph_is_called_with_its_evidence(refs, screen):
+    graph = refs["graph"].load(Graph)
+    assert called(refs, screen.obsm["latents"]) == np.argwhere(screen.uns["graph"]).tolist() != []
+    assert list(graph.edges) == EDGE_COLUMNS and set(graph.edges["kind"]) == {"direct"}
+    assert (graph.edges["support"] >= 0.8).all() and (graph.edges["q_value"] <= 0.01).all()
+    assert "resampling the cells, a change of dimension and leaving out a batch" in graph.verdict
+
+
+def test_latents_and_loadings_are_the_planted_ones_turned_the_perturbations_way(refs, screen):
+    fitted = refs["fit"].load(Fitted)
+    true, found, correlations = match_latents(screen.obsm["latents"], matrix(refs, "latents"))
+    assert correlations.min() > 0.94 and fitted.misfit == []
+    loadings = fitted.loadings.set_index("gene")
+    planted = screen.varm["loadings"][screen.var_names.get_indexer(loadings.index)]
+    # The simulated perturbations lower their latents.
+    assert np.diag(np.corrcoef(-planted[:, true].T, loadings.to_numpy()[:, found].T), 3).min() > 0.85
+
+
+def test_responders_are_told_from_escapers(refs, screen):
+    fractions, probability = refs["fit"].load(Fitted).responder_fraction, matrix(refs, "responder")[:, 0]
+    assert fractions == pytest.approx(dict.fromkeys(["P1", "P2", "P3"], 0.7), abs=0.1)
+    active = screen.obs["perturbation"].isin(list(fractions)).to_numpy()
+    assert (np.isnan(probability) == ~active).all()
+    assert ((probability > 0.5) == screen.obs["responder"])[active].mean() > 0.8
+
+
+def test_log_values_give_the_graph_of_their_counts(stages, screen):
+    refs = stages(logged(screen), until="graph", intervention="hard")
+    assert called(refs, screen.obsm["latents"]) == np.argwhere(screen.uns["graph"]).tolist()
+
+
+def test_log_values_that_hide_no_counts_give_programs_but_no_edges(stages, screen):
+    refs = stages(logged(screen, base=2), until="graph", scale="log", intervention="hard")
+    graph = refs["graph"].load(Graph)
+    assert mcc(screen.obsm["latents"], matrix(refs, "latents")) > 0.9
+    assert graph.edges.empty and "raw counts" in graph.verdict and refs["factors"].load(Factors).warnings
+
+
+def test_shifts_with_ambient_rna_give_an_empty_graph_and_the_reason(stages):
+    refs = stages(simulate_screen(3, **SMALL, intervention="shift", ambient=0.1), until="graph")
+    graph = refs["graph"].load(Graph)
+    assert graph.edges.empty and list(graph.edges) == EDGE_COLUMNS and "only shifts" in graph.verdict
+
+
+@pytest.mark.parametrize(("active", "reason"), [(0, "No perturbation"), (1, "only one program")])
+def test_no_program_or_one_is_a_valid_result(stages, active, reason):
+    screen = simulate_screen(
+        0, n_programs=1, n_active=active, n_inert=1, n_genes=60, n_cells=200, n_controls=300
+    )
+    refs = stages(screen, until="graph")
+    assert reason in refs["graph"].load(Graph).verdict
+    assert matrix(refs, "latents").shape == (screen.n_obs, active)
+    assert refs["fit"].load(Fitted).loadings.shape[1] == 1 + active
+
+
+def test_more_programs_than_genes_finish_with_the_reason(stages, tmp_path):
+    screen = simulate_screen(0, n_programs=2, n_active=8, n_genes=6, n_cells=200, depth=300.0)
+    rng, counts = np.random.default_rng(0), screen.X.toarray()
+    effect = rng.uniform(0.1, 1, (9, 6))[screen.obs["perturbation"].cat.codes]
+    screen.X = rng.binomial(counts.astype(int), effect).astype(np.float32)
+    names = screen.uns["perturbations"].index
+    pd.DataFrame({"perturbation": names, "program": names}).to_csv(tmp_path / "groups.csv", index=False)
+    refs = stages(screen, until="graph", scale="counts", groups=tmp_path / "groups.csv")
+    assert "not identified" in refs["graph"].load(Graph).verdict
+    assert np.isfinite(matrix(refs, "latents")).all() and matrix(refs, "latents").shape[1] == 8
+
+
+def test_the_published_variant_runs_on_counts_without_a_responder_model(stages, screen):
+    refs = stages(screen, until="graph", variant="published", intervention="hard")
+    assert refs["fit"].load(Fitted).responder_fraction == {}
+    assert "published algorithm" in refs["graph"].load(Graph).verdict
+
+
+def test_the_checks_keep_the_true_edges_of_measurements(stages):
+    data = simulate_preset("linear-hard", seed=1, nodes=4, dimension=8, samples=1500)
+    refs = stages(data, until="graph", scale="continuous", intervention="hard")
+    assert called(refs, data.obsm["Z"]) == np.argwhere(data.uns["truth"]["graph"]).tolist() != []
+
+
+def test_noisy_measurements_also_face_a_change_of_dimension(stages):
+    data = simulate_preset("linear-hard", seed=1, nodes=4, dimension=8, samples=1500)
+    data.X = np.asarray(data.X) + np.random.default_rng(0).normal(0, 1e-3, data.shape)
+    refs = stages(data, until="graph", scale="continuous", intervention="hard")
+    assert called(refs, data.obsm["Z"]) == np.argwhere(data.uns["truth"]["graph"]).tolist()
+    assert "change of dimension" in refs["graph"].load(Graph).verdict
+
+
+def test_the_light_tunnel_gives_its_lights_and_no_edge(stages, shared):
+    refs = stages(shared / "light_tunnel.csv", until="graph", scale="continuous", scores="gaussian")
+    assert mcc(pd.read_csv(shared / "light_tunnel_truth.csv").to_numpy(), matrix(refs, "latents")) > 0.77
+    assert refs["graph"].load(Graph).edges.empty
