@@ -7,7 +7,9 @@ from typing import Literal, Protocol
 from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.fits import Fit
-from crl_core.scores.estimators import ScoreSummary
+from crl_core.scores.choice import suitable_estimator
+from crl_core.scores.estimators import ScoreSummary, find_estimator, summarise
+from crl_core.training import Training
 
 # Named, not imported, so that choosing one method never loads another's libraries.
 METHODS = {
@@ -52,3 +54,17 @@ def find_method(name: str) -> Method:
         raise InputError(f"There is no method {name!r}. Choose from: {', '.join(METHODS)}.")
     method: Method = resolve_name(METHODS[name])
     return method
+
+
+def recover(
+    data: Environments,
+    options: FitOptions | None = None,
+    *,
+    method: str = "lscale",
+    scores: str | None = None,
+    device: str = "cpu",
+) -> Fit:
+    """Estimate score differences, by default with the estimator that suits the data, and fit `method`."""
+    options, name = options or FitOptions(), scores or suitable_estimator(data)
+    differences = find_estimator(name).estimate(data, Training(options.seed, device))
+    return find_method(method)(data, summarise(name, differences, data), options)

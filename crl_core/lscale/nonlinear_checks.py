@@ -19,7 +19,7 @@ def bends(likelihood: NonlinearLikelihood, encoder: Matrix) -> bool:
     statistic, degrees = 0.0, 0
     for mechanism, fit in zip(likelihood.mechanisms, likelihood.regressions(encoder), strict=True):
         ridges = (np.linalg.cholesky(fit.gram).T @ fit.coefficients)[1 + len(mechanism.parents) :]
-        statistic += len(mechanism.samples) * ridges @ ridges / fit.squares
+        statistic += len(mechanism.samples) * float(ridges @ ridges) / fit.squares
         degrees += len(ridges)
     return bool(degrees and chdtrc(degrees, statistic / BEND_ALLOWANCE) < CHECK_LEVEL)
 

@@ -145,7 +145,7 @@ def _score(mechanism: Mechanism, source: int, encoder: Matrix) -> tuple[Vector, 
     for held, slopes in sides:
         for row in np.flatnonzero(slopes.any(axis=0)):
             jacobian[:, row] += held.T @ (slopes[:, [row]] * z)
-    jacobian[np.ix_(range(len(jacobian)), mechanism.parents, mechanism.parents)] = 0
+    jacobian[:, mechanism.parents[:, None], mechanism.parents] = 0
     weighted = probes * residual[:, None]
     return weighted.sum(axis=0), weighted.T @ weighted, jacobian.reshape(len(jacobian), -1)
 

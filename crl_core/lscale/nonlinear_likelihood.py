@@ -152,7 +152,7 @@ def node_mechanisms(
     """A node's observational mechanism, then one for each environment that acts on it."""
     acts = np.r_[False, data.node == node]
     regimes = [(data.values[~acts[data.environment]], parents)]
-    regimes += [(data.samples(m), parents[:0] if hard else parents) for m in np.flatnonzero(acts)]
+    regimes += [(data.samples(int(m)), parents[:0] if hard else parents) for m in np.flatnonzero(acts)]
     decoder = np.linalg.inv(encoder)
     return [
         Mechanism(

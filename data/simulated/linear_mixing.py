@@ -6,8 +6,9 @@ uns["truth"] holds `names`, `graph` ([source, target]), `mixing` (columns, laten
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict, astuple
+from dataclasses import asdict, astuple, replace
 from pathlib import Path
+from typing import Any
 
 import anndata as ad
 import h5py
@@ -47,10 +48,8 @@ def simulate_preset(
     """One of `PRESETS`, with any of its sizes changed. `samples` are those of each environment."""
     if kind not in PRESETS:
         raise InputError(f"There is no simulation {kind!r}. Choose from: {', '.join(PRESETS)}.")
-    sizes = {"nodes": nodes, "dimension": dimension, "samples": samples, "density": density}
-    design = Design(
-        **asdict(PRESETS[kind]) | {name: size for name, size in sizes.items() if size is not None}
-    )
+    sizes: dict[str, Any] = {"nodes": nodes, "dimension": dimension, "samples": samples, "density": density}
+    design = replace(PRESETS[kind], **{name: size for name, size in sizes.items() if size is not None})
     simulation = simulate(design, seed)
     names = [f"Z{node + 1}" for node in range(design.nodes)]
     labels = pd.Categorical.from_codes(simulation.data.environment, pd.Index([CONTROL, *names]))

@@ -9,7 +9,7 @@ from crl_core.errors import InputError
 from crl_core.graphs import closure, surrounding, topological_order
 from crl_core.linear_mixing import Design, random_mixing, simulate
 from crl_core.lscale.method import CONFOUNDED, MISFIT, refit
-from crl_core.methods import FitOptions, find_method
+from crl_core.methods import FitOptions, find_method, recover
 from crl_core.metrics import mixing_error, scale_error
 from crl_core.scores.estimators import find_estimator, summarise
 from crl_core.scores.exact import ExactEstimator
@@ -169,7 +169,7 @@ def test_false_edges_are_as_rare_as_stated():
 )
 def test_a_child_that_peeling_takes_for_a_root_is_put_back(intervention, nodes, samples, seed):
     simulation = simulate(Design("linear", intervention, nodes, nodes, samples), seed)
-    result = fit(simulation.data, FitOptions(intervention=intervention))
+    result = recover(simulation.data, FitOptions(intervention=intervention))
     assert np.array_equal(closure(result.edges), closure(simulation.model.graph))
 
 
