@@ -9,8 +9,8 @@ from scipy.spatial.distance import squareform
 from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.screens.signatures import Signatures
 
-# In simulated screens cosines were above 0.85 within a program, and up to 0.72 between a program and its
-# child, which counting noise keeps from being orthogonal.
+# In simulated screens cosines were above 0.85 within a program, and seldom above 0.7 between a program and
+# its child, which counting noise keeps from being orthogonal.
 SAME_PROGRAM = 0.75
 # Stricter cosines, tried in turn when more programs are asked for than were found. The last parts all.
 FINER = (0.8, 0.9, 0.95, 0.99, np.inf)
