@@ -7,7 +7,7 @@ dataclasses inside it are the format: add fields only with a default, and never 
 
 from dataclasses import dataclass
 from pathlib import Path
-from zipfile import BadZipFile
+from zipfile import BadZipFile, ZipFile
 
 from crl_core.combinations.decoding import Decoder
 from crl_core.combinations.latents import Sampler
@@ -43,6 +43,7 @@ def load_model(folder: Path) -> Model:
         cause = f"has no {FILE_NAME}" if folder.is_dir() else "is not a folder"
         raise InputError(f"{folder} {cause}. Name the folder that `crlflow run --out` wrote.")
     try:
+        ZipFile(path).close()  # Zarr hides this error behind one of its own
         return load_file(path, Model, FORMAT_VERSION)
     except (BadZipFile, KeyError, FileNotFoundError) as error:
         raise InputError(f"{path} is damaged. Copy it again, or repeat the run.") from error

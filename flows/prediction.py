@@ -161,8 +161,8 @@ def _job(
     named = [members for members in named if not (all_pairs and len(members) == 2)]
     if not (total := len(named) + math.comb(len(singles), 2)):
         raise InputError(
-            "There is nothing to predict. Name combinations such as A+B, or use --all-pairs on a run with two "
-            f"or more perturbations. This run has {listed(model.singles)}."
+            "There is nothing to predict. Name combinations such as A+B, or use --all-pairs on a run with "
+            f"two or more perturbations. This run has {listed(model.singles)}."
         )
     wanted = itertools.chain(named, itertools.combinations(singles, 2))
     return _Job(

@@ -75,14 +75,15 @@ def run(
         if exported := cell_eval and predictor.nonnegative:
             export(draft.files, model, cells, found, rows, groups[0], rng)
     sampler = sampler_table(labels, latents)
+    warnings = evaluation.warnings + distributions.singles_warnings(singles) + sampler_warnings(sampler)
     return replace(
         evaluation,
         singles=singles,
         sampler=sampler,
-        warnings=evaluation.warnings + sampler_warnings(sampler) + [NO_EXPORT] * (cell_eval and not exported),
+        warnings=warnings + [NO_EXPORT] * (cell_eval and not exported),
         method=(
-            f"{evaluation.method} Generated cells were compared with held-out ones by the unbiased squared MMD "
-            f"on {space.axes.shape[1]} principal components, beside that between two real samples."
+            f"{evaluation.method} Generated cells were compared with held-out ones by the unbiased squared "
+            f"MMD on {space.axes.shape[1]} principal components, beside that between two real samples."
         ).lstrip(),
     )
 

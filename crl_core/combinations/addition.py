@@ -9,6 +9,8 @@ from crl_core.arrays import Matrix, Stack, Vector
 # A summed precision below this share of what adding the variances gives is taken for no density: at zero
 # the chain diverges, and close to zero the mean is sampling noise divided by almost nothing.
 SMALLEST_PRECISION = 0.25
+# Among thousands of genes, many raw variances come that close by chance, so their limit is stricter.
+SMALLEST_GENE_PRECISION = 0.8
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,10 @@ def add_gaussians(shifts: Matrix, covariances: Stack, weights: Vector) -> Gaussi
     shifts: (r, k). covariances: (r, k, k). weights: (r,).
     """
     identity, precisions = np.eye(shifts.shape[1]), np.linalg.inv(covariances)
+    if not len(shifts):
+        return Gaussian(np.zeros(len(identity)), identity, False)
+    if len(shifts) == 1 and weights[0] == 1:
+        return Gaussian(shifts[0], precisions[0], False)
     spectrum, axes = np.linalg.eigh(identity + np.tensordot(weights, precisions - identity, 1))
     pull = np.einsum("r,rij,rj->i", weights, precisions, shifts) @ axes
     added = identity + np.tensordot(weights, covariances - identity, 1)
@@ -47,5 +53,5 @@ def add_gene_by_gene(changes: Matrix, variances: Matrix, control: Vector) -> Vec
     varying = (variances > 0).all(axis=0) & (control > 0)
     relative = np.divide(variances, control, out=np.ones(variances.shape), where=varying)
     precision = 1 + (1 / relative - 1).sum(axis=0)
-    sound = precision * np.maximum(1 + (relative - 1).sum(axis=0), 1) >= SMALLEST_PRECISION
+    sound = precision * np.maximum(1 + (relative - 1).sum(axis=0), 1) >= SMALLEST_GENE_PRECISION
     return np.divide((changes / relative).sum(axis=0), precision, out=changes.sum(axis=0), where=sound)

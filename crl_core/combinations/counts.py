@@ -9,7 +9,7 @@ from scipy.special import gammaln, ndtri, softmax
 
 from crl_core.arrays import Index, Matrix, Vector
 
-# var = rate + dispersion rate^2, from nearly Poisson to bursting.
+# var = rate + dispersion rate^2, from nearly Poisson to bursting. Stored models index into this.
 DISPERSIONS = np.geomspace(0.005, 8, 20)
 # From a gene that is never seen to 60,000 counts a cell.
 LOG_RATES = np.linspace(-14, 11, 101)
@@ -82,7 +82,7 @@ def _average(table: Matrix, log_rates: Matrix, level: Index) -> Vector:
 
 
 def fit_loadings(counts: Matrix, sizes: Vector, latents: Matrix) -> Matrix:
-    """w in count ~ NB(size exp(b + latents w)), for all genes at once by Fisher scoring. Returns (k, genes)."""
+    """w (k, genes) in count ~ NB(size exp(b + latents w)), for all genes at once by Fisher scoring."""
     design = np.column_stack([np.ones(len(latents)), latents - latents.mean(axis=0)]).astype(np.float32)
     k, sizes = design.shape[1], sizes.astype(np.float32)
     left, right = np.triu_indices(k)

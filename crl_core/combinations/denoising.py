@@ -1,7 +1,7 @@
 """Empirical Bayes for the singles' mean changes: keep what they share and what stands out, shrink the rest.
 
-With noise whitened, a gene's changes over the singles are modelled as N(0, scale K) + sparse + N(0, I).
-K holds the spikes of the singles' spectrum. The priors of `scale` and of the sparse part are learned.
+With noise whitened, a gene's changes over the singles are modelled as N(0, scale K^tilt) + sparse +
+N(0, I). K holds the spikes of the singles' spectrum. All three priors are learned.
 """
 
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ from crl_core.combinations.noise import sampling_noise
 
 # How responsive a gene may be, relative to the average gene.
 GENE_SCALES = 2.0 ** np.arange(-5, 8)
+# Powers of K: a gene may answer to the singles' leading patterns, or to all of them more evenly.
+GENE_TILTS = np.array([0.5, 1.0, 1.5])
 # Prior variances of an entry that stands alone, in units of the noise.
 SPARSE_VARIANCES = np.r_[0, 4.0 ** np.arange(-1, 9)]
 # The shared and the sparse part are fitted in turn; a third round changes little.
@@ -115,19 +117,21 @@ def _denoise_block(
 
 
 def _shared_part(white: Matrix, strata: list[Index]) -> tuple[Matrix, Matrix, Matrix]:
-    """The posterior mean of N(0, scale K), K's axes (singles, r), and the share kept (r, genes) on each.
+    """The posterior mean of the shared part, K's axes (as columns), and the share kept on each for each gene.
 
     A sample eigenvalue is 1 + spike + ratio + ratio / spike, and only part of the spike lies along the
     sample eigenvector (Gavish and Donoho, 2017).
     """
     ratio = white.shape[0] / white.shape[1]
     spectrum, axes = np.linalg.eigh(white @ white.T / white.shape[1])
-    seen = spectrum > (1 + np.sqrt(ratio)) ** 2
-    excess, axes = spectrum[seen] - 1 - ratio, axes[:, seen]
+    excess = np.maximum(spectrum - 1 - ratio, 2 * np.sqrt(ratio))
     spikes = (excess + np.sqrt(np.maximum(excess**2 - 4 * ratio, 0))) / 2
-    aligned = np.maximum(spikes**2 - ratio, 0) / (spikes + ratio)
+    # A spike below sqrt(ratio) is lost in the noise, so every axis may hide that much.
+    signal = np.maximum(spikes**2 - ratio, 0) / (spikes + ratio) + np.sqrt(ratio)
+    shapes = signal ** GENE_TILTS[:, None]
+    shapes *= signal.mean() / shapes.mean(axis=1, keepdims=True)
+    total = 1 + (GENE_SCALES[:, None, None] * shapes).reshape(-1, len(signal))
     coefficients = axes.T @ white
-    total = 1 + np.outer(GENE_SCALES, aligned)
     likelihood = _relative(-(coefficients.T**2 @ (1 / total).T + np.log(total).sum(axis=1)) / 2)
     kept = np.empty_like(coefficients)
     for genes in strata:

@@ -50,7 +50,7 @@ def discrepancies(x: Matrix, y: Matrix, scale: float) -> tuple[float, float]:
 
 
 def published_mmd(x: Matrix, y: Matrix) -> float:
-    """The biased estimate that the paper compares with, on genes. Equal distributions score far above zero."""
+    """The biased estimate that the paper compares with, on genes. Equal distributions score above zero."""
     size, values = min(PUBLISHED_BATCH, len(x), len(y)), []
     signs = np.repeat([1, -1], size) / size
     for first in range(0, min(len(x), len(y)) - size + 1, size):

@@ -14,7 +14,7 @@ from crl_core.combinations.predictor import Members, Plan, Predictor, plan
 LEVEL = 0.9
 # The standard deviation of what the rule cannot foresee, relative to the singles' changes. The value at which
 # 90% intervals cover 90% of the 55 pairs' means in Wessels et al. (2023), their own noise allowed for.
-SURPRISE = 0.25
+SURPRISE = 0.45
 # A mean from neural scores is an average over this many cells at least, good to 0.03 standard deviations.
 CELLS_FOR_A_MEAN = 1024
 
@@ -50,18 +50,15 @@ def forecast(
 ) -> Forecast:
     """Predict each combination, and draw at least `cells` latent cells of it."""
     singles, responses = predictor.singles, predictor.responses
-    plans, latents = [plan(predictor, members) for members in combinations], []
+    plans, sampler = [plan(predictor, members) for members in combinations], sampler or Sampler()
+    latents: list[Latents] = []
     if responses is not None and any(responses.networks):
-        cells = max(cells, CELLS_FOR_A_MEAN)
-    if responses is not None and cells:
-        latents = draw_latents(responses, plans, cells, sampler or Sampler(), rng, device)
-        for i in (i for i, each in enumerate(latents) if each.neural and len(plans[i].members) > 1):
-            rows = np.array(plans[i].members)
-            departure = latents[i].values.mean(axis=0) - responses.fraction[rows] @ responses.shift[rows]
-            plans[i] = replace(plans[i], departure=departure)
+        plans, latents = _by_sampling(predictor, plans, max(cells, CELLS_FOR_A_MEAN), sampler, rng, device)
+    elif responses is not None and cells:
+        latents = draw_latents(responses, plans, cells, sampler, rng, device)
     changes = np.array([_change(predictor, each) for each in plans])
-    joint = np.flatnonzero([len(members) > 1 for members in combinations])
-    if predictor.correction is not None and len(joint):
+    joint = [number for number, members in enumerate(combinations) if len(members) > 1]
+    if predictor.correction is not None and joint:
         changes[joint] += predictor.correction(singles, [combinations[i] for i in joint], changes[joint])
     energy = np.einsum("ig,ig->g", singles.changes, singles.changes, dtype=float)
     profile = energy / ((energy / singles.gene_noise).sum() + 1e-30)
@@ -74,6 +71,30 @@ def forecast(
         latents=latents,
         floor=floor,
     )
+
+
+def _by_sampling(
+    predictor: Predictor,
+    plans: list[Plan],
+    cells: int,
+    sampler: Sampler,
+    rng: np.random.Generator,
+    device: str,
+) -> tuple[list[Plan], list[Latents]]:
+    """Read each departure off the chains. Singles are sampled too, so that their networks' errors cancel."""
+    assert predictor.responses is not None
+    members = sorted({member for each in plans if len(each.members) > 1 for member in each.members})
+    alone = [plan(predictor, (member,)) for member in members]
+    drawn = draw_latents(predictor.responses, plans + alone, cells, sampler, rng, device)
+    latents, means = drawn[: len(plans)], [each.values.mean(axis=0) for each in drawn]
+    own = dict(zip(members, means[len(plans) :], strict=True))
+    plans = [
+        replace(each, departure=mean - sum(own[member] for member in each.members))
+        if sampled.neural and len(each.members) > 1
+        else each
+        for each, sampled, mean in zip(plans, latents, means, strict=False)
+    ]
+    return plans, latents
 
 
 def _own_changes(predictor: Predictor, members: Members) -> Matrix:

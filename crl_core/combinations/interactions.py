@@ -1,7 +1,7 @@
 """Genetic interactions: how far measured combinations lie from score addition."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -33,15 +33,17 @@ def find_interactions(
 ) -> Interactions:
     """Score addition is applied to the singles as measured, so that its noise is known and it has no bias.
 
+    Its term beyond the sum of the means counts as far as the predictor trusts it.
     singles: the controls, then the singles. means: the combinations.
     """
-    plain, control = replace(predictor, published=True), singles.values[0]
+    control = singles.values[0]
     own_errors, single_errors, found = means.errors(), singles.errors(), []
     for number, members in enumerate(combinations):
         rows, change = np.array(members), means.values[number] - control
         expected = (singles.values[1 + rows] - control).sum(axis=0)
         if predictor.responses is not None:
-            expected = expected + plan(plain, members).departure @ predictor.responses.slopes
+            rule = plan(predictor, members)
+            expected = expected + rule.trust * rule.departure @ predictor.responses.slopes
         noise = np.nan
         if own_errors is not None and single_errors is not None:
             noise = own_errors[number].sum() + single_errors[1 + rows].sum()

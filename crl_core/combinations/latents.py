@@ -75,7 +75,7 @@ def _from_states(
     longest = -(-max(share.max() for share in shares) // CHAINS)
     draws = sample(target, start, rng, draws=longest, steps=sampler.steps, adjusted=sampler.adjusted)
     if draws.diverged.any():
-        raise InputError("The sampler did not move. Raise `steps` in the section [sampler] and run again.")
+        raise InputError("The sampler did not settle. Raise `steps` in the section [sampler] and run again.")
     latents, first = [], 0
     for plan, share in zip(plans, shares, strict=True):
         targets = first + np.arange(np.count_nonzero(share))

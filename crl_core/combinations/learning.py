@@ -50,7 +50,7 @@ def cross_validate(
     """Each combination's correction from a fit, ridge and gain included, that never saw it."""
     fold, corrections = rng.permutation(len(combinations)) % FOLDS, np.empty_like(changes)
     for number in np.unique(fold):
-        seen, unseen = np.flatnonzero(fold != number), np.flatnonzero(fold == number)
+        seen, unseen = np.flatnonzero(fold != number).tolist(), np.flatnonzero(fold == number).tolist()
         fitted = learn(singles, [combinations[i] for i in seen], changes[seen], residuals[seen])
         corrections[unseen] = fitted(singles, [combinations[i] for i in unseen], changes[unseen])
     return corrections

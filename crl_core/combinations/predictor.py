@@ -21,6 +21,10 @@ Members = tuple[int, ...]
 # What is left of the saturated sum. The best of 0.50, 0.55 ... 1.00 on the 126 pairs of Norman et al. (2019);
 # `crlflow bench pairs` learns it on each real screen and scores it on the other.
 GAIN = 0.8
+# Where two latents act on a third together, that one term shows in the covariance of both singles, and a sum
+# of Gaussian scores counts it twice. Half of its departure from the sum of the means is right for such a
+# term, and still mends three quarters of the squared error where one single cuts the other off.
+GAUSSIAN_CREDIT = 0.5
 # Each subset of responding perturbations is a state of its own, so the cost doubles with each member.
 MOST_MEMBERS = 8
 
@@ -30,7 +34,7 @@ class Responses:
     """The singles' cells, in k coordinates in which the controls are N(0, I).
 
     fraction (singles,), shift (singles, k), covariance (singles, k, k): the responders of each single.
-    support: (singles,), the share of a single's change that runs along the controls' own variation.
+    support: (singles,), from 0 to 1, how far a single's change runs along the controls' own variation.
     noise: (k, k), the coordinates' measurement error. slopes: (k, genes), the genes' regression on them.
     estimator: the name of the score estimator. networks: for a neural one, each single's arrays, or {}.
     """
@@ -109,7 +113,7 @@ def plan(predictor: Predictor, members: Members) -> Plan:
     rows, responses = np.array(members), predictor.responses
     fraction = np.ones(len(rows)) if responses is None else responses.fraction[rows]
     changes = predictor.singles.whitened(rows).astype(float) / fraction[:, None]
-    gram, trust = changes @ changes.T, _trust(predictor, rows)
+    gram, trust = changes @ changes.T, trust_in_scores(predictor, rows)
     sharing = np.maximum((1 - trust) * overlap(gram), np.eye(len(rows)))
     weights, probabilities, states = np.zeros(len(rows)), [], []
     departure = np.zeros(0 if responses is None else responses.shift.shape[1])
@@ -124,15 +128,16 @@ def plan(predictor: Predictor, members: Members) -> Plan:
             summed = add_gaussians(
                 shifts, responses.covariance[rows[active]], 1 / sharing[inside].sum(axis=1)
             )
-            mean = trust * summed.mean + (1 - trust) * factor * shifts.sum(axis=0)
-            departure += chance * (summed.mean - shifts.sum(axis=0))
+            beyond = (summed.mean - shifts.sum(axis=0)) * (1 if predictor.published else GAUSSIAN_CREDIT)
+            mean = trust * beyond + (trust + (1 - trust) * factor) * shifts.sum(axis=0)
+            departure += chance * beyond
             probabilities.append(chance)
             states.append(Gaussian(mean, summed.precision, summed.repaired))
     weights, tempering = trust + (1 - trust) * weights, 1 / sharing.sum(axis=1)
     return Plan(members, weights, trust, tempering, departure, np.array(probabilities), states)
 
 
-def _trust(predictor: Predictor, rows: Index) -> float:
+def trust_in_scores(predictor: Predictor, rows: Index) -> float:
     """Every member must meet the theory's assumption, and no two may act on one program."""
     if predictor.published or len(rows) == 1:
         return 1.0

@@ -1,4 +1,8 @@
-"""Which pairs an experiment would teach most about: those expected to lie furthest from the sum of singles."""
+"""Which pairs an experiment would teach most about.
+
+A pair teaches more the further it may lie from the sum of its singles, and less when a better pair probes the
+same two programs.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -7,10 +11,12 @@ import numpy as np
 
 from crl_core.arrays import Index, Matrix, Vector
 from crl_core.combinations.forecasts import SURPRISE
-from crl_core.combinations.predictor import Members, Predictor, plan
+from crl_core.combinations.predictor import Members, Predictor, plan, trust_in_scores
 
 # Pairs are scored this many first members at a time, so that memory grows with the singles, not the pairs.
 BLOCK = 256
+# Score addition's part goes with the square of the trust, so below this it is not worth computing.
+LEAST_TRUST = 0.1
 
 
 @dataclass(frozen=True)
@@ -19,37 +25,58 @@ class Ranking:
 
     parts: (n, 3), the squared departure from the sum that is expected of two effects of this size, of
     their acting on the same genes, and from score addition; in units of the genes' noise.
+    rivals: (n,), about how many pairs of the same two programs are at least as strong, this one included.
     """
 
     pairs: Index
     cosine: Vector
     parts: Matrix
+    rivals: Vector
+
+    @property
+    def departure(self) -> Vector:
+        return np.sqrt(self.parts.sum(axis=1))
 
     @property
     def score(self) -> Vector:
-        return np.sqrt(self.parts.sum(axis=1))
+        return self.departure / np.sqrt(self.rivals)
+
+    def best(self, limit: int) -> "Ranking":
+        score = self.score
+        kept = (
+            np.sort(np.argpartition(-score, limit)[:limit]) if len(score) > limit else np.arange(len(score))
+        )
+        kept = kept[np.argsort(-score[kept], kind="stable")]
+        return Ranking(self.pairs[kept], self.cosine[kept], self.parts[kept], self.rivals[kept])
 
 
 def rank_pairs(predictor: Predictor, skip: Collection[Members], limit: int) -> Ranking:
     """The best `limit` pairs apart from `skip`. Score addition's part only reorders those."""
     changes = predictor.singles.whitened()
     sizes, m = np.linalg.norm(changes, axis=1).astype(float), len(changes)
-    skipped = [min(pair) * m + max(pair) for pair in skip if len(pair) == 2]
-    codes, cosines, parts = np.empty(0, int), np.empty(0), np.empty((0, 2))
+    place, skipped = _places(sizes, predictor.program), [min(p) * m + max(p) for p in skip if len(p) == 2]
+    ranking = Ranking(np.empty((0, 2), int), np.empty(0), np.empty((0, 3)), np.empty(0))
     for first in range(0, m, BLOCK):
         a, b = np.nonzero(np.arange(first, min(first + BLOCK, m))[:, None] < np.arange(m))
-        inner = (changes[first : first + BLOCK] @ changes.T)[a, b]
-        a += first
-        cosine, wanted = inner / (sizes[a] * sizes[b] + 1e-30), ~np.isin(a * m + b, skipped)
-        codes, cosines = np.r_[codes, (a * m + b)[wanted]], np.r_[cosines, cosine[wanted]]
-        parts = np.r_[parts, _expected(sizes[a], sizes[b], cosine)[wanted]]
-        if len(codes) > limit:
-            best = np.sort(np.argpartition(-parts.sum(axis=1), limit)[:limit])
-            codes, cosines, parts = codes[best], cosines[best], parts[best]
-    pairs = np.column_stack(np.divmod(codes, m))
-    parts = np.column_stack([parts, _from_score_addition(predictor, pairs)])
-    order = np.argsort(-parts.sum(axis=1), kind="stable")
-    return Ranking(pairs[order], cosines[order], parts[order])
+        wanted = ~np.isin((a + first) * m + b, skipped)
+        a, b = a[wanted] + first, b[wanted]
+        cosine = (changes[first : first + BLOCK] @ changes.T)[a - first, b] / (sizes[a] * sizes[b] + 1e-30)
+        ranking = Ranking(
+            np.r_[ranking.pairs, np.column_stack([a, b])],
+            np.r_[ranking.cosine, cosine],
+            np.r_[ranking.parts, _expected(sizes[a], sizes[b], cosine)],
+            np.r_[ranking.rivals, place[a] * place[b]],
+        ).best(limit)
+    ranking.parts[:, 2] = _from_score_addition(predictor, ranking.pairs)
+    return ranking.best(limit)
+
+
+def _places(sizes: Vector, program: Index) -> Vector:
+    """1 for a program's strongest single, 2 for its next, and so on; 1 for a single without a program."""
+    place = np.ones(len(sizes))
+    for members in (np.flatnonzero(program == code) for code in np.unique(program[program >= 0])):
+        place[members[np.argsort(-sizes[members], kind="stable")]] = 1 + np.arange(len(members))
+    return place
 
 
 def _expected(a: Vector, b: Vector, cosine: Vector) -> Matrix:
@@ -57,12 +84,16 @@ def _expected(a: Vector, b: Vector, cosine: Vector) -> Matrix:
     cross = 2 * np.abs(cosine) * a * b
     length = a**2 + b**2 + cross
     lost = np.sqrt(length) - np.sqrt(np.maximum(length - cross * cosine**2, 0))
-    return np.column_stack([SURPRISE**2 * a * b, lost**2])
+    return np.column_stack([SURPRISE**2 * a * b, lost**2, np.zeros(len(a))])
 
 
 def _from_score_addition(predictor: Predictor, pairs: Index) -> Vector:
     if predictor.responses is None:
         return np.zeros(len(pairs))
     slopes = predictor.responses.slopes / np.sqrt(predictor.singles.gene_noise)
-    metric, plans = slopes @ slopes.T, (plan(predictor, tuple(pair)) for pair in pairs)
-    return np.array([each.trust**2 * each.departure @ metric @ each.departure for each in plans])
+    metric, parts = slopes @ slopes.T, np.zeros(len(pairs))
+    for number, pair in enumerate(pairs):
+        if (trust := trust_in_scores(predictor, pair)) > LEAST_TRUST:
+            departure = trust * plan(predictor, tuple(pair)).departure
+            parts[number] = departure @ metric @ departure
+    return parts

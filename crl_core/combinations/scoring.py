@@ -108,7 +108,7 @@ def resampling_weights(combinations: Sequence[Members], rng: np.random.Generator
 
 
 def error_ratio(errors: Vector, rivals: Matrix, weights: Matrix) -> Interval:
-    """Mean error over that of the best rival, chosen anew in each resample. rivals: (rivals, combinations)."""
+    """Mean error over that of the best of `rivals` (rivals, combinations), chosen anew in each resample."""
     resampled = weights @ errors / ((weights @ rivals.T).min(axis=1) + 1e-30)
     low, high = np.quantile(resampled, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
     return Interval(float(errors.mean() / (rivals.mean(axis=1).min() + 1e-30)), float(low), float(high))

@@ -24,8 +24,9 @@ ACCEPTANCE = 0.574
 LARGEST_UNADJUSTED_STEP = 0.25
 # The shares of the warm-up after which the preconditioner is renewed. The rest settles the step size.
 WINDOWS = (0.15, 0.35, 0.65)
-# A chain that ends this many times the starts' spread away from them has run off.
-RUNAWAY = 300.0
+# At equilibrium the log density only wavers, by about sqrt(d / 2). Chains that gain this many times sqrt(d)
+# after their warm-up are running off, and those that keep less than this share of their moves are stuck.
+RUNAWAY, STUCK = 10.0, 0.05
 # Split R-hat and the autocorrelations need this many draws of each chain.
 FEWEST_DRAWS = 16
 
@@ -75,7 +76,7 @@ def sample(
         if not adjusted:
             chains = replace(chains, step=xp.clip(chains.step, max=LARGEST_UNADJUSTED_STEP))
         kept, accepted, thinning = [], 0.0, max(1, steps // 10)
-        noise = _normal(rng, start)
+        noise, level = _normal(rng, start), _numpy(chains.log_density).mean(axis=1, dtype=float)
         for _ in range(max(draws, FEWEST_DRAWS)):
             for _ in range(thinning):
                 previous, noise = noise, _normal(rng, start)
@@ -85,7 +86,10 @@ def sample(
                     chains, rate = _unadjusted_move(target, chains, (previous + noise) / 2)
                 accepted = accepted + rate
             kept.append(_numpy(chains.position))
-    return _diagnose(np.stack(kept, axis=2), _numpy(start), _numpy(accepted) / (len(kept) * thinning))
+    values, acceptance = np.stack(kept, axis=2), _numpy(accepted) / (len(kept) * thinning)
+    climb = _numpy(chains.log_density).mean(axis=1, dtype=float) - level
+    diverged = ~(climb < RUNAWAY * values.shape[3] ** 0.5) | (acceptance < STUCK)
+    return Draws(values, acceptance, r_hat(values).max(axis=1), effective_size(values).min(axis=1), diverged)
 
 
 def _propose(target: Target, chains: _Chains, noise: Array) -> tuple[_Chains, Array]:
@@ -136,7 +140,8 @@ def _warm_up(target: Target, start: Array, rng: np.random.Generator, steps: int)
     # The best step for a standard normal is 1.36 d^(-1/3).
     natural = _like(np.full((targets, 1, 1), d ** (-1 / 3)), start)
     chains = _Chains(start, *target(start), _like(np.tile(np.eye(d), (targets, 1, 1)), start), natural)
-    ends, window = {round(share * steps) for share in WINDOWS}, []
+    ends = {round(share * steps) for share in WINDOWS}
+    window: list[tuple[Array, Array]] = []
     for number in range(1, steps + 1):
         chains, rate = _adjusted_move(target, chains, _normal(rng, start), rng)
         gain = 2 / (1 + len(window)) ** 0.5
@@ -174,14 +179,7 @@ def _covariance(samples: Stack) -> Stack:
     centred -= centred.mean(axis=1, keepdims=True)
     covariance = centred.mT @ centred / samples.shape[1]
     variances = np.diagonal(covariance, axis1=1, axis2=2)[:, None, :]
-    return covariance + (1e-6 * variances + 1e-12) * np.eye(samples.shape[2])
-
-
-def _diagnose(values: Stack, start: Stack, acceptance: Vector) -> Draws:
-    spread = start.std(axis=1).max(axis=1)
-    reach = np.abs(values[:, :, -1] - start).max(axis=(1, 2))
-    diverged = (reach > RUNAWAY * np.where(spread > 0, spread, 1)) | (acceptance == 0)
-    return Draws(values, acceptance, r_hat(values).max(axis=1), effective_size(values).min(axis=1), diverged)
+    return covariance + (1e-10 * variances + 1e-14) * np.eye(samples.shape[2])
 
 
 def _normal(rng: np.random.Generator, like: Array) -> Array:

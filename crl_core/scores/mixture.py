@@ -32,6 +32,10 @@ class Response:
     shift: Vector
     covariance: Matrix
 
+    def responsibility(self, white: Matrix) -> Vector:
+        """The probability that each cell (cells, k) responded."""
+        return _in_white(self).responsibility(white)
+
     def responders(self, centre: Vector, whiten: Matrix) -> GaussianDifference:
         """The responders alone against the controls, for x with white = whiten (x - centre)."""
         precision = np.linalg.inv(self.covariance)
@@ -95,7 +99,7 @@ def fit_response(white: Matrix, controls: int) -> Response:
     for _ in range(SWEEPS):
         part = denoised_gaussian(white, controls, weights)
         mixture = Response(float(weights.mean()), part.shift, part.covariance)
-        previous, weights = weights, _in_white(mixture).responsibility(white)
+        previous, weights = weights, mixture.responsibility(white)
         if weights.sum() < FEWEST_RESPONDERS:
             return whole
         if np.abs(weights - previous).mean() < 2e-4:

@@ -9,10 +9,12 @@ class Sampler(Section):
     """The section `[sampler]`."""
 
     steps: int = Field(
-        100, ge=10, description="Langevin steps to warm up each chain. Cells are drawn a tenth of that apart."
+        default=100,
+        ge=10,
+        description="Langevin steps to warm up each chain. Cells are drawn a tenth of that apart.",
     )
     adjusted: bool = Field(
-        True, description="Correct each step by the Metropolis rule, which makes it exact."
+        default=True, description="Correct each step by the Metropolis rule, which makes it exact."
     )
 
 

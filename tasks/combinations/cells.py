@@ -45,12 +45,18 @@ class Cells:
     def take(self, rows: Index) -> Block:
         return self.scaled(self.matrix.take(rows), rows)
 
-    def sums(self, groups: Sequence[Index]) -> Sums:
-        """One pass over the matrix. groups: the rows of each condition."""
+    def conditions(self, groups: Sequence[Index]) -> Index:
+        """Each cell's place in `groups`, the rows of each condition, or -1."""
         condition = np.full(len(self.size), -1)
         for number, rows in enumerate(groups):
             condition[rows] = number
-        return add_up(self._chunks(), condition, self.batch, (len(groups), self.matrix.shape[1]))
+        return condition
+
+    def sums(self, groups: Sequence[Index]) -> Sums:
+        """One pass over the matrix."""
+        return add_up(
+            self._chunks(), self.conditions(groups), self.batch, (len(groups), self.matrix.shape[1])
+        )
 
     def _chunks(self) -> Iterator[tuple[slice, Block]]:
         return ((rows, self.scaled(block, rows)) for rows, block in self.matrix.chunks())

@@ -25,6 +25,8 @@ PAIR_CELLS, SINGLE_CELLS = 500, 200
 HELD_CELLS = 10_000
 # Singles are checked if a half of their cells is at least this many, and at most this many are.
 FEWEST_HELD_OUT, MOST_CHECKED = 10, 120
+# Generated singles are poor if they keep this share of the controls' distance, where that is beyond noise.
+POOR_SHARE, CLEAR_MMD = 1 / 3, 0.01
 # What a report can show.
 MOST_DRAWN, DRAWN_CELLS = 12, 150
 METRICS = ("mmd", "energy", "mmd_published")
@@ -44,7 +46,7 @@ class Space:
         """Each group's cells without their batch effects, read in few passes."""
         block = np.cumsum([len(rows) for rows in groups]) // HELD_CELLS
         for number in np.unique(block):
-            part = [groups[i] for i in np.flatnonzero(block == number)]
+            part = [groups[i] for i in np.flatnonzero(block == number).tolist()]
             rows = np.concatenate(part)
             values = dense(self.cells.take(rows)) - self.offsets[self.cells.batch[rows]]
             yield from np.split(values, np.cumsum([len(each) for each in part])[:-1])
@@ -136,6 +138,20 @@ def check_singles(
             (names[chosen[number]], len(seen), generated[0], floor[0], unchanged[0], generated[2], floor[2])
         )
     return pd.DataFrame(rows, columns=[*COLUMNS["singles"], "mmd_published", "mmd_published_floor"]), found
+
+
+def singles_warnings(singles: pd.DataFrame) -> list[str]:
+    """Say so if the model cannot even reproduce the singles."""
+    generated, floor, control = (
+        singles[name].mean() for name in ("mmd_generated", "mmd_floor", "mmd_control")
+    )
+    if not (control - floor > CLEAR_MMD and generated - floor > POOR_SHARE * (control - floor)):
+        return []
+    return [
+        f"Cells generated for the singles differ clearly from held-out ones (MMD {generated:.3f}, against "
+        f"{floor:.3f} between real samples and {control:.3f} for the controls). Do not rely on the "
+        "shape of predicted cells."
+    ]
 
 
 def _points(space: Space, label: str, samples: dict[str, Matrix]) -> pd.DataFrame:

@@ -1,19 +1,18 @@
 """Fitting the predictor and the decoder to the cells of the controls and the singles."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from crl_core import progress
 from crl_core.arrays import Index, Matrix, Vector
 from crl_core.combinations.counts import fit_loadings
 from crl_core.combinations.decoding import Decoder, count_decoder, hurdle_decoder, normal_decoder
-from crl_core.combinations.denoising import denoise, raw_singles
-from crl_core.combinations.means import Means
+from crl_core.combinations.denoising import Singles, denoise, raw_singles
+from crl_core.combinations.means import Means, add_up
 from crl_core.combinations.predictor import Predictor, Responses
-from crl_core.combinations.responses import Frame, control_frame, response, support
+from crl_core.combinations.responses import Frame, control_frame, pool_escapers, response, support
 from crl_core.environments import Environments
 from crl_core.scores.estimators import find_estimator
 from crl_core.scores.mixture import Response
@@ -32,6 +31,8 @@ REFERENCE_CONTROLS, REFERENCE_PERTURBED = 1_000, 4_000
 SINGLES_IN_TASK, GENES_IN_TASK = 250, 1_000
 # Networks are trained together, so only the strongest singles get one; the rest keep their mixtures.
 MOST_NETWORKS = 40
+# The escapers of this many singles outnumber the controls of most screens.
+MOST_POOLED = 20
 
 
 @dataclass(frozen=True)
@@ -54,78 +55,123 @@ class Trained:
     offsets: Matrix
 
 
+@dataclass(frozen=True)
+class _Reference:
+    """The cells in which genes are regressed on latents, controls first. values: on the prediction scale."""
+
+    rows: Index
+    controls: int
+    block: Block
+    values: Block
+    coordinates: Matrix
+    batch: Index
+    offsets: Matrix
+
+    def slopes(self, frame: Frame) -> Matrix:
+        """Least squares of the batch-corrected genes on the latents, (k, genes)."""
+        latents = frame(self.coordinates)
+        solver = np.linalg.pinv(latents - latents.mean(axis=0))
+        by_batch = np.array([np.bincount(self.batch, row, len(self.offsets)) for row in solver])
+        return solver @ self.values - by_batch @ self.offsets
+
+
 def train(cells: Cells, groups: Sequence[Index], recipe: Recipe, rng: np.random.Generator) -> Trained:
     """groups: the shuffled rows of the controls, then of each single. No other cell is used."""
     sums = cells.sums(groups)
     offsets = sums.batch_offsets()
     measured = sums.means(offsets)
-    raw = raw_singles(measured, cells.own_gene)
-    singles = raw if recipe.published else denoise(raw)
+    reference = _reference(cells, groups, offsets, rng)
+    singles, supports, frame = _singles(cells, groups, measured, reference, recipe)
 
-    frame = control_frame(cells.coordinates.take(groups[0][:MOST_CONTROLS]))
     capped = [rows[:MOST_CELLS] for rows in groups[1:]]
     tasks = [capped[first : first + SINGLES_IN_TASK] for first in range(0, len(capped), SINGLES_IN_TASK)]
-    fits = [
-        fit for part in fan_out(partial(_responses, cells.coordinates, frame, recipe), tasks) for fit in part
-    ]
-    fraction, shift = np.array([fit.fraction for fit in fits]), np.array([fit.shift for fit in fits])
-
-    controls = groups[0][:REFERENCE_CONTROLS]
-    rows = np.r_[controls, rng.permutation(np.concatenate(capped))[:REFERENCE_PERTURBED]]
-    block, latents = cells.matrix.take(rows), frame(cells.coordinates.take(rows))
-    values, noise = cells.scaled(block, rows), frame.noise(cells.noise)
-    slopes = _slopes(values, latents, cells.batch[rows], offsets)
+    parts = fan_out(partial(_responses, cells.coordinates, frame, recipe), tasks)
+    fits = [fit for part in parts for fit in part]
+    shift = np.array([fit.shift for fit in fits])
     responses = Responses(
-        fraction=fraction,
+        fraction=np.array([fit.fraction for fit in fits]),
         shift=shift,
         covariance=np.array([fit.covariance for fit in fits]),
-        support=support(raw, singles, fraction[:, None] * shift, slopes, noise),
-        noise=noise,
-        slopes=slopes,
+        support=supports,
+        noise=frame.noise(cells.noise),
+        slopes=reference.slopes(frame),
         estimator=recipe.estimator,
         networks=_networks(cells, groups, frame, np.linalg.norm(shift, axis=1), recipe),
     )
-    nonnegative = cells.scale != "continuous" and values.min() >= 0
-    assert measured.variances is not None
-    mean, variance = np.maximum(measured.values[0], 0), measured.variances[0]
-    if cells.scale == "counts":
-        loadings = _loadings(block, cells.size[rows], latents)
-        decoder = count_decoder(loadings, noise, mean, variance, cells.size[groups[0]])
-    elif nonnegative:
-        decoder = hurdle_decoder(slopes, noise, mean, variance, (values[: len(controls)] > 0).mean(axis=0))
-    else:
-        decoder = normal_decoder(slopes, noise, variance)
-    predictor = Predictor(singles, recipe.program, recipe.published, bool(nonnegative), responses=responses)
+    decoder = _decoder(cells, reference, frame, responses, measured)
+    predictor = Predictor(
+        singles, recipe.program, recipe.published, decoder.kind != "normal", responses=responses
+    )
     return Trained(predictor, decoder, measured, offsets)
 
 
-def _white(coordinates: CellMatrix, frame: Frame, groups: Sequence[Index]) -> list[Matrix]:
-    white = frame(coordinates.take(np.concatenate(groups)))
-    return np.split(white, np.cumsum([len(rows) for rows in groups])[:-1])
+def _reference(
+    cells: Cells, groups: Sequence[Index], offsets: Matrix, rng: np.random.Generator
+) -> _Reference:
+    controls = groups[0][:REFERENCE_CONTROLS]
+    perturbed = rng.permutation(np.concatenate([rows[:MOST_CELLS] for rows in groups[1:]]))
+    rows = np.r_[controls, perturbed[:REFERENCE_PERTURBED]]
+    block, coordinates = cells.matrix.take(rows), cells.coordinates.take(rows)
+    return _Reference(
+        rows, len(controls), block, cells.scaled(block, rows), coordinates, cells.batch[rows], offsets
+    )
+
+
+def _singles(
+    cells: Cells, groups: Sequence[Index], measured: Means, reference: _Reference, recipe: Recipe
+) -> tuple[Singles, Vector, Frame]:
+    """The singles' changes, their support, and the latent frame."""
+    controls = cells.coordinates.take(groups[0][:MOST_CONTROLS])
+    raw, frame = raw_singles(measured, cells.own_gene), control_frame(controls)
+    singles = raw if recipe.published else denoise(raw)
+    shape = len(groups), controls.shape[1]
+    sums = add_up(cells.coordinates.chunks(), cells.conditions(groups), np.zeros_like(cells.batch), shape)
+    shifts = frame(sums.values[1:] / sums.cells[1:])
+    supports = support(raw, singles, shifts, reference.slopes(frame), frame.noise(cells.noise))
+
+    # Only where a single follows the theory can its escapers be taken for controls.
+    strongest = np.argsort(-np.linalg.norm(shifts, axis=1))
+    chosen = 1 + strongest[supports[strongest] == 1][:MOST_POOLED]
+    if recipe.published or recipe.estimator == "gaussian" or not len(chosen):
+        return singles, supports, frame
+    pooled = pool_escapers(controls, _take(cells.coordinates, [groups[i][:MOST_CELLS] for i in chosen]))
+    if pooled is None:
+        return singles, supports, frame
+    (frame, corrections), values = pooled, measured.values.copy()
+    # A correction undoes the noise of the cells that were looked at, which in a large group are only some.
+    looked = np.minimum(np.r_[MOST_CONTROLS, [MOST_CELLS] * len(chosen)] / sums.cells[np.r_[0, chosen], 0], 1)
+    values[np.r_[0, chosen]] += looked[:, None] * corrections @ reference.slopes(frame)
+    return denoise(raw_singles(replace(measured, values=values), cells.own_gene)), supports, frame
+
+
+def _take(coordinates: CellMatrix, groups: Sequence[Index]) -> list[Matrix]:
+    return np.split(coordinates.take(np.concatenate(groups)), np.cumsum([len(rows) for rows in groups])[:-1])
 
 
 def _responses(
     coordinates: CellMatrix, frame: Frame, recipe: Recipe, groups: Sequence[Index]
 ) -> list[Response]:
     mixture = recipe.estimator != "gaussian"
-    return [
-        response(x, frame.controls, mixture, recipe.published) for x in _white(coordinates, frame, groups)
-    ]
+    return [response(frame(x), frame.controls, mixture, recipe.published) for x in _take(coordinates, groups)]
 
 
-def _slopes(values: Block, latents: Matrix, batch: Index, offsets: Matrix) -> Matrix:
-    """Least squares of the batch-corrected genes on the latents, (k, genes)."""
-    solver = np.linalg.pinv(latents - latents.mean(axis=0))
-    by_batch = np.array([np.bincount(batch, row, len(offsets)) for row in solver])
-    return solver @ values - by_batch @ offsets
+def _decoder(
+    cells: Cells, reference: _Reference, frame: Frame, responses: Responses, measured: Means
+) -> Decoder:
+    assert measured.variances is not None
+    mean, variance = np.maximum(measured.values[0], 0), measured.variances[0]
+    if cells.scale == "counts":
+        counts, sizes = reference.block, cells.size[reference.rows]
+        blocks = [counts[:, first : first + GENES_IN_TASK] for first in range(0, len(mean), GENES_IN_TASK)]
+        loadings = np.hstack(fan_out(partial(_loadings, sizes, frame(reference.coordinates)), blocks))
+        return count_decoder(loadings, responses.noise, mean, variance, sizes[: reference.controls])
+    if cells.scale == "log" and reference.values.min() >= 0:
+        seen = (reference.values[: reference.controls] > 0).mean(axis=0)
+        return hurdle_decoder(responses.slopes, responses.noise, mean, variance, seen)
+    return normal_decoder(responses.slopes, responses.noise, variance)
 
 
-def _loadings(counts: Block, sizes: Vector, latents: Matrix) -> Matrix:
-    blocks = [counts[:, first : first + GENES_IN_TASK] for first in range(0, counts.shape[1], GENES_IN_TASK)]
-    return np.hstack(fan_out(partial(_block_loadings, sizes, latents), blocks))
-
-
-def _block_loadings(sizes: Vector, latents: Matrix, counts: Block) -> Matrix:
+def _loadings(sizes: Vector, latents: Matrix, counts: Block) -> Matrix:
     return fit_loadings(dense(counts), sizes, latents)
 
 
@@ -137,12 +183,10 @@ def _networks(
     chosen = [single for single in np.argsort(-strength) if recipe.program[single] >= 0][:MOST_NETWORKS]
     if recipe.estimator in CLOSED_FORM or not chosen:
         return networks
-    progress.report("neural scores", 0, len(chosen))
-    parts = _white(cells.coordinates, frame, [groups[i][:MOST_CONTROLS] for i in (0, *np.add(chosen, 1))])
+    parts = _take(cells.coordinates, [groups[i][:MOST_CONTROLS] for i in (0, *np.add(chosen, 1))])
     environment = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
-    data = Environments(
-        np.vstack(parts), environment, np.unique(recipe.program[chosen], return_inverse=True)[1]
-    )
+    node = np.unique(recipe.program[chosen], return_inverse=True)[1]
+    data = Environments(frame(np.vstack(parts)), environment, node)
     for single, score in zip(
         chosen, find_estimator(recipe.estimator).estimate(data, recipe.training), strict=True
     ):

@@ -40,8 +40,8 @@ def sampler_warnings(table: pd.DataFrame) -> list[str]:
         )
     if "r_hat" in table and (unsettled := table["combination"][table["r_hat"] > LARGEST_R_HAT].tolist()):
         warnings.append(
-            f"The chains of {listed(unsettled)} did not converge (R-hat up to {table['r_hat'].max():.2f}), so "
-            "their cells may be unrepresentative. Raise `steps` in the section [sampler] and run again."
+            f"The chains of {listed(unsettled)} did not converge (R-hat up to {table['r_hat'].max():.2f}), "
+            "so their cells may be unrepresentative. Raise `steps` in the section [sampler] and run again."
         )
     return warnings
 
@@ -65,9 +65,9 @@ def export(
 
     def rows(blocks: Iterator[Matrix]) -> Iterator[Rows]:
         control = dense(cells.take(controls[:EXPORTED_CONTROLS]))
-        yield Rows(pd.DataFrame({"perturbation": [CONTROL] * len(control)}), control)
+        yield _labelled(CONTROL, control)
         for label, block in zip(labels, blocks, strict=True):
-            yield Rows(pd.DataFrame({"perturbation": [label] * len(block)}), block)
+            yield _labelled(label, block)
 
     predicted = (
         decoder.draw_scaled(found.means[i], found.latents[i].values, n, rng) for i, n in enumerate(counts)
@@ -75,3 +75,9 @@ def export(
     measured = (dense(cells.take(groups[label][:n])) for label, n in zip(labels, counts, strict=True))
     for name, blocks in zip(EXPORTS, (predicted, measured), strict=True):
         write_h5ad(folder / name, model.genes, rows(blocks), dict)
+
+
+def _labelled(label: str, values: Matrix) -> Rows:
+    """The second column is the one that cell-eval reads by default, with its word for the controls."""
+    labels = {"perturbation": label, "target_gene": "non-targeting" if label == CONTROL else label}
+    return Rows(pd.DataFrame(labels, index=range(len(values))), values)

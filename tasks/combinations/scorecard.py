@@ -31,8 +31,8 @@ COLUMNS = {
 }
 
 
-def _empty(name: str) -> Any:
-    return field(default_factory=partial(pd.DataFrame, columns=COLUMNS[name]))
+def _empty(name: str) -> pd.DataFrame:
+    return pd.DataFrame(columns=COLUMNS[name])
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,12 @@ class Evaluation:
     headline: dict[str, Any]
     warnings: list[str]
     method: str
-    table: pd.DataFrame = _empty("table")
-    overview: pd.DataFrame = _empty("overview")
-    interactions: pd.DataFrame = _empty("interactions")
-    singles: pd.DataFrame = _empty("singles")
-    points: pd.DataFrame = _empty("points")
-    sampler: pd.DataFrame = _empty("sampler")
+    table: pd.DataFrame = field(default_factory=partial(_empty, "table"))
+    overview: pd.DataFrame = field(default_factory=partial(_empty, "overview"))
+    interactions: pd.DataFrame = field(default_factory=partial(_empty, "interactions"))
+    singles: pd.DataFrame = field(default_factory=partial(_empty, "singles"))
+    points: pd.DataFrame = field(default_factory=partial(_empty, "points"))
+    sampler: pd.DataFrame = field(default_factory=partial(_empty, "sampler"))
 
 
 def unvalidated(measured: Scorable) -> Evaluation:
@@ -94,9 +94,7 @@ def score_means(
         name: scoring.score_changes(x, truth, rivals[ADDITIVE], untargeted) for name, x in changes.items()
     }
     if (errors := means.errors()) is not None:
-        scores[OURS]["coverage"] = scoring.coverage(
-            found.means - means.values, found.errors**2 + errors, LEVEL
-        )
+        scores[OURS]["coverage"] = _coverage(found, means, predictor.singles.gene_noise)
         scores[CEILING] = _ceiling(errors, truth, halves, untargeted)
     weights = scoring.resampling_weights(measured.members, rng)
     overview = pd.DataFrame([_overview(name, scores, weights) for name in scores])
@@ -124,7 +122,7 @@ def score_means(
 
 
 def long_table(labels: list[str], scores: dict[str, dict[str, Vector]]) -> pd.DataFrame:
-    """Rows of evaluation.csv from method -> metric -> a value for each label. Undefined values are dropped."""
+    """Rows of evaluation.csv from method -> metric -> a value for each label. NaN is dropped."""
     rows = [
         (label, method, metric, float(values[number]))
         for number, label in enumerate(labels)
@@ -132,6 +130,14 @@ def long_table(labels: list[str], scores: dict[str, dict[str, Vector]]) -> pd.Da
         for metric, values in metrics.items()
     ]
     return pd.DataFrame(rows, columns=COLUMNS["table"]).dropna(ignore_index=True)
+
+
+def _coverage(found: Forecast, means: Means, pooled: Vector) -> Vector:
+    """How often the intervals hold the measured means, once widened by those means' own noise."""
+    assert means.variances is not None and means.cells is not None
+    # A rare gene that happens to be zero in all of a combination's cells is as noisy as it is elsewhere.
+    noise = np.where(means.variances > 0, means.variances, pooled) / means.cells[:, None]
+    return scoring.coverage(found.means - means.values, found.errors**2 + noise, LEVEL)
 
 
 def _ceiling(

@@ -24,7 +24,7 @@ def spell(names: Sequence[str]) -> str:
 def suggest_pairs(
     predictor: Predictor, singles: Sequence[str], programs: Sequence[str], measured: Collection[Members]
 ) -> pd.DataFrame:
-    """pairs.csv. The score is the expected distance from the sum of the singles, the best pair's being 1."""
+    """pairs.csv. The best pair's score is 1."""
     ranking = rank_pairs(predictor, measured, MOST_PAIRS)
     sizes = np.linalg.norm(predictor.singles.whitened(), axis=1)
     rows = []
@@ -80,8 +80,8 @@ def describe(predictor: Predictor) -> str:
         )
         if responses is not None:
             text += (
-                "Score addition (Varici et al., 2025) replaced that rule in proportion to how far the singles "
-                "move different programs along the controls' own variation. "
+                "Score addition (Varici et al., 2025) replaced that rule in proportion to how far the "
+                "singles move different programs along the controls' own variation. "
             )
     if responses is not None:
         text += (
@@ -90,7 +90,5 @@ def describe(predictor: Predictor) -> str:
         )
     if predictor.correction is None:
         return text + "No measured combination was used."
-    return (
-        text
-        + f"Kernel ridge regression on {len(predictor.correction.members)} measured combinations corrected them."
-    )
+    learned = len(predictor.correction.members)
+    return text + f"Kernel ridge regression on {learned} measured combinations corrected the predictions."

@@ -19,8 +19,8 @@ from crlflow.tasks.summaries.rows import cell_counts, read_singles
 KEPT = 0.1
 UNTESTED = (
     'This condition summary lacks variances (layers["variance"]) or cell counts (obs["n_cells"]), so nothing '
-    "could be tested: there are no q-values and no changed genes, and a perturbation counts as active when its "
-    "change stands out from the noise estimated from the singles themselves."
+    "could be tested: there are no q-values and no changed genes, and a perturbation counts as active when "
+    "its change stands out from the noise estimated from the singles themselves."
 )
 LIMITS = (
     "The input is a condition summary. It supports programs and predicted means; responders, latent values, "
@@ -63,8 +63,8 @@ def run(draft: Draft, *, inputs: tuple[Path, ...], ingest: Ref, fdr: float) -> E
         method="A perturbation's effect is the length of its denoised change, in the summary's own units. "
         + tested
         * (
-            "Genes were compared with the controls by t tests, combined by Simes' rule, and perturbations were "
-            f"called at a Benjamini-Hochberg false-discovery rate of {fdr:g}, as were the genes within each."
+            "Genes were compared with the controls by t tests, combined by Simes' rule, and perturbations "
+            f"were called at a Benjamini-Hochberg false-discovery rate of {fdr:g}, as were the genes in each."
         ),
     )
 

@@ -64,8 +64,8 @@ def run(
         loadings[name] = (sign[rows, None] * singles.changes[active[rows]]).mean(axis=0)
     if not given and (natural := group(signatures, len(named)).max() + 1) > len(names):
         warnings.append(
-            f"The active perturbations fall into {natural:,} groups. The {len(names)} with the largest effects "
-            "are the programs, and the others' members joined the nearest. --programs sets the number."
+            f"The active perturbations fall into {natural:,} groups. The {len(names)} with the largest "
+            "effects are the programs, and the other perturbations joined them. --programs sets the number."
         )
     how = (
         "as the user specified"
@@ -79,8 +79,9 @@ def run(
         checks=checks,
         warnings=warnings,
         method=(
-            f"Active perturbations were grouped into programs {how}. A program's loadings are its members' mean "
-            f"change. Stability is the mean Jaccard index of the groups over {RESAMPLES} resamples of the genes."
+            f"Active perturbations were grouped into programs {how}. A program's loadings are its members' "
+            f"mean change. Stability is the mean Jaccard index of the groups over {RESAMPLES} resamples of "
+            "the genes."
         ),
         loadings=loadings,
     )
@@ -89,4 +90,6 @@ def run(
 def _signatures(singles: Singles, active: Index, genes: Index) -> Signatures:
     """Denoised changes have no sampling noise left to correct for."""
     shift = singles.whitened(active)[:, genes].astype(float)
-    return Signatures(shift, np.zeros(len(shift)), np.zeros((len(shift), 1)), shift.any(axis=1))
+    return Signatures(
+        shift, np.zeros(len(shift)), np.zeros((len(shift), 1)), np.linalg.norm(shift, axis=1) > 0
+    )

@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+from scipy import sparse
+
+from crl_core.combinations import denoising
+from crl_core.combinations.denoising import denoise, raw_singles
+from crl_core.combinations.means import Means, add_up
+from crl_core.combinations.noise import sampling_noise
+
+SINGLES, GENES, CELLS = 20, 600, 100
+NO_TARGETS = np.full(SINGLES, -1)
+
+
+def screen(rng, strength=0.3, controls=400):
+    """Three sparse programs, and noise that differs between genes."""
+    programs = rng.normal(size=(3, GENES)) * (rng.random((3, GENES)) < 0.2)
+    truth = np.vstack([np.zeros(GENES), strength * rng.normal(size=(SINGLES, 3)) @ programs]) + 2
+    cells, variance = np.r_[controls, np.full(SINGLES, CELLS)], rng.uniform(0.5, 2, GENES)
+    values = truth + rng.normal(size=truth.shape) * np.sqrt(variance / cells[:, None])
+    return truth, Means(values, np.tile(variance, (1 + SINGLES, 1)), cells)
+
+
+@pytest.mark.parametrize("block", [500, 10])
+def test_it_removes_most_of_the_noise_and_knows_how_much_is_left(monkeypatch, block):
+    monkeypatch.setattr(denoising, "BLOCK", block)
+    truth, means = screen(np.random.default_rng(0))
+    singles = denoise(raw_singles(means, NO_TARGETS))
+    misses = singles.control + singles.changes - truth[1:]
+    assert (misses**2).mean() < 0.35 * ((means.values - truth)[1:] ** 2).mean()
+    assert 0.6 < singles.variances.mean() / (misses**2).mean() < 2
+
+
+def test_pure_noise_is_shrunk_away_and_sharpens_the_controls():
+    truth, means = screen(np.random.default_rng(1), strength=0, controls=50)
+    raw = raw_singles(means, NO_TARGETS)
+    singles = denoise(raw)
+    assert (singles.changes**2).sum() < 0.01 * (raw.changes**2).sum()
+    assert np.std(singles.control - truth[0]) < 0.3 * np.std(raw.control - truth[0])
+
+
+def test_a_lone_gene_and_a_target_survive():
+    _, means = screen(np.random.default_rng(2))
+    means.values[1, 5] += 3
+    means.values[2, 7] -= 0.1
+    singles = denoise(raw_singles(means, np.r_[-1, 7, NO_TARGETS[2:]]))
+    assert singles.changes[0, 5] == pytest.approx(means.values[1, 5] - means.values[0, 5], abs=0.3)
+    assert singles.own_change[1] == pytest.approx(means.values[2, 7] - means.values[0, 7])
+    assert singles.changes[1, 7] == 0
+
+
+def test_the_noise_level_is_found_without_variances():
+    _, means = screen(np.random.default_rng(3), controls=10**6)
+    noise = sampling_noise(Means(means.values - means.values[0]))
+    assert noise.conditions[1] * noise.genes.mean() == pytest.approx(means.errors()[1].mean(), rel=0.2)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_batch_effects_are_removed_even_from_a_batch_without_controls(form):
+    rng = np.random.default_rng(4)
+    condition, batch = np.repeat([[0, 0, 1, 1, 2, -1], [0, 1, 1, 2, 2, 0]], 2000, axis=1)
+    values = (np.array([1, 2, 4, 99])[condition] + np.array([-1, 1, 5])[batch] + rng.normal(size=12_000))[
+        :, None
+    ]
+    chunks = [(rows, form(values[rows])) for rows in (slice(0, 5000), slice(5000, None))]
+    sums = add_up(chunks, condition, batch, (3, 1))
+    means = sums.means(sums.batch_offsets())
+    np.testing.assert_allclose(means.values[:, 0], [1, 2, 4], atol=0.1)
+    np.testing.assert_allclose(means.variances[:, 0], 1, atol=0.15)

@@ -1,0 +1,130 @@
+import shutil
+
+import anndata
+import numpy as np
+import pandas as pd
+import pytest
+
+from crl_core.errors import InputError
+from crlflow.bench.predicting import evaluated
+from crlflow.data.model import load_model
+from crlflow.data.simulated.screens import simulate_screen
+from crlflow.prediction import predict
+from crlflow.tasks.combinations.distributions import singles_warnings
+from crlflow.tasks.combinations.generation import EXPORTS, sampler_warnings
+from crlflow.tasks.evaluate import Evaluation
+from crlflow.tasks.extrapolate import Extrapolation
+
+
+@pytest.fixture(scope="module")
+def screen():
+    design = {"n_programs": 3, "n_active": 5, "n_pairs": 6, "n_genes": 120, "n_cells": 200, "n_controls": 400}
+    return simulate_screen(3, n_batches=2, knockdown=0.8, **design)
+
+
+@pytest.fixture(scope="module")
+def refs(screen):
+    with evaluated(screen, cell_eval=True) as found:
+        yield found
+
+
+def test_predictions_beat_the_baselines_in_mean_and_in_distribution(refs):
+    evaluation = refs["evaluate"].load(Evaluation)
+    assert evaluation.validated and evaluation.beats_baseline
+    assert "beat the best simple baseline" in evaluation.verdict and "noise ceiling" in evaluation.verdict
+    overview = evaluation.overview.set_index("method")
+    assert overview.loc["crlflow", "mmd"] < 0.5 * overview.loc["additive", "mmd"]
+    assert 0.85 < evaluation.table.query("metric == 'coverage'")["value"].mean() < 0.97
+    assert evaluation.singles["mmd_generated"].mean() < 0.1 * evaluation.singles["mmd_control"].mean()
+    assert len(evaluation.sampler) == 6 + 5 and evaluation.sampler["r_hat"].max() < 1.1
+    assert set(evaluation.points["source"]) == {"control", "measured", "predicted"}
+
+
+def test_the_strongest_interaction_is_a_pair_of_one_program(screen, refs):
+    top = refs["evaluate"].load(Evaluation).interactions.iloc[0]
+    assert screen.uns["perturbations"]["program"][top["combination"].split("+")].nunique() == 1
+    assert top["kind"] == "buffering"
+
+
+def test_only_unmeasured_pairs_are_suggested(screen, refs):
+    pairs = refs["extrapolate"].load(Extrapolation).pairs
+    assert len(pairs) == 10 - 6 and not pairs["combination"].isin(screen.obs["perturbation"]).any()
+    assert pairs["score"].is_monotonic_decreasing and pairs["reason"].str.contains("tests").all()
+
+
+def test_measured_pairs_do_not_reach_the_predictor_and_a_lone_pair_gets_no_verdict(screen, refs):
+    labels = screen.obs["perturbation"].astype(str)
+    pair = labels.str.contains("+", regex=False)
+    spoiled = screen.copy()
+    spoiled.obs["perturbation"] = labels.where(~pair, labels[pair].iloc[0])
+    with evaluated(spoiled, learn_from_pairs=True) as other:
+        first, second = (predict(r["extrapolate"].files, all_pairs=True, cells=0).X for r in (refs, other))
+        assert "singles alone" in other["extrapolate"].load(Extrapolation).warnings[0]
+        evaluation = other["evaluate"].load(Evaluation)
+    np.testing.assert_allclose(first, second, atol=1e-4)
+    assert "too few for an interval" in evaluation.verdict and not evaluation.beats_baseline
+
+
+def test_the_export_has_the_same_genes_labels_and_controls_in_both_files(screen, refs):
+    predicted, measured = (anndata.read_h5ad(refs["evaluate"].files / name) for name in EXPORTS)
+    assert list(predicted.var_names) == list(measured.var_names) == list(screen.var_names)
+    pd.testing.assert_frame_equal(predicted.obs, measured.obs)
+    control = predicted.obs["target_gene"] == "non-targeting"
+    assert control.any() and (predicted.X[control] == measured.X[control]).all()
+    assert predicted.X.min() == 0 and (predicted.X[~control] != measured.X[~control]).any()
+
+
+def test_the_results_folder_alone_predicts_counts_and_their_logs(screen, refs, tmp_path):
+    moved = shutil.copytree(refs["extrapolate"].files, tmp_path / "moved")
+    names = load_model(moved).singles[2::-1]
+    logs, counts = (predict(moved, [names], cells=600, counts=choice) for choice in (False, True))
+    assert list(logs.var_names) == list(screen.var_names)
+    assert set(logs.obs["perturbation"]) == {"+".join(sorted(names))}
+    assert (counts.X.round() == counts.X).all()
+    np.testing.assert_allclose(np.log1p(counts.X / counts.obs[["size_factor"]].to_numpy()), logs.X, rtol=1e-5)
+    np.testing.assert_allclose(logs.X.mean(axis=0), logs.uns["mean"][0], atol=0.12)
+    with pytest.raises(InputError, match="means are not counts"):
+        predict(moved, [names], cells=0, counts=True)
+
+
+@pytest.mark.parametrize("scores", [None, "ratio"])
+def test_the_published_rule_recovers_a_double_intervention_on_measurements(scores):
+    rng = np.random.default_rng(0)
+
+    def draw(label):
+        z = rng.normal(size=(1500, 2))
+        z[:, 0] = 0.7 * z[:, 0] + 1 if "A" in label else z[:, 0]
+        z[:, 1] = 0.7 * z[:, 1] - 1 if "B" in label else z[:, 1] + 0.8 * z[:, 0]
+        return z @ [[1, 0.5, 0], [0, 1, 2]]
+
+    labels = ["control", "A", "B", "A+B"]
+    obs = pd.DataFrame({"perturbation": np.repeat(labels, 1500)}).rename(index=str)
+    screen = anndata.AnnData(np.vstack([draw(label) for label in labels]), obs=obs)
+    with evaluated(screen, scale="continuous", variant="published", scores=scores) as refs:
+        assert refs["evaluate"].load(Evaluation).headline["error_ratio"] < 0.3
+        cells = predict(refs["extrapolate"].files, "A+B", cells=2000).X
+    np.testing.assert_allclose(cells.std(axis=0), screen.X[-1500:].std(axis=0), rtol=0.15)
+
+
+def test_a_screen_without_effects_or_pairs_is_unvalidated():
+    screen = simulate_screen(0, n_active=0, n_inert=1, n_genes=40, n_cells=60, n_controls=100)
+    with evaluated(screen, cell_eval=True) as refs:
+        evaluation = refs["evaluate"].load(Evaluation)
+        assert refs["extrapolate"].load(Extrapolation).pairs.empty
+    assert "unvalidated" in evaluation.verdict and evaluation.table.empty and len(evaluation.singles) == 1
+    assert "Nothing was exported" in evaluation.warnings[-1]
+
+
+def test_trouble_with_generated_cells_is_told():
+    table = pd.DataFrame({"combination": ["A+B", "A+C"], "r_hat": [1.0, 1.5], "repaired": [True, False]})
+    repaired, unsettled = sampler_warnings(table)
+    assert "A+B" in repaired and "A+C" in unsettled and "A+B" not in unsettled
+    singles = pd.DataFrame({"mmd_generated": [0.07], "mmd_floor": 0.0, "mmd_control": 0.1})
+    assert singles_warnings(singles) and not singles_warnings(singles.assign(mmd_generated=0.01))
+
+
+def test_the_five_real_pairs_are_scored_cell_by_cell(shared):
+    with evaluated(shared / "formats" / "two_studies.h5ad", where=["dataset=norman19"]) as refs:
+        table = refs["evaluate"].load(Evaluation).table
+    mmd = table.query("metric == 'mmd'").groupby("method")["value"]
+    assert mmd.size()["crlflow"] == 5 and mmd.mean()["crlflow"] < 0.5 * mmd.mean()["no change"]
