@@ -71,7 +71,8 @@ def run(
         return Fitted(genes, {}, "", [], None, None, options, [], "")
 
     data, summary = environments(factors), scores.load(Scores).summary
-    refined, fractions = None, {}
+    refined: Refinement | None = None
+    fractions: dict[str, float] = {}
     if reduced.full_noise and (method, variant) == ("lscale", "refined"):
         refined = refine(data, reduced.full_noise.leading(data.values.shape[1]), options)
         fit, loadings = refined.fit, shrunken_loadings(reduced.loadings, data, refined)

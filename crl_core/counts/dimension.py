@@ -12,8 +12,9 @@ MIN_SPARE = 3
 EDGE_SLACK = 1.1
 # Chance takes about one gene in 15,000 this many standard errors from zero.
 GENE_Z = 4.0
-# A remainder below this share of a program's squared shift is the bend of the logarithm, or a side effect.
-MISSED_SHARE = 0.5
+# The least share of a program's squared shift that a remainder must hold. Spread over all genes it may
+# well be the bend of the logarithm; in a few significant genes it is not.
+DENSE_SHARE, SPARSE_SHARE = 0.5, 0.1
 
 
 def noise_edge(cells: int, genes: int) -> float:
@@ -53,11 +54,11 @@ def own_directions(axes: Matrix, shifts: Matrix, room: int) -> Matrix:
     """
     genes, k = axes.shape
     for shift in shifts[np.argsort(-np.linalg.norm(shifts, axis=1))]:
-        missed = shift - axes @ (axes.T @ shift)
+        missed, share = shift - axes @ (axes.T @ shift), DENSE_SHARE
         if missed @ missed < 2 * genes + GENE_Z**2:
-            missed = missed * (np.abs(missed) > GENE_Z)
+            missed, share = missed * (np.abs(missed) > GENE_Z), SPARSE_SHARE
             missed = missed - axes @ (axes.T @ missed)
-        if missed @ missed > MISSED_SHARE * max(shift @ shift - genes, 0) and axes.shape[1] < k + room:
+        if missed @ missed > share * max(shift @ shift - genes, 0) and axes.shape[1] < k + room:
             axes = np.column_stack([axes, missed / np.linalg.norm(missed)])
     return axes[:, k:]
 

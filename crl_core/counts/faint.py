@@ -20,8 +20,8 @@ from crl_core.environments import Environments
 MAX_MISSED = 0.5
 # If no perturbation of a program has more responders than this, they cannot be told from outliers.
 MIN_FRACTION = 0.2
-# A mechanism has two parameters a factor, and its tests lose their level with fewer cells than this.
-CELLS_PER_FACTOR = 5
+# A mechanism has two parameters a factor, and its tests lose their level with fewer responders.
+RESPONDERS_PER_FACTOR = 5
 
 
 def restricted(data: Environments, programs: Mask) -> Environments:
@@ -72,13 +72,15 @@ def _wandered(model: Mechanisms, data: Environments) -> Mask:
 
 def fit_firm(data: Environments) -> tuple[Mechanisms, Mask, bool]:
     """Fit the programs that can be fitted. Returns their model, which they are, and whether it converged."""
-    firm, converged = np.bincount(data.node, data.counts[1:]) >= CELLS_PER_FACTOR * data.values.shape[1], True
+    needed = RESPONDERS_PER_FACTOR * data.values.shape[1]
+    firm, converged = np.bincount(data.node, data.counts[1:]) >= needed, True
     model = starting_mechanisms(Likelihood(data)).of(firm, data.node)
     while firm.any():
         part = restricted(data, firm)
         model, converged = maximise(Likelihood(part), model)
         rare = np.bincount(part.node, expit(model.log_odds) > MIN_FRACTION) == 0
-        faint = rare | _fits_controls(model, part) | _wandered(model, part)
+        few = np.bincount(part.node, part.counts[1:] * expit(model.log_odds)) < needed
+        faint = rare | few | _fits_controls(model, part) | _wandered(model, part)
         model = oriented(model, part.node).of(~faint, part.node)
         firm[firm] = ~faint
         if not faint.any():

@@ -3,10 +3,13 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.linalg import null_space
+from scipy.special import chdtri, expit
 
 from crl_core.arrays import Mask, Matrix, Vector
 from crl_core.counts.ancestry import Noise, read_ancestry, signal_precision, uncertainty
 from crl_core.counts.edges import (
+    MISFIT_LEVEL,
     Calls,
     among,
     call_ancestors,
@@ -111,26 +114,43 @@ def _weights(effects: Matrix, kind: EdgeKind) -> Matrix:
     return effects / spread * (spread[:, None] if kind == "direct" else 1)
 
 
+def _hidden_causes(model: Mechanisms, data: Environments) -> Matrix:
+    """`h / (h . a) - a` of each program that significantly depends on factors outside all programs, else 0.
+
+    Such a factor is a cause that no perturbation reaches, and what it passes on belongs to the latent.
+    """
+    dependence = model.reading / model.gain[:, None] - model.axis
+    outside = null_space(model.axis)
+    responders = np.bincount(data.node, data.counts[1:] * expit(model.log_odds))
+    squares = responders * ((dependence @ outside) ** 2).sum(axis=1) / (1 + (dependence**2).sum(axis=1))
+    return dependence * (squares > chdtri(max(outside.shape[1], 1), MISFIT_LEVEL))[:, None]
+
+
 def _coders(
-    model: Mechanisms, values: Matrix, noise: Noise, effects: Matrix, kind: EdgeKind
+    model: Mechanisms, values: Matrix, noise: Noise, effects: Matrix, hidden: Matrix, kind: EdgeKind
 ) -> tuple[Matrix, Matrix]:
     """Encoder and decoder, both (programs, k), for the coordinates that the model was fitted in.
 
     The encoder takes the expected true state given the measured one, splits it along the programs'
     directions by generalised least squares, and passes each noise on to its descendants. Only direct
     edges say what of a direction comes through descendants, so otherwise the decoder keeps all of it.
+    hidden: (programs, k), from `_hidden_causes`.
     """
     k, precise, total = len(model.mean), signal_precision(model, noise), _total(effects, kind)
-    directions = model.axis / np.sqrt((model.axis @ precise * model.axis).sum(axis=1, keepdims=True))
+    spread = (model.axis @ precise * model.axis).sum(axis=1, keepdims=True) ** -0.5
+    directions = spread * model.axis
     overlap = directions @ precise @ directions.T
     ridge = 0 if _separable(overlap).all() else BLEND_RIDGE
     split = np.linalg.solve(overlap + ridge * np.eye(len(total)), directions @ precise)
+    inherited = hidden @ precise @ (np.eye(k) - directions.T @ split)
     x = model.whiten(values)
     excess, axes = np.linalg.eigh(np.atleast_2d(np.cov(x.T)) - np.eye(k))
     added = axes * np.maximum(excess, 0) @ axes.T
     denoise = (np.linalg.inv(precise) + added) @ np.linalg.inv(np.eye(k) + added)
     own = np.linalg.solve(total, directions) if kind == "direct" else directions
-    return total.T @ split @ denoise @ model.whitening, own @ np.linalg.inv(model.whitening).T
+    return (total.T @ split + inherited / spread) @ denoise @ model.whitening, own @ np.linalg.inv(
+        model.whitening
+    ).T
 
 
 def _described(calls: Calls, encoder: Matrix, offset: Vector, kind: EdgeKind, fdr: float) -> Fit:
@@ -194,7 +214,8 @@ def refine(data: Environments, noise: Noise, options: FitOptions) -> Refinement:
         model, tests = _test_edges(model, likelihood, noise.of(firm), options)
     model, calls = with_shifts(model, data, firm), tests.calls.among(firm)
     precision = model.axis @ signal_precision(model, noise) @ model.axis.T
-    encoder, decoder = _coders(model, data.values, noise, calls.edges * calls.effects, kind)
+    hidden = _hidden_causes(model, data) * (kind == "direct")
+    encoder, decoder = _coders(model, data.values, noise, calls.edges * calls.effects, hidden, kind)
     scale = (data.samples(0) @ encoder.T).std(axis=0)[:, None]
     return Refinement(
         fit=_described(calls, encoder @ frame.rows / scale, frame.centre, kind, options.fdr),
@@ -222,9 +243,8 @@ def refit(data: Environments, noise: Noise, start: Refinement) -> Matrix:
         model = oriented(maximise(likelihood, starting_mechanisms(likelihood))[0], likelihood.node)
     ancestry = read_ancestry(model, likelihood, noise.of(firm).project(frame.rows))
     statistics = ancestry.statistics(ancestry.spread)
-    effects = (
-        edges * square(statistics, len(edges))
-        if start.weight is None
-        else fit_direct(statistics, start.weight, edges)
-    )
-    return among(_weights(effects, start.fit.kind), firm, 0.0)
+    if start.weight is not None:
+        return among(_weights(fit_direct(statistics, start.weight, edges), "direct"), firm, 0.0)
+    # In the first fit's units: a large effect's own would hide that it has shrunk.
+    unit = np.sqrt(1 - (start.fit.weights**2).sum(axis=0))
+    return among(edges * square(statistics, len(edges)), firm, 0.0) * unit

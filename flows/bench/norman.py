@@ -1,12 +1,12 @@
-"""Section 7.3.3 of Varici et al. on a copy of the Norman screen: is there an edge from DUSP9 to MAPK1/ETS2?"""
+"""Section 7.3.3 of Varici et al. on the Norman screen: is there an edge from DUSP9 to MAPK1/ETS2?"""
 
 from pathlib import Path
 from typing import Any
 
 from crl_core.errors import InputError
-from crlflow.bench import table13
 from crlflow.bench.runner import Bench
 from crlflow.bench.screens import graphed
+from crlflow.bench.table13 import run as run_table_13
 from crlflow.data.store import Ref
 from crlflow.tasks.factors import Factors
 from crlflow.tasks.fit import Fitted
@@ -35,7 +35,7 @@ def run(bench: Bench) -> None:
     for name, figures in zip(names, found, strict=True):
         bench.note(f"{name.capitalize()}: {figures['verdict']}")
     if bench.wants("Table 13"):
-        table13.run(bench)
+        run_table_13(bench)
 
 
 def dusp9_edge(path: Path, variant: str, given: bool) -> dict[str, Any]:

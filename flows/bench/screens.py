@@ -229,8 +229,9 @@ def replicates(path: Path) -> dict[str, Any]:
             path, dict(zip(members["perturbation"], members["program"], strict=True)), where=where
         ) as refs:
             again = _signed_edges(refs, loadings)
+        replicated = sum(again.get(e) == sign for e, sign in pooled.items())
         rows[-1] |= {
-            "pooled edges replicated": f"{sum(again.get(e) == sign for e, sign in pooled.items())} of {len(pooled)}",
+            "pooled edges replicated": f"{replicated} of {len(pooled)}",
             "reversed or of other sign (target 0)": sum(
                 e[::-1] in again or again.get(e) == -sign for e, sign in pooled.items()
             ),

@@ -9,7 +9,7 @@ CELLS, GENES = 1500, 150
 
 
 def simulate(ambient=0.0, lone_gene=0.0):
-    """Three factors, of which the second half of the cells has the first shifted; two batches, a covariate."""
+    """Three factors, the first shifted in half of the cells; two batches, a covariate."""
     rng = np.random.default_rng(0)
     perturbed, batch = np.arange(CELLS) >= CELLS // 2, np.arange(CELLS) % 2
     factors, covariate = rng.standard_normal((CELLS, 3)), rng.standard_normal((CELLS, 1))

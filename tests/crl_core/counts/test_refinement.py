@@ -154,3 +154,18 @@ def test_a_resample_keeps_each_environments_size_and_its_own_cells():
 def test_other_dimensions_never_cut_into_the_programs():
     assert other_dimensions(5, 9, 12) == [7, 12]
     assert other_dimensions(5, 5, 5) == other_dimensions(8, 5, 5) == []
+
+
+def test_a_latent_includes_what_an_unperturbed_parent_passes_to_it(planted):
+    data, noise, latents, _ = planted(0.0)
+    rows = np.flatnonzero(data.environment != 1)
+    data = Environments(data.values[rows], np.maximum(data.environment[rows] - 1, 0), np.arange(2))
+    fit = refine(data, noise.of(np.array([False, True, True])), HARD).fit
+    assert mcc(latents[rows, 1:], fit.encode(data.values)) > 0.97
+
+
+def test_a_refit_shows_that_a_large_ancestral_effect_has_shrunk(planted):
+    data, noise, *_ = planted(-2.0)
+    refined = refine(data, noise, SOFT)
+    assert refined.fit.edges[0, 1]
+    assert not holds(refined.fit.weights, refit(planted(0.0)[0], noise, refined))[0, 1]
