@@ -1,6 +1,6 @@
 """Labels from outside the matrix: a table of cells, a list of guide calls, or guide counts to call from."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +32,8 @@ from crlflow.data.tables import read_header, read_table
 # Stray molecules rarely reach five UMIs, or in a deeply sequenced cell a twentieth of its own guide's.
 MIN_GUIDE_UMIS = 5
 MIN_SHARE_OF_TOP = 0.05
-CALLED = "guide_call"
+# Cell Ranger's name, so that lanes with and without its calls share one column.
+CALLED = "feature_call"
 RULE = (
     f"A guide is called in a cell where it has at least {MIN_GUIDE_UMIS} UMIs and at least "
     f"{MIN_SHARE_OF_TOP:.0%} of the UMIs of the cell's top guide."
@@ -63,20 +64,26 @@ def read_calls(path: Path, request: Request) -> Calls:
         source = open_source(path)
         if _label_columns(source.obs.columns, request):
             return Calls(str(path), without_depth(source.obs), named=True)
+        if source.calls:
+            return replace(read_calls(source.calls, request), targets=source.targets)
         counts = (
             source.matrices.get("counts") or source.matrices.get(MAIN) or next(iter(source.matrices.values()))
         )
-        return call_guides(source.guides or Guides(counts, source.obs.index), str(path))
+        calls = call_guides(source.guides or Guides(counts, source.obs.index), str(path))
+        return replace(calls, targets=calls.targets | source.targets)
     if extension(path) in PARQUET:
         grid = ParquetGrid.open(path)
         table = grid.frame(list(range(len(grid.names))))
         table.columns = pd.Index([name or f"Unnamed: {at}" for at, name in enumerate(grid.names)])
     else:
         table = read_table(path)
+    if table.empty:
+        raise InputError(f"{path} has no rows under its header. Check the step that wrote it.")
+    if BARCODE.search(table.columns[0]):
+        raise InputError(f"{path} has no header. Add a first row that names its columns, such as cell,guide.")
     if (key := _cell_column(table, request)) is None:
-        return Calls(
-            str(path), table, named=False, notes=["The labels are matched to the cells row for row."]
-        )
+        note = "The labels name no cells, so they are matched by a column of numbers or else row for row."
+        return Calls(str(path), table, named=False, notes=[note])
     table = table.drop(columns=key).set_axis(pd.Index(as_text(table[key]).fillna("").to_numpy()))
     return Calls(str(path), _one_row_a_cell(path, table, request), named=True)
 
@@ -104,6 +111,8 @@ def call_guides(guides: Guides, what: str) -> Calls:
 def with_calls(obs: pd.DataFrame, calls: Calls) -> tuple[pd.DataFrame, list[str]]:
     """`obs` with the second file's columns, which replace its own of the same name, and any warnings."""
     warnings = []
+    if not calls.named:
+        calls = _by_numbers(calls, obs.index)
     if not calls.named and len(calls.table) != len(obs):
         raise InputError(
             f"{calls.what} has {len(calls.table):,} rows and the matrix has {len(obs):,} cells, so they "
@@ -122,8 +131,17 @@ def with_calls(obs: pd.DataFrame, calls: Calls) -> tuple[pd.DataFrame, list[str]
     return pd.concat([obs.drop(columns=[name for name in added if name in obs]), added], axis=1), warnings
 
 
+def _by_numbers(calls: Calls, cells: pd.Index) -> Calls:
+    """The calls under a column that turns out to hold the matrix's cell names, which are numbers."""
+    for name, column in calls.table.items():
+        numbers = pd.Index(as_text(column).fillna("").to_numpy())
+        if numbers.is_unique and numbers.isin(cells).mean() > 0.5:
+            return replace(calls, table=calls.table.drop(columns=name).set_axis(numbers), named=True)
+    return calls
+
+
 def _label_columns(columns: pd.Index | list[str], request: Request) -> list[str]:
-    asked = (match_column(columns, name) for name in (request.perturbation, request.guide) if name)
+    asked = (match_column(columns, name) for name in request.label_columns)
     return [*filter(None, asked), *among(columns, TARGET_NAMES + GUIDE_NAMES)]
 
 
@@ -141,7 +159,7 @@ def _cell_column(table: pd.DataFrame, request: Request) -> str | None:
     """The column that names the cells: by its own name, by its barcodes, or as text that rarely repeats."""
     free = [name for name in table if name not in _label_columns(table.columns, request)]
     texts = {name: as_text(table[name]).fillna("") for name in free}
-    barcodes = [name for name in free if len(table) and texts[name].head(20).str.contains(BARCODE).all()]
+    barcodes = [name for name in free if texts[name].head(20).str.contains(BARCODE).all()]
     varied = [
         name
         for name in free

@@ -39,11 +39,17 @@ POPULATION_NAMES = usual_names(
     "dataset study experiment celltype cellline tissue organism perturbationtype treatment stimulation "
     "timepoint time day"
 )
-OTHER_NAMES = usual_names("ncells ngenes numumis dose donor plate well cluster leiden louvain seuratclusters")
+OTHER_NAMES = usual_names(
+    "ncells ngenes numumis nperts readcount nreads coverage total sum detected sizefactor mito ribo dose "
+    "dosevalue donor plate well cluster leiden louvain seuratclusters"
+)
 QUALITY_NAME = re.compile(
-    r"(n|num|pct|percent|log1p|ncount|nfeature|umap|tsne)[_. ].+|.+[_. ](score|frac|fraction|percent|id)",
+    r"(n|num|is|pct|percent|log1p|total|ncount|nfeature|leiden|umap|tsne)[_. ].+|(umap|tsne)\d"
+    r"|.+[_. ](score|frac|fraction|percent|id|snn_res.+)",
     re.I,
 )
+# How R and pandas write a missing value into a table.
+MISSING = ("", "NA", "NaN", "nan")
 BARCODE = re.compile(r"[ACGT]{12,}")
 
 
@@ -77,6 +83,14 @@ def match_column(columns: Iterable[str], name: str) -> str | None:
     return close[0] if len(close) == 1 else None
 
 
+def holds_labels(columns: Iterable[str], asked: str | None) -> bool:
+    """Whether the column that --perturbation names is among these, or else one that surely holds labels."""
+    columns = list(columns)
+    if asked is not None:
+        return any(match_column(columns, name.strip()) for name in (asked, *asked.split(",")))
+    return bool(among(columns, set(TARGET_NAMES + GUIDE_NAMES) - set(VAGUE_NAMES)))
+
+
 def find_column(obs: pd.DataFrame, name: str, flag: str) -> str:
     """The column that `--flag` names."""
     if (column := match_column(obs.columns, name)) is None:
@@ -103,6 +117,8 @@ def commonest(column: pd.Series) -> list[str]:
 def as_text(column: pd.Series) -> pd.Series:
     """A column as stripped text, with 1.0 spelt "1". A missing value stays missing."""
     codes, values = pd.factorize(column)
+    if (array := np.asarray(values)).dtype == np.float32:
+        values = array.astype(str).astype(float)  # 0.1, as it was typed, and not 0.10000000149
     spelt = [
         str(int(v)) if isinstance(v, float) and v.is_integer() else normalize("NFC", str(v).strip())
         for v in values.tolist()

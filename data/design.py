@@ -12,6 +12,7 @@ from crlflow.data.columns import (
     BATCH_NAMES,
     DEPTH_NAMES,
     GUIDE_NAMES,
+    MISSING,
     POPULATION_NAMES,
     SAMPLE_NAMES,
     among,
@@ -20,7 +21,7 @@ from crlflow.data.columns import (
     find_column,
     plain,
 )
-from crlflow.data.conditions import Labelling
+from crlflow.data.label_columns import Labelling
 from crlflow.data.label_words import is_no_call
 from crlflow.data.lanes import LANE
 from crlflow.data.screen import CONTROL, MIN_CELLS, Scale
@@ -28,6 +29,9 @@ from crlflow.data.wording import flag, listed
 
 UNKNOWN_BATCH = "unknown"
 AROUND_BARCODE = re.compile(r"(.*?)[ACGT]{12,}(.*)")
+CELL_TYPE = re.compile(r"cell[-_. ]?(?:type|line)", re.IGNORECASE)
+# A comma that cannot be grouping thousands.
+DECIMAL_COMMA = r"-?(?:0,\d+|\d+,(?:\d\d?|\d{4,}))"
 # A second population smaller than this share is a few stray cells, not a mixture.
 SMALLEST_POPULATION = 0.02
 # A covariate of text becomes a column for each level. More levels than this is an identifier.
@@ -126,7 +130,7 @@ class Design:
                     f"--covariates: {name!r} has no value in {missing:,} cells. Fill them in, or drop it."
                 )
             levels = commonest(text[self.called])
-            if name == self.labelling.column or (not is_numeric and len(levels) > MOST_LEVELS):
+            if self._marks_controls(text) if len(levels) <= MOST_LEVELS else not is_numeric:
                 raise InputError(
                     f"--covariates: {name!r} holds labels ({listed(levels, 3)}), and adjusting for them "
                     "would remove the effects. Drop it, or give it with --batch if it names batches."
@@ -144,13 +148,15 @@ class Design:
     def check_populations(self) -> None:
         """Warn when a column says that the cells come from several studies, cell types or treatments."""
         mixed = {}
-        for name in among(self.obs.columns, [*POPULATION_NAMES, "condition"]):
+        cell_types = [
+            name for name in self.obs if CELL_TYPE.search(name) and self.obs[name].dtype.kind != "f"
+        ]
+        for name in among(self.obs.columns, [*POPULATION_NAMES, "condition"]) + cell_types:
             values = as_text(self.obs[name])
             shares = values[self.called].value_counts(normalize=True)
             # Such a column may only restate the labels, with a value of its own for the controls.
-            is_control = (self.labelling.condition == CONTROL).to_numpy()
-            restates = plain(name) in ("condition", "treatment", "perturbationtype") and (
-                set(values[is_control].dropna()).isdisjoint(values[self.called & ~is_control])
+            restates = plain(name) in ("condition", "treatment", "perturbationtype") and self._marks_controls(
+                values
             )
             if (
                 shares.iloc[1:].sum() >= SMALLEST_POPULATION
@@ -165,6 +171,11 @@ class Design:
                 f"The cells seem to mix studies, cell types or treatments: {found}. Analyse one population "
                 f"at a time, as in {flag('where', f'{name}={mixed[name][0]}')}."
             )
+
+    def _marks_controls(self, values: pd.Series) -> bool:
+        """Whether the controls share no value with the perturbed cells."""
+        is_control = (self.labelling.condition == CONTROL).to_numpy()
+        return set(values[is_control].dropna()).isdisjoint(values[self.called & ~is_control])
 
     def _asked_depth(self, name: str, scale: Scale, total: Vector | None) -> Vector:
         depth = self._numbers(name)
@@ -221,12 +232,17 @@ class Design:
         return len(controls) > 1 and controls.min() >= MIN_CELLS
 
     def _levels(self, name: str) -> pd.Series:
-        return as_text(self.obs[name]).fillna(UNKNOWN_BATCH).replace("", UNKNOWN_BATCH)
+        return as_text(self.obs[name]).fillna(UNKNOWN_BATCH).replace(list(MISSING), UNKNOWN_BATCH)
 
     def _numbers(self, name: str) -> Vector:
         column = self.obs[name]
-        numbers = column if column.dtype.kind in "biuf" else pd.to_numeric(as_text(column), errors="coerce")
-        return numbers.to_numpy(float, na_value=np.nan)
+        if column.dtype.kind not in "biuf":
+            text = as_text(column).fillna("")
+            has_decimal_commas = text.str.fullmatch(DECIMAL_COMMA).any()
+            column = pd.to_numeric(
+                text.str.replace(",", ".") if has_decimal_commas else text, errors="coerce"
+            )
+        return column.to_numpy(float, na_value=np.nan)
 
 
 def _refines(fine: pd.Series, coarse: pd.Series) -> bool:

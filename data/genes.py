@@ -1,6 +1,7 @@
 """The names of the genes, and the genes that several lanes share."""
 
 import re
+from collections.abc import Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,14 +10,17 @@ import pandas as pd
 from crl_core.arrays import Index
 from crl_core.errors import InputError
 from crlflow.data.barcodes import unique_names
-from crlflow.data.columns import among, as_text, usual_names
-from crlflow.data.labels import SPREADSHEET_DATE
+from crlflow.data.columns import GUIDE_NAMES, among, as_text, commonest, usual_names
+from crlflow.data.label_guides import guide_targets
+from crlflow.data.label_words import control_word
+from crlflow.data.labels import JOINER, SPREADSHEET_DATE
 from crlflow.data.wording import listed
 
 IDENTIFIER = re.compile(r"(?:\w+_)?ENS[A-Z]*G\d+(?:\.\d+)?|FBgn\d+|WBGene\d+|\d+")
 # Seurat's exports number the genes of `.raw`, and keep their names in `_index` or `features`.
 SYMBOL_NAMES = usual_names(
-    "genename genesymbol genesymbols symbol featurename genenames name features gene index"
+    "genename genesymbol genesymbols symbol featurename genenames name features gene index "
+    "hgncsymbol mgisymbol externalgenename geneshortname"
 )
 IDENTIFIER_NAMES = usual_names("geneids geneid ensemblid ensemblgeneid")
 # Lanes that share less than this of the smallest one's genes were not named or counted the same way.
@@ -41,6 +45,18 @@ def symbols(var: pd.DataFrame) -> pd.Index:
         return index
     given = as_text(var[column]).fillna("").to_numpy()
     return pd.Index(np.where(given == "", index, given))
+
+
+def guides_among(genes: Set[str], obs: pd.DataFrame) -> set[str]:
+    """The features that count guides, as in CROP-seq, where each guide is a gene of the reference.
+
+    Left among the genes, they would give every perturbation an effect.
+    """
+    labels = (label for name in among(obs.columns, GUIDE_NAMES) for label in commonest(obs[name]))
+    found = {name for label in labels for name in (label, *JOINER.split(label)) if name in genes}
+    controls = set(filter(control_word, found))
+    guides = guide_targets(found - controls, genes - found, are_guides=True)
+    return found if 2 * len(guides) > len(found - controls) else set()
 
 
 def shared_genes(tables: list[pd.DataFrame]) -> Genes:

@@ -19,12 +19,13 @@ SURE_ENDING = re.compile(rf"(.+?)(?:{_SURE})+(?:_\d+)?")
 GLUED_ENDING = re.compile(r"(.+?)s?g\d+")
 GUIDE_PREFIX = re.compile(r"sg(?:RNA[-_]?|[-_]|(?!RNA))([A-Z].*)")
 NUMBER_ENDING = re.compile(r"(.+?)_(\d+)")
-HYPHEN_ENDING = re.compile(r"(.+)-(\d+|[A-Za-z])")
+HYPHEN_ENDING = re.compile(r"(.+)(?:-|\.(?=\d$))(\d+|[A-Za-z])")
 # An underscore that starts one of these endings joins no pair.
 PAIR_UNDERSCORE = re.compile(
     rf"_(?!(?:\d+|{_MARK}|p[A-Z]{{2}}\d+|[ACGT]{{15,}}|[+-]|\d[\d.]+-[^_]*|\d+\.\d+)(?:_|$))"
 )
 SYMBOL = re.compile(r"[A-Z][A-Z0-9.-]*(?:orf\d+)?")
+MOUSE_SYMBOL = re.compile(r"[A-Z][a-z][a-z0-9.-]+")
 # Gene families whose symbols end in a hyphen and a number or a letter.
 HYPHENATED_FAMILY = re.compile(
     r"HLA|MT|NKX\d|H[1-4]|KRTAP\d+|MIR.*|RNU.*|SNOR.*|ERV.*|IG[HKL][VDJ].*|TR[ABGD][VDJ].*", re.IGNORECASE
@@ -63,6 +64,8 @@ def guide_targets(names: Collection[str], genes: Set[str], are_guides: bool) -> 
     rest = {name: targets.get(name, name) for name in candidates if targets.get(name, name) not in genes}
     numbered = _endings(rest, NUMBER_ENDING, lambda stem: True)
     hyphened = _endings(rest, HYPHEN_ENDING, lambda stem: not HYPHENATED_FAMILY.fullmatch(stem))
+    if not are_guides:
+        numbered, hyphened = (found if _count_guides(found, known) else {} for found in (numbered, hyphened))
     targets |= _numbered(numbered, known, are_guides)
     nearly_all = len({*targets, *numbered, *hyphened}) >= NUMBERED_SHARE * len(names)
     if nearly_all and (are_guides or any(stem in genes for stem, _ in hyphened.values())):
@@ -89,14 +92,18 @@ def _endings(
     return {name: (match[1], match[2]) for name, match in matches if match and allowed(match[1])}
 
 
+def _count_guides(names: dict[str, tuple[str, str]], known: Set[str]) -> bool:
+    """Whether the endings count up as guides do. Doses, hours and residues leave wide gaps."""
+    endings = [ending for stem, ending in names.values() if stem in known] or [e for _, e in names.values()]
+    numbers = {int(ending) for ending in endings if ending.isdecimal()}
+    return max(numbers, default=0) < max(10, 2 * len(numbers))
+
+
 def _numbered(names: dict[str, tuple[str, str]], known: Set[str], are_guides: bool) -> dict[str, str]:
-    """The targets of the names like ZAP70_1 whose number counts guides, and not doses or separate things."""
+    """The targets of the names like ZAP70_1 whose stem is a target, and not a word like dose."""
     series = defaultdict(set)
     for stem, number in names.values():
         series[stem].add(int(number))
-    numbers = set().union(*series.values()) - {0, 1}
-    if not are_guides and max(numbers, default=0) >= 10 and all(number % 5 == 0 for number in numbers):
-        return {}
     evident = any(stem in known for stem in series) or (are_guides and len(series) > 1)
 
     def is_target(stem: str) -> bool:

@@ -3,19 +3,11 @@
 import re
 from collections.abc import Container
 
-NO_CALL = frozenset(
-    {"", "nan", "none", "*", "multiple", "unassigned", "no_reads_found", "na", "n/a", "#n/a", "<na>", "null"}
-    | {
-        "multiplet",
-        "multiple_guides",
-        "doublet",
-        "negative",
-        "ambiguous",
-        "unknown",
-        "no_call",
-        "no_guide",
-        "-",
-    }
+# Matched without spaces, underscores, dots and hyphens. "Ignore" is Cell Ranger's target for a spare guide.
+NO_CALL = re.compile(
+    r"|\*|\[\]|nan|none|null|#?n/?a|<na>|multiplet|doublet|negative|ambiguous|unknown|undetermined|ignore"
+    r"|(?:un|not)(?:assigned|called|detected)|multiple(?:guides)?|no(?:call|guides?|s?grna|readsfound)",
+    re.IGNORECASE,
 )
 # Spellings of one kind are pooled. Two kinds in one screen need not be the same baseline.
 UNTREATED = "untreated"
@@ -26,6 +18,7 @@ CONTROL_KINDS = {
     "control": r"controls?|ctrl|observational",
     UNTREATED: r"untreated|unperturbed|vehicle|dmso|mock|wt(?!\d)|wild[-_ ]?type",
 }
+_PUNCTUATION = re.compile(r"[-_ .]")
 _NUMBERING = r"(?:[-_ .#]?(?:sgrna|grna|guide|sg|g)?[-_ ]?\d+|-[a-z])*"
 _WORDS = {
     kind: re.compile(rf"(?-i:sg(?:RNA)?[-_]?|g)?({words}){_NUMBERING}", re.IGNORECASE)
@@ -35,7 +28,7 @@ _PHRASE = re.compile("|".join(f"(?<![^\\W_])(?:{words})" for words in CONTROL_KI
 
 
 def is_no_call(label: str) -> bool:
-    return label.casefold() in NO_CALL
+    return bool(NO_CALL.fullmatch(_PUNCTUATION.sub("", label)))
 
 
 def control_word(name: str, genes: Container[str] = ()) -> tuple[str, str] | None:
@@ -58,4 +51,4 @@ def join_phrases(label: str) -> str:
 
 def mentions_control(name: str) -> bool:
     """Whether any token of the name is a control word, as in "positive_control"."""
-    return any(control_word(token) for token in re.split(r"[-_ .]", name))
+    return any(map(control_word, _PUNCTUATION.split(name) + name.split("_")))

@@ -7,7 +7,14 @@ from typing import Literal
 from unicodedata import normalize
 
 from crl_core.errors import InputError
-from crlflow.data.label_guides import PAIR_UNDERSCORE, STRAND, SYMBOL, guide_targets, shared_prefix
+from crlflow.data.label_guides import (
+    MOUSE_SYMBOL,
+    PAIR_UNDERSCORE,
+    STRAND,
+    SYMBOL,
+    guide_targets,
+    shared_prefix,
+)
 from crlflow.data.label_words import UNTREATED, control_word, is_no_call, join_phrases, mentions_control
 from crlflow.data.screen import CONTROL
 from crlflow.data.wording import listed
@@ -20,6 +27,11 @@ JOINER = re.compile(r"[+,|;]")
 JOINER_BESIDE_STRANDS = re.compile(r"(?<!_)\+|\+(?!_\d)|[|;]|,(?!ENST\d|P\d+\b)")
 # Norman et al. write each label twice, and number the repeat when a construct was made again.
 DOUBLED = re.compile(r"(.+)__\1(?:_\d+)?")
+# A list as Python or R prints it.
+PRINTED_LIST = re.compile(r"""(?:\[|c?\()(['"].*['"]),?[\])]""")
+# In chr2:1,000-2,000(+), neither the commas nor the plus join anything.
+COORDINATES = re.compile(r"chr\w+:\d+(?:,\d{3})*-\d+(?:,\d{3})*(?:\([+-]\))?")
+NUMBERED_GENE = re.compile(r"(.+?)[-_. ]\d+")
 SPREADSHEET_DATE = re.compile(r"\d{1,2}-(Mar|Sep|Dec|Oct)|(Mar|Sep|Dec|Oct)-\d\d|\d{4}-\d\d-\d\d.*")
 OTHER_CONTROL = "control (other)"
 
@@ -69,16 +81,25 @@ def parse_labels(
         label: sum(len(reader.units.get(piece, [piece])) for piece in pieces[label]) for label in labels
     }
     absent = sorted(word for word in chosen if join_phrases(word).casefold() not in reader.found_controls)
-    return Parsed(targets, n_guides, reader.guides, reader.kinds, absent, _doubts(targets, reader))
+    guides = reader.guides | {key: mapping[key] for key in reader.mapped}
+    return Parsed(targets, n_guides, guides, reader.kinds, absent, _doubts(targets, reader))
 
 
 def _pieces(label: str, genes: Set[str]) -> list[str]:
     """Cut a label at the signs that always join. A sign with nothing after it, as in CD4+, joins nothing."""
-    if label in genes:
+    if label in genes or COORDINATES.fullmatch(label):
         return [label]
+    if match := PRINTED_LIST.fullmatch(label):
+        return re.findall(r"""['"]([^'"]*)['"]""", match[1])
     joiner = JOINER_BESIDE_STRANDS if STRAND.search(label) else JOINER
     pieces = [piece.strip() for piece in joiner.split(label.strip(",|; "))]
     return pieces if all(pieces) else [label]
+
+
+def _spelt_like_genes(unknown: list[str], parts: list[str]) -> bool:
+    """Whether the `unknown` among a name's `parts` could be genes that the file lacks."""
+    is_human = all(len(part) > 1 and SYMBOL.fullmatch(part) for part in unknown)
+    return is_human or all(map(MOUSE_SYMBOL.fullmatch, parts))
 
 
 def _chosen_controls(control: str | None, names: Set[str]) -> frozenset[str]:
@@ -109,6 +130,7 @@ class _Reader:
     guides: dict[str, str] = field(default_factory=dict)
     kinds: dict[str, str] = field(default_factory=dict)
     found_controls: set[str] = field(default_factory=set)
+    mapped: set[str] = field(default_factory=set)
     unsplit: list[str] = field(default_factory=list)
 
     def learn(self, pieces: Collection[str]) -> None:
@@ -127,7 +149,7 @@ class _Reader:
             self.units[piece] = ["_".join(row)] if unknown else row
             if not unknown:
                 self.guides |= {part: paired[part] for part in row if part in paired and part not in alone}
-            elif all(len(part) > 1 and SYMBOL.fullmatch(part) for part in unknown):
+            elif _spelt_like_genes(unknown, row):
                 self.unsplit += [piece] * (len(row) > 1)
             elif self.level == "guides" and row[0] in self.genes and unknown == row[1:]:
                 self.guides["_".join(row)] = row[0]
@@ -136,11 +158,11 @@ class _Reader:
         """The targets of one label."""
         found, idle, is_control = set(), [], False
         for unit in (unit for piece in pieces for unit in self.units.get(piece, [piece])):
-            if unit in self.mapping:
-                self.guides[unit] = self.mapping[unit]
-                names = _pieces(self.mapping[unit], self.genes)
+            if (key := unit if unit in self.mapping else self.guides.get(unit, unit)) in self.mapping:
+                self.mapped.add(key)
+                names = _pieces(self.mapping[key], self.genes)
                 # A mapping can say that nan is the fly's gene nanchung, by mapping it to itself.
-                if any(is_no_call(name) and not name == unit == "nan" for name in names):
+                if any(is_no_call(name) and not name == key == "nan" for name in names):
                     return None
                 active = [
                     name for name in names if not self._idle(name) or (name == "CTRL" and not self.chosen)
@@ -187,7 +209,8 @@ class _Reader:
 
     def _shorten(self, names: Collection[str]) -> dict[str, str]:
         names = [name for name in names if not control_word(name, self.genes)]
-        return {} if self.level == "targets" else guide_targets(names, self.genes, self.level == "guides")
+        known = {*self.genes, *self.chosen, *self.mapping}
+        return {} if self.level == "targets" else guide_targets(names, known, self.level == "guides")
 
     def _idle(self, name: str) -> bool:
         """Whether a name beside a target only fills the place of a second guide. TP53_WT is an allele."""
@@ -211,14 +234,22 @@ class _Reader:
 def _doubts(targets: dict[str, tuple[str, ...] | None], reader: _Reader) -> list[str]:
     """Warnings about the labels that may not mean what they were read to mean."""
     names = sorted({name for row in targets.values() for name in row or ()})
-    known, folded = set(names), dict[str, str]()
+    known, folded = {"", *names}, dict[str, str]()
     doubts = {
         "may be pairs, but not all their parts are known as targets or genes, so each is read as one "
         "perturbation": reader.unsplit,
         "may be pairs, but that sign joins none, so each is read as one perturbation": [
             name
             for name in names
-            if len(parts := set(re.split(r"\s*[-/&: ]\s*", name))) > 1 and parts <= known
+            if len(parts := re.split(r" and |[-+/&:. ]+", name)) > 1 and set(parts) <= known
+        ],
+        "may be guides of one gene, or its doses or times, and each is read as its own perturbation": [
+            name
+            for name in names
+            if reader.level != "targets"
+            and name not in reader.genes
+            and (match := NUMBERED_GENE.fullmatch(name))
+            and match[1] in reader.genes
         ],
         "look like controls, but are read as perturbations": [
             name

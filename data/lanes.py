@@ -1,6 +1,6 @@
 """One or several inputs as one screen: their cells in one table, and their values in one stream."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,16 +13,13 @@ from crlflow.data.barcodes import unique_names
 from crlflow.data.calls import Calls, call_guides, read_calls, with_calls
 from crlflow.data.columns import (
     BARCODE,
-    GUIDE_NAMES,
-    TARGET_NAMES,
-    VAGUE_NAMES,
-    among,
     as_text,
     commonest,
     find_column,
+    holds_labels,
     match_column,
 )
-from crlflow.data.genes import Genes, shared_genes
+from crlflow.data.genes import Genes, shared_genes, symbols
 from crlflow.data.limits import check_size
 from crlflow.data.readers.formats import open_source
 from crlflow.data.readers.rows import Block, Rows, kept_blocks, pick_columns
@@ -79,7 +76,9 @@ def open_lanes(request: Request) -> Lanes:
         source = open_source(path, request.named_columns, calls.cells if calls else ())
         if not len(source.obs):
             raise InputError(f"{path} has no cells. Check the step that wrote it.")
-        sources.append(source if is_shared else _labelled(source, calls, path, request))
+        if not (calls and holds_labels(calls.table.columns, request.perturbation)):
+            source = _with_own_calls(source, path, request)
+        sources.append(_joined_to(source, calls) if calls and not is_shared else source)
     check_size("The screen", cells=sum(len(source.obs) for source in sources))
     notes = [note for source in sources for note in source.notes]
     obs, warnings = _one_table(sources)
@@ -100,8 +99,8 @@ def open_lanes(request: Request) -> Lanes:
     return Lanes(sources, masks, obs[keep], second_file, list(dict.fromkeys(notes)), warnings)
 
 
-def join_values(lanes: Lanes, request: Request, summary: bool) -> Joined:
-    """Choose each lane's matrix, and line up their genes."""
+def join_values(lanes: Lanes, request: Request, summary: bool, guides: Set[str]) -> Joined:
+    """Choose each lane's matrix, and line up their genes. Features named as `guides` are not genes."""
     used = [(source, keep) for source, keep in zip(lanes.sources, lanes.keep, strict=True) if keep.any()]
     choices = [
         choose_matrix(source.matrices, keep, request.layer, request.scale, summary) for source, keep in used
@@ -109,8 +108,9 @@ def join_values(lanes: Lanes, request: Request, summary: bool) -> Joined:
     if len({choice.scale for choice in choices}) > 1:
         scales = ", ".join(f"lane {at} holds {choice.scale}" for at, choice in enumerate(choices, 1))
         raise InputError(f"The lanes mix scales: {scales}. Supply the raw counts of every lane.")
-    genes = shared_genes([choice.values.var for choice in choices])
-    rows = [pick_columns(choice.values.rows, at) for choice, at in zip(choices, genes.columns, strict=True)]
+    values = [choice.values.only(~symbols(choice.values.var).isin(guides)) for choice in choices]
+    genes = shared_genes([lane.var for lane in values])
+    rows = [pick_columns(lane.rows, at) for lane, at in zip(values, genes.columns, strict=True)]
     return Joined(choices, genes, rows, [keep for _, keep in used])
 
 
@@ -124,15 +124,15 @@ def select(obs: pd.DataFrame, clauses: tuple[str, ...]) -> Mask:
         column = find_column(obs, name, "where")
         text = as_text(obs[column])
         match = (text == value).to_numpy()
-        if not match.any() and (value.casefold() in ("true", "false") or obs[column].dtype.kind in "iuf"):
-            match = (
-                (text.str.casefold() == value.casefold()) | (obs[column] == pd.to_numeric(value, "coerce"))
-            ).to_numpy(bool, na_value=False)
+        if not match.any() and value.casefold() in ("true", "false"):
+            match = text.isin([value.lower(), value.title(), value.upper()]).to_numpy()
+        if not match.any():
+            match = (pd.to_numeric(text, "coerce") == pd.to_numeric(value, "coerce")).to_numpy()
         if not match.any():
             values = commonest(obs[column])
             raise InputError(
                 f"--where: no cell has {column} = {value!r}.{suggestion(value, values)} Its values are "
-                f"{listed(values)}."
+                f"{listed(values)}. To take several, repeat --where."
             )
         matches[column] = matches.get(column, np.False_) | match
     keep = np.logical_and.reduce([np.ones(len(obs), bool), *matches.values()])
@@ -152,18 +152,17 @@ def _check_request(request: Request) -> None:
         )
 
 
-def _labelled(source: Source, calls: Calls | None, path: Path, request: Request) -> Source:
-    """A source with its labels among its columns: the user's, else Cell Ranger's, else called from counts."""
-    columns = source.obs.columns
-    usual = set(among(columns, TARGET_NAMES + GUIDE_NAMES)) - set(among(columns, VAGUE_NAMES))
-    has_labels = match_column(columns, request.perturbation) if request.perturbation else usual
-    if calls is None and source.calls:
-        calls = read_calls(source.calls, request)
-        calls = replace(calls, notes=["Guide calls are read from protospacer_calls_per_cell.csv."])
-    elif calls is None and source.guides and not has_labels:
-        calls = call_guides(source.guides, f"the guide counts of {path}")
-    if calls is None:
-        return source
+def _with_own_calls(source: Source, path: Path, request: Request) -> Source:
+    """A source with Cell Ranger's calls among its columns, or else, if it needs them, calls from counts."""
+    if source.calls:
+        note = "Guide calls are read from protospacer_calls_per_cell.csv."
+        return _joined_to(source, replace(read_calls(source.calls, request), notes=[note]))
+    if source.guides and not holds_labels(source.obs.columns, request.perturbation):
+        return _joined_to(source, call_guides(source.guides, f"the guide counts of {path}"))
+    return source
+
+
+def _joined_to(source: Source, calls: Calls) -> Source:
     obs, warnings = with_calls(source.obs, calls)
     notes, targets = source.notes + calls.notes, source.targets | calls.targets
     return replace(source, obs=obs, targets=targets, notes=notes, warnings=source.warnings + warnings)

@@ -10,9 +10,10 @@ from crl_core.arrays import Mask, Matrix, Vector
 from crl_core.errors import InputError
 from crlflow.data.calls import RULE
 from crlflow.data.columns import among, as_text
-from crlflow.data.conditions import MANY_GUIDES, Labelling, read_conditions
+from crlflow.data.conditions import MANY_GUIDES, read_conditions
 from crlflow.data.design import Design
-from crlflow.data.genes import symbols
+from crlflow.data.genes import guides_among, symbols
+from crlflow.data.label_columns import Labelling
 from crlflow.data.lanes import Joined, Lanes, join_values, open_lanes
 from crlflow.data.readers.rows import Block, dense, kept_blocks
 from crlflow.data.readers.stored import Stored
@@ -22,6 +23,8 @@ from crlflow.data.survey import Survey, survey
 from crlflow.data.wording import listed
 
 SCALE_PHRASES = {"counts": "counts", "log": "log-normalised values", "continuous": "continuous measurements"}
+# A small panel leaves the odd cell empty. A Zarr store that has lost a chunk leaves many, and no other trace.
+MOST_EMPTY = 0.05
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,8 @@ class Reading:
         """The full pass, over `joined.blocks()` or a stream that copies them on the way."""
         called = (self.labelling.condition != "").to_numpy()
         is_expression = self.scale != "continuous" and not self.labelling.is_summary
-        return survey(blocks, self.cells.index, self.joined.genes.names, called, self.scale, is_expression)
+        names, is_given = self.joined.genes.names, self.request.scale is not None
+        return survey(blocks, self.cells.index, names, called, self.scale, is_expression, is_given)
 
     def variance(self) -> Matrix | None:
         """A summary's variances, (conditions, genes), if it has them."""
@@ -83,7 +87,10 @@ def open_screen(request: Request) -> Reading:
     lanes = open_lanes(request)
     tables = {id(values.var): values.var for source in lanes.sources for values in source.matrices.values()}
     genes = {name for var in tables.values() for name in (*var.index, *symbols(var))}
-    labelling, notes, warnings = read_conditions(lanes, genes, request)
+    guides = guides_among(genes, lanes.obs)
+    labelling, notes, warnings = read_conditions(lanes, genes - guides, request)
+    if guides:
+        notes.append(f"The features {listed(sorted(guides), 3)} are guides, and are not read as genes.")
     design = Design(lanes.obs, labelling, {"perturbation": labelling.column}, warnings)
     if labelling.is_summary:
         cells = pd.DataFrame({"guide": "", "batch": "", "n_cells": _summary_sizes(labelling, lanes.obs)})
@@ -92,12 +99,13 @@ def open_screen(request: Request) -> Reading:
     design.check_populations()
     _sizes(labelling, labelling.condition, cells, design.warnings)
     covariates = design.covariates(request.covariates)
-    joined = join_values(lanes, request, labelling.is_summary)
+    joined = join_values(lanes, request, labelling.is_summary, guides)
     notes, warnings = (
         lanes.notes + joined.genes.notes + notes,
         lanes.warnings + joined.genes.warnings + warnings,
     )
     reading = Reading(request, lanes, labelling, joined, cells, covariates, design.columns, notes, warnings)
+    # Only to refuse a bad --depth now, before the pass over the values.
     Design(lanes.obs, labelling).depth(request.depth, reading.scale, None)
     return reading
 
@@ -175,6 +183,11 @@ def _leave_out(
     labelling = reading.labelling
     called: Mask = (labelling.condition != "").to_numpy()
     empty = called & (total == 0) & (reading.scale != "continuous" and not labelling.is_summary)
+    if empty.sum() > MOST_EMPTY * called.sum():
+        warnings.append(
+            f"{empty.sum():,} of the {called.sum():,} labelled cells are empty. Check that the matrix was "
+            "copied whole, and that the labels belong to it."
+        )
     condition = labelling.condition.where(~empty, "")
     sizes = _sizes(labelling, condition, reading.cells, warnings)
     small = sizes[sizes < MIN_CELLS].sort_index()

@@ -25,8 +25,14 @@ class Request:
     scale: Scale | None = None
 
     @property
+    def label_columns(self) -> list[str]:
+        """The columns that --perturbation and --guide name. A comma may be part of a name, or join two."""
+        names = [self.perturbation, *(self.perturbation or "").split(","), self.guide]
+        return [name.strip() for name in names if name]
+
+    @property
     def named_columns(self) -> list[str]:
         """Every column that a flag names. In a table, none of them is a gene."""
         filtered = [clause.partition("=")[0] for clause in self.where]
-        roles = [self.perturbation, self.batch, self.guide, self.depth]
+        roles = [*self.label_columns, self.batch, self.depth]
         return [name for name in (*roles, *self.covariates, *self.ignore, *filtered) if name]

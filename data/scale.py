@@ -10,7 +10,7 @@ from crlflow.data.columns import among, usual_names
 from crlflow.data.readers.rows import SAMPLE_VALUES, Block, dense
 from crlflow.data.readers.source import MAIN, RAW, Values
 from crlflow.data.screen import Scale
-from crlflow.data.wording import listed, suggestion
+from crlflow.data.wording import flag, listed, suggestion
 
 # log2 of a million: no logarithm of expression is larger, even of counts per million.
 LOG_CEILING = 20.0
@@ -18,7 +18,13 @@ LOG_CEILING = 20.0
 FEWEST_ZEROS = 0.01
 # Even targeted panels have a median of a few molecules a gene.
 HIGHEST_MEDIAN_COUNT = 100
-COUNT_LAYERS = usual_names("counts rawcounts count umi umis umicounts raw")
+# Instruments have tens or hundreds of channels. A wider matrix with negative values is corrected expression.
+MOST_CHANNELS = 1000
+# Normalising gives every cell one total, up to rounding. Sums of logarithms differ by far more.
+EQUAL_TOTALS = 0.005
+COUNT_LAYERS = usual_names(
+    "counts rawcounts countsraw count umi umis umicounts raw xcounts rnacounts countsrna"
+)
 # Layers that hold a part of the counts, or something else altogether.
 OTHER_LAYERS = usual_names("spliced unspliced ambiguous variance")
 
@@ -44,6 +50,8 @@ LOOKS: dict[str, tuple[Scale | None, str, tuple[Scale, ...]]] = {
         ("counts", "continuous"),
     ),
     "scaled": (None, "scaled gene by gene, with negative values", ("continuous",)),
+    "corrected": (None, "of both signs, like corrected expression or faulty counts", ("continuous",)),
+    "binary": (None, "only zeros and ones", ("counts", "continuous")),
     "effects": ("log", "one row a condition, in the range of logarithms", ("log", "continuous")),
     "means": (None, "one row a condition, too large for logarithms", ("continuous",)),
 }
@@ -80,11 +88,7 @@ def choose_matrix(
     looks: dict[str, str] = {}
     for name in names:
         looks[name] = look(matrices[name].rows.sample(keep), summary)
-        if (
-            looks[name] == "counts"
-            and scale != "log"
-            and (name in (MAIN, RAW) or among([name], COUNT_LAYERS))
-        ):
+        if looks[name] == "counts" and scale != "log" and _is_usual(name):
             break
     name = _best(looks, scale)
     if not reason:
@@ -106,10 +110,14 @@ def look(sample: Block, summary: bool = False) -> str:
     values = _compact(sample)
     if summary:
         return "effects" if np.abs(values).max(initial=0) <= LOG_CEILING else "means"
-    if values.min(initial=0) < 0:
-        return "scaled" if _is_scaled(values) else "signed"
     has_zeros = values.size == 0 or np.mean(values == 0) >= FEWEST_ZEROS
+    if values.min(initial=0) < 0:
+        if _is_scaled(values):
+            return "scaled"
+        return "corrected" if has_zeros or values.shape[1] > MOST_CHANNELS else "signed"
     fractional = values != np.rint(values)
+    if values.max(initial=0) == 1 and not fractional.any():
+        return "binary"
     # A few fractions among counts are a fault, which the full pass finds and names.
     whole_rows, whole_genes = ~fractional.any(axis=1), ~fractional.any(axis=0)
     counted = values.max(axis=1, initial=0) > 2
@@ -119,7 +127,7 @@ def look(sample: Block, summary: bool = False) -> str:
         return "counts" if has_zeros or np.median(values) <= HIGHEST_MEDIAN_COUNT else "large"
     if not has_zeros:
         return "small" if values.max() <= LOG_CEILING else "readings"
-    return "log" if values.max() <= LOG_CEILING and not _is_lattice(values) else "unlogged"
+    return "log" if values.max() <= LOG_CEILING and not _is_unlogged(values) else "unlogged"
 
 
 def _compact(sample: Block) -> Matrix:
@@ -140,8 +148,11 @@ def _is_scaled(values: Matrix) -> bool:
     )
 
 
-def _is_lattice(values: Matrix) -> bool:
-    """Whether cells' values are whole multiples of their smallest: counts over a depth, with no logarithm."""
+def _is_unlogged(values: Matrix) -> bool:
+    """Whether cells have one total, or values that are whole multiples of their smallest."""
+    totals = values.sum(axis=1)
+    if len(totals) > 10 and totals.std() < EQUAL_TOTALS * totals.mean():
+        return True
     steps = values / np.where(values > 0, values, np.inf).min(axis=1, keepdims=True)
     telling = steps.max(axis=1) > 1.01
     return bool(telling.any() and np.mean((np.abs(steps - np.rint(steps)) < 1e-3).all(axis=1)[telling]) > 0.5)
@@ -157,13 +168,24 @@ def _find_layer(matrices: dict[str, Values], layer: str) -> str:
     return name
 
 
+def _is_usual(name: str) -> bool:
+    return name in (MAIN, RAW) or bool(among([name], COUNT_LAYERS))
+
+
 def _best(looks: dict[str, str], scale: Scale | None) -> str:
+    """The first usual matrix on the best scale. A layer of another name could be anything, such as bins."""
+    logs = [name for name, kind in looks.items() if kind == "log" and _is_usual(name)]
     for wanted in [scale] if scale else ["counts", "log"]:
         fitting = [name for name, kind in looks.items() if LOOKS[kind][0] == wanted]
-        usual = [name for name in fitting if name in (MAIN, RAW) or among([name], COUNT_LAYERS)]
+        usual = [name for name in fitting if _is_usual(name)]
         if len(fitting) > 1 and not usual:
             raise InputError(
                 f"The layers {listed(fitting)} all look like {wanted} values. Name one with --layer."
+            )
+        if fitting and not usual and logs and scale is None:
+            raise InputError(
+                f"{logs[0]} holds logarithms, and the layer {fitting[0]!r} whole numbers. Give "
+                f"{flag('layer', fitting[0])} if those are the raw counts, or else {flag('layer', logs[0])}."
             )
         if fitting:
             return (usual or fitting)[0]
@@ -179,8 +201,10 @@ def _settle(name: str, kind: str, scale: Scale | None, names: list[str]) -> Scal
     )
     options = ", or ".join(f"--scale {option} if {MEANINGS[option]}" for option in allowed)
     elsewhere = f" (--layer chooses among {listed(names)})" if len(names) > 1 else ""
+    needed = f"Counts or log-normalised values are needed: supply those{elsewhere}, or give"
     remedy = {
-        "scaled": f"Counts or log-normalised values are needed: supply those{elsewhere}, or give",
+        "scaled": needed,
+        "corrected": needed,
         "unlogged": f"Supply the raw counts if you have them{elsewhere}, or give",
         "means": "Supply means of log-normalised values, or give",
     }.get(kind, "Give")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 import pandas as pd
@@ -36,6 +37,7 @@ def survey(
     labelled: Mask,
     scale: Scale,
     check_scale: bool,
+    scale_is_given: bool,
 ) -> Survey:
     """Read every block once. Only the `labelled` cells decide whether a gene varies."""
     is_mito = [gene.upper().startswith(("MT-", "MT:")) for gene in genes]
@@ -57,14 +59,9 @@ def survey(
     if start != len(cells):
         raise InputError(f"The matrix has {start:,} rows for {len(cells):,} cells. Export the input again.")
     if check_scale:
-        warnings += _check_scale(
-            scale,
-            cells,
-            fractional,
-            top,
-            [g for g, f in zip(genes, fractional_genes, strict=True) if f],
-            len(genes),
-        )
+        _check_scale(scale, cells, fractional, top, list(compress(genes, fractional_genes)), len(genes))
+        if scale == "counts" and fractional.any():
+            warnings.append(_fractional_counts(cells[fractional], scale_is_given))
     total = sums[:, 0]
     mito = np.divide(sums[:, 1], total, out=np.zeros(len(cells)), where=(total > 0) & check_scale)
     return Survey(total, mito, variation.varies, warnings)
@@ -138,7 +135,7 @@ def _fractions(block: Block, genes: Mask, scale: Scale) -> tuple[Mask, Vector]:
 
 def _check_scale(
     scale: Scale, cells: pd.Index, fractional: Mask, top: Vector, fractional_genes: list[str], n_genes: int
-) -> list[str]:
+) -> None:
     """Refuse a matrix whose cells are not all on one scale."""
     whole = ~fractional & (top > 2)
     if (
@@ -169,12 +166,17 @@ def _check_scale(
             "logarithm. Supply the raw counts, take the logged cells with --where, or give --scale "
             "continuous."
         )
-    if scale == "counts" and fractional.any():
-        return [
-            f"{int(fractional.sum()):,} cells have fractional values, which are used as counts. Raw counts "
-            "are safer."
-        ]
-    return []
+
+
+def _fractional_counts(cells: pd.Index, scale_is_given: bool) -> str:
+    """The warning about cells with fractions among counts, which pass only on the user's word."""
+    if not scale_is_given:
+        raise InputError(
+            f"The matrix mixes counts and normalised values: {len(cells):,} cells have fractions, such as "
+            f"{cells[0]!r}. Supply the raw counts of all cells, take one part with --where, or give --scale "
+            "counts if these are corrected counts."
+        )
+    return f"{len(cells):,} cells have fractional values, which are used as counts. Raw counts are safer."
 
 
 def _totals_among_genes(block: Block, totals: Vector, genes: list[str]) -> list[str]:

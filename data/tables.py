@@ -13,7 +13,7 @@ from pathlib import Path
 import pandas as pd
 
 from crl_core.errors import InputError
-from crlflow.data.columns import plain
+from crlflow.data.columns import GUIDE_NAMES, TARGET_NAMES, among, plain
 from crlflow.data.wording import listed
 
 DELIMITERS = "\t;,"
@@ -174,5 +174,8 @@ def read_groups(path: Path) -> dict[str, str]:
 
 
 def read_mapping(path: Path) -> dict[str, str]:
-    """What each label or guide stands for, from the columns `label,target`."""
-    return read_pairs(path, "label", "target")
+    """What each label or guide stands for, from the columns `label,target` or their like in a library."""
+    header = read_header(path)
+    keys = among(header, ["label", *GUIDE_NAMES, "id"])
+    targets = among(header, ["target", *(name for name in TARGET_NAMES if name != "label")])
+    return read_pairs(path, *((keys[0], targets[0]) if keys and targets else ("label", "target")))

@@ -5,7 +5,6 @@ import json
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from crlflow.data.reading import finish, open_screen
@@ -44,7 +43,7 @@ def estimate(receipt: Receipt) -> dict[str, float]:
 
 def run_command(settings: Reading) -> str:
     """The `run` command that reads the input in the same way, quoted for a shell."""
-    words = ["crlflow", "run", *(_argument(path) for path in settings.inputs)]
+    words = ["crlflow", "run", *map(str, settings.inputs)]
     for name in Reading.model_fields:
         value = getattr(settings, name)
         if name in ("covariates", "ignore"):
@@ -127,7 +126,3 @@ def _duration(seconds: float) -> str:
     if seconds < 90:
         return f"{round(seconds, -1):.0f} seconds"
     return f"{seconds / 60:.0f} minutes" if seconds < 5400 else f"{seconds / 3600:.1f} hours"
-
-
-def _argument(path: Path) -> str:
-    return f"./{path}" if str(path).startswith("-") else str(path)

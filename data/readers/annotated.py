@@ -18,7 +18,7 @@ from crlflow.data.readers.source import (
     guide_table_targets,
     split_features,
 )
-from crlflow.data.readers.stored import is_array, stored_rows
+from crlflow.data.readers.stored import is_array, matrix_shape, stored_rows
 from crlflow.data.wording import listed
 
 EXPRESSION_MODALITIES = usual_names("rna gene gex genes geneexpression expression")
@@ -29,7 +29,8 @@ def read_anndata(path: Path, root: Any, prefix: str = "") -> Source:
     """An AnnData at the root of a file, or under `prefix`."""
     group = root[prefix] if prefix else root
     keys = {MAIN: "X", RAW: "raw.X" if "raw.X" in group else "raw/X"}
-    keys |= {name: f"layers/{name}" for name in (sorted(group["layers"]) if "layers" in group else [])}
+    layers = group.get("layers") or {}
+    keys |= {name: f"layers/{name}" for name in sorted(layers) if matrix_shape(layers[name])}
     rows = {name: stored_rows(path, root, prefix + key) for name, key in keys.items() if key in group}
     if not rows:
         raise InputError(f"{path} has no matrix in X, a layer or .raw. Write it again with its counts.")
@@ -61,13 +62,13 @@ def read_mudata(path: Path, root: Any) -> Source:
             "Call that one 'rna'."
         )
     genes = read_anndata(path, root, f"mod/{names[0]}/")
-    # MuData repeats each modality's columns at the top level, after the modality's name.
+    # MuData repeats each modality's columns at the top level, after its name. These two are read directly.
     top = _frame(root["obs"])
-    tables = [top.loc[:, ~top.columns.str.startswith(tuple(f"{name}:" for name in modalities))]]
+    tables = [top.loc[:, ~top.columns.str.startswith(tuple(f"{name}:" for name in names + guide_names))]]
     guides, targets = genes.guides, genes.targets
     if guide_names:
         modality = read_anndata(path, root, f"mod/{guide_names[0]}/")
-        layers = among(modality.matrices, ["guideassignment", "assignment", "counts", "x"])
+        layers = among(modality.matrices, ["assignedguides", "guideassignment", "assignment", "counts", "x"])
         counts = modality.matrices[(layers or list(modality.matrices))[0]]
         guides, targets = Guides(counts, modality.obs.index), guide_table_targets(counts.var)
         tables.append(without_depth(modality.obs))

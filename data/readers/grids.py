@@ -13,6 +13,7 @@ import pyarrow as pa
 from pyarrow import csv, parquet
 
 from crl_core.errors import InputError
+from crlflow.data.columns import MISSING
 from crlflow.data.limits import check_size
 from crlflow.data.readers.rows import block_rows
 from crlflow.data.tables import Row, find_delimiter, readable, split_header, text_lines, text_rows
@@ -74,7 +75,7 @@ class TextGrid:
     def _typed(self, column: pd.Series) -> pd.Series:
         codes, values = pd.factorize(column)
         numbers = pd.to_numeric(values.str.replace(self.decimal, "."), errors="coerce")
-        missing = values.isin(["", "NA", "NaN", "nan"])
+        missing = values.isin(MISSING)
         if missing.all() or (numbers.isna() & ~missing).any() or values.str.match(r"0\d").any():
             return column
         return pd.Series(numbers[codes], index=column.index)
@@ -192,7 +193,7 @@ class ParquetGrid:
     def frame(self, columns: list[int]) -> pd.DataFrame:
         with readable(self.path, "Parquet"), parquet.ParquetFile(self.path) as file:
             table = file.read([self.stored_names[at] for at in columns])
-            values = {at: table[self.stored_names[at]].to_pandas() for at in columns}
+            values = {at: _as_series(table[self.stored_names[at]]) for at in columns}
             return pd.DataFrame(values, index=range(file.metadata.num_rows))
 
     def blocks(self, columns: list[int]) -> Iterator[np.ndarray]:
@@ -200,6 +201,13 @@ class ParquetGrid:
         with readable(self.path, "Parquet"), parquet.ParquetFile(self.path) as file:
             for batch in file.iter_batches(block_rows(len(names)), columns=names, use_threads=False):
                 yield _as_block(batch.select(names))
+
+
+def _as_series(column: pa.ChunkedArray) -> pd.Series:
+    """A column in pandas, with a list in a cell, such as its guides, joined into one label."""
+    if not pa.types.is_nested(column.type):
+        return column.to_pandas()
+    return pd.Series([None if items is None else "|".join(map(str, items)) for items in column.to_pylist()])
 
 
 def _as_block(table: pa.Table | pa.RecordBatch) -> np.ndarray:

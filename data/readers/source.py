@@ -68,8 +68,7 @@ def guide_table_targets(var: pd.DataFrame) -> dict[str, str]:
     columns = among(var.columns, names)
     if not columns:
         return {}
-    # Cell Ranger's word for a guide that is to be left out.
-    targets = as_text(var[columns[0]]).fillna("").replace("Ignore", "unassigned")
+    targets = as_text(var[columns[0]]).fillna("")
     keys = [var[column] for column in among(var.columns, ["name"])] + [var.index]
     return {
         str(key): target for guides in keys for key, target in zip(guides, targets, strict=True) if target

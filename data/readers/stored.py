@@ -39,17 +39,24 @@ def is_array(node: Any) -> bool:
     return isinstance(node, h5py.Dataset | zarr.Array)
 
 
-def stored_rows(path: Path, root: Any, key: str) -> Rows:
-    """The matrix at `key`, of which only the header is read."""
-    node = root[key]
+def matrix_shape(node: Any) -> tuple[int, int] | None:
+    """The shape of a dense or sparse matrix of numbers, and None for anything else."""
     shape = node.shape if is_array(node) else node.attrs.get("shape", node.attrs.get("h5sparse_shape"))
     if (
         shape is None
         or len(shape) != 2
         or (node if is_array(node) else node["data"]).dtype.kind not in "biuf"
     ):
+        return None
+    return int(shape[0]), int(shape[1])
+
+
+def stored_rows(path: Path, root: Any, key: str) -> Rows:
+    """The matrix at `key`, of which only the header is read."""
+    node = root[key]
+    if (shape := matrix_shape(node)) is None:
         raise InputError(f"{key} in {path} is not a matrix of numbers. Store cells x genes there.")
-    cells, genes = map(int, shape)
+    cells, genes = shape
     check_size(str(path), cells=cells, genes=genes)
     if is_array(node):
         return Stored(path, key, (cells, genes), cells * genes)

@@ -15,12 +15,14 @@ from crlflow.data.limits import check_size
 from crlflow.data.readers.grids import ParquetGrid, TextGrid
 from crlflow.data.readers.rows import SAMPLE_VALUES, Block, Entries, Scattered, kept_blocks
 from crlflow.data.readers.source import MAIN, Source, Values
+from crlflow.data.screen import MIN_CELLS
 from crlflow.data.wording import listed
 
 Grid = TextGrid | ParquetGrid
 
 # Facts about cells stand before the genes or after them. Further in, `Rep` and `day` are genes.
 MARGIN = 40
+MOST_ROW_NUMBERS = 3
 TOTALS = r"(?i)(grand )?totals?:?|sum"
 
 
@@ -71,18 +73,30 @@ def _cells_in_rows(grid: Grid, named: Collection[str]) -> Source:
             "with --labels, and the table of counts as the input."
         )
     others = sorted(set(range(width)) - set(genes))
-    frame = grid.frame(sorted({*others, genes[0]} if genes[0] == 0 else others))
+    # Each saving of a table with its row numbers puts one more such column in front.
+    leading = [at for at in genes[:-1] if at < MOST_ROW_NUMBERS]
+    frame = grid.frame(sorted(others + leading))
     check_size(str(grid.path), cells=len(frame))
-    if genes[0] == 0 and len(genes) > 1 and _counts_rows(frame[0]):
-        genes, others = genes[1:], [0, *others]
+    numbering = [at for at in leading if _counts_rows(frame[at])]
+    genes = [at for at in genes if at not in numbering]
     _check_totals(grid, frame)
-    obs = _obs(frame[others], names)
+    obs = _obs(frame[sorted(others + numbering)], names)
+    if len(genes) == 1 and any(obs[name].duplicated().any() for name in among(obs.columns, CELL_NAMES)):
+        raise InputError(
+            f"{grid.path} seems to have a row for each cell and gene, with the values in "
+            f"{names[genes[0]]!r}. Pivot it, so that each cell has one row and each gene a column."
+        )
+    odd = [names[at] for at in others if genes[0] < at < genes[-1] and names[at] not in asked | usual]
+    warnings = [
+        f"The columns {listed(odd, 5)} stand among the genes but do not hold plain numbers, so they are not "
+        "read as genes. Correct them, or name them with --ignore."
+    ] * bool(odd)
     notes = [f"The columns {listed(obs.columns)} describe the cells, and are not read as genes."] * bool(
         obs.shape[1]
     )
     rows = _TableRows(grid, genes, (len(obs), len(genes)))
     var = pd.DataFrame(index=[names[at] for at in genes])
-    return Source(grid.format, obs, {MAIN: Values(rows, var)}, notes=notes)
+    return Source(grid.format, obs, {MAIN: Values(rows, var)}, notes=notes, warnings=warnings)
 
 
 def _check_totals(grid: Grid, frame: pd.DataFrame) -> None:
@@ -93,8 +107,11 @@ def _check_totals(grid: Grid, frame: pd.DataFrame) -> None:
 
 
 def _counts_rows(column: pd.Series) -> bool:
-    """Whether a column only numbers the rows."""
-    return column.dtype.kind in "iuf" and len(column) > 3 and bool((np.diff(column) == 1).all())
+    """Whether a column only numbers the rows, of which a long table may have lost some."""
+    if column.dtype.kind not in "iuf" or len(column) <= 3:
+        return False
+    steps = np.diff(column.to_numpy(float))
+    return bool((steps == 1).all() or (len(column) > MIN_CELLS and ((steps > 0) & (steps % 1 == 0)).all()))
 
 
 def _obs(frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:

@@ -12,7 +12,9 @@ class Reading(Section):
     """The settings of `ingest`, which are also the flags of `crlflow inspect`."""
 
     inputs: tuple[Path, ...] = Field(min_length=1, description="The screen, or its lanes.")
-    perturbation: str | None = Field(None, description="The column that holds each cell's perturbation.")
+    perturbation: str | None = Field(
+        None, description="The column that holds each cell's perturbation, or several joined by commas."
+    )
     control: str | None = Field(
         None, description="The label of the control cells, or several joined by commas."
     )
@@ -42,8 +44,3 @@ class Reading(Section):
         if info.field_name in ("labels", "where") or not isinstance(values, list | tuple):
             return values
         return [name.strip() for item in values for name in str(item).split(",") if name.strip()]
-
-    @field_validator("control", mode="before")
-    @classmethod
-    def _number_as_label(cls, value: Any) -> Any:
-        return str(value) if type(value) is int else value

@@ -81,6 +81,15 @@ def conditions(labels, **options):
         ),
         ({"dose_1": "dose_1", "dose_2": "dose_2", "enh_1": "enh_1", "PERT": "PERT"}, {}),
         ({"IL2_10": "IL2_10", "IL2_100": "IL2_100", "TNF_10": "TNF_10"}, {"genes": {"IL2", "TNF"}}),
+        ({"IFNG_6": "IFNG_6", "IFNG_24": "IFNG_24"}, {"genes": {"IFNG"}}),
+        ({"IL2_1": "IL2", "peak_3051": "peak_3051", "[]": ""}, {"genes": {"IL2"}}),
+        ({"IL2-10": "IL2-10", "IL2-100": "IL2-100"}, {"genes": {"IL2"}}),
+        ({"KLF1.1": "KLF1", "KLF1.2": "KLF1", "SET.1": "SET", "NT.1": "control"}, {"level": "guides"}),
+        (dict.fromkeys(["No Call", "no reads found", "NotAssigned", "No_sgRNA", "multiple guides"], ""), {}),
+        ({"['B', 'A']": "A+B", 'c("A", "NT")': "A", "['NT']": "control"}, {}),
+        ({"chr2:1,000-2,000(+)": "chr2:1,000-2,000(+)"}, {}),
+        ({"Rosa26_1": "control", "A+Rosa26_2": "A"}, {"control": "Rosa26"}),
+        ({"AAVS1_1": "control", "PERK_1": "EIF2AK3"}, {"mapping": {"AAVS1": "control", "PERK": "EIF2AK3"}}),
         ({"TSS1_1": "TSS1_1", "TSS1_2": "TSS1_2"}, {"level": "targets"}),
         (
             {"KLF1_KO": "KLF1_KO", "KLF1_OE": "KLF1_OE", "TP53_WT": "TP53_WT", "WT": "control"},
@@ -125,6 +134,10 @@ def test_spellings(expected, options):
     [
         (["SET_KLF1", "KLF1"], "may be pairs"),
         (["A/B", "A", "B"], "may be pairs"),
+        (["Stat1_Irf9", "Stat1"], "may be pairs"),
+        (["A+", "A"], "may be pairs"),
+        (["MYC_24", "MYC_6"], "guides of one gene"),
+        (["Non-Targeting_Human_1", "ctrl"], "look like controls"),
         (["pos_ctrl", "ctrl"], "look like controls"),
         (["Klf1", "KLF1"], "letter case"),
         (["8-Mar"], "spreadsheet"),
@@ -132,7 +145,7 @@ def test_spellings(expected, options):
     ],
 )
 def test_a_doubtful_label_is_warned_of(labels, doubt):
-    (warning,) = parse_labels(labels, genes={"nan"}).warnings
+    (warning,) = parse_labels(labels, genes={"nan", "MYC"}).warnings
     assert doubt in warning and repr(labels[0]) in warning
 
 

@@ -126,6 +126,14 @@ def read(write):
         (screen(np.vstack([COUNTS[:60], LOGS[60:]])), {}, "mixes counts and logarithms"),
         (screen(np.vstack([COUNTS[:5], LOGS[5:]])), {}, "mixes counts and logarithms"),
         (screen(np.vstack([COUNTS[:119], LOGS[119:]])), {"scale": "counts"}, "mixes counts and logarithms"),
+        (screen(np.vstack([COUNTS[:60], np.expm1(LOGS[60:]) * 9])), {}, "mixes counts and normalised"),
+        (screen(edited(COUNTS, 5, -1)), {}, "faulty counts"),
+        (screen(COUNTS > 1), {}, "only zeros and ones"),
+        (screen(np.round(np.expm1(LOGS) / 3, 2)), {}, "not logarithms"),
+        (screen(guide=LABELS), {"covariates": ("guide",)}, "would remove the effects"),
+        (screen(), {"labels": ["cell,guide\n"]}, "no rows under its header"),
+        (screen(), {"labels": [",A\n".join(barcodes(0))]}, "has no header"),
+        (screen(LOGS[:2], perturbation=["A", "B"]), {}, "add a row 'control' of zeros"),
         (screen(np.zeros_like(COUNTS)), {}, "No gene varies"),
         (screen(LOGS[:3], perturbation=["ctrl", "A+ctrl", "ctrl+A"]), {}, "one row for each condition"),
     ],
@@ -184,13 +192,61 @@ def test_counts_are_preferred_wherever_they_lie(read):
     adata = screen(SCALED)
     adata.raw = screen(LOGS)
     assert (read(adata)[0].receipt.matrix, read(adata)[0].scale) == (".raw", "log")
-    adata.layers["spliced"], adata.layers["mine"] = COUNTS // 2, COUNTS
+    adata.layers["spliced"], adata.layers["umis"] = COUNTS // 2, COUNTS
+    adata.layers["remarks"] = np.full(COUNTS.shape, "x")
     np.testing.assert_array_equal(read(adata)[1], COUNTS)
     np.testing.assert_array_equal(read(adata, scale="log")[1], LOGS)
     np.testing.assert_array_equal(read(adata, layer="spliced")[1], COUNTS // 2)
-    adata.layers["theirs"] = COUNTS * 2
+
+
+def test_whole_numbers_under_an_unusual_name_are_not_assumed_to_be_counts(read):
+    adata = screen(LOGS)
+    adata.layers["binned"] = np.ceil(LOGS)
+    with pytest.raises(InputError, match="--layer binned if those are the raw counts, or else --layer X"):
+        read(adata)
+    adata.layers["mine"] = COUNTS
     with pytest.raises(InputError, match="Name one with --layer"):
         read(adata)
+
+
+def test_targets_in_two_columns_are_read_together_and_never_by_half(read):
+    second = edited(np.full(120, "NT"), slice(100, None), "A")
+    second[:5] = None
+    adata = screen(perturbation=None, target=LABELS, target_2=second)
+    with pytest.raises(InputError, match="give --perturbation target,target_2"):
+        read(adata)
+    assert "further targets" in read(adata, perturbation="target")[0].warnings[0]
+    found, _ = read(adata, perturbation="target,target_2", control="control,NT")
+    assert found.receipt.conditions == {"control": 40, "A": 40, "B": 20, "A+B": 20}
+
+
+def test_guides_counted_as_genes_are_set_aside(read):
+    guides = np.repeat(["NT_1", "G0_1", "G1_1"], 40)
+    found, values = read(screen(genes=[*GENES[:-3], *np.unique(guides)], perturbation=None, guide=guides))
+    np.testing.assert_array_equal(values, COUNTS[:, :-3])
+    assert found.singles == ["G0", "G1"]
+    assert read(screen(genes=["A", "B", *GENES[2:]], guide=LABELS))[0].genes[:2] == ["A", "B"]
+
+
+def test_numbers_are_read_as_they_were_typed(read):
+    adata = screen(dose=np.tile([0.1, 0.2], 60).astype(np.float32), run=pd.Categorical([1.0] * 120))
+    assert len(read(adata, where=("dose=0.1", "run=1.0"))[0].cells) == 60
+    sheet = pd.DataFrame({"purity": np.tile([1, 0.25], 60)}, index=adata.obs_names)
+    found, _ = read(adata, labels=[sheet.to_csv(sep=";", decimal=",")], covariates=("purity",))
+    assert found.covariates["purity"].tolist() == sheet["purity"].tolist()
+
+
+def test_cells_named_by_numbers_are_matched_by_them(read):
+    names = np.arange(1000, 1120)
+    calls = pd.DataFrame({"event": names, "guide": LABELS})[::-1].to_csv(index=False)
+    found, _ = read(screen(cells=list(map(str, names)), perturbation=None), labels=[calls])
+    assert found.cells["condition"].tolist() == list(LABELS)
+
+
+def test_lists_in_parquet_are_labels(read, tmp_path):
+    guides = [[label] for label in LABELS[:100]] + [["B", "A"]] * 20
+    screen().to_df().assign(guide=guides).to_parquet(tmp_path / "screen.parquet")
+    assert read(tmp_path / "screen.parquet")[0].combinations == {"A+B": ["A", "B"]}
 
 
 def test_where_takes_the_counts_out_of_a_mixed_file(read):
@@ -208,6 +264,10 @@ def test_where_takes_the_counts_out_of_a_mixed_file(read):
         ({"batch": np.tile([1, 2], 60), "replicate": np.tile([1, 1, 2], 40)}, "could each be the batch"),
         ({"batch": np.repeat([1, 2], 60)}, "batches '2' have no controls"),
         ({"batch": edited(np.tile(["x", "y"], 60), slice(3), None)}, "3 cells have no batch"),
+        ({"predicted.celltype.l1": np.tile(["B", "T"], 60)}, "seem to mix"),
+        ({"batch": np.tile(["x", "NA"], 60)}, "60 cells have no batch"),
+        ({"guide": edited(LABELS, slice(117, None), "A_1|B_2")}, "In 3 cells the column 'guide'"),
+        ({"values": edited(COUNTS, slice(10), 0)}, "10 of the 120 labelled cells are empty"),
         ({"UMI_count": np.full(120, 5)}, "not used as the depth"),
         ({"n_guides": np.full(120, 6)}, "high-multiplicity"),
         ({"perturbation": np.repeat(["NT", "A", "A|B|C"], [25, 25, 70])}, "high-multiplicity"),
@@ -316,6 +376,7 @@ def table(**columns):
         (table(purity=np.linspace(0, 1, 120)), "'purity' have fractions.*--ignore"),
         (table().to_csv()[:-30], "line 121, has .* fields"),
         (table(G3="1,234").to_csv(sep=";"), "decimals or thousands"),
+        ("cell,gene,value\nc1,A,3\nc1,B,1\nc1,C,2\n", "a row for each cell and gene"),
         (table()[["perturbation"]], "no columns of genes"),
         (table().rename(index={barcodes(0)[-1]: "Total"}), "'Total', sums up the others"),
         (screen(cells=barcodes(0)).to_df().T.to_csv(index=False), "not every gene has a name"),
@@ -331,6 +392,10 @@ def test_numbers_about_cells_are_not_taken_for_genes(read):
     found, values = read(source.to_csv(index_label="row"), ignore=("purity",))
     np.testing.assert_array_equal(values, COUNTS)
     assert found.cells.index.tolist() == barcodes(0)
+    saved_twice = table(nperts=1, UMAP1=0.5, **{"RNA_snn_res.0.5": 2})
+    saved_twice.insert(0, "X", np.arange(120) * 2)
+    assert read(saved_twice)[0].genes == GENES
+    assert "'G3' stand among the genes" in read(table(G3="-"))[0].warnings[0]
     assert "as a total would" in read(table(molecules=COUNTS.sum(axis=1) * 2))[0].warnings[0]
 
 

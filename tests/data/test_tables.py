@@ -59,6 +59,7 @@ def test_a_bad_table_is_refused_with_its_cause(tmp_path, text, message):
         read_groups(tmp_path / "g.csv")
 
 
-def test_a_mapping_keeps_empty_targets(tmp_path):
-    (tmp_path / "m.csv").write_text("Label;Target\nx1;A\nx2;\n")
+@pytest.mark.parametrize("header", ["Label;Target", "sgRNA;Gene", "id;target_gene_name"])
+def test_a_mapping_keeps_empty_targets_under_any_usual_header(tmp_path, header):
+    (tmp_path / "m.csv").write_text(f"{header}\nx1;A\nx2;\n")
     assert read_mapping(tmp_path / "m.csv") == {"x1": "A", "x2": ""}

@@ -2,8 +2,10 @@ import json
 import shlex
 
 import pytest
+from typer.testing import CliRunner
 
 from crlflow import inspection
+from crlflow.cli.commands import app
 from crlflow.data.screen import Screen
 from crlflow.data.simulated.screens import simulate_screen
 from crlflow.settings.reading import Reading
@@ -34,6 +36,15 @@ def test_a_large_matrix_is_only_sampled_and_the_receipt_says_so(path, monkeypatc
     receipt = inspection.inspect_input(settings)
     assert not receipt.scanned and sum(receipt.conditions.values()) == 140
     assert "the run counts them" in inspection.as_text(receipt, settings)
+
+
+def test_the_printed_command_reads_the_input_in_the_same_way(path):
+    flags = ["--control", "control", "--batch", "", "--covariates", "batch", "--where", "perturbation=P1"]
+    first = CliRunner().invoke(
+        app, ["inspect", str(path), *flags, "--where", "perturbation=control", "--json"]
+    )
+    words = shlex.split(json.loads(first.stdout)["command"])
+    assert CliRunner().invoke(app, ["inspect", *words[2:-2], "--json"]).stdout == first.stdout
 
 
 def test_the_command_survives_a_shell(path):

@@ -244,7 +244,7 @@ WRITERS = [
 @pytest.fixture(scope="module")
 def truth():
     adata = simulate_screen(
-        2, n_programs=3, edge_probability=1, n_pairs=1, n_cells=150, n_controls=300, n_genes=100
+        3, n_programs=3, edge_probability=1, n_pairs=1, n_cells=150, n_controls=300, n_genes=100
     )
     adata.obs_names = [
         "".join(row) + "-1" for row in np.random.default_rng(0).choice(list("ACGT"), (adata.n_obs, 16))
@@ -345,6 +345,23 @@ def test_a_changed_file_beside_the_input_is_read_again(stages, truth, tmp_path, 
     reference = tmp_path / "feature_reference.csv"
     reference.write_text(reference.read_text().replace("P1", "MYC"))
     assert "MYC" in ingested(stages, source)[0].singles
+
+
+def test_cell_rangers_calls_serve_beside_other_files_and_lanes(stages, truth, tmp_path):
+    (first := tmp_path / "multi/per_sample_outs/s/count").mkdir(parents=True)
+    (second := tmp_path / "second").mkdir()
+    cell_ranger_h5(truth, first)
+    cell_ranger_h5(truth, second, calls=False)
+    expected = truth.obs["perturbation"].tolist()
+    bare(truth, cluster=1).obs.to_csv(tmp_path / "clusters.csv")
+    lanes = [tmp_path / "multi", second]
+    for source, labels in [(first, tmp_path / "clusters.csv"), (saved(bare(truth), tmp_path), second)]:
+        assert ingested(stages, source, labels=labels)[0].cells["condition"].tolist() == expected
+    assert ingested(stages, lanes)[0].cells["condition"].tolist() == expected * 2
+    reference = second / "feature_reference.csv"
+    reference.write_text(reference.read_text().replace("P1", "MYC"))
+    with pytest.raises(InputError, match="'P1' in one lane and 'MYC' in another"):
+        ingested(stages, lanes)
 
 
 def test_a_truncated_matrix_market_file_is_refused(stages, truth, tmp_path):
