@@ -28,7 +28,7 @@ layout: $(READY)
 	rm -rf build/layout && mkdir -p build/layout
 	cp -Rp crl_core build/layout/ && cp -Rp flows build/layout/crlflow && cp -Rp tasks data build/layout/crlflow/
 
-$(READY): deploy/constraints.txt
+$(READY): deploy/constraints.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint deploy/constraints.txt --editable '.[dev]'
 	touch $@

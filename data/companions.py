@@ -1,4 +1,4 @@
-"""The files beside an input that are read with it. Cache keys use this, so it imports nothing heavy."""
+"""The files in and beside an input that are read. Cache keys use this, so it imports nothing heavy."""
 
 import re
 from pathlib import Path
@@ -7,19 +7,37 @@ from pathlib import Path
 MATRIX_FILE = re.compile(r"(.*?)(?:matrix)?\.mtx(?:\.gz)?")
 HDF5_FILE = re.compile(r"(.*?)(?:(?:sample_)?(?:filtered|raw)_\w+_bc_matri\w+)?\.h5")
 MATRIX_FOLDER = re.compile(r".*(?:filtered|raw)_\w+_bc_matri\w+")
+# The output of `cellranger count` and of `cellranger multi`, seen from the folders that users name.
+PLACES = ("", "outs/", "count/", "per_sample_outs/*/count/", "outs/per_sample_outs/*/count/")
+# Where the matrix lies in a folder, best first: in Cell Ranger's output, or in a folder that is the matrix.
+MATRIX_PATTERNS = (
+    "*filtered_*_bc_matri*.h5",
+    "*filtered_*_bc_matri*/matrix.mtx*",
+    "*.mtx",
+    "*.mtx.gz",
+    "*raw_*_bc_matri*.h5",
+    "*raw_*_bc_matri*/matrix.mtx*",
+)
 
 
-def companions(path: Path) -> list[Path]:
-    """Every file outside `path` whose content decides how `path` is read."""
-    if path.is_dir():
-        matrices = sorted([*path.glob("*.mtx*"), *path.glob("*.h5")])
-        return [
-            file for matrix in matrices for file in companions(matrix) if path.resolve() not in file.parents
-        ]
-    found = [beside(path, "protospacer_calls_per_cell.csv"), beside(path, "feature_reference.csv")]
+def files_read(path: Path) -> list[Path]:
+    """Everything whose content decides how `path` is read, which leaves out Cell Ranger's BAM file."""
+    if path.is_dir() and not is_zarr(path):
+        return [file for matrix in find_matrices(path) for file in files_read(matrix)]
+    found = [path, beside(path, "protospacer_calls_per_cell.csv"), beside(path, "feature_reference.csv")]
     if MATRIX_FILE.fullmatch(path.name):
         found += [beside(path, name) for name in ("barcodes.tsv", "features.tsv", "genes.tsv")]
     return [file for file in found if file]
+
+
+def is_zarr(folder: Path) -> bool:
+    return (folder / "zarr.json").exists() or (folder / ".zgroup").exists()
+
+
+def find_matrices(folder: Path) -> list[Path]:
+    """The matrix files of the best kind that a folder, or the `outs` in it, holds."""
+    found = (sorted(folder.glob(place + name)) for place in PLACES for name in MATRIX_PATTERNS)
+    return next(filter(None, found), [])
 
 
 def beside(matrix: Path, name: str) -> Path | None:

@@ -35,7 +35,7 @@ def _file_digest(path: Path, cache: Path) -> str:
         return memory.read_text()
     settled = time.time() - status.st_ctime > SETTLED_SECONDS
     with path.open("rb") as file:
-        value = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        value = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
     if settled:
         memory.parent.mkdir(parents=True, exist_ok=True)
         draft = memory.with_suffix(f".{uuid.uuid4().hex}")

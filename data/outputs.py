@@ -1,6 +1,7 @@
 """Writing a user's output so that a failure leaves what was there before."""
 
 import json
+import os
 import shutil
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -59,9 +60,7 @@ def write_h5ad(data: "AnnData", path: Path) -> None:
 
 def check_destination(folder: Path, inputs: Collection[Path]) -> None:
     """Refuse, before any work, a folder in which results would replace something that is not a result."""
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
-    if not existing.is_dir():
-        raise InputError(f"{existing} is a file, so {folder} cannot hold results. Choose another --out.")
+    check_writable(folder, "--out")
     for path in inputs:
         if folder.resolve().is_relative_to(path.resolve()):
             raise InputError(
@@ -118,8 +117,15 @@ def _summary(folder: Path) -> dict[str, Any] | None:
     return summary if isinstance(summary, dict) and {"format_version", "stages"} <= summary.keys() else None
 
 
+def check_writable(folder: Path, flag: str) -> None:
+    """Refuse a folder that could not be created or written to."""
+    existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not existing.is_dir():
+        raise InputError(f"{existing} is a file, where a folder is needed. Choose another {flag}.")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise InputError(f"You may not write to {existing}. Choose another {flag}.")
+
+
 def _make_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except (PermissionError, NotADirectoryError, FileExistsError) as error:
-        raise InputError(f"Cannot create the folder {folder}: {error.strerror}.") from None
+    check_writable(folder, "--out")
+    folder.mkdir(parents=True, exist_ok=True)

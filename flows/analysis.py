@@ -5,7 +5,7 @@ from importlib import metadata
 from pathlib import Path
 
 from crlflow import keys, pipeline
-from crlflow.data.outputs import SUMMARY, check_destination, publish
+from crlflow.data.outputs import SUMMARY, check_destination, check_writable, publish
 from crlflow.execution import Watcher
 from crlflow.result import Result
 from crlflow.settings.job import Settings
@@ -13,12 +13,14 @@ from crlflow.settings.job import Settings
 
 def run_analysis(settings: Settings, watcher: Watcher) -> Result:
     """Without `out`, the results go to a folder in the cache."""
+    check_writable(settings.cache, "--cache")
     if settings.out:
         check_destination(settings.out, _input_files(settings))
     _check_input(settings)
     outcomes = pipeline.run_stages(settings, watcher=watcher)
     report = outcomes[-1].value
     summary = {
+        "key": report.key,
         "settings": settings.model_dump(mode="json"),
         "seed": settings.seed,
         "versions": {"crlflow": metadata.version("crlflow"), **keys.library_versions()},

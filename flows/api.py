@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from crl_core.errors import InputError
 from crlflow.analysis import run_analysis
-from crlflow.data.outputs import write_h5ad
+from crlflow.data.outputs import check_writable, write_h5ad
 from crlflow.execution import Watcher
 from crlflow.result import Result
 from crlflow.settings.job import Settings
@@ -36,6 +36,8 @@ def analyse(
     folder in the cache. The screen is never changed. Bad input raises `InputError`.
     """
     with ExitStack() as stack:
+        if isinstance(screen, list | tuple) and not all(isinstance(lane, str | Path) for lane in screen):
+            raise InputError("Lanes are given as paths. Join lanes in memory with anndata.concat.")
         if isinstance(screen, str | Path | list | tuple):
             job = load(Settings, settings | {"inputs": screen, "out": out}, config)
         else:
@@ -52,11 +54,15 @@ def _spill(screen: Any, cache: Path, stack: ExitStack) -> Path:
     """Write a screen in memory where the workers can read it, for as long as `stack` is open."""
     from anndata import AnnData
 
+    from crlflow.data.annotations import storable
+
     if not isinstance(screen, AnnData):
         raise InputError(f"The screen must be an AnnData or a path, not a {type(screen).__name__}.")
+    check_writable(cache, "--cache")
     cache.mkdir(parents=True, exist_ok=True)
     path = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=cache, prefix="input-"))) / IN_MEMORY
     # Only what a reader uses: `uns` often holds objects that no file can store.
-    parts = {name: getattr(screen, name) for name in ("X", "obs", "var", "raw")}
-    write_h5ad(AnnData(**parts, layers=dict(screen.layers)), path)
+    raw = None if screen.raw is None else {"X": screen.raw.X, "var": storable(screen.raw.var)}
+    parts = {"obs": storable(screen.obs), "var": storable(screen.var), "layers": dict(screen.layers)}
+    write_h5ad(AnnData(screen.X, raw=raw, **parts), path)
     return path

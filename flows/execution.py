@@ -1,5 +1,6 @@
 """Running a job's tasks: in this process, on a Dask cluster, or as a Prefect flow on one."""
 
+import sys
 import time
 import uuid
 import warnings
@@ -7,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from importlib.machinery import ModuleSpec
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from crl_core import progress
@@ -21,6 +23,8 @@ Value = TypeVar("Value")
 CONNECT_SECONDS = 15
 # Workers send progress through the scheduler, which should not hear of every step.
 PROGRESS_INTERVAL_SECONDS = 0.5
+# Ctrl-C reaches every process of the terminal. Only the main one should answer, by closing the others.
+IGNORE_INTERRUPTS = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
 
 
 @dataclass(frozen=True)
@@ -113,6 +117,7 @@ def _cluster(running: Running, topic: str, watcher: Watcher) -> Iterator["Client
     with ExitStack() as stack:
         stack.enter_context(dask.config.set({"logging": {"distributed": "critical"}}))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(_script_hidden())
         from distributed import Client, LocalCluster
 
         target = running.scheduler or stack.enter_context(
@@ -123,6 +128,7 @@ def _cluster(running: Running, topic: str, watcher: Watcher) -> Iterator["Client
                 dashboard_address="127.0.0.1:0",
                 scheduler_kwargs={"dashboard": False},
                 memory_limit=0,
+                preload=[IGNORE_INTERRUPTS],
             )
         )
         try:
@@ -131,3 +137,14 @@ def _cluster(running: Running, topic: str, watcher: Watcher) -> Iterator["Client
             raise InputError(f"Cannot reach a Dask scheduler at {target}: {error}") from None
         client.subscribe_topic(topic, lambda event: watcher.advanced(*event[1]))
         yield client
+
+
+@contextmanager
+def _script_hidden() -> Iterator[None]:
+    """Keep new worker processes from running the user's script again, which they would do to import it."""
+    script = sys.modules["__main__"]
+    before, script.__spec__ = getattr(script, "__spec__", None), ModuleSpec("__main__", None)
+    try:
+        yield
+    finally:
+        script.__spec__ = before

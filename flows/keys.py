@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache
 from importlib import metadata, util
 from pathlib import Path
@@ -16,8 +16,10 @@ from crlflow.data.store import FORMAT_VERSION
 NUMERICAL_LIBRARIES = ("anndata", "numpy", "pandas", "scipy", "torch", "umap-learn", "zarr")
 # Longest first: in a checkout these are four separate folders.
 PACKAGES = ("crlflow.tasks", "crlflow.data", "crlflow", "crl_core")
+# Matching the text is ten times quicker than parsing it, which a cached run would notice.
+FROM_IMPORT = re.compile(r"^ *from (crl[\w.]+) import (\([^)]*\)|.*)", re.MULTILINE)
 # Registries name what they load lazily, as "package.module" or "package.module:function".
-LAZY_IMPORT = re.compile(r"((?:crl_core|crlflow)(?:\.\w+)+)(?::\w+)?")
+NAMED_MODULE = re.compile(r"(?:import |\")(crl[\w.]+)")
 ASSETS = (".html", ".css", ".js")
 
 
@@ -27,9 +29,10 @@ def key(module: str, arguments: Mapping[str, Any]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
 
 
+@cache
 def keywords(module: str) -> list[str]:
     """The keyword-only parameters of a stage's `run`, which declare all that it depends on."""
-    tree = _parse(_locate(module))
+    tree = ast.parse(_locate(module).read_bytes())
     run = next(node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name == "run")
     return [argument.arg for argument in run.args.kwonlyargs]
 
@@ -78,20 +81,10 @@ def _locate(module: str) -> Path:
 
 
 @cache
-def _parse(path: Path) -> ast.Module:
-    return ast.parse(path.read_bytes())
-
-
-@cache
-def _imports(path: Path) -> tuple[str, ...]:
-    return tuple(name for node in ast.walk(_parse(path)) for name in _named_by(node))
-
-
-def _named_by(node: ast.AST) -> Iterator[str]:
-    if isinstance(node, ast.Import):
-        yield from (alias.name for alias in node.names)
-    elif isinstance(node, ast.ImportFrom) and node.module:
-        yield node.module
-        yield from (f"{node.module}.{alias.name}" for alias in node.names)
-    elif isinstance(node, ast.Constant) and (match := LAZY_IMPORT.fullmatch(str(node.value))):
-        yield match[1]
+def _imports(path: Path) -> list[str]:
+    """Names that may be modules. Those that are not have no file."""
+    text = path.read_text(encoding="utf-8")
+    names = NAMED_MODULE.findall(text)
+    for module, members in FROM_IMPORT.findall(text):
+        names += [module, *(f"{module}.{member}" for member in re.findall(r"\w+", members))]
+    return names

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from crlflow import keys
-from crlflow.data.companions import companions
+from crlflow.data.companions import files_read
 from crlflow.data.digests import digest
 from crlflow.data.store import Ref, build
 from crlflow.execution import Outcome, Submit, Watcher, execute
@@ -74,8 +74,6 @@ def steps(settings: Settings, until: str = "report") -> Iterator[Step]:
         keyed = {
             word: _identity(value, settings.cache) for word, value in arguments.items() if word not in UNKEYED
         }
-        if "inputs" in keyed:
-            keyed["companions"] = _identity([companions(path) for path in settings.inputs], settings.cache)
         refs[name] = Ref(settings.cache, name, keys.key(module, keyed))
         return Step(refs[name], module, arguments)
 
@@ -114,7 +112,7 @@ def _identity(value: Any, cache: Path) -> Any:
     if isinstance(value, Ref):
         return value.key
     if isinstance(value, Path):
-        return digest(value, cache)
+        return [digest(file, cache) for file in files_read(value)]
     if isinstance(value, tuple | list):
         return [_identity(item, cache) for item in value]
     return value

@@ -58,6 +58,14 @@ class Result:
         return self._table("evaluation")
 
     @cached_property
+    def interactions(self) -> "DataFrame":
+        return self._table("interactions")
+
+    @cached_property
+    def checks(self) -> "DataFrame":
+        return self._table("checks")
+
+    @cached_property
     def cells(self) -> "AnnData":
         import anndata
 
@@ -65,16 +73,19 @@ class Result:
 
     def predict(
         self,
-        *combinations: str | Sequence[str],
+        combinations: str | Sequence[str] = (),
+        *,
         all_pairs: bool = False,
         cells: int = 100,
         counts: bool = False,
         seed: int = 0,
         device: str = "auto",
     ) -> "AnnData":
-        """Predict combinations such as "A+B", as `crlflow predict` does. With `cells=0`, their means."""
+        """Predict combinations such as "A+B" or ["A+B", "A+C"], or with `cells=0` their means."""
         from crlflow.prediction import predict
 
+        self._check_unchanged()
+        combinations = [combinations] if isinstance(combinations, str) else combinations
         return predict(
             self.directory,
             combinations,
@@ -91,6 +102,11 @@ class Result:
         return read_csv(self._file(f"{name}.csv"))
 
     def _file(self, name: str) -> Path:
+        self._check_unchanged()
         if not (self.directory / name).exists():
             raise InputError(f"{self.directory} has no {name}. Run the analysis again to restore it.")
         return self.directory / name
+
+    def _check_unchanged(self) -> None:
+        if read_summary(self.directory)["key"] != self.summary["key"]:
+            raise InputError(f"Another run has replaced the results in {self.directory}. Open them again.")

@@ -5,6 +5,9 @@ Prefect reads its environment when it is imported, so it is imported only inside
 
 import os
 import re
+import signal
+import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -48,7 +51,7 @@ def server(cache: Path) -> Iterator[None]:
     own = {} if url else {"PREFECT_HOME": str(cache / "prefect"), "PREFECT_SERVER_DATABASE_TIMEOUT": "60"}
     defaults = {name: value for name, value in (QUIET | own).items() if name not in os.environ}
     with ExitStack() as stack:
-        stack.enter_context(_environment(defaults | NO_TELEMETRY))
+        stack.enter_context(_environment(defaults | NO_TELEMETRY | _past_proxies()))
         if url:
             stack.enter_context(_settings())
             _check_reachable(url)
@@ -91,8 +94,9 @@ def run_flow(
     finally:
         _body.reset(token)
         # Task states travel as events, which would be lost if the processes stopped now.
-        client.run(_send_events)
-        EventsWorker.drain_all(timeout=10)
+        if not isinstance(sys.exception(), KeyboardInterrupt):
+            client.run(_send_events, on_error="ignore")
+            EventsWorker.drain_all(timeout=10)
 
 
 def _run_body() -> Any:
@@ -107,9 +111,6 @@ def _track(work: "Work") -> Any:
 
 
 def _send_events() -> None:
-    import sys
-    import threading
-
     if module := sys.modules.get("prefect.events.worker"):
         # Dask calls this inside its event loop, where Prefect would only return a coroutine.
         thread = threading.Thread(target=module.EventsWorker.drain_all, kwargs={"timeout": 10})
@@ -126,11 +127,29 @@ def _embedded(home: Path) -> Iterator[str]:
         process = SubprocessASGIServer()
         try:
             # Two first starts would race to create the database.
-            with FileLock(home / "start.lock"):
+            with FileLock(home / "start.lock"), _interrupts_blocked():
                 process.start(timeout=START_SECONDS)
             yield process.api_url
         finally:
             process.stop()
+
+
+@contextmanager
+def _interrupts_blocked() -> Iterator[None]:
+    """A process started here never hears Ctrl-C, so the server lives to record the interrupted run."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _past_proxies() -> dict[str, str]:
+    """An institute's web proxy cannot reach this machine's loopback address."""
+    hosts = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    return (
+        {} if hosts == "*" else dict.fromkeys(["no_proxy", "NO_PROXY"], f"{hosts or 'localhost'},127.0.0.1")
+    )
 
 
 def _check_reachable(url: str) -> None:

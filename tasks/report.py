@@ -43,11 +43,13 @@ def run(
     evaluate: Ref,
     gene_sets: Path | None,
     title: str,
+    version: str,
     fdr: float,
     seed: int,
 ) -> Report:
     study = Study(
         title=title,
+        version=version,
         fdr=fdr,
         seed=seed,
         gene_sets=gene_sets,

@@ -25,24 +25,6 @@ from crlflow.data.readers.source import (
 from crlflow.data.readers.stored import Stored
 from crlflow.data.tables import read_table, readable, text_lines
 
-# The output of `cellranger count` and of `cellranger multi`, seen from the folders that users name.
-PLACES = ("", "outs/", "count/", "per_sample_outs/*/count/", "outs/per_sample_outs/*/count/")
-# Where the matrix lies in a folder, best first: in Cell Ranger's output, or in a folder that is the matrix.
-MATRIX_PATTERNS = (
-    "*filtered_*_bc_matri*.h5",
-    "*filtered_*_bc_matri*/matrix.mtx*",
-    "*.mtx",
-    "*.mtx.gz",
-    "*raw_*_bc_matri*.h5",
-    "*raw_*_bc_matri*/matrix.mtx*",
-)
-
-
-def find_matrices(folder: Path) -> list[Path]:
-    """The matrix files of the best kind that a folder, or the `outs` in it, holds."""
-    found = (sorted(folder.glob(place + name)) for place in PLACES for name in MATRIX_PATTERNS)
-    return next(filter(None, found), [])
-
 
 def read_hdf5(path: Path, root: Any, key: str) -> Source:
     """The genes x cells CSC matrix at `key`, which read by rows is cells x genes CSR."""

@@ -4,8 +4,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 from crl_core.errors import InputError
+from crlflow.data.companions import find_matrices, is_zarr
 from crlflow.data.readers.annotated import read_anndata, read_mudata
-from crlflow.data.readers.cellranger import find_matrices, read_hdf5, read_market
+from crlflow.data.readers.cellranger import read_hdf5, read_market
 from crlflow.data.readers.grids import ParquetGrid, TextGrid
 from crlflow.data.readers.source import Source
 from crlflow.data.readers.stored import is_array, opened
@@ -55,7 +56,7 @@ def open_source(path: Path, named: Collection[str] = (), labelled_cells: Collect
 
 
 def _folder(path: Path) -> Source:
-    if (path / "zarr.json").exists() or (path / ".zgroup").exists():
+    if is_zarr(path):
         return _container(path)
     if len(matrices := find_matrices(path)) == 1:
         return open_source(matrices[0])

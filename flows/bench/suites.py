@@ -7,6 +7,7 @@ from rich.console import Console
 
 from crl_core.errors import InputError
 from crlflow.bench.runner import Bench, Size
+from crlflow.data.outputs import check_writable
 from crlflow.execution import Submit, Watcher, execute
 from crlflow.settings.running import Running
 
@@ -35,6 +36,8 @@ def run_suite(
         raise InputError(f"There is no benchmark '{name}'. Choose from: {', '.join(SUITES)}.")
     if path is not None and not path.exists():
         raise InputError(f"There is no file or folder {path}.")
+    check_writable(out, "--out")
+    check_writable(running.cache, "--cache")
     suite = importlib.import_module(SUITES[name])
     out.mkdir(parents=True, exist_ok=True)
     console = Console() if Console().is_terminal else Console(width=FILE_WIDTH)
@@ -45,6 +48,8 @@ def run_suite(
         suite.run(bench)
         if not bench.markdown:
             raise InputError(f"No row of '{name}' matches --only {' '.join(only)}.")
-        (out / f"{name}.md").write_text("\n".join(bench.markdown), encoding="utf-8")
+        (out / f"{name}-{size}{'-part' if only else ''}.md").write_text(
+            "\n".join(bench.markdown), encoding="utf-8"
+        )
 
     execute("bench", name, body, running, watcher, processes=True)

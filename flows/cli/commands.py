@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it is called, so that help and cached runs are quick."""
 
+import signal
 import sys
 import warnings
 from pathlib import Path
@@ -27,14 +28,30 @@ def main() -> None:
     """Exit 0 when done, 2 when the input or the call is wrong, and 1 for anything else."""
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
+    interrupted = False
+
+    def interrupt(*_: object) -> None:
+        nonlocal interrupted
+        interrupted = True
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGINT, interrupt)
     try:
         app()
-    except InputError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
-    except OSError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(1)
+    except BaseException as error:
+        # Libraries turn an interrupt into all kinds of error on its way up.
+        if interrupted:
+            _stop("Interrupted. The same command goes on from the last finished stage.", 130)
+        if isinstance(error, InputError | OSError):
+            _stop(f"Error: {error}", 2 if isinstance(error, InputError) else 1)
+        raise
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def _stop(message: str, status: int) -> None:
+    print(message, file=sys.stderr)
+    sys.exit(status)
 
 
 def _print_version(wanted: bool) -> None:

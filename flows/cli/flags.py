@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 
 from crlflow.settings.base import Section
 from crlflow.settings.job import Settings
-from crlflow.settings.loading import holds_paths
+from crlflow.settings.loading import JOINED, holds_paths
 
 Command = Callable[..., None]
 
@@ -44,9 +44,8 @@ def with_flags(*groups: type[Section], without: Collection[str] = ()) -> Callabl
 
 def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
     """Values stay text here: the settings validate them, as they do those from a file."""
-    kind: Any = (
-        bool if field.annotation is bool else list[str] if get_origin(field.annotation) is tuple else str
-    )
+    repeats = get_origin(field.annotation) is tuple or name in JOINED
+    kind: Any = bool if field.annotation is bool else list[str] if repeats else str
     group = next(base for base in Settings.__bases__ if name in base.model_fields)  # type: ignore[attr-defined]
     shown = isinstance(field.default, str | int | float) and kind is not bool
     option = typer.Option(

@@ -19,6 +19,8 @@ class _Lines(Watcher):
     def started(self, name: str) -> None:
         self._name = name
         self._status.update(Text(name))
+        if not self._status.console.is_terminal:
+            self._status.console.print(Text(f"{name} ..."))
 
     def advanced(self, what: str, done: int, total: int) -> None:
         self._status.update(Text(f"{self._name}: {what} {done:,}/{total:,}"))

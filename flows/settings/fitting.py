@@ -11,9 +11,11 @@ class Lscale(Section):
     """LSCALE-I's own settings. The default variant has nothing to tune."""
 
     threshold: float | None = Field(
-        None, gt=0, description="The published variant's edge threshold. The paper's, if not given."
+        default=None, gt=0, description="The published variant's edge threshold. The paper's, if not given."
     )
-    score_noise: float = Field(0.0, ge=0, description="The variance of the relative noise on exact scores.")
+    score_noise: float = Field(
+        default=0.0, ge=0, description="The variance of the relative noise on exact scores."
+    )
 
 
 class Fitting(Section):

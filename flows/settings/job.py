@@ -1,5 +1,6 @@
 """All the settings of one analysis."""
 
+from importlib import metadata
 from typing import Any
 
 from crlflow.settings.base import Section
@@ -22,7 +23,7 @@ class Settings(Running, Reporting, Prediction, Fitting, Screening, Reading):
 
     def flat(self) -> dict[str, Any]:
         """Every setting under the name that a stage asks for: `steps` of `[sampler]` is `sampler_steps`."""
-        values: dict[str, Any] = {"title": self.title}
+        values: dict[str, Any] = {"title": self.title, "version": metadata.version("crlflow")}
         for name, value in self:
             if isinstance(value, Section):
                 values |= {f"{name}_{inner}": setting for inner, setting in value}

@@ -13,6 +13,9 @@ from crlflow.settings.base import Section
 
 Loaded = TypeVar("Loaded", bound=Section)
 
+# One text that may name several things, joined by commas. A list, or a repeated flag, means the same.
+JOINED = {"control", "perturbation"}
+
 
 def load(kind: type[Loaded], given: Mapping[str, Any], config: Path | str | None = None) -> Loaded:
     """Validate the settings in the file `config`, overridden by those `given` that are not None."""
@@ -61,10 +64,14 @@ def _coerce(kind: type[Section], name: str, value: Any) -> Any:
     """One item may stand for a list, and a number for a label. Paths are made absolute for the workers."""
     if name not in kind.model_fields:
         return value
+    if name in JOINED and isinstance(value, list | tuple):
+        return ",".join(map(str, value))
     annotation = kind.model_fields[name].annotation
     is_list = get_origin(annotation) is tuple
     items = list(value) if is_list and isinstance(value, list | tuple) else [value]
     if holds_paths(annotation):
+        if any(isinstance(item, str) and not item for item in items):
+            raise InputError(f"The setting '{name}' needs a path, but is empty.")
         items = [
             Path(item).expanduser().absolute() if isinstance(item, str | Path) else item for item in items
         ]
@@ -83,6 +90,8 @@ def _explain(kind: Any, problem: Any) -> str:
     for section in sections:
         kind = kind.model_fields[section].annotation
     where = "".join(f" in [{section}]" for section in sections)
+    if problem["type"] == "string_pattern_mismatch":
+        reason = kind.model_fields[name].description.rstrip(".")
     if problem["type"] != "extra_forbidden":
         return f"The setting '{name}'{where} cannot be {problem['input']!r}. {reason}."
     nearest = difflib.get_close_matches(name, kind.model_fields, n=1)

@@ -47,7 +47,7 @@ def diagram(edges: pd.DataFrame) -> Diagram:
     x = {item: COLUMN * i + 2 for i, column in enumerate(columns) for item in column}
     nodes = [Node(name, _shorten(name), x[name], centre[name] - NODE_HEIGHT / 2) for name in graph]
 
-    def port(name: str, other: object, others: list) -> float:
+    def port(name: object, other: object, others: list) -> float:
         """Edges spread along a node's side, so that their heads do not hide each other."""
         ranked = sorted(others, key=centre.__getitem__)
         return centre[name] + NODE_HEIGHT * ((ranked.index(other) + 1) / (len(ranked) + 1) - 0.5)

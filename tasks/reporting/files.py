@@ -9,6 +9,7 @@ import networkx as nx
 import numpy as np
 import pandas as pd
 
+from crlflow.data.annotations import storable
 from crlflow.data.outputs import SUMMARY, write_h5ad
 from crlflow.data.spreadsheets import write_csv
 from crlflow.data.store import Ref
@@ -48,11 +49,8 @@ def write_tables(study: Study, folder: Path) -> None:
 
 def write_cells(study: Study, fit: Ref | None, path: Path) -> None:
     """The input's `obs`, with each cell's condition, latent values and probability of having responded."""
-    # A slash in a column's name would be read as a path inside the file.
-    obs = study.screen.obs.rename(columns=lambda name: name.replace("/", "\N{DIVISION SLASH}"))
-    obs = obs.set_axis(study.screen.cells.index.rename(None)).assign(
-        crl_condition=pd.Categorical(study.conditions)
-    )
+    obs = storable(study.screen.obs.set_axis(study.screen.cells.index))
+    obs["crl_condition"] = pd.Categorical(study.conditions)
     cells = anndata.AnnData(obs=obs, uns={"programs": np.array(study.programs.names, dtype=object)})
     if fit is not None:
         cells.obs["crl_responder"] = np.concatenate(

@@ -1,13 +1,14 @@
 """What a study found, in the sentences and figures that the terminal, the summary and the page share."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from crlflow.data.screen import CONTROL
+from crlflow.tasks.programs import ONLY_OWN_GENE, UNSTABLE
 from crlflow.tasks.reporting.study import Study
 
-# Below this, a program's members part in more than one resample in five.
-STABLE = 0.8
+# A finding names this many programs or edges, and counts the rest.
 NAMED = 6
 
 
@@ -63,15 +64,20 @@ def _programs(study: Study) -> Finding:
     names = study.programs.names
     if not names:
         return Finding("programs", "No program was found.", "A program needs a perturbation with an effect.")
-    measured = {name: value for name, value in study.programs.stability.items() if value == value}
-    unstable = [name for name, value in measured.items() if value < STABLE]
+    measured = {name: value for name, value in study.programs.stability.items() if not math.isnan(value)}
+    unstable = [name for name, value in measured.items() if value < UNSTABLE]
     if not measured:
         trust = "The grouping's stability was not measured."
     elif unstable:
-        trust = f"Membership changes under resampling (stability below {STABLE}) for: {_listed(unstable)}."
+        trust = f"Membership changes under resampling (stability below {UNSTABLE}) for: {_listed(unstable)}."
     else:
-        trust = f"Every program has a stability of {STABLE} or more under resampling."
-    return Finding("programs", f"{count(len(names), 'program')}: {_listed(names)}.", trust)
+        trust = f"Every program has a stability of {UNSTABLE} or more under resampling."
+    statement = f"{count(len(names), 'program')}: {_listed(names)}."
+    alone = set(study.checks["perturbation"][study.checks["check"] == ONLY_OWN_GENE])
+    broad = {program for member, program in study.program_of.items() if member not in alone}
+    if narrow := len(names) - len(broad):
+        statement += f" In {narrow} of them only the targeted gene moved."
+    return Finding("programs", statement, trust)
 
 
 def _graph(study: Study) -> Finding:
@@ -85,10 +91,13 @@ def _graph(study: Study) -> Finding:
     if edges.empty:
         return Finding("graph", "No edge is called.", study.graph.verdict)
     arrows = [
-        f"{source} -> {target}" for source, target in zip(edges["source"], edges["target"], strict=True)
+        f"{edge.source} {'raises' if edge.weight > 0 else 'lowers'} {edge.target}"
+        for edge in edges.itertuples()
     ]
     kinds = " and ".join(sorted(set(edges["kind"]), reverse=True))
-    return Finding("graph", f"{count(len(edges), f'{kinds} edge')}: {_listed(arrows)}.", study.graph.verdict)
+    statement = f"{count(len(edges), f'{kinds} edge')} between programs: {_listed(arrows)}."
+    reading = "A program is the state that its strongest perturbation induces, not the gene of that name."
+    return Finding("graph", statement, f"{study.graph.verdict} {reading}")
 
 
 def _predictions(study: Study) -> Finding:

@@ -2,7 +2,6 @@
 
 import colorsys
 import math
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +32,6 @@ def write_page(study: Study, path: Path) -> None:
     templates.filters |= {"figure": _figure, "count": count}
     page = templates.get_template("page.html").render(
         study=study,
-        version=metadata.version("crlflow"),
         findings=findings(study),
         headline=headline(study),
         colours={name: _colour(i) for i, name in enumerate(study.programs.names)},
@@ -55,11 +53,10 @@ def _figure(value: Any) -> str:
         return f"{value:,}"
     if not isinstance(value, float | np.floating):
         return "" if value is None else str(value)
-    if math.isnan(value):
+    size = abs(float(value))
+    if math.isnan(size):
         return ""
-    return (
-        f"{value:,.0f}" if abs(value) >= 100 else f"{value:.1e}" if 0 < abs(value) < 1e-3 else f"{value:.3g}"
-    )
+    return f"{value:,.0f}" if size >= 100 else f"{value:.1e}" if 0 < size < 1e-3 else f"{value:.3g}"
 
 
 def _colour(index: int) -> str:
@@ -75,7 +72,7 @@ def _perturbations(study: Study) -> list[dict[str, Any]]:
     for row in strongest.groupby("perturbation", observed=True).head(CHANGED_GENES).itertuples():
         changed.setdefault(row.perturbation, []).append((row.gene, row.log2_fold_change))
     totals = genes["perturbation"].value_counts()
-    flags = study.checks.groupby("perturbation")["check"].agg("; ".join)
+    flags = study.checks.groupby("perturbation")["check"].agg(lambda checks: "; ".join(checks))
     table = study.perturbations.assign(active=study.effects.perturbations["active"])
     return [
         row
@@ -92,10 +89,17 @@ def _program(study: Study, index: int) -> dict[str, Any]:
     name, members = study.programs.names[index], study.programs.members
     loadings = study.loadings.iloc[:, index + 1].set_axis(study.loadings.iloc[:, 0])
     up, down = loadings[loadings > 0].nlargest(PROGRAM_GENES), loadings[loadings < 0].nsmallest(PROGRAM_GENES)
+    members = members[members["program"] == name]
+    genes, checks = (
+        table[table["perturbation"].isin(members["perturbation"])]
+        for table in (study.effects.genes, study.checks)
+    )
     return {
         "name": name,
+        "changed": set(genes["gene"]),
+        "flags": checks["check"].value_counts().to_dict(),
         "stability": study.programs.stability.get(name, math.nan),
-        "members": members[members["program"] == name].to_dict("records"),
+        "members": members.to_dict("records"),
         "up": list(up.items()),
         "down": list(down.items()),
         "largest": loadings.abs().max(),

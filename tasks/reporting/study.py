@@ -34,6 +34,7 @@ class Study:
     """A record is None when its stage did not run, as for a condition summary."""
 
     title: str
+    version: str
     fdr: float
     seed: int
     gene_sets: Path | None

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 import crlflow
-from crlflow import keys, pipeline
+from crlflow import InputError, keys, pipeline
 from crlflow.cli.commands import main
 
 SMALL = {"n_programs": 3, "n_inert": 1, "n_pairs": 2, "n_cells": 200, "n_controls": 400, "n_genes": 150}
@@ -107,6 +107,9 @@ def test_changed_code_reruns_its_stage_and_none_upstream(result, analyse, tmp_pa
 def test_two_workers_and_an_anndata_give_the_same_results(result, analyse, home, tmp_path):
     screen = anndata.read_h5ad(home / "screen.h5ad")
     screen.obs["perturbation"] = screen.obs["perturbation"].astype(str)
+    screen.obs["note/day"] = ["late", None] + [np.nan] * (screen.n_obs - 2)
+    screen.obs[7] = pd.cut(np.arange(screen.n_obs), 2)
+    screen.obs["made"] = pd.Timestamp("2020-01-01")
     other = analyse(screen, None, workers=2, cache=tmp_path)
     assert screen.obs["perturbation"].dtype == object
     for table in result.directory.glob("*.csv"):
@@ -130,6 +133,8 @@ def test_moved_results_are_enough_to_predict(result, command, tmp_path):
         (["screen.h5ad", "--perturbation", "target"], "perturbation"),
         (["screen.h5ad", "--control", "mock"], "control"),
         (["screen.h5ad", "--fdr", "5"], "less than 1"),
+        (["screen.h5ad", "--groups", ""], "needs a path"),
+        (["cache"], "stores"),
     ],
 )
 def test_a_wrong_call_exits_2_and_keeps_the_results(result, home, command, monkeypatch, words, shown):
@@ -146,6 +151,24 @@ def test_inspect_gives_the_receipt_that_run_stores(result, home, command):
     status, out, _ = command("inspect", home / "screen.h5ad", "--json")
     assert status == 0
     assert json.loads(out)["conditions"] == result.summary["input"]["conditions"]
+
+
+def test_a_result_does_not_mix_two_runs(result, analyse):
+    first = analyse()
+    analyse(sampler={"steps": 123})
+    with pytest.raises(InputError, match="Another run"):
+        _ = first.edges
+
+
+def test_a_repeated_control_flag_names_both(result, home, command):
+    other = result.perturbations["perturbation"][0]
+    _, out, _ = command("inspect", home / "screen.h5ad", "--json", "--control", other, "--control", "control")
+    assert set(json.loads(out)["controls"]) == {other, "control"}
+
+
+def test_the_findings_give_each_edges_sign(result):
+    for edge in result.edges.itertuples():
+        assert f"{edge.source} {'raises' if edge.weight > 0 else 'lowers'} {edge.target}" in str(result)
 
 
 def test_a_screen_without_effects_is_a_valid_result(command, tmp_path):

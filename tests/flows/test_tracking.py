@@ -1,6 +1,7 @@
 """The real flow, on a real Prefect server and Dask worker processes."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import time
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 
 import crlflow
@@ -72,7 +74,7 @@ def test_the_labs_server_records_every_stage(screen, server, stages, tmp_path):
     assert done.returncode == 0, done.stderr
 
     names = [stage["name"] for stage in crlflow.Result(tmp_path / "out").summary["stages"]]
-    assert [line.split()[0] for line in done.stderr.splitlines()] == names
+    assert {line.split()[0] for line in done.stderr.splitlines()} == {"starting", *names}
     expected = dict.fromkeys(names, "Completed") | {"ingest": "Cached", "preprocess": "Cached"}
     tasks = lambda: {task["name"]: task["state_name"] for task in server.post("task_runs/filter").json()}  # noqa: E731
     eventually(lambda: tasks() == expected, seconds=60)
@@ -89,4 +91,30 @@ def test_a_server_that_is_down_is_named(screen, tmp_path):
         closed.bind(("127.0.0.1", 0))
         done = run(screen, tmp_path, f"http://127.0.0.1:{closed.getsockname()[1]}/api")
     assert done.returncode == 2
-    assert done.stderr.startswith("Error: Cannot reach the Prefect server")
+    assert done.stderr.splitlines()[-1].startswith("Error: Cannot reach the Prefect server")
+
+
+def test_a_plain_script_behind_a_proxy_starts_its_own_server_and_stops_on_ctrl_c(screen, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        f"import crlflow\nprint('top')\ncrlflow.analyse({str(screen)!r}, cache='cache', workers=1)"
+    )
+    environment = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
+    environment["http_proxy"] = f"http://127.0.0.1:{free_port()}"
+    environment.pop("PREFECT_API_URL", None)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = [sys.executable, script]
+    with subprocess.Popen(command, cwd=tmp_path, env=environment, start_new_session=True, **pipes) as process:
+        assert any(line.startswith("effects") for line in process.stderr)
+        children = psutil.Process(process.pid).children(recursive=True)
+        family = [psutil.Process(process.pid), *children]
+        addresses = {
+            link.laddr.ip for member in family for link in member.net_connections() if link.status == "LISTEN"
+        }
+        os.killpg(process.pid, signal.SIGINT)
+        out, error = process.communicate(timeout=120)
+    assert addresses == {"127.0.0.1"}
+    assert out == "top\n"
+    assert "KeyboardInterrupt" in error
+    assert "ConnectError" not in error
+    eventually(lambda: all(not child.is_running() or child.status() == "zombie" for child in children), 30)
