@@ -14,6 +14,9 @@ GENES_IN_BIN = 200
 # A gene's own estimate has a degree of freedom for each weak direction, and its bin counts as this many:
 # the weight at which genes of one bin differ in noise variance by a quarter.
 BIN_WEIGHT = 32
+# Signal left in the weakest directions inflates the level by 1 + this / singles. Measured on subsets of the
+# singles of Wessels et al. (2023), whose variances are known; no pair was used.
+SIGNAL_EXCESS = 2
 # The median of chi-squared on one degree of freedom.
 MEDIAN_SQUARE = 0.455
 
@@ -40,7 +43,7 @@ def sampling_noise(means: Means) -> Noise:
         profile = _positive(means.variances.mean(axis=0))
     moving = changes.any(axis=0)
     level = _level(changes[:, moving] / np.sqrt(profile[moving])) if moving.any() else 0.0
-    return Noise(conditions, _positive(profile * level))
+    return Noise(conditions, _positive(profile * level / (1 + SIGNAL_EXCESS / len(changes))))
 
 
 def _profile(changes: Matrix, control: Vector) -> Vector:

@@ -39,7 +39,8 @@ class Ranking:
 
     @property
     def score(self) -> Vector:
-        return self.departure / np.sqrt(self.rivals)
+        """The n-th experiment on one question moves the answer by about 1 / n of its departure."""
+        return self.departure / self.rivals
 
     def best(self, limit: int) -> "Ranking":
         score = self.score

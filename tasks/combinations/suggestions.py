@@ -69,9 +69,9 @@ def describe(predictor: Predictor) -> str:
         rule = (
             "Gaussian scores gene by gene" if predictor.cell_variances is not None else "the singles' changes"
         )
-        text = f"Combinations were predicted by adding {rule} (Varici et al., 2025). "
+        text = f"Combinations were predicted by adding {rule} (Varici et al.). "
     elif predictor.published:
-        text = "Combinations were predicted by adding the singles' score differences (Varici et al., 2025). "
+        text = "Combinations were predicted by adding the singles' score differences (Varici et al.). "
     else:
         text = (
             "The singles' mean changes were denoised by empirical Bayes. For a combination they were added, "
@@ -80,7 +80,7 @@ def describe(predictor: Predictor) -> str:
         )
         if responses is not None:
             text += (
-                "Score addition (Varici et al., 2025) replaced that rule in proportion to how far the "
+                "Score addition (Varici et al.) replaced that rule in proportion to how far the "
                 "singles move different programs along the controls' own variation. "
             )
     if responses is not None:

@@ -15,8 +15,9 @@ from crlflow.data.store import Draft, Ref
 from crlflow.tasks.effects import CHECK_COLUMNS, Effects
 from crlflow.tasks.summaries.rows import cell_counts, read_singles
 
-# Without a test, a single counts as active if denoising keeps this share of its squared change.
-KEPT = 0.1
+# Without a test, a single counts as active if denoising keeps this share of its squared change: half
+# of its length.
+KEPT = 0.25
 UNTESTED = (
     'This condition summary lacks variances (layers["variance"]) or cell counts (obs["n_cells"]), so nothing '
     "could be tested: there are no q-values and no changed genes, and a perturbation counts as active when "

@@ -87,8 +87,10 @@ def test_the_results_folder_alone_predicts_counts_and_their_logs(screen, refs, t
         predict(moved, [names], cells=0, counts=True)
 
 
-@pytest.mark.parametrize("scores", [None, "ratio"])
-def test_the_published_rule_recovers_a_double_intervention_on_measurements(scores):
+@pytest.mark.parametrize("sampled", [False, True])
+def test_the_published_rule_recovers_a_double_intervention_on_measurements(sampled, monkeypatch):
+    if sampled:  # Gaussian scores take the way of neural ones: stored as arrays, summed and sampled
+        monkeypatch.setattr("crlflow.tasks.combinations.fitting.CLOSED_FORM", ())
     rng = np.random.default_rng(0)
 
     def draw(label):
@@ -100,7 +102,8 @@ def test_the_published_rule_recovers_a_double_intervention_on_measurements(score
     labels = ["control", "A", "B", "A+B"]
     obs = pd.DataFrame({"perturbation": np.repeat(labels, 1500)}).rename(index=str)
     screen = anndata.AnnData(np.vstack([draw(label) for label in labels]), obs=obs)
-    with evaluated(screen, scale="continuous", variant="published", scores=scores) as refs:
+    with evaluated(screen, scale="continuous", variant="published") as refs:
+        assert all(load_model(refs["extrapolate"].files).predictor.responses.networks) == sampled
         assert refs["evaluate"].load(Evaluation).headline["error_ratio"] < 0.3
         cells = predict(refs["extrapolate"].files, "A+B", cells=2000).X
     np.testing.assert_allclose(cells.std(axis=0), screen.X[-1500:].std(axis=0), rtol=0.15)
