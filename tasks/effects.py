@@ -10,12 +10,11 @@ from scipy.stats import false_discovery_control
 
 from crl_core import progress
 from crl_core.arrays import Index, Mask, Matrix, Vector
-from crl_core.screens.checks import lopsided
 from crl_core.screens.effects import Leveller, SpreadTest, fit_baseline, fit_features, hotelling
 from crlflow.data.screen import Screen
 from crlflow.data.store import Draft, Ref
-from crlflow.tasks.naming import listed
 from crlflow.tasks.preprocess import Prepared
+from crlflow.tasks.screening.confounding import confounding
 
 # Beyond this many, more controls change no test.
 MOST_CONTROLS = 50_000
@@ -49,11 +48,9 @@ def run(draft: Draft, *, ingest: Ref, preprocess: Ref, fdr: float, seed: int) ->
     q_value = false_discovery_control(np.minimum((table[shares.index] / shares).min(axis=1), 1))
     table = table.assign(perturbation=prepared.singles, q_value=q_value, active=q_value <= fdr)
 
-    genes, own_gene_checks = _changed_genes(preprocess, screen, prepared, table["active"].to_numpy(), fdr)
-    confounded = list(_batch_checks(prepared))
-    warnings = []
-    if suspect := [name for name, _, _ in confounded if table["active"][prepared.singles.index(name)]]:
-        warnings.append(f"The effects of {listed(suspect)} may be those of their batches; see the checks.")
+    active = table["active"].to_numpy()
+    genes, own_gene_checks = _changed_genes(preprocess, screen, prepared, active, fdr)
+    confounded, warnings = confounding(screen, prepared, active)
     return Effects(
         perturbations=table[["perturbation", "n_cells", "effect", "q_value", "active"]],
         redetection=ndtr(ndtri(fdr / 2) - ndtri(q_value / 2)),
@@ -135,30 +132,6 @@ def _stayed(change: float) -> str:
     return (
         f"Its own gene's log2 fold change, {change:+.2f}, is within chance. The guides may have failed, the "
         "gene may be too rare to measure, or a knockout may have left the transcript."
-    )
-
-
-def _batch_checks(prepared: Prepared) -> Iterator[tuple[str, str, str]]:
-    code = pd.Index(prepared.singles).get_indexer(prepared.condition)
-    batch, n_batches = prepared.design.batch, len(prepared.batches)
-    controls = np.bincount(batch[prepared.design.reference], minlength=n_batches)
-    counts = np.zeros((len(prepared.singles), n_batches))
-    np.add.at(counts, (code[code >= 0], batch[code >= 0]), 1)
-    for name, cells in zip(prepared.singles, counts, strict=True):
-        if detail := _confounding(cells, controls, prepared.batches):
-            yield name, "confounded with batch", detail
-
-
-def _confounding(cells: Vector, controls: Vector, batches: list[str]) -> str:
-    if stranded := cells[controls == 0].sum() / cells.sum():
-        return f"{stranded:.0%} of its cells are in batches without controls, so its effect includes theirs."
-    if not lopsided(cells, controls):
-        return ""
-    worst = np.argmax(cells / cells.sum() - controls / controls.sum())
-    return (
-        f"{cells[worst] / cells.sum():.0%} of its cells are in batch {batches[worst]}, against "
-        f"{controls[worst] / controls.sum():.0%} of the controls. It was compared with the controls of "
-        "its own batches, and its effect may not hold in others."
     )
 
 

@@ -18,6 +18,7 @@ from crl_core.screens.reduction import Covariance, perturbed_directions, princip
 from crlflow.data.matrices import CellMatrix
 from crlflow.data.screen import CONTROL, MIN_CELLS, Screen
 from crlflow.data.store import Draft, Ref
+from crlflow.data.wording import listed
 from crlflow.tasks.ingest import open_matrix
 from crlflow.tasks.screening.filters import filter_cells
 from crlflow.tasks.screening.gene_tests import GeneTests, Labels, measure_genes
@@ -51,8 +52,8 @@ class Prepared:
     genes: Index  # the selected genes, into Screen.genes
     size: Vector  # (cells,): counts / size is expression at the median depth; 1 unless the input is counts
     dropped: dict[str, int]  # reason -> cells
-    batches: list[str]  # the names of `design.batch`
     design: Design
+    depth_removed: bool  # the first of the design's terms is then log depth
     n_principal: int  # the leading components, found without labels; the rest were added for perturbations
     own_gene: Index  # (singles,): the gene of the same name, into Screen.genes, or -1
     own_surprise: Vector  # (cells,): what the other genes do not predict of the cell's targeted gene
@@ -115,20 +116,29 @@ def run(
     projection = _fit_projection(tests, genes, own_column, sampled, sample[:, genes])
     del sample
     surprise = _project(draft, matrix, tests, genes, projection, np.append(own_column, -1)[single])
+    depth_removed = tests.design.terms.shape[1] > screen.covariates.shape[1]
+    varied = screen.covariates.loc[labels.control].nunique() > 1
+    removed = ["batch"] * (tests.design.levels.shape[1] > 1) + ["depth"] * depth_removed
+    warnings = list(filtered.warnings)
+    if not varied.all():
+        warnings.append(
+            "These covariates are the same in all controls, so their effects could not be fitted and were "
+            f"not removed: {listed(varied.index[~varied])}."
+        )
     return Prepared(
         condition=condition,
         singles=filtered.singles,
         genes=genes,
         size=tests.size,
         dropped=filtered.dropped,
-        batches=filtered.batches,
         design=tests.design,
+        depth_removed=depth_removed,
         n_principal=projection.n_principal,
         own_gene=own_gene,
         own_surprise=surprise,
         own_loadings=projection.axes[own_column] * (own_column >= 0)[:, None],
-        warnings=filtered.warnings,
-        method=filtered.method + _method(screen, tests.design, projection),
+        warnings=warnings,
+        method=filtered.method + _method(screen, [*removed, *varied.index[varied]], projection),
     )
 
 
@@ -194,16 +204,13 @@ def _regrouped(blocks: Iterator[Matrix], slices: list[slice]) -> Iterator[tuple[
         yield rows, joined[:needed]
 
 
-def _method(screen: Screen, design: Design, projection: _Projection) -> str:
+def _method(screen: Screen, removed: list[str], projection: _Projection) -> str:
     source = "the given depth" if screen.has_depth else "a weighted total that no single gene dominates"
     scaling = {
         "counts": f"Counts were divided by a size factor from {source}, and log-transformed. ",
         "log": "The input's log values were used. ",
         "continuous": "The measurements were used as they are. ",
     }[screen.scale]
-    removed = ["batch"] * (design.levels.shape[1] > 1)
-    removed += ["depth"] * (design.terms.shape[1] > screen.covariates.shape[1])
-    removed += map(str, screen.covariates.columns)
     regression = f"The effects of {', '.join(removed)} were fitted on the controls and removed. " * bool(
         removed
     )

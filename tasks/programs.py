@@ -14,8 +14,9 @@ from crl_core.screens.programs import SAME_PROGRAM, fit_to_program, group, orien
 from crl_core.screens.signatures import Signatures
 from crlflow.data.screen import Screen
 from crlflow.data.store import Draft, Ref
+from crlflow.data.wording import listed
 from crlflow.tasks.effects import CHECK_COLUMNS, Effects
-from crlflow.tasks.naming import listed, name_programs
+from crlflow.tasks.naming import name_programs
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.screening.groups import given_groups
 from crlflow.tasks.screening.profiles import RESAMPLES, profile
@@ -30,6 +31,7 @@ POOR_FIT = 0.5
 NOISE_ALLOWANCE = 0.2
 # The customary Jaccard index below which a cluster is not trusted.
 UNSTABLE = 0.6
+ONLY_OWN_GENE = "only its own gene moved"
 MEMBER_TYPES = {"perturbation": str, "program": str, "sign": int, "strength": float, "stability": float}
 
 
@@ -77,6 +79,11 @@ def run(
     if not given:
         natural = group(signatures, len(singles), threshold=threshold).max() + 1
         warnings += _number_warnings(natural, labels, programs)
+    if (n_programs := labels.max() + 1) > (n_components := signatures.shift.shape[1]):
+        warnings.append(
+            f"{n_programs} programs cannot be told apart in the {n_components} dimensions of these data, so "
+            "their values and edges mean little. Ask for fewer with --programs or --groups."
+        )
 
     effect = found.perturbations["effect"].to_numpy()[active]
     strength = np.where(signatures.measurable, np.sqrt(signatures.energy), effect * ~own_only)
@@ -84,12 +91,15 @@ def run(
     grouped = [[singles[row] for row in order if labels[row] == k] for k in range(labels.max() + 1)]
     names = given.names if given else name_programs(grouped)
     sign = orientation(signatures, labels, strength)
+    # The user's groups are not less stable for leaving a perturbation out.
+    judged = labels >= 0 if given else np.ones(len(labels), bool)
+    overlap = stability(labels, profiles.resamples(), lambda again: np.where(judged, regroup(again), -1))
     table = {
         "perturbation": singles,
         "program": np.array([*names, ""], object)[labels],
         "sign": sign,
         "strength": strength,
-        "stability": stability(labels, profiles.resamples(), regroup) * found.redetection[active],
+        "stability": overlap * found.redetection[active],
     }
     members = pd.DataFrame(table).iloc[order].reset_index(drop=True).astype(MEMBER_TYPES)
     stable = {name: float(members["stability"][members["program"] == name].mean()) for name in names}
@@ -161,7 +171,7 @@ def _checks(
             if labels[row] < 0
             else "so its program may be no more than that gene"
         )
-        yield singles[row], "only its own gene moved", f"No effect on other genes was detected, {place}."
+        yield singles[row], ONLY_OWN_GENE, f"No effect on other genes was detected, {place}."
 
 
 def _method(given: bool, threshold: float, asked: int | None, most: int) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.screens.normalisation import group_sums
 
 # Regressors that are collinear to this relative precision count once.
 COLLINEAR = 1e-9
@@ -36,6 +37,19 @@ class Design:
     def rows(self, cells: Index | slice) -> Matrix:
         """The orthonormal regressors `q` of some cells. Returns (cells, rank)."""
         return self.raw(cells) @ self.basis
+
+    def group_means(self, cells: Index, group: Index) -> Matrix:
+        """The mean regressors of groups of cells, numbered from 0 without gaps: (groups, regressors)."""
+        sizes = np.bincount(group)[:, None]
+        in_batch = np.zeros((len(sizes), len(self.levels)))
+        np.add.at(in_batch, (group, self.batch[cells]), 1)
+        return np.hstack([in_batch @ self.levels, group_sums(self.terms[cells], group, len(sizes))]) / sizes
+
+    def matched(self, raw: Matrix) -> Matrix:
+        """The mean regressors of reference cells from the same mix of batches as each row of `raw`."""
+        cells = np.flatnonzero(self.reference)
+        level = np.unique(self.batch[cells], return_inverse=True)[1]
+        return raw[:, : self.levels.shape[1]] @ self.group_means(cells, level)
 
 
 @dataclass(frozen=True)
@@ -74,12 +88,20 @@ def regressors(levels: Matrix, batch: Index, terms: Matrix) -> Matrix:
 
 
 def make_design(batch: Index, terms: Matrix, reference: Mask) -> Design:
-    """Orthonormalise the regressors over the reference cells, dropping what is collinear there."""
+    """Orthonormalise the regressors over the reference cells, dropping what is collinear there.
+
+    A term that is constant within each batch of them is dropped whole. Otherwise it would take a share of
+    the batches' means, and turn that into an effect wherever it has another value.
+    """
     levels = batch_levels(batch, reference)
     cells = np.flatnonzero(reference)
     parts = np.array_split(cells, len(cells) // BLOCK_CELLS + 1)
     blocks = (regressors(levels, batch[part], terms[part]) for part in parts)
-    values, vectors = np.linalg.eigh(np.sum([block.T @ block for block in blocks], axis=0))
+    gram, n = np.sum([block.T @ block for block in blocks], axis=0), levels.shape[1]
+    squares = np.diag(gram)
+    within = squares[n:] - (1 / squares[:n]) @ gram[:n, n:] ** 2
+    used = np.append(np.ones(n), within > COLLINEAR * squares[n:])
+    values, vectors = np.linalg.eigh(gram * np.outer(used, used))
     kept = values > COLLINEAR * values[-1]
     return Design(batch, levels, terms, reference, vectors[:, kept] / np.sqrt(values[kept]))
 

@@ -8,12 +8,14 @@ from scipy.special import ndtri
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.screens.design import VarianceTrend, orthonormal
-from crl_core.screens.normalisation import Block, Transform, dense, group_sums
+from crl_core.screens.normalisation import LARGEST_LOG, Block, Transform, dense, group_sums
 
 # Values made dense at a time: 32 MB in single precision.
 BLOCK_VALUES = 2**23
 # Molecules added to both sides of a fold change, the usual half count.
 PSEUDO_COUNT = 0.5
+# In log rate for one standard deviation of depth or a covariate. A steeper slope is one wild cell's.
+STEEPEST_SLOPE = 1.5
 # Genes are compared for variability within this many bins of mean expression, as Seurat does.
 MEAN_BINS = 20
 
@@ -106,6 +108,18 @@ def unskew(z: Matrix, skewness: Matrix) -> Matrix:
     size, skew = np.abs(z), np.maximum(skewness * np.sign(z), 0)
     root = np.cbrt(1 + skew * size / 2)
     return np.sign(z) * np.minimum(size, 3 * size / (root**2 + root + 1) + skew / 6)
+
+
+def matched_mean(in_batches: Matrix, trend: Matrix, overall: Vector, distance: Matrix) -> Matrix:
+    """The mean expression of controls like each perturbation's cells: `in_batches exp(trend / overall)`.
+
+    in_batches: the controls' mean in its mix of batches. trend: what a straight line in depth and covariates
+    adds to that. Both are (perturbations, genes). The line itself would cross zero, but its slope over the
+    controls' `overall` mean is the slope of the log rate, exactly so for a normal covariate (Stein's lemma).
+    distance: (perturbations, 1), from those controls in depth and covariates, in standard deviations.
+    """
+    limit = np.minimum(STEEPEST_SLOPE * distance, LARGEST_LOG)
+    return in_batches * np.exp(np.clip(trend / np.where(overall > 0, overall, np.inf), -limit, limit))
 
 
 def log2_fold_change(mean: Matrix, expected: Matrix, own: Matrix) -> Matrix:

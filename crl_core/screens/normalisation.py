@@ -20,6 +20,8 @@ LOWEST_CAP = float(np.log(2))
 BIAS_CELLS = 200
 # The weights settle in two rounds; the third changes sizes by under 1%.
 WEIGHT_ROUNDS = 3
+# A family of abundant genes that move together, such as the globins, has no more members than this.
+DOMINANT_GENES = 8
 # Log values are exponentiated for fold changes; this keeps their sums finite in single precision.
 LARGEST_LOG = 40.0
 
@@ -46,17 +48,27 @@ def size_weights(counts: Block, condition: Index) -> Vector:
     groups, group = np.unique(condition, return_inverse=True)
     sums, freedom = group_sums(counts, group, len(groups)), len(groups) - 1
     squares = counts.multiply(counts) if sparse.issparse(counts) else counts**2
-    weights = np.ones(counts.shape[1], np.float32)
+    mean = np.maximum(sums.sum(axis=0), 1) / n_cells
+    weights = _first_weights(mean)
     for _ in range(WEIGHT_ROUNDS):
         size = counts @ weights
         size /= size.mean()
-        mean = np.maximum(sums.sum(axis=0), 1) / n_cells
         variance = squares.T @ (1 / size) / n_cells - mean**2
         within = np.maximum(variance, mean)
         between = (sums**2).T @ (1 / np.bincount(group, size)) / n_cells - mean**2
         chance = within * (freedom + 3 * np.sqrt(2 * freedom)) / n_cells
         weights = (mean / (within + BIAS_CELLS * np.maximum(between - chance, 0))).astype(np.float32)
     return weights / np.median(counts @ weights)
+
+
+def _first_weights(mean: Vector) -> Vector:
+    """A plain total, unless a few genes make most of it. Those then count as much as the next one.
+
+    Against a total that they set they would look steady and all others changed, and stay in charge.
+    """
+    ranked, few = np.sort(mean)[::-1], min(DOMINANT_GENES, len(mean) // 2)
+    cap = ranked[few] if ranked[:few].sum() > ranked[few:].sum() else ranked[0]
+    return np.minimum(cap / mean, 1).astype(np.float32)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.errors import InputError
 from crl_core.screens import genes
 from crl_core.screens.design import Design, batch_levels, make_design, regressors
-from crl_core.screens.normalisation import Block, Transform, fit_transform, group_sums, size_weights
+from crl_core.screens.normalisation import Block, Transform, fit_transform, size_weights
 from crlflow.data.screen import Screen
 
 # With fewer genes the sum of log values follows the perturbation more than the depth.
@@ -96,17 +96,17 @@ def _compare(
 ) -> tuple[Matrix, Matrix]:
     """Scores and fold changes, written over the sums: for a genome-wide screen each is 1 GB."""
     cells = np.flatnonzero(labels.single >= 0)
-    single, n_singles = labels.single[cells], len(tested.by_perturbation)
-    own = 1 / np.bincount(single)[:, None]
-    batch_share = np.zeros((n_singles, len(design.levels)))
-    np.add.at(batch_share, (single, labels.batch[cells]), own[single, 0])
-    mean_terms = group_sums(design.terms[cells], single, n_singles) * own
-    raw = np.hstack([batch_share @ design.levels, mean_terms])
-    q = raw @ design.basis
+    own = 1 / np.bincount(labels.single[cells])[:, None]
+    raw = design.group_means(cells, labels.single[cells])
+    q, apart = raw @ design.basis, (raw - design.matched(raw)) @ design.basis
+    per_batch = np.unique(labels.batch[labels.control], return_counts=True)[1]
+    batch_sums = second.by_regressor[: len(per_batch)]
+    overall = batch_sums.sum(axis=0) / per_batch.sum()
+    distance = np.linalg.norm(apart, axis=1, keepdims=True) * np.sqrt(per_batch.sum())
     shared = np.sum(q**2, axis=1, keepdims=True)
     fits = [design.basis.T @ sums.by_regressor for sums in (tested, second)]
     step = max(1, genes.BLOCK_VALUES // 8 // len(noise.mean))
-    for start in range(0, n_singles, step):
+    for start in range(0, len(own), step):
         part = slice(start, start + step)
         mean, other = (sums.by_perturbation[part] * own[part] for sums in (tested, second))
         expected = q[part] @ fits[0]
@@ -115,7 +115,9 @@ def _compare(
             change = mean - expected
         else:
             z = genes.expression_z(mean, expected, own[part], shared[part], raw[part], noise)
-            change = genes.log2_fold_change(other, q[part] @ fits[1], own[part])
+            in_batches = raw[part, : len(per_batch)] / per_batch @ batch_sums
+            matched = genes.matched_mean(in_batches, apart[part] @ fits[1], overall, distance[part])
+            change = genes.log2_fold_change(other, matched, own[part])
         tested.by_perturbation[part], second.by_perturbation[part] = z, change
     return tested.by_perturbation, second.by_perturbation
 

@@ -1,5 +1,7 @@
 """The user's own grouping, applied to the active perturbations."""
 
+import re
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +10,8 @@ import numpy as np
 from crl_core.arrays import Index
 from crl_core.errors import InputError
 from crlflow.data.tables import read_groups
-from crlflow.tasks.naming import GENE_COLUMN, listed
+from crlflow.data.wording import listed
+from crlflow.tasks.naming import GENE_COLUMN
 
 
 @dataclass(frozen=True)
@@ -20,11 +23,11 @@ class GivenGroups:
 
 def given_groups(path: Path, singles: list[str], active: list[str]) -> GivenGroups:
     """A program needs a member with a detectable effect. Programs keep the file's order."""
-    program = read_groups(path)
+    program = _respelled(path, singles)
     known, effective = set(singles), set(active)
     if not known & program.keys():
         raise InputError(
-            f"{path.name} names none of this screen's perturbations. It has {listed(list(program))}; "
+            f"{path.name} names none of this screen's perturbations. It has {listed(program)}; "
             f"the screen has {listed(singles)}."
         )
     if GENE_COLUMN in program.values():
@@ -40,3 +43,23 @@ def given_groups(path: Path, singles: list[str], active: list[str]) -> GivenGrou
     warnings = [f"Under --groups, these {what}: {listed(who)}." for what, who in problems.items() if who]
     labels = np.array([names.index(program[single]) if single in program else -1 for single in active], int)
     return GivenGroups(names, labels, warnings)
+
+
+def _respelled(path: Path, singles: list[str]) -> dict[str, str]:
+    """The file's programs under the screen's own spellings, wherever a name can mean only one of them."""
+    alike = Counter(map(_folded, singles))
+    spelling = {_folded(single): single for single in singles if alike[_folded(single)] == 1}
+    programs: dict[str, str] = {}
+    for name, program in read_groups(path).items():
+        single = spelling.get(_folded(name), name)
+        if programs.setdefault(single, program) != program:
+            raise InputError(
+                f"{path.name} spells {single!r} in two ways, with the programs {programs[single]!r} and "
+                f"{program!r}. Keep one of them."
+            )
+    return programs
+
+
+def _folded(name: str) -> str:
+    """Without letter case, and with one separator for all: R writes NKX2-5 as NKX2.5."""
+    return re.sub(r"[\s_.]", "-", name.casefold())

@@ -77,7 +77,7 @@ def test_a_batch_without_controls_is_left_out_or_flagged(stages):
     effects, active, checks = results(refs)
     assert refs["preprocess"].load(Prepared).dropped == {"in a batch without controls": 100}
     assert (active, checks) == ({"B"}, {("B", "confounded with batch")})
-    assert "B may be those of their batches" in effects.warnings[0]
+    assert "'B' may come from their batch" in effects.warnings[0]
 
 
 def test_many_small_batches_do_not_look_like_a_change_of_covariance(stages):
@@ -99,6 +99,58 @@ def test_filters_count_what_they_drop_and_refuse_to_drop_everything(stages):
     )
     with pytest.raises(InputError, match="Lower --min-depth"):
         stages(screen, until="preprocess", min_depth=1e6)
+
+
+def test_filters_warn_when_they_select_among_a_perturbations_cells_or_have_nothing_to_go_on(stages):
+    obs = labelled({"control": 200, "A": 60})
+    screen = counted(obs, -3 * (np.arange(260) >= 230)[:, None], rate=30)
+    thinned, idle = stages(screen, until="preprocess", max_mito=0.1)["preprocess"].load(Prepared).warnings
+    assert "of the cells of 'A'," in thinned
+    assert "--max-mito did nothing" in idle
+
+
+def test_a_covariate_that_no_control_varies_in_makes_no_effect(stages):
+    obs = labelled({"control": 200, "A": 100, "B": 100})
+    screen = counted(obs.assign(dose=1.0 + where(obs, "A")[:, 0]))
+    refs = stages(screen, until="effects", covariates=["dose"])
+    prepared = refs["preprocess"].load(Prepared)
+    assert results(refs)[1] == set()
+    assert "'dose'" in prepared.warnings[0]
+    assert "dose" not in prepared.method
+
+
+def test_fold_changes_hold_where_a_covariate_lowers_the_gene(stages):
+    obs = labelled({"control": 1500, "A": 400})
+    obs["cycle"] = np.random.default_rng(1).normal(size=1900) + 2 * where(obs, "A")[:, 0]
+    change = (np.log(2) * where(obs, "A") - 0.6 * obs[["cycle"]].to_numpy()) * np.eye(40)[0]
+    genes = results(stages(counted(obs, change), until="effects", covariates=["cycle"]))[0].genes
+    assert genes.set_index("gene")["log2_fold_change"]["G0"] == pytest.approx(1, abs=0.25)
+
+
+def test_one_wild_control_cell_does_not_turn_a_fold_change_around(stages):
+    obs = labelled({"control": 1000, "A": 200})
+    change = np.log(4) * where(obs, "A") * np.eye(40)[0]
+    change[0] = np.where(np.arange(40) == 0, 4, -2.5)
+    genes = results(stages(counted(obs, change, rate=30), until="effects"))[0].genes
+    assert 1 < genes.set_index("gene")["log2_fold_change"]["G0"] < 2
+
+
+def test_batches_too_small_to_remove_are_still_checked(stages):
+    batch = [f"b{cell % 20}" for cell in range(140)] + ["b0"] * 100
+    obs = labelled({"control": 40, "spread": 100, "apart": 100}, batch)
+    effects, _, checks = results(stages(counted(obs), until="effects"))
+    assert checks == {("apart", "confounded with batch")}
+    assert "were not removed" in effects.checks["detail"][0]
+
+
+def test_depth_that_may_pass_for_an_effect_is_flagged(stages):
+    obs = labelled({"control": 200, "shallow": 100, "level": 100})
+    screen = counted(obs, ~where(obs, "control") * np.eye(40)[0] - np.log(2) * where(obs, "shallow"))
+    effects, active, checks = results(stages(screen, until="effects"))
+    assert (active, checks) == ({"shallow", "level"}, {("shallow", "confounded with depth")})
+    screen.X = screen.X.log1p()
+    effects = results(stages(screen, until="effects", scale="log", min_depth=0, max_mito=1))[0]
+    assert "name a --depth column" in effects.warnings[0]
 
 
 def test_a_gene_that_alone_responds_survives_selection_sampling_and_reduction(stages, monkeypatch):

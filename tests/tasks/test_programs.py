@@ -7,6 +7,7 @@ from crl_core.errors import InputError
 from crl_core.linear_mixing import Design, simulate
 from crlflow.data.simulated.screens import simulate_screen
 from crlflow.tasks.programs import Programs
+from crlflow.tasks.screening.groups import given_groups
 
 
 def partition(members):
@@ -50,6 +51,14 @@ def test_the_number_can_be_set(stages, planted, number):
     assert ("fits its program poorly" in set(programs.checks["check"])) == (number == 2)
 
 
+def test_more_programs_than_dimensions_draw_a_warning(stages):
+    label = np.repeat(["control", "A", "B", "C"], 60)
+    shifts = np.repeat([[0, 0], [3, 0], [0, 3], [3, 3]], 60, axis=0)
+    obs = pd.DataFrame({"perturbation": label}).rename(index=str)
+    screen = AnnData(np.random.default_rng(0).normal(shifts), obs=obs)
+    assert "in the 2 dimensions" in learn(stages, screen, scale="continuous", programs=3).warnings[0]
+
+
 def test_given_groups_replace_the_learned_ones(stages, planted, tmp_path):
     path, truth = planted
     a, b, c, a2 = truth["perturbation"][:4]
@@ -66,6 +75,24 @@ def test_given_groups_replace_the_learned_ones(stages, planted, tmp_path):
     groups.write_text("perturbation,program\nTYPO,x\n")
     with pytest.raises(InputError, match="names none of this screen's perturbations"):
         learn(stages, path, groups=groups)
+
+
+def test_given_groups_may_be_spelled_otherwise_and_leave_members_out(stages, planted, tmp_path):
+    path, truth = planted
+    name, groups = truth["perturbation"][0], tmp_path / "groups.csv"
+    groups.write_text(f"perturbation,program\n{name.lower()},x\n")
+    programs = learn(stages, path, groups=groups)
+    assert programs.members["perturbation"].tolist() == [name]
+    assert programs.stability["x"] > 0.9
+
+
+def test_a_spelling_is_matched_only_if_it_can_mean_one_perturbation(tmp_path):
+    singles, groups = ["NKX2-5", "Abc", "ABC", "E1_12"], tmp_path / "groups.csv"
+    groups.write_text("perturbation,program\nNkx2.5,x\nABC,y\nabc,x\nE11_2,x\n")
+    assert given_groups(groups, singles, singles).labels.tolist() == [0, -1, 1, -1]
+    groups.write_text("perturbation,program\nNkx2.5,x\nNKX2-5,y\n")
+    with pytest.raises(InputError, match="in two ways"):
+        given_groups(groups, singles, singles)
 
 
 def test_a_double_hit_and_a_dead_guide_are_flagged(stages):

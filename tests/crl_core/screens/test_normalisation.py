@@ -22,6 +22,15 @@ def test_sizes_ignore_a_dominant_gene_that_a_perturbation_lowers(container):
     assert np.corrcoef(size, depth)[0, 1] > 0.97
 
 
+@pytest.mark.parametrize(("family", "level"), [(1, 10_000), (4, 500)])
+def test_sizes_ignore_genes_that_make_nearly_the_whole_total(family, level):
+    condition, rate = np.repeat([0, 1], 500), np.full((1000, 23), 10.0)
+    rate[:, :family] = np.where(condition, level / 20, level)[:, None]
+    counts = np.random.default_rng(0).poisson(rate).astype(np.float32)
+    size = counts @ size_weights(counts, condition)
+    assert size[500:].mean() == pytest.approx(size[:500].mean(), rel=0.03)
+
+
 @pytest.mark.parametrize("scale", ["counts", "log"])
 def test_sparse_and_dense_blocks_agree_and_outliers_are_capped(scale):
     rng = np.random.default_rng(0)
