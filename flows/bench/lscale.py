@@ -26,15 +26,21 @@ Trials = Sequence[dict[str, Any]]
 
 @dataclass(frozen=True)
 class Graphs:
-    """How many graphs a row gets: without training, for the nonlinear default, with SSM, and at n=50."""
+    """How many graphs a row gets."""
 
-    cheap: int
-    nonlinear: int
-    ssm: int
-    large: int
+    linear: int  # linear rows that have a target
+    cheap: int  # every other row that trains nothing
+    nonlinear: int  # the nonlinear default, in the paper's settings
+    weak: int  # the same with weak edges kept
+    ssm: int  # the published algorithm with a neural estimator
+    large: int  # n=50
 
 
-GRAPHS = {"quick": Graphs(10, 1, 0, 0), "default": Graphs(100, 10, 3, 3), "full": Graphs(100, 100, 100, 10)}
+GRAPHS = {
+    "quick": Graphs(10, 10, 1, 0, 0, 0),
+    "default": Graphs(100, 30, 10, 5, 3, 3),
+    "full": Graphs(100, 100, 100, 100, 100, 10),
+}
 
 
 def run(bench: Bench) -> None:
@@ -55,6 +61,12 @@ def _is_quick(row: Row) -> bool:
     return row.design == QUADRATIC_HARD or row.design.samples <= 5000
 
 
+def _count(graphs: Graphs, row: Row) -> int:
+    if row.design.mechanisms == "linear":
+        return graphs.linear if row.target else graphs.cheap
+    return graphs.nonlinear if row.design.weakest_edge else graphs.weak
+
+
 def _cases(design: Design, graphs: int, **more: Any) -> list[dict[str, Any]]:
     return [{"design": asdict(design), "seed": FIRST_SEED + graph, **more} for graph in range(graphs)]
 
@@ -70,7 +82,7 @@ def _published(bench: Bench, design: Design, graphs: int, scores: str) -> Trials
 def _lines(bench: Bench, row: Row) -> list[dict[str, Any]]:
     """One setting: exact scores, then estimated ones, each under the paper's own figures."""
     graphs, linear = GRAPHS[bench.size], row.design.mechanisms == "linear"
-    default = _default(bench, row.design, graphs.cheap if linear else graphs.nonlinear)
+    default = _default(bench, row.design, _count(graphs, row))
     lines: list[dict[str, Any]] = []
     for kind, paper in (("exact", row.exact), ("estimated", row.estimated)):
         if linear:
@@ -110,7 +122,7 @@ def _accuracy(bench: Bench, row: Row) -> dict[str, Any]:
     def measured(errors: list[float]) -> str:
         return f"{mean_and_error(errors)} ({np.mean(np.less(errors, ACCURATE)):.2f})"
 
-    trials = _default(bench, row.design, GRAPHS[bench.size].cheap)
+    trials = _default(bench, row.design, _count(GRAPHS[bench.size], row))
     assert row.accurate and row.estimated
     return {
         "setting": row.name,
@@ -126,7 +138,7 @@ def _speed(bench: Bench) -> None:
     """Processor seconds of the default, from the raw columns through the scores to the tested edges."""
     graphs, lines = GRAPHS[bench.size], []
     settings = (
-        (Design(nodes=8), graphs.cheap, 0.3),
+        (Design(nodes=8), graphs.linear, 0.3),
         (LARGE, graphs.large, 60),
         (QUADRATIC_HARD, graphs.nonlinear, 60),
     )

@@ -5,7 +5,7 @@ from crlflow.settings.running import Running
 
 
 def test_the_benchmark_prints_beside_the_paper_and_draws_figure_7(tmp_path, monkeypatch):
-    monkeypatch.setitem(lscale.GRAPHS, "quick", lscale.Graphs(2, 0, 0, 0))
+    monkeypatch.setitem(lscale.GRAPHS, "quick", lscale.Graphs(2, 2, 0, 0, 0, 0))
     monkeypatch.setattr(lscale, "NOISES", [1e-4, 1e-1])
     running = Running(no_track=True, workers=1, cache=tmp_path / "cache")
     run_suite("lscale", "quick", None, tmp_path, ("Table 3 linear hard n=5", "Figure 7"), running, Watcher())
