@@ -1,1 +1,53 @@
-"""The mathematics of crlflow: arrays in, named results out."""
+"""The mathematics of crlflow: arrays in, named results out.
+
+The names in `__all__` are the public API. Every submodule is private.
+"""
+
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
+
+from crl_core.errors import InputError
+
+if TYPE_CHECKING:
+    from crl_core.environments import Environments
+    from crl_core.fits import Fit
+    from crl_core.linear_mixing import Design, simulate
+    from crl_core.methods import FitOptions, recover
+    from crl_core.metrics import mcc, shd
+    from crl_core.sampling.langevin import sample
+
+__all__ = [
+    "Design",
+    "Environments",
+    "Fit",
+    "FitOptions",
+    "InputError",
+    "mcc",
+    "recover",
+    "sample",
+    "shd",
+    "simulate",
+]
+
+# Loaded on first use, so that importing the package does not import NumPy.
+_HOMES = {
+    "Design": "linear_mixing",
+    "Environments": "environments",
+    "Fit": "fits",
+    "FitOptions": "methods",
+    "mcc": "metrics",
+    "recover": "methods",
+    "sample": "sampling.langevin",
+    "shd": "metrics",
+    "simulate": "linear_mixing",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'crl_core' has no attribute '{name}'")
+    return resolve_name(f"crl_core.{_HOMES[name]}:{name}")
+
+
+def __dir__() -> list[str]:
+    return __all__

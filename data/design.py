@@ -158,11 +158,9 @@ class Design:
             restates = plain(name) in ("condition", "treatment", "perturbationtype") and self._marks_controls(
                 values
             )
-            if (
-                shares.iloc[1:].sum() >= SMALLEST_POPULATION
-                and not restates
-                and name != self.labelling.column
-            ):
+            if shares.iloc[1:].sum() < SMALLEST_POPULATION or restates or name == self.labelling.column:
+                continue
+            if not self._spells_labels(values):
                 mixed[name] = shares.index
         if mixed:
             name = next(iter(mixed))
@@ -171,6 +169,11 @@ class Design:
                 f"The cells seem to mix studies, cell types or treatments: {found}. Analyse one population "
                 f"at a time, as in {flag('where', f'{name}={mixed[name][0]}')}."
             )
+
+    def _spells_labels(self, values: pd.Series) -> bool:
+        """Whether each value belongs to one condition, and so does each condition to one value."""
+        pairs = set(zip(values[self.called], self.labelling.condition[self.called], strict=True))
+        return len(pairs) > 2 and all(len(set(side)) == len(pairs) for side in zip(*pairs, strict=True))
 
     def _marks_controls(self, values: pd.Series) -> bool:
         """Whether the controls share no value with the perturbed cells."""

@@ -5,9 +5,9 @@ from pathlib import Path
 import anndata
 import h5py
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 
 from crl_core.errors import InputError
+from crl_core.metrics import match_latents
 from crlflow.data.outputs import write_h5ad
 from crlflow.result import Result
 from crlflow.simulation import simulate
@@ -27,9 +27,7 @@ def recovery(screen: Path, results: Path) -> list[str]:
     names, graph = list(result.programs.columns[1:]), truth.uns["graph"].astype(bool)
 
     kept = (result.cells.obs["crl_condition"] != "").to_numpy()
-    both = np.corrcoef(truth.obsm["latents"][kept], result.cells.obsm["X_crl"][kept], rowvar=False)
-    correlation = np.abs(both[: len(graph), len(graph) :])
-    rows, columns = linear_sum_assignment(correlation, maximize=True)
+    rows, columns, correlations = match_latents(truth.obsm["latents"][kept], result.cells.obsm["X_crl"][kept])
     match = {names[column]: row for row, column in zip(rows, columns, strict=True)}
 
     active = planted >= 0
@@ -42,7 +40,7 @@ def recovery(screen: Path, results: Path) -> list[str]:
         f"  programs       {len(names)} found, {len(graph)} planted",
         f"  grouping       {grouped} of {active.sum()} active perturbations in the right program; "
         f"{found[~active].notna().sum()} of {(~active).sum()} inert ones given one",
-        f"  latent values  mean correlation (MCC) {correlation[rows, columns].sum() / len(graph):.3f}",
+        f"  latent values  mean correlation (MCC) {correlations.sum() / len(graph):.3f}",
         f"  edges          {right} of {graph.sum()} planted edges found; {len(result.edges) - right} false",
     ]
 

@@ -20,9 +20,9 @@ from crl_core.combinations.predictor import MOST_MEMBERS, Members
 from crl_core.errors import InputError
 from crlflow.data.model import Model, load_model
 from crlflow.data.predictions import MARK, Rows, holds_predictions, to_anndata, write_h5ad
+from crlflow.data.wording import listed
 from crlflow.tasks.combinations.generation import sampler_table, sampler_warnings
 from crlflow.tasks.combinations.suggestions import spell
-from crlflow.tasks.naming import listed
 
 Location = str | os.PathLike[str]
 Combinations = str | Iterable[str | Sequence[str]]

@@ -19,8 +19,9 @@ from crl_core.methods import FitOptions, find_method
 from crlflow.data.matrices import CellMatrix
 from crlflow.data.screen import Screen
 from crlflow.data.store import Draft, Ref
+from crlflow.data.wording import listed
 from crlflow.tasks.factors import Factors, environments
-from crlflow.tasks.naming import GENE_COLUMN, listed
+from crlflow.tasks.naming import GENE_COLUMN
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.programs import Programs
 from crlflow.tasks.scores import Scores

@@ -1,4 +1,4 @@
-"""Readable names for programs and for long lists."""
+"""Readable names for programs."""
 
 from collections.abc import Sequence
 
@@ -27,8 +27,3 @@ def name_programs(members: Sequence[Sequence[str]]) -> list[str]:
             name += " program"
         names.append(name)
     return names
-
-
-def listed(names: Sequence[str], most: int = 5) -> str:
-    """The first few names, and how many more there are."""
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -13,9 +13,9 @@ from crl_core.screens.normalisation import dense
 from crlflow.data.model import Model
 from crlflow.data.predictions import Rows, write_h5ad
 from crlflow.data.screen import CONTROL
+from crlflow.data.wording import listed
 from crlflow.tasks.combinations.cells import Cells
 from crlflow.tasks.combinations.scorecard import COLUMNS
-from crlflow.tasks.naming import listed
 
 EXPORTS = ("cell-eval-predicted.h5ad", "cell-eval-measured.h5ad")
 # Controls in the export, which is enough for its rank tests.
