@@ -428,4 +428,4 @@ def test_decimal_commas_and_the_short_header_of_r(read):
 
 
 def test_a_column_that_spells_out_the_labels_is_no_mix_of_populations(read):
-    assert read(screen(condition_cell_type=np.char.add(LABELS, "_k562"))).warnings == []
+    assert read(screen(condition_cell_type=np.char.add(LABELS, "_k562")))[0].warnings == []
