@@ -9,7 +9,9 @@ def test_the_benchmark_prints_beside_the_paper_and_draws_figure_7(tmp_path, monk
     monkeypatch.setattr(lscale, "NOISES", [1e-4, 1e-1])
     running = Running(no_track=True, workers=1, cache=tmp_path / "cache")
     run_suite("lscale", "quick", None, tmp_path, ("Table 3 linear hard n=5", "Figure 7"), running, Watcher())
-    rows = [line.strip("| ").split(" | ") for line in (tmp_path / "lscale.md").read_text().splitlines()]
+    rows = [
+        line.strip("| ").split(" | ") for line in next(tmp_path.glob("lscale*.md")).read_text().splitlines()
+    ]
     default = next(row for row in rows if "default" in row)
     assert float(default[4].split(" ± ")[0]) < 0.06
     assert ["estimated", "paper", "", "1.00", "0.06", "0.11"] in rows

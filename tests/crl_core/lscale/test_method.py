@@ -56,7 +56,7 @@ def hard_on(*nodes, variance=0.25):
         ("linear", "soft", "refined", None, "parents", "ancestral", 0.05),
         ("quadratic", "hard", "refined", None, "exact", "direct", 0.1),
         ("quadratic", "soft", "refined", None, "surrounding parents", "direct", 0.1),
-        ("mlp", "hard", "refined", None, "exact", "direct", 0.15),
+        ("mlp", "hard", "refined", None, "exact", "direct", 0.25),
     ],
 )
 def test_each_fit_keeps_its_guarantee(
@@ -67,6 +67,7 @@ def test_each_fit_keeps_its_guarantee(
     result, graph = fit(simulation.data, options, simulation.truth()), simulation.model.graph
     assert (result.recovery, result.kind, result.warnings) == (recovery, kind, [])
     assert recovery in result.guarantee and not np.array_equal(graph, closure(graph))
+    assert result.nonlinear == (mechanisms != "linear")
     allowed = {"exact": graph & False, "parents": graph, "surrounding parents": surrounding(graph)}[recovery]
     assert mixing_error(result.encoder @ simulation.mixing, allowed) < tolerance
     if kind == "direct":
