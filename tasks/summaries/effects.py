@@ -23,6 +23,12 @@ UNTESTED = (
     "could be tested: there are no q-values and no changed genes, and a perturbation counts as active when "
     "its change stands out from the noise estimated from the singles themselves."
 )
+# In simulated noise that rule finds no effect at this size, and many with 2 singles or 100 genes.
+FEWEST_SINGLES, FEWEST_GENES = 5, 1000
+TOO_SMALL = (
+    f"With fewer than {FEWEST_SINGLES} singles or {FEWEST_GENES:,} genes that estimate is unreliable: pure "
+    "noise may count as active, form a program and enter the predictions. Add variances and cell counts."
+)
 LIMITS = (
     "The input is a condition summary. It supports programs and predicted means; responders, latent values, "
     "the causal graph and predicted cells need single cells."
@@ -35,11 +41,13 @@ def run(draft: Draft, *, inputs: tuple[Path, ...], ingest: Ref, fdr: float) -> E
     singles, tested = denoise(raw), means.errors() is not None
     q_genes = np.ones(raw.changes.shape)
     if tested:
-        q_genes[:, screen.varies] = false_discovery_control(_p_values(means)[:, screen.varies], axis=1)
+        varies = np.ptp(means.values, axis=0) > 0  # `screen.varies` has seen the combinations too
+        q_genes[:, varies] = false_discovery_control(_p_values(means)[:, varies], axis=1)
         q_value = false_discovery_control(q_genes.min(axis=1))
         active = q_value <= fdr
     else:
         q_value, active = np.full(len(q_genes), np.nan), _stands_out(raw, singles)
+    small = len(screen.singles) < FEWEST_SINGLES or len(screen.genes) < FEWEST_GENES
     change = _fold_changes(means, screen)
     single, gene = np.nonzero((q_genes <= fdr) & active[:, None])
     genes = {
@@ -60,7 +68,7 @@ def run(draft: Draft, *, inputs: tuple[Path, ...], ingest: Ref, fdr: float) -> E
         redetection=np.ones(len(active)),
         genes=pd.DataFrame(genes).iloc[np.lexsort((genes["q_value"], single))].reset_index(drop=True),
         checks=pd.DataFrame(columns=CHECK_COLUMNS, dtype=str),
-        warnings=[LIMITS] if tested else [LIMITS, UNTESTED],
+        warnings=[LIMITS] if tested else [LIMITS, f"{UNTESTED} {TOO_SMALL}" if small else UNTESTED],
         method="A perturbation's effect is the length of its denoised change, in the summary's own units. "
         + tested
         * (

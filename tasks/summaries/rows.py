@@ -15,13 +15,13 @@ from crlflow.tasks.ingest import open_matrix
 
 
 def read_means(inputs: tuple[Path, ...], ingest: Ref, screen: Screen, labels: Sequence[str]) -> Means:
-    """The rows of `labels`. Cell counts are used only if every condition has one."""
+    """The rows of `labels`. Cell counts are used only if each of these rows has one."""
     labelled = screen.cells.assign(row=np.arange(len(screen.cells))).query("condition != ''")
     rows = labelled.set_index("condition")["row"].loc[list(labels)].to_numpy()
     values = dense(open_matrix(ingest, inputs).take(rows)).astype(float)
     variances = ingest.matrix("variance").take(rows).astype(float) if screen.has_variance else None
-    counted = (labelled["n_cells"] > 0).all()
-    return Means(values, variances, screen.cells["n_cells"].to_numpy(float)[rows] if counted else None)
+    cells = screen.cells["n_cells"].to_numpy(float)[rows]
+    return Means(values, variances, cells if (cells > 0).all() else None)
 
 
 def read_singles(inputs: tuple[Path, ...], ingest: Ref, screen: Screen) -> tuple[Means, Singles]:

@@ -8,6 +8,7 @@ import pytest
 from crlflow.bench.pairs import SUMMARIES, most_expressed
 from crlflow.bench.predicting import evaluated
 from crlflow.data.model import load_model
+from crlflow.prediction import predict
 from crlflow.tasks.effects import Effects
 from crlflow.tasks.evaluate import Evaluation
 from crlflow.tasks.programs import Programs
@@ -31,11 +32,17 @@ def summary(complete):
     )
 
 
+@pytest.fixture(scope="module")
+def analysed():
+    with evaluated(summary(True), scale="log") as complete, evaluated(summary(False), scale="log") as bare:
+        yield {True: complete, False: bare}
+
+
 @pytest.mark.parametrize("complete", [True, False])
-def test_a_summary_gives_programs_and_says_what_it_cannot_support(complete):
-    with evaluated(summary(complete), scale="log") as refs:
-        effects, programs = refs["effects"].load(Effects), refs["programs"].load(Programs)
-        evaluation = refs["evaluate"].load(Evaluation)
+def test_a_summary_gives_programs_and_says_what_it_cannot_support(analysed, complete):
+    refs = analysed[complete]
+    effects, programs = refs["effects"].load(Effects), refs["programs"].load(Programs)
+    evaluation = refs["evaluate"].load(Evaluation)
     table, members = effects.perturbations, programs.members.set_index("perturbation")
     assert "".join(table["perturbation"][table["active"]]) == "ABCDE"
     assert table["q_value"].notna().all() == complete == (not effects.genes.empty)
@@ -46,8 +53,20 @@ def test_a_summary_gives_programs_and_says_what_it_cannot_support(complete):
     assert members["sign"].to_dict() == {"A": 1, "B": 1, "C": -1, "D": 1, "E": 1}
     assert list(programs.loadings) == ["gene", *programs.names]
     assert "need single cells" in effects.warnings[0]
+    assert ("pure noise" in effects.warnings[-1]) != complete
     assert ("ceiling is unknown" in evaluation.verdict) != complete
     assert evaluation.headline["error_ratio"] < 0.7
+
+
+def test_the_rows_of_pairs_do_not_reach_the_predictor(analysed):
+    spoiled = summary(True)
+    pair = spoiled.obs["perturbation"].str.contains("+", regex=False).to_numpy()
+    spoiled.obs["n_cells"] = spoiled.obs["n_cells"].mask(pair)
+    spoiled.X[pair], spoiled.layers["variance"][pair] = -1, 9
+    with evaluated(spoiled, scale="log") as refs:
+        first, second = (predict(r["extrapolate"].files, all_pairs=True) for r in (refs, analysed[True]))
+    np.testing.assert_array_equal(first.X, second.X)
+    np.testing.assert_array_equal(first.layers["upper"], second.layers["upper"])
 
 
 def test_learning_from_pairs_is_cross_validated_and_mends_the_published_rule():
