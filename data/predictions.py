@@ -62,10 +62,11 @@ def write_h5ad(path: Path, genes: Sequence[str], blocks: Iterable[Rows], notes: 
 
 def holds_predictions(path: Path) -> bool:
     """Whether a file is an earlier prediction, which may be replaced, and not somebody's data."""
-    if not h5py.is_hdf5(path):
+    try:
+        with h5py.File(path) as file:
+            return f"uns/{MARK}/trust" in file
+    except OSError:
         return path.stat().st_size == 0
-    with h5py.File(path) as file:
-        return f"uns/{MARK}/trust" in file
 
 
 def _append(group: h5py.Group, name: str, values: Matrix) -> None:

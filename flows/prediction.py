@@ -1,6 +1,5 @@
 """Predicting named combinations from a finished run."""
 
-import difflib
 import itertools
 import math
 import os
@@ -20,7 +19,7 @@ from crl_core.combinations.predictor import MOST_MEMBERS, Members
 from crl_core.errors import InputError
 from crlflow.data.model import Model, load_model
 from crlflow.data.predictions import MARK, Rows, holds_predictions, to_anndata, write_h5ad
-from crlflow.data.wording import listed
+from crlflow.data.wording import listed, suggestion
 from crlflow.tasks.combinations.generation import sampler_table, sampler_warnings
 from crlflow.tasks.combinations.suggestions import spell
 
@@ -30,6 +29,8 @@ Combinations = str | Iterable[str | Sequence[str]]
 CELLS = 100
 # The chains of this many cells run as one batch, which bounds the memory whatever the number of pairs.
 BATCH_CELLS = 2**16
+# Genes are drawn for at most this many cells at a time.
+DECODED_CELLS = 2**11
 # A file of cells carries their means and intervals too, while each table has no more entries than this.
 MOST_MEANS = 2**24
 
@@ -131,12 +132,13 @@ class _Job:
         if self.total * len(self.model.genes) <= MOST_MEANS:
             self.means.append(tuple(part.astype(np.float32) for part in (found.means, *found.interval())))
         for label, mean, latents in zip(labels, found.means, found.latents, strict=True):
-            obs = pd.DataFrame({"perturbation": [label] * self.cells})
-            values, sizes = decoder.draw(mean, latents.values, self.cells, self.rng)
-            if self.counts:
-                yield Rows(obs.assign(size_factor=sizes), values)
-            else:
-                yield Rows(obs, decoder.scaled(values, sizes))
+            for part in np.array_split(latents.values, math.ceil(self.cells / DECODED_CELLS)):
+                values, sizes = decoder.draw(mean, part, min(self.cells, len(part)), self.rng)
+                obs = pd.DataFrame({"perturbation": [label] * len(values)})
+                if self.counts:
+                    yield Rows(obs.assign(size_factor=sizes), values)
+                else:
+                    yield Rows(obs, decoder.scaled(values, sizes))
 
 
 def _job(
@@ -153,7 +155,7 @@ def _job(
     model = load_model(Path(directory).expanduser())
     if counts and (model.decoder is None or model.scale != "counts" or not cells):
         source = "a condition summary" if model.decoder is None else f"{model.scale} values"
-        cause = "means are not counts" if source == "counts values" else f"this run read {source}"
+        cause = "means are not counts" if model.scale == "counts" else f"this run read {source}"
         raise InputError(f"Counts cannot be predicted: {cause}. Leave out --counts.")
     asked = [combinations] if isinstance(combinations, str) else combinations
     named = list(dict.fromkeys(_members(each, model.singles) for each in asked))
@@ -174,11 +176,10 @@ def _members(combination: str | Sequence[str], singles: list[str]) -> Members:
     names = _split(combination, singles) if isinstance(combination, str) else list(combination)
     for name in names:
         if name not in singles:
-            folded = {single.casefold(): single for single in singles}
-            near = [folded[each] for each in difflib.get_close_matches(str(name).casefold(), folded)]
-            hint = f"Did you mean {' or '.join(near)}?" if near else f"It has {listed(singles, 20)}."
+            hint = suggestion(str(name), singles) or f" It has {listed(singles, 20)}."
             raise InputError(
-                f"This run has no single perturbation {name!r}, asked for in {combination!r}. {hint}"
+                f"This run has no single perturbation {name!r}, asked for in {combination!r}.{hint} "
+                "Names are joined by +."
             )
     if not 0 < len(names) == len(set(names)) <= MOST_MEMBERS:
         raise InputError(f"{combination!r} must name 1 to {MOST_MEMBERS} different perturbations.")

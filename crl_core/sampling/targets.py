@@ -7,7 +7,6 @@ import numpy as np
 from array_api_compat import array_namespace
 
 from crl_core.arrays import Stack
-from crl_core.errors import InputError
 from crl_core.sampling.langevin import Array
 from crl_core.scores.estimators import ScoreDifference
 
@@ -59,7 +58,6 @@ def on_device(values: Stack, device: str) -> Array:
         return values.astype(np.float32)
     import torch
 
-    try:
-        return torch.as_tensor(values, dtype=torch.float32, device=device)
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"PyTorch cannot use the device {device!r} here. Use --device cpu.") from error
+    from crl_core.descent import find_device
+
+    return torch.as_tensor(values, dtype=torch.float32, device=find_device(device))

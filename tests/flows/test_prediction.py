@@ -57,6 +57,13 @@ def test_the_file_written_in_blocks_is_what_predict_returns(folder, tmp_path, mo
     assert ("r_hat" in written.uns["combinations"]) == bool(cells)
 
 
+def test_many_cells_are_decoded_in_parts(folder, monkeypatch):
+    monkeypatch.setattr(prediction, "DECODED_CELLS", 300)
+    found = predict(folder, ["KLF1+CEBPA", "CEBPA"], cells=701)
+    assert found.obs["perturbation"].value_counts().tolist() == [701, 701]
+    np.testing.assert_allclose(found.X[:701].mean(axis=0), found.uns["mean"][0], atol=1e-4)
+
+
 def test_the_seed_decides_the_cells(folder):
     first, again, other = (predict(folder, "KLF1+CEBPA", cells=5, seed=seed).X for seed in (1, 1, 2))
     assert (first == again).all() and (first != other).all()
@@ -65,8 +72,8 @@ def test_the_seed_decides_the_cells(folder):
 @pytest.mark.parametrize(
     ("combinations", "options", "message"),
     [
-        ("klf+CEBPA", {}, "Did you mean KLF1"),
-        ("ZZZ+CEBPA", {}, "It has KLF1, IL2"),
+        ("klf+CEBPA", {}, "Did you mean 'KLF1'"),
+        ("ZZZ+CEBPA", {}, "It has 'KLF1', 'IL2"),
         ("KLF1+", {}, "no single perturbation ''"),
         ("KLF1+KLF1", {}, "different perturbations"),
         ([], {}, "nothing to predict"),
@@ -82,8 +89,10 @@ def test_a_wrong_call_is_explained(folder, combinations, options, message):
 def test_only_an_earlier_prediction_is_replaced_and_only_by_a_whole_one(folder, tmp_path, monkeypatch):
     screen, out = tmp_path / "screen.h5ad", tmp_path / "out.h5ad"
     anndata.AnnData(np.ones((2, 2))).write_h5ad(screen)
-    with pytest.raises(InputError, match="not a file of predictions"):
-        write_predictions(folder, "KLF1", screen)
+    for content in (screen.read_bytes(), screen.read_bytes()[:999]):
+        screen.write_bytes(content)
+        with pytest.raises(InputError, match="not a file of predictions"):
+            write_predictions(folder, "KLF1", screen)
     with pytest.raises(InputError, match="cannot be written"):
         write_predictions(folder, "KLF1", screen / "inside.h5ad")
     for cells in (3, 4):
