@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from crl_core.arrays import Index, Matrix
+from crl_core.arrays import Index, Matrix, Vector
 from crl_core.combinations.forecasts import Forecast
 from crl_core.combinations.means import Means
 from crl_core.combinations.scoring import ADDITIVE, baselines
@@ -62,7 +62,7 @@ def run(
     evaluation, exported = unvalidated(measured), False
     if measured.labels:
         rows = dict(zip(measured.labels, shuffled_rows(prepared, measured.labels, rng), strict=True))
-        means, halves = _measure(cells, list(rows.values()), groups[0], fitted.offsets)
+        means, halves = _measure(cells, list(rows.values()), fitted.measured.values[0], fitted.offsets)
         found = fair_forecast(model, measured, means.values, distributions.PAIR_CELLS, rng, device)
         evaluation = score_means(predictor, measured, fitted.measured, means, found, halves, rng)
         additive = baselines(fitted.measured, measured.members)[ADDITIVE][:, genes]
@@ -89,13 +89,15 @@ def run(
 
 
 def _measure(
-    cells: Cells, groups: list[Index], controls: Index, offsets: Matrix
+    cells: Cells, groups: list[Index], control: Vector, offsets: Matrix
 ) -> tuple[Means, tuple[Matrix, Matrix]]:
-    """The combinations' means, and their changes in each half of the cells, in one pass."""
-    sums = cells.sums([half for rows in (controls, *groups) for half in np.array_split(rows, 2)])
-    halves = sums.means(offsets).values
-    first, second = halves[2::2] - halves[0], halves[3::2] - halves[1]
-    return sums.joined().means(offsets).take(np.arange(1, 1 + len(groups))), (first, second)
+    """The combinations' means, and their changes in each half of the cells, in one pass.
+
+    Both halves are taken from the same `control` mean, whose noise cancels in a prediction's error too.
+    """
+    sums = cells.sums([half for rows in groups for half in np.array_split(rows, 2)])
+    halves = sums.means(offsets).values - control
+    return sums.joined().means(offsets), (halves[0::2], halves[1::2])
 
 
 def _of_genes(found: Forecast, genes: Index) -> Forecast:

@@ -13,6 +13,7 @@ from crl_core.training import Training
 from crlflow.data.model import Model, save_model
 from crlflow.data.screen import CONTROL, Screen
 from crlflow.data.store import Draft, Ref
+from crlflow.data.wording import listed
 from crlflow.tasks.combinations.cells import Cells, shuffled_rows
 from crlflow.tasks.combinations.fitting import Recipe, train
 from crlflow.tasks.combinations.measured import program_codes, scorable, with_learning
@@ -53,7 +54,9 @@ def run(
     screen, prepared, grouped = ingest.load(Screen), preprocess.load(Prepared), programs.load(Programs)
     cells, rng = open_cells(inputs, ingest, screen, prepared, factors), np.random.default_rng(seed)
     published = variant == "published"
-    estimator = chosen_scores or ("gaussian" if published else "mixture")
+    # Exact scores are the simulation's truth, which the stored model must do without.
+    chosen = None if chosen_scores == "exact" else chosen_scores
+    estimator = chosen or ("gaussian" if published else "mixture")
     recipe = Recipe(program_codes(grouped, prepared.singles), published, estimator, Training(seed, device))
     trained = train(cells, shuffled_rows(prepared, [CONTROL, *prepared.singles], rng), recipe, rng)
 
@@ -62,6 +65,12 @@ def run(
     if learn_from_pairs:
         means = cells.sums(shuffled_rows(prepared, measured.labels, rng)).means(trained.offsets)
         predictor, warnings = with_learning(predictor, measured.members, means.values, rng)
+    if trained.refused:
+        refused = listed(prepared.singles[single] for single in trained.refused)
+        warnings.append(
+            f"The {estimator} scores of {refused} do not reproduce those singles, so the predictions use "
+            "mixtures for them. Neural scores may need more cells."
+        )
     sampler = Sampler(sampler_steps, sampler_adjusted)
     save_model(
         draft.files, Model(screen.genes, prepared.singles, screen.scale, predictor, trained.decoder, sampler)

@@ -73,6 +73,18 @@ def forecast(
     )
 
 
+def vet_networks(predictor: Predictor, rng: np.random.Generator) -> tuple[Predictor, list[int]]:
+    """The predictor without the networks that cannot reproduce their own single, and those singles."""
+    responses = predictor.responses
+    if responses is None or not any(responses.networks):
+        return predictor, []
+    trained = [single for single, arrays in enumerate(responses.networks) if arrays]
+    found = forecast(predictor, [(single,) for single in trained], rng)
+    refused = [single for single, latents in zip(trained, found.latents, strict=True) if not latents.neural]
+    networks = [{} if single in refused else arrays for single, arrays in enumerate(responses.networks)]
+    return replace(predictor, responses=replace(responses, networks=networks)), refused
+
+
 def _by_sampling(
     predictor: Predictor,
     plans: list[Plan],

@@ -16,6 +16,9 @@ from crl_core.scores.estimators import find_estimator
 CHAINS = 32
 # The customary limit (Gelman et al., 2013).
 LARGEST_R_HAT = 1.1
+# How far neural scores may move a mean from the mixtures', as a share of the strongest member's change. A
+# single's mean was measured. A combination may differ, but beyond that its networks are far from their cells.
+SINGLE_LEEWAY, COMBINATION_LEEWAY = 0.25, 1.0
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Sampler:
 class Latents:
     """One combination's cells (cells, k), with the worst diagnostics over its states.
 
-    repaired: the sum of scores was no density, and was mended or replaced.
+    repaired: the sum of scores was no density or could not be believed, and was mended or replaced.
     neural: the cells follow neural scores, so that their mean has no closed form.
     """
 
@@ -50,7 +53,7 @@ def draw_latents(
     rng: np.random.Generator,
     device: str,
 ) -> list[Latents]:
-    """Sample each plan. One whose neural scores diverge gets its Gaussian states instead, marked repaired."""
+    """Sample each plan. One whose neural scores fail gets its Gaussian states instead, marked repaired."""
     neural = [i for i, plan in enumerate(plans) if all(responses.networks[m] for m in plan.members)]
     drawn = _from_networks(responses, [plans[i] for i in neural], cells, sampler, rng) if neural else []
     found = {i: latents for i, latents in zip(neural, drawn, strict=True) if latents is not None}
@@ -101,9 +104,19 @@ def _from_networks(
     )
     gathered = (_gather(draws, np.array([t]), np.array([cells]), False, rng) for t in range(len(plans)))
     return [
-        None if diverged else replace(latents, neural=True)
-        for latents, diverged in zip(gathered, draws.diverged, strict=True)
+        replace(latents, neural=True) if not diverged and _credible(responses, plan, latents) else None
+        for plan, latents, diverged in zip(plans, gathered, draws.diverged, strict=True)
     ]
+
+
+def _credible(responses: Responses, plan: Plan, latents: Latents) -> bool:
+    """Whether chains on neural scores agree, and have their mean within the leeway, give or take noise."""
+    rows = list(plan.members)
+    strongest = (responses.fraction[rows] * np.linalg.norm(responses.shift[rows], axis=1)).max()
+    leeway = (SINGLE_LEEWAY if len(rows) == 1 else COMBINATION_LEEWAY) * max(strongest, 1)
+    noise = 2 * np.sqrt(latents.values.var(axis=0).sum() / latents.effective_size)
+    miss = latents.values.mean(axis=0) - plan.probabilities @ np.array([state.mean for state in plan.states])
+    return bool(latents.r_hat <= LARGEST_R_HAT and np.linalg.norm(miss) <= leeway + noise)
 
 
 def _apportion(plan: Plan, cells: int, rng: np.random.Generator) -> Index:

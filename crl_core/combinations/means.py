@@ -26,10 +26,6 @@ class Means:
     variances: Matrix | None = None
     cells: Vector | None = None
 
-    def take(self, rows: Index) -> Means:
-        variances = None if self.variances is None else self.variances[rows]
-        return Means(self.values[rows], variances, None if self.cells is None else self.cells[rows])
-
     def errors(self) -> Matrix | None:
         """The sampling variance of each mean, where it is known."""
         return None if self.variances is None or self.cells is None else self.variances / self.cells[:, None]

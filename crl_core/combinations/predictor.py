@@ -27,6 +27,8 @@ GAIN = 0.8
 GAUSSIAN_CREDIT = 0.5
 # Each subset of responding perturbations is a state of its own, so the cost doubles with each member.
 MOST_MEMBERS = 8
+# The score estimators that need no network.
+CLOSED_FORM = ("gaussian", "mixture")
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import ndtri, stdtrit
 
 from crl_core.arrays import Mask, Matrix, Vector
 from crl_core.combinations.addition import add_gene_by_gene
@@ -27,6 +27,14 @@ class Interval:
     value: float
     low: float
     high: float
+
+
+@dataclass(frozen=True)
+class Resamples:
+    """weights: (RESAMPLES, combinations). widening: the factor on the interval's logarithmic width."""
+
+    weights: Matrix
+    widening: float
 
 
 def baselines(singles: Means, combinations: Sequence[Members]) -> dict[str, Matrix]:
@@ -100,15 +108,24 @@ def ceiling_from_errors(errors: Matrix, measured: Matrix, untargeted: Mask) -> d
     return ceiling
 
 
-def resampling_weights(combinations: Sequence[Members], rng: np.random.Generator) -> Matrix:
-    """(RESAMPLES, combinations). Combinations that share a target are not independent, so targets are
-    resampled: each gets an exponential weight, and a combination the product of its members'."""
+def resample_targets(combinations: Sequence[Members], rng: np.random.Generator) -> Resamples:
+    """Combinations that share a target are not independent, so each target gets an exponential weight, and a
+    combination the product of its members'.
+
+    With m targets such weights give (m - 1) / (m + 1) of the variance, and take it as known. The widening
+    undoes the first and puts Student's t in place of the normal.
+    """
     targets = {member: rng.standard_exponential(RESAMPLES) for member in sorted(set().union(*combinations))}
-    return np.column_stack([np.prod([targets[m] for m in members], axis=0) for members in combinations])
+    weights = np.column_stack([np.prod([targets[m] for m in members], axis=0) for members in combinations])
+    m, level = len(targets), (1 + CONFIDENCE) / 2
+    return Resamples(weights, float(stdtrit(m - 1, level) / ndtri(level) * np.sqrt((m + 1) / (m - 1))))
 
 
-def error_ratio(errors: Vector, rivals: Matrix, weights: Matrix) -> Interval:
+def error_ratio(errors: Vector, rivals: Matrix, resamples: Resamples) -> Interval:
     """Mean error over that of the best of `rivals` (rivals, combinations), chosen anew in each resample."""
-    resampled = weights @ errors / ((weights @ rivals.T).min(axis=1) + 1e-30)
-    low, high = np.quantile(resampled, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
-    return Interval(float(errors.mean() / (rivals.mean(axis=1).min() + 1e-30)), float(low), float(high))
+    value = (errors.mean() + 1e-30) / (rivals.mean(axis=1).min() + 1e-30)
+    weights = resamples.weights
+    resampled = (weights @ errors + 1e-30) / ((weights @ rivals.T).min(axis=1) + 1e-30)
+    ends = np.quantile(resampled, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
+    low, high = value * (ends / value) ** resamples.widening
+    return Interval(float(value), float(low), float(high))

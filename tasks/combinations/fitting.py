@@ -10,8 +10,9 @@ from crl_core.arrays import Index, Matrix, Vector
 from crl_core.combinations.counts import fit_loadings
 from crl_core.combinations.decoding import Decoder, count_decoder, hurdle_decoder, normal_decoder
 from crl_core.combinations.denoising import Singles, denoise, raw_singles
+from crl_core.combinations.forecasts import vet_networks
 from crl_core.combinations.means import Means, add_up
-from crl_core.combinations.predictor import Predictor, Responses
+from crl_core.combinations.predictor import CLOSED_FORM, Predictor, Responses
 from crl_core.combinations.responses import Frame, control_frame, pool_escapers, response, support
 from crl_core.environments import Environments
 from crl_core.scores.estimators import find_estimator
@@ -22,7 +23,6 @@ from crlflow.data.matrices import CellMatrix
 from crlflow.tasks.combinations.cells import Cells
 from crlflow.tasks.parallel import fan_out
 
-CLOSED_FORM = ("gaussian", "mixture")
 # Beyond these numbers of cells, a covariance in tens of dimensions hardly improves.
 MOST_CONTROLS, MOST_CELLS = 10_000, 2_000
 # The genes are regressed on the latents in this many controls and this many perturbed cells.
@@ -31,6 +31,8 @@ REFERENCE_CONTROLS, REFERENCE_PERTURBED = 1_000, 4_000
 SINGLES_IN_TASK, GENES_IN_TASK = 250, 1_000
 # Networks are trained together, so only the strongest singles get one; the rest keep their mixtures.
 MOST_NETWORKS = 40
+# With fewer cells, under five are left to tell when a network should stop learning.
+FEWEST_FOR_A_NETWORK = 50
 # The escapers of this many singles outnumber the controls of most screens.
 MOST_POOLED = 20
 
@@ -47,12 +49,16 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Trained:
-    """measured: the controls' and singles' means. offsets: (batches, genes), removed from them."""
+    """measured: the controls' and singles' means. offsets: (batches, genes), removed from them.
+
+    refused: the singles whose network was dropped.
+    """
 
     predictor: Predictor
     decoder: Decoder
     measured: Means
     offsets: Matrix
+    refused: list[int]
 
 
 @dataclass(frozen=True)
@@ -102,7 +108,8 @@ def train(cells: Cells, groups: Sequence[Index], recipe: Recipe, rng: np.random.
     predictor = Predictor(
         singles, recipe.program, recipe.published, decoder.kind != "normal", responses=responses
     )
-    return Trained(predictor, decoder, measured, offsets)
+    predictor, refused = vet_networks(predictor, rng)
+    return Trained(predictor, decoder, measured, offsets, refused)
 
 
 def _reference(
@@ -180,7 +187,8 @@ def _networks(
 ) -> list[dict[str, Matrix]]:
     """The arrays of a neural score difference for each single that gets one."""
     networks: list[dict[str, Matrix]] = [{} for _ in strength]
-    chosen = [single for single in np.argsort(-strength) if recipe.program[single] >= 0][:MOST_NETWORKS]
+    eligible = (recipe.program >= 0) & [len(rows) >= FEWEST_FOR_A_NETWORK for rows in groups[1:]]
+    chosen = [single for single in np.argsort(-strength) if eligible[single]][:MOST_NETWORKS]
     if recipe.estimator in CLOSED_FORM or not chosen:
         return networks
     parts = _take(cells.coordinates, [groups[i][:MOST_CONTROLS] for i in (0, *np.add(chosen, 1))])

@@ -35,8 +35,8 @@ def sampler_warnings(table: pd.DataFrame) -> list[str]:
     warnings = []
     if repaired := table["combination"][table["repaired"].astype(bool)].tolist():
         warnings.append(
-            f"The summed scores of {listed(repaired)} were no density, or their chains diverged. They were "
-            "repaired with Gaussian scores, adding means and variances where those fail too."
+            f"The summed scores of {listed(repaired)} were no density, or their chains strayed. They were "
+            "repaired with Gaussian or mixture scores, adding means and variances where those fail too."
         )
     if "r_hat" in table and (unsettled := table["combination"][table["r_hat"] > LARGEST_R_HAT].tolist()):
         warnings.append(

@@ -96,10 +96,10 @@ def score_means(
     if (errors := means.errors()) is not None:
         scores[OURS]["coverage"] = _coverage(found, means, predictor.singles.gene_noise)
         scores[CEILING] = _ceiling(errors, truth, halves, untargeted)
-    weights = scoring.resampling_weights(measured.members, rng)
-    overview = pd.DataFrame([_overview(name, scores, weights) for name in scores])
+    resamples = scoring.resample_targets(measured.members, rng)
+    overview = pd.DataFrame([_overview(name, scores, resamples) for name in scores])
     best = min(rivals, key=lambda name: scores[name]["l2"].mean())
-    against = scoring.error_ratio(scores[OURS]["l2"], np.array([scores[n]["l2"] for n in rivals]), weights)
+    against = scoring.error_ratio(scores[OURS]["l2"], np.array([scores[n]["l2"] for n in rivals]), resamples)
     headline = _headline(len(truth), overview.set_index("method"), best, against)
     headline["cross_validated"] = predictor.correction is not None
     if len(truth) < FEWEST_FOR_A_VERDICT:
@@ -148,9 +148,11 @@ def _ceiling(
     return scoring.ceiling_from_halves(*halves, untargeted)
 
 
-def _overview(method: str, scores: dict[str, dict[str, Vector]], weights: Matrix) -> dict[str, Any]:
+def _overview(
+    method: str, scores: dict[str, dict[str, Vector]], resamples: scoring.Resamples
+) -> dict[str, Any]:
     own, additive = scores[method], scores[ADDITIVE]
-    ratio = scoring.error_ratio(own["l2"], additive["l2"][None], weights)
+    ratio = scoring.error_ratio(own["l2"], additive["l2"][None], resamples)
     return {
         "method": method,
         "error_ratio": ratio.value,
@@ -184,7 +186,7 @@ def _verdict(headline: dict[str, Any]) -> str:
         f"{count} measured combination{'s' * (count > 1)}" + ", cross-validated" * headline["cross_validated"]
     )
     if interval is None:
-        outcome, bounds = "cannot be told from", "too few for an interval"
+        outcome, bounds = "are not shown to beat", "too few for an interval"
     else:
         low, high = interval
         outcome = "beat" if high < 1 else "do worse than" if low > 1 else "do not clearly beat"

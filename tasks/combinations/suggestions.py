@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from crl_core.arrays import Vector
-from crl_core.combinations.predictor import Members, Predictor
+from crl_core.combinations.predictor import CLOSED_FORM, Members, Predictor
 from crl_core.combinations.ranking import rank_pairs
 
 MOST_PAIRS = 10_000
@@ -84,8 +84,11 @@ def describe(predictor: Predictor) -> str:
                 "singles move different programs along the controls' own variation. "
             )
     if responses is not None:
+        source, neural = f"the {responses.estimator} estimator", sum(map(bool, responses.networks))
+        if responses.estimator not in CLOSED_FORM and neural < len(responses.networks):
+            source += f" for {neural} of the {len(responses.networks)} singles, and otherwise from mixtures,"
         text += (
-            f"Scores came from the {responses.estimator} estimator in {responses.shift.shape[1]} dimensions, "
+            f"Scores came from {source} in {responses.shift.shape[1]} dimensions, "
             "and cells were drawn by preconditioned Langevin dynamics. "
         )
     if predictor.correction is None:

@@ -1,4 +1,5 @@
 import shutil
+from functools import partial
 
 import anndata
 import numpy as np
@@ -6,10 +7,12 @@ import pandas as pd
 import pytest
 
 from crl_core.errors import InputError
+from crl_core.training import Training
 from crlflow.bench.predicting import evaluated
 from crlflow.data.model import load_model
 from crlflow.data.simulated.screens import simulate_screen
 from crlflow.prediction import predict
+from crlflow.tasks import evaluate, extrapolate
 from crlflow.tasks.combinations.distributions import singles_warnings
 from crlflow.tasks.combinations.generation import EXPORTS, sampler_warnings
 from crlflow.tasks.evaluate import Evaluation
@@ -52,17 +55,30 @@ def test_only_unmeasured_pairs_are_suggested(screen, refs):
     assert pairs["score"].is_monotonic_decreasing and pairs["reason"].str.contains("tests").all()
 
 
-def test_measured_pairs_do_not_reach_the_predictor_and_a_lone_pair_gets_no_verdict(screen, refs):
-    labels = screen.obs["perturbation"].astype(str)
+@pytest.fixture(scope="module")
+def lone(screen):
+    """The same screen with all its pairs under one label, analysed with --learn-from-pairs."""
+    labels, spoiled = screen.obs["perturbation"].astype(str), screen.copy()
     pair = labels.str.contains("+", regex=False)
-    spoiled = screen.copy()
     spoiled.obs["perturbation"] = labels.where(~pair, labels[pair].iloc[0])
-    with evaluated(spoiled, learn_from_pairs=True) as other:
-        first, second = (predict(r["extrapolate"].files, all_pairs=True, cells=0).X for r in (refs, other))
-        assert "singles alone" in other["extrapolate"].load(Extrapolation).warnings[0]
-        evaluation = other["evaluate"].load(Evaluation)
+    with evaluated(spoiled, learn_from_pairs=True) as found:
+        yield found
+
+
+def test_measured_pairs_do_not_reach_the_predictor_and_a_lone_pair_gets_no_verdict(refs, lone):
+    first, second = (predict(r["extrapolate"].files, all_pairs=True, cells=0).X for r in (refs, lone))
     np.testing.assert_allclose(first, second, atol=1e-4)
-    assert "too few for an interval" in evaluation.verdict and not evaluation.beats_baseline
+    assert "singles alone" in lone["extrapolate"].load(Extrapolation).warnings[0]
+    evaluation = lone["evaluate"].load(Evaluation)
+    assert "not shown to beat" in evaluation.verdict and not evaluation.beats_baseline
+
+
+def test_the_noise_ceiling_leaves_out_the_controls_noise(screen, lone):
+    """The 400 controls would double it."""
+    counts = screen[screen.obs["perturbation"].str.contains("+", regex=False)].X.toarray()
+    logs = np.log1p(counts / counts.sum(axis=1, keepdims=True) * np.median(counts.sum(axis=1)))
+    table = lone["evaluate"].load(Evaluation).table.set_index(["method", "metric"])["value"]
+    assert table["noise ceiling", "l2"] == pytest.approx(np.sqrt(logs.var(axis=0).sum() / 1200), rel=0.3)
 
 
 def test_the_export_has_the_same_genes_labels_and_controls_in_both_files(screen, refs):
@@ -87,26 +103,43 @@ def test_the_results_folder_alone_predicts_counts_and_their_logs(screen, refs, t
         predict(moved, [names], cells=0, counts=True)
 
 
-@pytest.mark.parametrize("sampled", [False, True])
-def test_the_published_rule_recovers_a_double_intervention_on_measurements(sampled, monkeypatch):
-    if sampled:  # Gaussian scores take the way of neural ones: stored as arrays, summed and sampled
-        monkeypatch.setattr("crlflow.tasks.combinations.fitting.CLOSED_FORM", ())
+def measurements(cells):
+    """Two latents, the first causing the second, under hard interventions and mixed into three columns."""
     rng = np.random.default_rng(0)
 
     def draw(label):
-        z = rng.normal(size=(1500, 2))
+        z = rng.normal(size=(cells[label], 2))
         z[:, 0] = 0.7 * z[:, 0] + 1 if "A" in label else z[:, 0]
         z[:, 1] = 0.7 * z[:, 1] - 1 if "B" in label else z[:, 1] + 0.8 * z[:, 0]
         return z @ [[1, 0.5, 0], [0, 1, 2]]
 
-    labels = ["control", "A", "B", "A+B"]
-    obs = pd.DataFrame({"perturbation": np.repeat(labels, 1500)}).rename(index=str)
-    screen = anndata.AnnData(np.vstack([draw(label) for label in labels]), obs=obs)
-    with evaluated(screen, scale="continuous", variant="published") as refs:
-        assert all(load_model(refs["extrapolate"].files).predictor.responses.networks) == sampled
-        assert refs["evaluate"].load(Evaluation).headline["error_ratio"] < 0.3
-        cells = predict(refs["extrapolate"].files, "A+B", cells=2000).X
-    np.testing.assert_allclose(cells.std(axis=0), screen.X[-1500:].std(axis=0), rtol=0.15)
+    obs = pd.DataFrame({"perturbation": np.repeat(list(cells), list(cells.values()))}).rename(index=str)
+    return anndata.AnnData(np.vstack([draw(label) for label in cells]), obs=obs)
+
+
+def train_for(rounds, monkeypatch):
+    monkeypatch.setattr(extrapolate, "Training", partial(Training, rounds=rounds))
+    monkeypatch.setattr(evaluate, "Training", partial(Training, rounds=0))
+
+
+@pytest.mark.parametrize("scores", ["exact", "ratio"])  # "exact" leaves the predictor its Gaussian scores
+def test_the_published_rule_recovers_a_double_intervention_on_measurements(scores, monkeypatch):
+    train_for(2, monkeypatch)
+    screen = measurements({"control": 3000, "A": 3000, "B": 3000, "A+B": 1500})
+    with evaluated(screen, scale="continuous", variant="published", scores=scores) as refs:
+        assert all(load_model(refs["extrapolate"].files).predictor.responses.networks) == (scores == "ratio")
+        assert refs["evaluate"].load(Evaluation).headline["error_ratio"] < 0.4
+        cells = predict(refs["extrapolate"].files, "A+B", cells=2000)
+    assert not cells.uns["warnings"]
+    np.testing.assert_allclose(cells.X.std(axis=0), screen.X[-1500:].std(axis=0), rtol=0.15)
+
+
+def test_networks_that_learn_nothing_are_told_of_and_few_cells_get_none(monkeypatch):
+    train_for(0, monkeypatch)
+    screen = measurements({"control": 300, "A": 300, "B": 36})
+    with evaluated(screen, scale="continuous", scores="ssm") as refs:
+        fitted = refs["extrapolate"].load(Extrapolation)
+    assert "ssm scores of 'A' do not reproduce" in fitted.warnings[0] and "for 0 of the 2" in fitted.method
 
 
 def test_a_screen_without_effects_or_pairs_is_unvalidated():

@@ -7,7 +7,7 @@ import pytest
 from crl_core.combinations import ranking
 from crl_core.combinations.addition import add_gaussians, add_gene_by_gene
 from crl_core.combinations.denoising import raw_singles
-from crl_core.combinations.forecasts import forecast
+from crl_core.combinations.forecasts import forecast, vet_networks
 from crl_core.combinations.interactions import find_interactions
 from crl_core.combinations.learning import cross_validate, learn
 from crl_core.combinations.means import Means
@@ -97,18 +97,27 @@ def test_cells_escape_each_perturbation_independently():
     assert latents.r_hat < 1.1 and latents.effective_size > 250
 
 
-def test_estimated_scores_set_the_mean_unless_their_chains_diverge():
-    def arrays(variance, shift):
-        curvature, slope = np.diag([1 / variance - 1, 0]), np.array([shift / variance, 0])
-        return dict(GaussianDifference(np.zeros(2), curvature, slope, 0.0).arrays())
+def with_networks(*fitted):
+    """Singles measured as N(1, 1) on the first axis, whose stored scores say N(shift, variance) instead."""
+    networks = [
+        dict(GaussianDifference(np.zeros(2), np.diag([1 / v - 1, 0]), np.array([shift / v, 0]), 0.0).arrays())
+        for shift, v in fitted
+    ]
+    predictor = cells([[1, 0]] * len(fitted), [np.eye(2)] * len(fitted), published=True)
+    return replace(predictor, responses=replace(predictor.responses, estimator="gaussian", networks=networks))
 
-    predictor = cells([[1, 0]] * 4, [np.eye(2)] * 4, published=True)
-    networks = [arrays(0.5, 1), arrays(0.5, 1), arrays(4, 1), arrays(4, 1)]
-    responses = replace(predictor.responses, estimator="gaussian", networks=networks)
-    found = forecast(replace(predictor, responses=responses), [(0, 1), (2, 3)], np.random.default_rng(0))
-    assert found.repaired == [False, True]
-    np.testing.assert_allclose(found.means[:, 0], [4 / 3, 2], atol=0.12)
+
+def test_estimated_scores_set_the_mean_unless_their_chains_diverge_or_stray():
+    predictor = with_networks(*[(1, 0.5)] * 2, *[(1, 4)] * 2, *[(1, 1.7)] * 2)
+    found = forecast(predictor, [(0, 1), (2, 3), (4, 5)], np.random.default_rng(0))
+    assert found.repaired == [False, True, True]  # the last sum is a density, with its mean at 6.7
+    np.testing.assert_allclose(found.means[:, 0], [4 / 3, 2, 2], atol=0.12)
     assert found.latents[1].values.std(axis=0) == pytest.approx(1, abs=0.1)
+
+
+def test_a_network_that_misses_its_own_single_is_dropped():
+    vetted, refused = vet_networks(with_networks((1, 0.5), (0, 1)), np.random.default_rng(0))
+    assert refused == [1] and [bool(arrays) for arrays in vetted.responses.networks] == [True, False]
 
 
 def test_support_is_the_share_along_the_controls_own_variation():

@@ -53,11 +53,14 @@ def test_both_ceilings_are_what_the_truth_scores():
             assert value == pytest.approx(attained[metric], rel=0.02)
 
 
-def test_the_interval_covers_when_pairs_share_their_targets_errors():
-    rng, pairs = np.random.default_rng(2), list(combinations(range(12), 2))
-    weights, covered = scoring.resampling_weights(pairs, rng), 0
-    for _ in range(200):
-        errors = 1 + rng.normal(0, 0.1, 12)[np.array(pairs)].sum(axis=1)
-        found = scoring.error_ratio(errors, np.array([np.ones(66), np.full(66, 2)]), weights)
+@pytest.mark.parametrize("targets", [4, 12])
+def test_the_interval_covers_when_pairs_share_their_targets_errors(targets):
+    rng, pairs = np.random.default_rng(2), list(combinations(range(targets), 2))
+    resamples, covered = scoring.resample_targets(pairs, rng), 0
+    for _ in range(300):
+        errors = (
+            1 + rng.normal(0, 0.07, targets)[np.array(pairs)].sum(axis=1) + rng.normal(0, 0.1, len(pairs))
+        )
+        found = scoring.error_ratio(errors, np.outer([1, 2], np.ones(len(pairs))), resamples)
         covered += found.low < 1 < found.high
-    assert covered > 0.8 * 200
+    assert 0.9 < covered / 300 < 0.99
