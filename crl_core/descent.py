@@ -10,13 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from crl_core.errors import InputError
+from crl_core.errors import InputError, TrainingDiverged
 from crl_core.progress import report
 from crl_core.training import Training
-
-
-class TrainingDiverged(ArithmeticError):
-    """A loss became NaN or infinite."""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import pandas as pd
 
 from crl_core.arrays import Index, Mask
@@ -75,3 +76,11 @@ class Screen:
     @property
     def warnings(self) -> list[str]:
         return self.receipt.warnings
+
+    def own_genes(self, singles: list[str]) -> Index:
+        """The gene named like each single, or -1. A continuous measurement of that name is no such gene."""
+        if self.scale == "continuous":
+            return np.full(len(singles), -1)
+        exact = {gene: number for number, gene in enumerate(self.genes)}
+        folded = {gene.casefold(): number for gene, number in exact.items()}
+        return np.array([exact.get(name, folded.get(name.casefold(), -1)) for name in singles])

@@ -108,7 +108,7 @@ def run(
     draft.matrix("gene_z", tests.z.shape).write(slice(None), tests.z)
     draft.matrix("gene_fold_change", tests.z.shape).write(slice(None), tests.fold_change)
 
-    own_gene = _own_genes(screen, filtered.singles)
+    own_gene = screen.own_genes(filtered.singles)
     genes = select_genes(tests.z, tests.noise, screen.varies, own_gene, MOST_GENES)
     if not len(genes):
         raise InputError("No gene varies between the cells. Check the matrix, or name another with --layer.")
@@ -140,15 +140,6 @@ def run(
         warnings=warnings,
         method=filtered.method + _method(screen, [*removed, *varied.index[varied]], projection),
     )
-
-
-def _own_genes(screen: Screen, singles: list[str]) -> Index:
-    """The gene named like each perturbation. A measurement of that name is its effect, not a side effect."""
-    if screen.scale == "continuous":
-        return np.full(len(singles), -1)
-    exact = {gene: number for number, gene in enumerate(screen.genes)}
-    folded = {gene.casefold(): number for gene, number in exact.items()}
-    return np.array([exact.get(name, folded.get(name.casefold(), -1)) for name in singles])
 
 
 def _fit_projection(

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from crl_core.errors import InputError
+from crl_core.errors import InputError, TrainingDiverged
 from crlflow.cli.flags import with_flags
 from crlflow.settings.job import Settings
 from crlflow.settings.loading import load
@@ -42,7 +42,7 @@ def main() -> None:
         # Libraries turn an interrupt into all kinds of error on its way up.
         if interrupted:
             _stop("Interrupted. The same command goes on from the last finished stage.", 130)
-        if isinstance(error, InputError | OSError):
+        if isinstance(error, InputError | OSError | TrainingDiverged):
             _stop(f"Error: {error}", 2 if isinstance(error, InputError) else 1)
         raise
     finally:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 from crl_core.combinations.denoising import Singles, raw_singles
 from crl_core.combinations.means import Means
@@ -27,8 +26,7 @@ def read_means(inputs: tuple[Path, ...], ingest: Ref, screen: Screen, labels: Se
 def read_singles(inputs: tuple[Path, ...], ingest: Ref, screen: Screen) -> tuple[Means, Singles]:
     """The means of the controls and the singles, and the singles' changes."""
     means = read_means(inputs, ingest, screen, [CONTROL, *screen.singles])
-    named = pd.Index([] if screen.scale == "continuous" else screen.genes).get_indexer(screen.singles)
-    return means, raw_singles(means, named)
+    return means, raw_singles(means, screen.own_genes(screen.singles))
 
 
 def cell_counts(screen: Screen) -> dict[str, float]:

@@ -411,3 +411,9 @@ def test_real_screens_are_read_with_flags_alone(stages, shared, name, flags, sca
 def test_old_files_open_and_are_refused_for_having_no_labels(stages, shared, version, column):
     with pytest.raises(InputError, match=f"(?s)no perturbation labels.*{column}"):
         stages(shared / "formats" / f"anndata_v{version}.h5ad", until="ingest")
+
+
+def test_a_singles_own_gene_is_found_whatever_its_case(stages):
+    data = simulate_screen(n_programs=1, n_cells=30, n_controls=30, n_genes=40)
+    screen = stages(data, until="ingest")["ingest"].load(Screen)
+    assert screen.own_genes([screen.genes[3].lower(), "other"]).tolist() == [3, -1]
