@@ -70,7 +70,9 @@ def run(draft: Draft, *, programs: Ref, factors: Ref, scores: Ref, fit: Ref, see
     return Graph(
         edges=table[called].drop(columns="reason").reset_index(drop=True),
         rejected=table[~called].reset_index(drop=True),
-        verdict=_verdict(int(called.sum()), int((~called).sum()), list(passed), found, fitted),
+        verdict=_verdict(
+            int(called.sum()), int((~called).sum()), list(passed), found, fitted, bool(reduced.full_noise)
+        ),
         warnings=[],
         method=_method(list(passed), found) if passed else "",
     )
@@ -173,7 +175,7 @@ def _edges(count: int) -> str:
     return f"{count} edge{'s' * (count != 1)}"
 
 
-def _verdict(called: int, rejected: int, checks: list[str], found: Fit, fitted: Fitted) -> str:
+def _verdict(called: int, rejected: int, checks: list[str], found: Fit, fitted: Fitted, noisy: bool) -> str:
     if not called:
         return f"No edge is called: the fit suggested {_edges(rejected)}, lost on {_joined(checks, 'or')}."
     meaning = {
@@ -192,6 +194,8 @@ def _verdict(called: int, rejected: int, checks: list[str], found: Fit, fitted: 
         sentences.append("There is only one batch, so replication could not be checked.")
     if fitted.options.variant == "published":
         sentences.append("The published algorithm thresholds edges and controls no error rate.")
+    if fitted.options.variant == "published" and noisy:
+        sentences.append("It also ignores counting noise and escaping cells, which both read as edges.")
     if fitted.misfit:
         sentences.append("The model fits these data only in part, so take each edge as a hypothesis to test.")
     return " ".join(sentences)
