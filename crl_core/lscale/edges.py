@@ -27,6 +27,7 @@ class Estimate:
 
     encoder: (n, d). slopes: the edges' weights if the mechanisms are nonlinear, else None.
     confounded: a hidden variable drives some node. misfit: the data contradict the model.
+    doubtful: some called edge fits about as well reversed.
     """
 
     encoder: Matrix
@@ -35,6 +36,7 @@ class Estimate:
     confounded: bool = False
     misfit: bool = False
     converged: bool = True
+    doubtful: bool = False
 
 
 def call_edges(nodes: int, pairs: Index, statistics: Vector, degrees: Vector, fdr: float) -> EdgeTests:

@@ -38,7 +38,7 @@ def fit_linear(moments: Moments, node: Index, hard: bool, fdr: float, rank: int)
     rank: of the data. If the moments' directions were picked from more, the checks count them all.
     """
     n, size = int(node.max()) + 1, moments.means.shape[1]
-    full, tests = _ordered(moments, node, hard, fdr, rank)
+    full, tests, close = _ordered(moments, node, hard, fdr, rank)
     if size > n and misfit(moments, full, rank) < CHECK_LEVEL:
         full = _allow_hidden_causes(moments, node, full, hard, rank)
         tests = _test_edges(full, n, fdr)
@@ -51,6 +51,7 @@ def fit_linear(moments: Moments, node: Index, hard: bool, fdr: float, rank: int)
         confounded=bool(graph[n:, :n].any()),
         misfit=misfit(moments, full, rank) < CHECK_LEVEL,
         converged=full.optimum.converged and sparse.optimum.converged,
+        doubtful=bool((tests.edges & close).any()),
     )
 
 
@@ -113,15 +114,18 @@ def _bartlett(moments: Moments) -> float:
     return float(1 - (moments.means.shape[1] + 3) / (2 * moments.counts.min()))
 
 
-def _ordered(moments: Moments, node: Index, hard: bool, fdr: float, rank: int) -> tuple[Solution, EdgeTests]:
+def _ordered(
+    moments: Moments, node: Index, hard: bool, fdr: float, rank: int
+) -> tuple[Solution, EdgeTests, Mask]:
     """Peel and fit, then reverse each doubtful edge if the whole likelihood prefers that.
 
-    Peeling sees one environment at a time, so it can take a weakly driven child for a root.
+    Peeling sees one environment at a time, so it can take a weakly driven child for a root. The mask
+    (n, n) holds the pairs whose two directions had likelihoods within a factor of 1 / fdr.
     """
     n, peeling = int(node.max()) + 1, peel_moments(moments, node)
     best = _from_start(moments, node, peeling, hard, confounded=False)
     tests, tried = _test_edges(best, n, fdr), np.zeros((n, n), dtype=bool)
-    before = tried.copy()
+    before, close = tried.copy(), tried.copy()
     for _ in range(max(RETRY_BUDGET // len(best.graph) ** 2, 1)):
         margins = np.where(tests.edges & ~tried & ~closure(before), peeling.margins, np.inf)
         if margins.min() >= (np.inf if misfit(moments, best, rank) < CHECK_LEVEL else DOUBT):
@@ -131,9 +135,11 @@ def _ordered(moments: Moments, node: Index, hard: bool, fdr: float, rank: int) -
         tried[source, target] = wanted[target, source] = True
         again = peel_moments(moments, node, before=wanted)
         rival = _from_start(moments, node, again, hard, confounded=False)
+        gap = abs(rival.optimum.loss - best.optimum.loss)
+        close[source, target] = close[target, source] = gap < -np.log(fdr)
         if rival.optimum.loss < best.optimum.loss:
             best, peeling, before, tests = rival, again, wanted, _test_edges(rival, n, fdr)
-    return best, tests
+    return best, tests, close
 
 
 def _from_start(moments: Moments, node: Index, start: Start, hard: bool, confounded: bool) -> Solution:

@@ -36,6 +36,10 @@ MISFIT = (
     "The data depart from the fitted model by more than sampling explains, "
     "so the edges' false-discovery rate may be higher than stated."
 )
+DOUBTFUL = (
+    "Some edge fits about as well reversed. The q-values take the directions as found, so that edge and "
+    "others at its two ends may be false. More samples would settle it."
+)
 UNCONVERGED = "The likelihood had not converged when its steps ran out, so the edge tests are approximate."
 
 
@@ -149,7 +153,12 @@ def _assemble(
         condition = f"every parent acts nonlinearly, {condition}"
     encoder, tests = _standard(estimate.encoder, moments), estimate.tests
     linear = _linear_weights(moments, data.node, encoder, tests.edges, kind)
-    flags = {CONFOUNDED: estimate.confounded, MISFIT: estimate.misfit, UNCONVERGED: not estimate.converged}
+    flags = {
+        CONFOUNDED: estimate.confounded,
+        MISFIT: estimate.misfit,
+        UNCONVERGED: not estimate.converged,
+        DOUBTFUL: estimate.doubtful,
+    }
     return Fit(
         encoder=encoder,
         offset=moments.means[0],

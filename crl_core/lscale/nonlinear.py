@@ -7,20 +7,22 @@ import numpy as np
 from crl_core.arrays import Index, Mask, Matrix, Stack
 from crl_core.environments import Environments
 from crl_core.graphs import complete_dag, surrounding, topological_order
-from crl_core.lscale.edges import Estimate
+from crl_core.lscale.edges import EdgeTests, Estimate
 from crl_core.lscale.newton import Optimum, minimise
 from crl_core.lscale.nonlinear_checks import bends, invariant
 from crl_core.lscale.nonlinear_edges import FullFit, find_edges, quiet_direction, sensitivities
 from crl_core.lscale.nonlinear_likelihood import NonlinearLikelihood, node_mechanisms
-from crl_core.lscale.ordering import sift
+from crl_core.lscale.ordering import check_directions, sift
 from crl_core.lscale.peeling import peel_scores, unchanged_directions
 from crl_core.progress import report
 
-# Samples of each environment: for the search, which only has to come near, and for the result.
-SEARCH_SAMPLES, FINAL_SAMPLES = 4000, 50_000
+# Samples of each environment: for the search, which only has to come near, for checks, and for the result.
+SEARCH_SAMPLES, MIDDLE_SAMPLES, FINAL_SAMPLES = 4000, 16_000, 50_000
 # In nats. Newton's last step is still taken, and leaves far less than it promised.
 TOLERANCE = 5.0
 STEPS, SWEEPS = 15, 3
+# Rounds of testing the edges and trying them reversed. One is usual, and two if some edge was turned.
+ATTEMPTS = 3
 # Hidden variables are put first only if that gains this many nats a sample, as one weak edge would.
 CONFOUNDING_GAIN = 0.01
 
@@ -40,27 +42,22 @@ def fit_nonlinear(
     data: whitened on the observational environment. correlations: (n, d, d), of each node's scores.
     """
     n, data, few = data.nodes, data.capped(FINAL_SAMPLES, rng), data.capped(SEARCH_SAMPLES, rng)
-    report("refining", 0, 3)
+    report("refining", 0, 2)
     order, encoder = _search(few, correlations, hard, rng)
-    report("refining", 1, 3)
-    graph = complete_dag(order)
-    solution = _solve(data, graph, encoder, hard, rng)
-    if not bends(solution.likelihood, solution.optimum.encoder):
-        report("refining", 3, 3)
-        return None
-    encoder, uncertainty = solution.optimum.encoder, np.zeros((graph.size, graph.size))
-    uncertainty[np.ix_(solution.free.ravel(), solution.free.ravel())] = solution.optimum.covariance()
-    forms = sensitivities(
-        _likelihood(data.capped(4 * SEARCH_SAMPLES, rng), graph, encoder, hard, rng), encoder
-    )
-    full = FullFit(order, encoder, uncertainty, forms)
-    tests = find_edges(data, few, full, hard, fdr, rng)
-    report("refining", 2, 3)
-    graph[:n, :n] = tests.edges
-    if not hard:
-        encoder = _solve(few, graph, _sparsest_encoder(full, graph), hard, rng).optimum.encoder
-    sparse = _solve(data, graph, encoder, hard, rng)
-    report("refining", 3, 3)
+    report("refining", 1, 2)
+    samples = [few, data.capped(MIDDLE_SAMPLES, rng), data]
+    for attempt in range(ATTEMPTS):
+        graph = complete_dag(order)
+        dense = _solve(data, graph, _unmix(few, encoder, graph) if attempt else encoder, hard, rng)
+        if not bends(dense.likelihood, dense.optimum.encoder):
+            report("refining", 2, 2)
+            return None
+        tests, graph, sparse = _prune(data, few, order, dense, hard, fdr, rng)
+        directions = check_directions(samples, graph, sparse.optimum.encoder, hard, rng)
+        if not directions.changed:
+            break
+        order, encoder = directions.order, directions.encoder
+    report("refining", 2, 2)
     encoder = _unmix(data, sparse.optimum.encoder, surrounding(graph) & (not hard))
     return Estimate(
         encoder=encoder[:n],
@@ -68,8 +65,31 @@ def fit_nonlinear(
         slopes=_slopes(few, graph, encoder, rng)[:n, :n],
         confounded=bool(order[0] >= n),
         misfit=not invariant(data, sparse.likelihood, sparse.optimum.encoder),
-        converged=solution.optimum.converged and sparse.optimum.converged,
+        converged=dense.optimum.converged and sparse.optimum.converged,
+        doubtful=directions.doubtful or directions.changed,
     )
+
+
+def _prune(
+    data: Environments,
+    few: Environments,
+    order: Index,
+    dense: _Solution,
+    hard: bool,
+    fdr: float,
+    rng: np.random.Generator,
+) -> tuple[EdgeTests, Mask, _Solution]:
+    """Test the edges of the fit with all that `order` allows, and refit on the graph (d, d) that is left."""
+    graph, encoder = complete_dag(order), dense.optimum.encoder
+    uncertainty = np.zeros((graph.size, graph.size))
+    uncertainty[np.ix_(dense.free.ravel(), dense.free.ravel())] = dense.optimum.covariance()
+    forms = sensitivities(_likelihood(data.capped(MIDDLE_SAMPLES, rng), graph, encoder, hard, rng), encoder)
+    full = FullFit(order, encoder, uncertainty, forms)
+    tests = find_edges(data, few, full, hard, fdr, rng)
+    graph[: data.nodes, : data.nodes] = tests.edges
+    if not hard:
+        encoder = _solve(few, graph, _sparsest_encoder(full, graph), hard, rng).optimum.encoder
+    return tests, graph, _solve(data, graph, encoder, hard, rng)
 
 
 def stays_linear(data: Environments, linear: Estimate, rng: np.random.Generator) -> bool:

@@ -1,9 +1,12 @@
 """Mending a causal order by the nonlinear likelihood, where noisy scores got it wrong."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from crl_core.arrays import Index, Matrix
+from crl_core.arrays import Index, Mask, Matrix
 from crl_core.environments import Environments
+from crl_core.graphs import closure, topological_order
 from crl_core.lscale.newton import minimise
 from crl_core.lscale.nonlinear_likelihood import NonlinearLikelihood, node_mechanisms
 
@@ -11,7 +14,23 @@ from crl_core.lscale.nonlinear_likelihood import NonlinearLikelihood, node_mecha
 LEAST_GAIN = 20.0
 # A node that has lost this much on its way forward has passed a parent, and goes no further.
 HOPELESS = 200.0
+# A reversal that gains or loses this much is not tried on more samples.
+SETTLED = 2 * LEAST_GAIN
 STEPS, TOLERANCE = 5, 2.0
+
+
+@dataclass(frozen=True)
+class Directions:
+    """What trying each edge reversed found.
+
+    order: (d,), and encoder: (d, d), after every reversal that gained. changed: whether one did.
+    doubtful: some edge fitted about as well reversed.
+    """
+
+    order: Index
+    encoder: Matrix
+    changed: bool
+    doubtful: bool
 
 
 def sift(
@@ -23,27 +42,65 @@ def sift(
         for position in range(order.tolist().index(node), 0, -1):
             if trial[position - 1] >= data.nodes or gain < -HOPELESS:
                 break
-            trial, rows, change = _swap(data, trial, position, rows, hard, rng)
+            pair, earlier = trial[position - 1 : position + 1], trial[: position - 1]
+            rows, change = _swap(data, pair, earlier, rows, hard, rng)
+            trial = np.r_[earlier, pair[::-1], trial[position + 1 :]]
             if (gain := gain + change) > best:
                 order, encoder, best = trial, rows, gain
     return order, encoder
 
 
-def _swap(
-    data: Environments, order: Index, position: int, encoder: Matrix, hard: bool, rng: np.random.Generator
-) -> tuple[Index, Matrix, float]:
-    """Exchange the node at `position` with the one before it. Only their own rows and mechanisms change."""
-    pair, swapped = [position - 1, position], order.copy()
-    swapped[pair] = order[pair[::-1]]
+def check_directions(
+    samples: list[Environments], graph: Mask, encoder: Matrix, hard: bool, rng: np.random.Generator
+) -> Directions:
+    """Try each edge of `graph` (d, d) reversed, once, unless a longer path implies its direction.
 
-    def likelihood(nodes: Index) -> NonlinearLikelihood:
-        mechanisms = [m for p in pair for m in node_mechanisms(data, nodes[p], nodes[:p], encoder, hard, rng)]
+    Sifting sees few samples and regresses on every earlier node, so a weak edge's direction is lost in its
+    noise. Here the inputs are the pair's parents, and ever larger `samples` are used until one settles it.
+    """
+    graph, changed, doubtful = graph.copy(), False, False
+    untried = np.zeros(graph.shape, dtype=bool)
+    untried[: samples[0].nodes, : samples[0].nodes] = True
+    while len(edges := np.argwhere(untried & graph & ~(graph @ closure(graph)))):
+        pair = edges[0]
+        untried[pair, pair[::-1]] = False
+        parents = np.setdiff1d(np.flatnonzero(graph[:, pair].any(axis=1)), pair)
+        for sample in samples:
+            rows, gain = _swap(sample, pair, parents, encoder, hard, rng)
+            if abs(gain) > SETTLED or len(sample.values) == len(samples[-1].values):
+                break
+        doubtful |= abs(gain) <= LEAST_GAIN
+        if gain > LEAST_GAIN:
+            graph, encoder, changed = _reversed(graph, pair), rows, True
+    return Directions(topological_order(graph), encoder, changed, doubtful)
+
+
+def _reversed(graph: Mask, pair: Index) -> Mask:
+    """The pair's edge turned round. Their rows were remixed, so they share their parents and children."""
+    graph = graph.copy()
+    graph[:, pair] = graph[:, pair].any(axis=1, keepdims=True)
+    graph[pair] = graph[pair].any(axis=0)
+    graph[np.ix_(pair, pair)] = [[False, False], [True, False]]
+    return graph
+
+
+def _swap(
+    data: Environments, pair: Index, inputs: Index, encoder: Matrix, hard: bool, rng: np.random.Generator
+) -> tuple[Matrix, float]:
+    """The encoder with pair[1] before pair[0], and the nats that gains. Both depend on `inputs`.
+
+    Only their own rows and mechanisms change.
+    """
+
+    def likelihood(first: int, second: int) -> NonlinearLikelihood:
+        mechanisms = node_mechanisms(data, first, inputs, encoder, hard, rng)
+        mechanisms += node_mechanisms(data, second, np.r_[inputs, first], encoder, hard, rng)
         return NonlinearLikelihood(mechanisms, len(data.values))
 
     free = np.zeros(encoder.shape, dtype=bool)
-    free[np.ix_(order[pair], order[: position + 1])] = hard
-    free[order[position], order[position - 1]] = True
+    free[np.ix_(pair, np.r_[inputs, pair])] = hard
+    free[pair[1], pair[0]] = True
     np.fill_diagonal(free, False)
-    after = likelihood(swapped)
+    after = likelihood(pair[1], pair[0])
     rows = minimise(after, encoder, free, TOLERANCE, STEPS).encoder
-    return swapped, rows, likelihood(order).loss(encoder) - after.loss(rows)
+    return rows, likelihood(pair[0], pair[1]).loss(encoder) - after.loss(rows)

@@ -15,6 +15,8 @@ from crlflow.bench.runner import Bench, mean_and_error
 
 # The methods were developed on seeds below this.
 FIRST_SEED = 1000
+# The nonlinear default was changed after its errors on seeds from 1000 were seen, so it is judged on these.
+FIRST_NONLINEAR_SEED = 2000
 # The paper's range of noise variances is the first five; the rest reach the accuracy of real estimators.
 NOISES = [1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1]
 ESTIMATORS = ("ssm", "plain-ratio", "ratio")
@@ -67,12 +69,13 @@ def _count(graphs: Graphs, row: Row) -> int:
     return graphs.nonlinear if row.design.weakest_edge else graphs.weak
 
 
-def _cases(design: Design, graphs: int, **more: Any) -> list[dict[str, Any]]:
-    return [{"design": asdict(design), "seed": FIRST_SEED + graph, **more} for graph in range(graphs)]
+def _cases(design: Design, graphs: int, first: int = FIRST_SEED, **more: Any) -> list[dict[str, Any]]:
+    return [{"design": asdict(design), "seed": first + graph, **more} for graph in range(graphs)]
 
 
 def _default(bench: Bench, design: Design, graphs: int) -> Trials:
-    return bench.trials(default_trial, _cases(design, graphs, device=bench.device))
+    first = FIRST_SEED if design.mechanisms == "linear" else FIRST_NONLINEAR_SEED
+    return bench.trials(default_trial, _cases(design, graphs, first, device=bench.device))
 
 
 def _published(bench: Bench, design: Design, graphs: int, scores: str) -> Trials:

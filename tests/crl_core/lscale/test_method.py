@@ -8,7 +8,8 @@ from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.graphs import closure, surrounding, topological_order
 from crl_core.linear_mixing import Design, random_mixing, simulate
-from crl_core.lscale.method import CONFOUNDED, MISFIT, refit
+from crl_core.lscale import nonlinear
+from crl_core.lscale.method import CONFOUNDED, DOUBTFUL, MISFIT, refit
 from crl_core.methods import FitOptions, find_method, recover
 from crl_core.metrics import mixing_error, scale_error
 from crl_core.scores.estimators import find_estimator, summarise
@@ -174,9 +175,50 @@ def test_a_child_that_peeling_takes_for_a_root_is_put_back(intervention, nodes, 
     assert np.array_equal(closure(result.edges), closure(simulation.model.graph))
 
 
+def test_a_nonlinear_edge_that_the_search_reversed_is_turned_back(monkeypatch):
+    simulation, search = simulate(Design("mlp", "hard", 3, 3, 3000, 1), seed=7), nonlinear._search
+
+    def misled(*arguments):
+        order, encoder = search(*arguments)
+        return order[[1, 0, 2]], encoder
+
+    monkeypatch.setattr(nonlinear, "_search", misled)
+    result = fit(simulation.data, HARD, simulation.truth())
+    assert result.nonlinear and np.array_equal(result.edges, simulation.model.graph)
+    assert scale_error(result.encoder @ simulation.mixing) < 0.15 and result.warnings == []
+
+
+@pytest.mark.parametrize(
+    ("design", "seed"), [(Design("mlp", "hard", 3, 3, 3000, 1), 2), (Design("linear", "hard", 5, 5, 200), 11)]
+)
+def test_a_direction_that_is_a_close_call_is_reported(design, seed):
+    simulation = simulate(design, seed)
+    result = fit(simulation.data, HARD, simulation.truth())
+    assert result.warnings == [DOUBTFUL] and result.nonlinear == (design.mechanisms == "mlp")
+
+
+def test_lists_and_labels_stored_as_floats_give_the_same_fit():
+    data = experiment(hard_on(0, 1, 2, 3), samples=300)[0]
+    listed = Environments(data.values.tolist(), data.environment * 1.0, [0, 1, 2, 3])
+    result = recover(listed, HARD)
+    np.testing.assert_array_equal(
+        result.encode(data.values.tolist()), recover(data, HARD).encode(data.values)
+    )
+    with pytest.raises(InputError, match="6 columns"):
+        result.encode(data.values[:, :1])
+
+
+@pytest.mark.parametrize("option", [{"threshold": 0}, {"seed": -1}])
+def test_impossible_options_are_refused(option):
+    with pytest.raises(InputError, match=next(iter(option))):
+        FitOptions(**option)
+
+
 def test_too_little_data_is_refused():
     data = experiment(hard_on(0, 1, 2, 3), samples=50)[0]
     with pytest.raises(InputError, match="only 2 directions"):
         fit(data.project(np.eye(2, 6)), HARD)
     with pytest.raises(InputError, match="only 5 samples"):
         fit(data.take(np.arange(205)), HARD)
+    with pytest.raises(InputError, match="not all alike"):
+        recover(replace(data, values=np.ones((250, 4))))
