@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from crl_core.arrays import Index, Matrix, Stack, Vector
 from crl_core.errors import InputError
@@ -52,7 +53,10 @@ class Environments:
     batch: Index | None = None
 
     def __post_init__(self) -> None:
-        if self.values.ndim != 2 or self.environment.shape != self.values.shape[:1]:
+        object.__setattr__(self, "values", as_numbers(self.values, "values"))
+        object.__setattr__(self, "environment", _as_labels(self.environment, "environments"))
+        object.__setattr__(self, "node", _as_labels(self.node, "nodes"))
+        if self.values.ndim != 2 or not self.values.size or self.environment.shape != self.values.shape[:1]:
             raise InputError(
                 f"The values have shape {self.values.shape} and the environments {self.environment.shape}. "
                 "Give one row of values and one environment for each sample."
@@ -63,8 +67,6 @@ class Environments:
             )
         if not np.array_equal(np.unique(self.node), np.arange(self.nodes)):
             raise InputError("The nodes must be numbered from 0 without gaps, each with an environment.")
-        if not np.isfinite(self.values).all():
-            raise InputError("The values hold NaN or infinity. Remove or impute those samples.")
 
     @property
     def nodes(self) -> int:
@@ -104,6 +106,25 @@ class Environments:
             samples -= means[-1]
             covariances.append(samples.T @ samples / len(samples))
         return Moments(self.counts.astype(float), np.array(means), np.array(covariances))
+
+
+def as_numbers(values: ArrayLike, name: str) -> Matrix:
+    """A user's array, table or nested list as a finite array of floats. One of float32 is not copied."""
+    try:
+        array = np.asarray(values)
+        array = array if array.dtype == np.float32 else array.astype(float, copy=False)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The {name} must be a dense array of numbers, with rows of one length.") from error
+    if not np.isfinite(array).all():
+        raise InputError(f"The {name} hold NaN or infinity. Remove or impute those entries.")
+    return array
+
+
+def _as_labels(labels: ArrayLike, name: str) -> Index:
+    numbers = as_numbers(labels, name)
+    if numbers.ndim != 1 or (numbers % 1).any():
+        raise InputError(f"The {name} must be one list of whole numbers.")
+    return numbers.astype(int)
 
 
 def principal_axes(covariance: Matrix) -> tuple[Matrix, Vector]:

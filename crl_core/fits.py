@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+
 from crl_core.arrays import Mask, Matrix, Vector
+from crl_core.errors import InputError
 
 EdgeKind = Literal["direct", "ancestral"]
 Recovery = Literal["exact", "surrounding parents", "parents", "noise"]
@@ -61,4 +64,9 @@ class Fit:
 
     def encode(self, values: Matrix) -> Matrix:
         """Latent values (cells, n) of observations (cells, d)."""
+        values = np.asarray(values)
+        if values.shape[-1:] != self.offset.shape:
+            raise InputError(
+                f"The values have shape {values.shape}. Give the {len(self.offset)} columns that were fitted."
+            )
         return (values - self.offset) @ self.encoder.T

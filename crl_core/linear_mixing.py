@@ -1,6 +1,7 @@
 """Simulated experiments with linear mixing, X = G Z, and one intervention on each node."""
 
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Literal
 
 import numpy as np
@@ -39,6 +40,12 @@ class Design:
     weakest_edge: float = WEAKEST_EDGE
 
     def __post_init__(self) -> None:
+        if self.mechanisms not in VARIANCE_FACTORS:
+            raise InputError(f"The mechanisms must be linear, quadratic or mlp, not {self.mechanisms!r}.")
+        if self.intervention not in (*GAINS, "shift"):
+            raise InputError(f"The intervention must be hard, soft or shift, not {self.intervention!r}.")
+        if not all(isinstance(size, Integral) for size in (self.nodes, self.dimension, self.samples)):
+            raise InputError("The nodes, dimension and samples must be integers, such as 5000 and not 5e3.")
         if not 1 <= self.nodes <= self.dimension:
             raise InputError(
                 f"{self.nodes} nodes cannot be mixed into {self.dimension} columns. "
@@ -76,6 +83,8 @@ def random_mixing(dimension: int, nodes: int, rng: np.random.Generator) -> Matri
 
 def simulate(design: Design, seed: int) -> Simulation:
     """Draw a graph, its mechanisms, a mixing matrix and the samples of every environment."""
+    if seed < 0:
+        raise InputError(f"The seed must be 0 or more, not {seed}.")
     rng = np.random.default_rng(seed)
     graph = random_dag(design.nodes, design.density, rng)
     model = random_model(graph, design.mechanisms, rng, design.weakest_edge)

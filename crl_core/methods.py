@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Literal, Protocol
 
+import numpy as np
+
 from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.fits import Fit
@@ -40,6 +42,10 @@ class FitOptions:
             raise InputError(f"The intervention must be hard or soft, not {self.intervention!r}.")
         if not 0 < self.fdr < 1:
             raise InputError(f"The false-discovery rate must lie between 0 and 1, not {self.fdr}.")
+        if self.threshold is not None and not self.threshold > 0:
+            raise InputError(f"The threshold must be above 0, not {self.threshold}.")
+        if self.seed < 0:
+            raise InputError(f"The seed must be 0 or more, not {self.seed}.")
 
 
 class Method(Protocol):
@@ -65,6 +71,8 @@ def recover(
     device: str = "cpu",
 ) -> Fit:
     """Estimate score differences, by default with the estimator that suits the data, and fit `method`."""
+    if not data.nodes or not np.ptp(data.samples(0), axis=0).any():
+        raise InputError("Give at least one intervention, and observational samples that are not all alike.")
     options, name = options or FitOptions(), scores or suitable_estimator(data)
     differences = find_estimator(name).estimate(data, Training(options.seed, device))
     return find_method(method)(data, summarise(name, differences, data), options)

@@ -79,7 +79,8 @@ class ExactEstimator:
     def estimate(self, data: Environments, training: Training) -> list[ExactDifference]:
         if self.truth is None:
             raise InputError(
-                "Exact scores need a simulation's truth. Use ExactEstimator(truth), or estimate them."
+                "Exact scores need a simulation's truth, which only a file from `crlflow simulate` holds. "
+                "Analyse that file, or choose another estimator."
             )
         return [ExactDifference(self.truth, m, training.seed) for m in range(len(data.node))]
 

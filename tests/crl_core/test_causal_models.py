@@ -32,6 +32,15 @@ def test_weak_edges_are_redrawn():
     assert (difference[:, [0, 2]] ** 2).mean(axis=0).min() > 0.05
 
 
-def test_impossible_designs_are_refused():
-    with pytest.raises(InputError, match="columns"):
-        Design(nodes=5, dimension=3)
+@pytest.mark.parametrize(
+    ("design", "message"),
+    [
+        ({"dimension": 3}, "columns"),
+        ({"mechanisms": "cubic"}, "linear, quadratic or mlp"),
+        ({"intervention": "perfect"}, "hard, soft or shift"),
+        ({"samples": 5e3}, "integers"),
+    ],
+)
+def test_impossible_designs_are_refused(design, message):
+    with pytest.raises(InputError, match=message):
+        Design(**design)

@@ -29,8 +29,12 @@ def test_rank_ignores_rounding_and_constants_but_not_small_units():
         (np.zeros((2, 2)), [1, 1], [0], "numbered 0"),
         (np.zeros((2, 2)), [0, 1], [1], "without gaps"),
         (np.full((2, 2), np.nan), [0, 1], [0], "NaN"),
+        (np.zeros((2, 0)), [0, 1], [0], "one row"),
+        ([[1, 2], [3]], [0, 1], [0], "rows of one length"),
+        (np.zeros((2, 2)), ["control", "A"], [0], "array of numbers"),
+        (np.zeros((2, 2)), [0, 1.5], [0], "whole numbers"),
     ],
 )
 def test_bad_environments_are_refused(values, environment, node, message):
     with pytest.raises(InputError, match=message):
-        Environments(values, np.array(environment), np.array(node))
+        Environments(values, environment, node)

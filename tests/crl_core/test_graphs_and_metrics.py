@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from crl_core.errors import InputError
 from crl_core.graphs import closure, complete_dag, random_dag, select_acyclic, surrounding, topological_order
 from crl_core.metrics import latent_error, mcc, mixing_error, scale_error, shd
 
@@ -37,6 +38,14 @@ def test_mcc_ignores_order_sign_and_scale_but_not_a_missing_latent():
     z = np.random.default_rng(0).standard_normal((500, 3))
     assert mcc(z, z[:, [2, 0, 1]] * [-2, 1, 5]) == pytest.approx(1)
     assert mcc(z, z[:, :2]) == pytest.approx(2 / 3)
+
+
+def test_metrics_take_lists_weights_and_constants_but_not_other_shapes():
+    assert shd([[0, 1], [0, 0]], [[0, 0.5], [0, 0]]) == 0
+    assert mcc([[0, 1], [1, 0], [2, 5]], [[0, 1], [2, 1], [4, 1]]) == pytest.approx(1 / 2)
+    for metric in (mcc, shd):
+        with pytest.raises(InputError, match="shapes"):
+            metric(np.eye(2), np.eye(3))
 
 
 def test_mixing_errors_in_closed_form():
