@@ -96,7 +96,7 @@ def run(draft: Draft, *, ingest: Ref, preprocess: Ref, programs: Ref, seed: int)
     rows = balanced_sample(rng, environment, FITTED_CELLS if found.noise else FITTED_VALUES // k)
     bent = (
         "The log values are not log1p of scaled counts, so the counts behind them could not be recovered. "
-        "Programs are less sharp than on raw counts, and edges cannot be called."
+        "Programs are less sharp than on raw counts, and edges are not identified."
     )
     return Factors(
         noise=found.noise.control[:k, :k] if found.noise else None,
@@ -168,9 +168,9 @@ def _count_factors(
     mapping, found = fit_counts(cells(sampled, sample), targets, soup, screen.has_depth, rng)
     source = "Counts" if screen.scale == "counts" else "The counts recovered from the log values"
     method = (
-        f"{source} were fitted by a negative-binomial model with {found.dimension} factors, chosen from the "
-        "eigenvalues above the noise edge and the programs' own directions, and with a floor for ambient "
-        f"RNA, estimated at {mapping.model.ambient:.0%} of the mean profile."
+        f"{source} were fitted by a negative-binomial {found.dimension}-factor model, its dimension chosen "
+        "from the eigenvalues above the noise edge and the programs' own directions, with a floor for "
+        f"ambient RNA, estimated at {mapping.model.ambient:.0%} of the mean profile."
     )
     return lambda rows, block: mapping(cells(rows, block)), found, method
 
@@ -199,9 +199,9 @@ def _linear_factors(
     fit = fit_measurements if screen.scale == "continuous" else fit_log_values
     mapping, found = fit(sample.astype(float), prepared.design.rows(sampled), targets)
     method = (
-        f"The measurements were projected on {found.dimension} principal axes."
+        f"The measurements were projected on their {found.dimension}-dimensional principal subspace."
         if screen.scale == "continuous"
-        else f"The log values were reduced to {found.dimension} probabilistic principal components."
+        else f"The log values were reduced by {found.dimension}-component probabilistic PCA."
     )
     return lambda rows, block: mapping(block, prepared.design.rows(rows)), found, method
 

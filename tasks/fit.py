@@ -10,14 +10,14 @@ import pandas as pd
 from crl_core.arrays import Index, Mask, Vector
 from crl_core.counts.loadings import regression_decoder, shrunken_loadings
 from crl_core.counts.misfit import find_misfit
-from crl_core.counts.refinement import Refinement, refine
+from crl_core.counts.refinement import RESPONDER_METHOD, Refinement, refine
 from crl_core.counts.shifts import as_shifts, explained_by_shifts
 from crl_core.counts.start import responses
 from crl_core.environments import Environments
 from crl_core.fits import Fit
 from crl_core.methods import FitOptions, find_method
 from crlflow.data.matrices import CellMatrix
-from crlflow.data.screen import Screen
+from crlflow.data.screen import CONTROL, Screen
 from crlflow.data.store import Draft, Ref
 from crlflow.data.wording import listed
 from crlflow.tasks.factors import Factors, environments
@@ -25,6 +25,10 @@ from crlflow.tasks.naming import GENE_COLUMN
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.programs import Programs
 from crlflow.tasks.scores import Scores
+
+# With fewer samples a coordinate, a covariance's least eigenvalue is under a tenth of the true one.
+SAMPLES_PER_COORDINATE = 2
+UNMET = "These data do not show that the conditions hold: see where the model does not fit."
 
 
 @dataclass(frozen=True)
@@ -84,13 +88,36 @@ def run(
         fit = _oriented(find_method(method)(data, summary, options), data)
         if variant == "refined" and fit.warnings and explained_by_shifts(data, options):
             fit = as_shifts(data, fit)
-        loadings, misfit = reduced.loadings @ regression_decoder(fit, data).T, fit.warnings
+        loadings = reduced.loadings @ regression_decoder(fit, data).T
+        misfit = [*_scarcity(data, names), *fit.warnings]
 
     responder.write(slice(None), probability[:, None])
     for rows, block in coordinates.chunks():
         latents.write(rows, fit.encode(block))
     table = genes.join(pd.DataFrame(reduced.sensitivity[:, None] * loadings, columns=names))
-    return Fitted(table, fractions, fit.guarantee, misfit, fit, refined, options, [], fit.method)
+    guarantee = f"{fit.guarantee} {UNMET}" if misfit else fit.guarantee
+    described = _without_edges(refined, reduced.counted) or fit.method
+    return Fitted(table, fractions, guarantee, misfit, fit, refined, options, [], described)
+
+
+def _without_edges(refined: Refinement | None, counted: bool) -> str:
+    """The responder model's method where it can call no edge, or "" where the fit's own is true."""
+    if refined is None or (counted and (refined.firm & refined.separable).sum() > 1):
+        return ""
+    if not refined.firm.any():
+        return "Each program was taken as a plain shift of its cells' mean. No edge was tested."
+    return f"Programs were fitted {RESPONDER_METHOD}. Edges were not identified."
+
+
+def _scarcity(data: Environments, names: list[str]) -> Iterator[str]:
+    """LSCALE-I compares covariances, which few samples in many coordinates do not determine."""
+    k, samples = data.values.shape[1], np.r_[data.counts[0], np.bincount(data.node, data.counts[1:])]
+    groups = np.array([CONTROL, *names])[samples < SAMPLES_PER_COORDINATE * k]
+    if len(groups):
+        yield (
+            f"There are too few samples of {listed(groups.tolist())} for a covariance in {k} dimensions, so "
+            "the latent variables may be mostly noise. Use more samples, or fewer columns."
+        )
 
 
 def _oriented(fit: Fit, data: Environments) -> Fit:

@@ -70,9 +70,7 @@ def run(draft: Draft, *, programs: Ref, factors: Ref, scores: Ref, fit: Ref, see
     return Graph(
         edges=table[called].drop(columns="reason").reset_index(drop=True),
         rejected=table[~called].reset_index(drop=True),
-        verdict=_verdict(
-            int(called.sum()), int((~called).sum()), list(passed), found, fitted, bool(reduced.full_noise)
-        ),
+        verdict=_verdict(passed, found, fitted, bool(reduced.full_noise)),
         warnings=[],
         method=_method(list(passed), found) if passed else "",
     )
@@ -94,20 +92,31 @@ def _why_empty(programs: int, reduced: Factors, fitted: Fitted) -> str:
             f"Edges are not identified: of the {programs} programs, no two are both strong enough to be "
             "modelled in single cells and distinct from a blend of the others in these genes."
         )
+    if fitted.refinement and _all_overlap(fitted.refinement):
+        return (
+            "Edges are not identified: the programs' effects overlap, so the perturbations cannot be taken "
+            "to act on one program each."
+        )
     if fitted.refinement and not fitted.refinement.varies.any():
         return (
             "Edges are not identified: between control cells the programs vary no more than the counting "
             "noise, so nothing can be seen to depend on them. Deeper sequencing or more genes would help."
         )
     if not fitted.fit.edges.any() and fitted.options.variant == "published":
-        return "No edge passed the threshold of the published algorithm, which depends on the data's units."
+        return "No pair passed the threshold of the published algorithm, which depends on the data's units."
     if not fitted.fit.edges.any():
         return (
-            "No edge is called: no perturbation clearly changed how its program depends on another. A "
+            "No perturbation clearly changed how its program depends on another. A "
             "perturbation that only shifts its program shows a direction and no edge, so this is not "
             "evidence that the programs are independent."
         )
     return ""
+
+
+def _all_overlap(refined: Refinement) -> bool:
+    """Whether overlap rules out every pair that could otherwise have been tested."""
+    tested = refined.separable & refined.firm
+    return not np.triu(np.outer(tested, tested) & ~refined.overlapping, 1).any()
 
 
 def _responder_refits(factors: Ref, reduced: Factors, start: Refinement) -> tuple[Refit, list[Matrix]]:
@@ -175,21 +184,27 @@ def _edges(count: int) -> str:
     return f"{count} edge{'s' * (count != 1)}"
 
 
-def _verdict(called: int, rejected: int, checks: list[str], found: Fit, fitted: Fitted, noisy: bool) -> str:
+def _meaning(found: Fit, options: FitOptions) -> str:
+    """Soft interventions give direct edges too, where the mechanisms are nonlinear."""
+    if found.kind == "ancestral":
+        return "An edge means that its source acts on its target, perhaps through other programs."
+    if options.intervention == "hard":
+        return "An edge is a direct effect, provided that the interventions are hard, as was stated."
+    return "An edge is a direct effect, provided that every parent acts nonlinearly."
+
+
+def _verdict(passed: dict[str, Mask], found: Fit, fitted: Fitted, noisy: bool) -> str:
+    """Follows the report's statement of the edges, or that there is none, and does not repeat it."""
+    checks, meaning = list(passed), _meaning(found, fitted.options)
+    called = int(np.all([found.edges, *passed.values()], axis=0).sum())
+    rejected = int(found.edges.sum()) - called
     if not called:
-        return f"No edge is called: the fit suggested {_edges(rejected)}, lost on {_joined(checks, 'or')}."
-    meaning = {
-        "direct": "An edge is a direct effect, provided that the interventions are hard, as was stated.",
-        "ancestral": "An edge means that its source acts on its target, perhaps through other programs.",
-    }[found.kind]
+        failed = [check for check, held in passed.items() if (found.edges & ~held).any()]
+        return f"The fit suggested {_edges(rejected)}, which did not survive {_joined(failed, 'or')}."
     if not checks:
         return f"The published algorithm gave {_edges(called)}, by a threshold and with no test. {meaning}"
-    sentences = [
-        f"{_edges(called)} survived {_joined(checks, 'and')}"
-        + f"; {rejected} more did not" * bool(rejected)
-        + ".",
-        meaning,
-    ]
+    others = f"; {rejected} more did not" if rejected else ""
+    sentences = [f"{_edges(called)} survived {_joined(checks, 'and')}{others}.", meaning]
     if BATCH not in checks:
         sentences.append("There is only one batch, so replication could not be checked.")
     if fitted.options.variant == "published":

@@ -36,6 +36,10 @@ MIN_SIGNAL = 0.2
 # With blended programs the encoder is a ridge regression, with this ridge on unit directions.
 BLEND_RIDGE = 0.25
 EDGE_KINDS: dict[str, EdgeKind] = {"hard": "direct", "soft": "ancestral"}
+RESPONDER_METHOD = (
+    "by LSCALE-I (Varici et al.), refined by maximum likelihood with the factors' measurement noise and a "
+    "fraction of responding cells for each perturbation"
+)
 
 
 @dataclass(frozen=True)
@@ -173,8 +177,7 @@ def _described(calls: Calls, encoder: Matrix, offset: Vector, kind: EdgeKind, fd
             "other and on the genes",
         ),
         method=(
-            "Programs and edges were fitted by LSCALE-I (Varici et al.), refined by maximum likelihood with "
-            "the factors' measurement noise and a fraction of responding cells for each perturbation. "
+            f"Programs and edges were fitted {RESPONDER_METHOD}. "
             f"{kind.capitalize()} edges were called by Wald tests against a margin, at a false-discovery "
             f"rate of {fdr:g}."
         ),

@@ -59,6 +59,7 @@ def as_shifts(data: Environments, fit: Fit) -> Fit:
             "variable was read from its Gaussian score difference (LSCALE-I, Varici et al.)."
         ),
         warnings=[
-            "The measurements are not quite linear and Gaussian, so small changes of covariance were ignored."
+            "The data depart from the fitted model by more than sampling explains, so small changes of "
+            "covariance were ignored."
         ],
     )

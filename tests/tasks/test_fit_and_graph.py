@@ -1,15 +1,18 @@
 """The stages `factors`, `fit` and `graph`, through the real wiring."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
+from anndata import AnnData
 
 from crl_core.metrics import match_latents, mcc
 from crlflow.data.simulated.linear_mixing import simulate_preset
 from crlflow.data.simulated.screens import simulate_screen
 from crlflow.tasks.factors import Factors
-from crlflow.tasks.fit import Fitted
-from crlflow.tasks.graph import Graph
+from crlflow.tasks.fit import UNMET, Fitted
+from crlflow.tasks.graph import Graph, _verdict, _why_empty
 from crlflow.tasks.programs import Programs
 
 SMALL = {"n_programs": 3, "edge_probability": 0.7, "n_genes": 300, "n_cells": 400, "n_controls": 600}
@@ -56,6 +59,35 @@ def test_the_planted_graph_is_called_with_its_evidence(refs, screen):
     assert "resampling the cells, a change of dimension and leaving out a batch" in graph.verdict
 
 
+def test_the_verdict_names_only_the_checks_that_failed(refs):
+    fitted = refs["fit"].load(Fitted)
+    edges = fitted.fit.edges
+    verdict = _verdict({"resampling": edges, "a batch": ~edges}, fitted.fit, fitted, noisy=True)
+    assert verdict == f"The fit suggested {edges.sum()} edges, which did not survive a batch."
+
+
+def test_direct_edges_of_soft_interventions_are_not_said_to_be_hard(refs):
+    fitted = refs["fit"].load(Fitted)
+    soft = replace(fitted, options=replace(fitted.options, intervention="soft"))
+    verdict = _verdict({"resampling": fitted.fit.edges}, fitted.fit, soft, noisy=False)
+    assert "acts nonlinearly" in verdict and "hard" not in verdict
+
+
+def test_pairs_that_overlap_are_not_said_to_have_been_tested(refs):
+    fitted = refs["fit"].load(Fitted)
+    alike = replace(fitted, refinement=replace(fitted.refinement, overlapping=~np.eye(3, dtype=bool)))
+    assert "overlap" in _why_empty(3, refs["factors"].load(Factors), alike)
+
+
+def test_fewer_samples_than_columns_are_reported_and_qualify_the_guarantee(stages):
+    labels = np.repeat(["control", "A", "B"], 25)
+    values = np.random.default_rng(0).normal(size=(75, 40))
+    values[:, :2] += 4 * (labels[:, None] == ["A", "B"])
+    data = AnnData(values, obs=pd.DataFrame({"perturbation": labels}, index=np.arange(75).astype(str)))
+    fitted = stages(data, until="fit", scale="continuous")["fit"].load(Fitted)
+    assert "too few samples" in fitted.misfit[0] and fitted.guarantee.endswith(UNMET)
+
+
 def test_latents_and_loadings_are_the_planted_ones_turned_the_perturbations_way(refs, screen):
     fitted = refs["fit"].load(Fitted)
     true, found, correlations = match_latents(screen.obsm["latents"], matrix(refs, "latents"))
@@ -90,6 +122,7 @@ def test_shifts_with_ambient_rna_give_an_empty_graph_and_the_reason(stages):
     refs = stages(simulate_screen(3, **SMALL, intervention="shift", ambient=0.1), until="graph")
     graph = refs["graph"].load(Graph)
     assert graph.edges.empty and list(graph.edges) == EDGE_COLUMNS and "only shifts" in graph.verdict
+    assert "No edge is called" not in graph.verdict  # The report says that just before.
 
 
 @pytest.mark.parametrize(("active", "reason"), [(0, "No perturbation"), (1, "only one program")])
@@ -101,6 +134,7 @@ def test_no_program_or_one_is_a_valid_result(stages, active, reason):
     assert reason in refs["graph"].load(Graph).verdict
     assert matrix(refs, "latents").shape == (screen.n_obs, active)
     assert refs["fit"].load(Fitted).loadings.shape[1] == 1 + active
+    assert "edges were called" not in refs["fit"].load(Fitted).method
 
 
 def test_more_programs_than_genes_finish_with_the_reason(stages, tmp_path):
