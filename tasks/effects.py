@@ -24,6 +24,8 @@ MEASUREMENT_SHARES = {"genes": 0.25, "mean": 0.25, "covariance": 0.5}
 # A targeted gene is one test, named in advance, so it needs only the usual 5% level.
 OWN_GENE_Z = 1.96
 CHECK_COLUMNS = ["perturbation", "check", "detail"]
+# Twice the number of components: with fewer controls their covariance is mostly noise.
+FEW_CONTROLS = 60
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,11 @@ def run(draft: Draft, *, ingest: Ref, preprocess: Ref, fdr: float, seed: int) ->
     active = table["active"].to_numpy()
     genes, own_gene_checks = _changed_genes(preprocess, screen, prepared, active, fdr)
     confounded, warnings = confounding(screen, prepared, active)
+    if (controls := int(prepared.design.reference.sum())) < FEW_CONTROLS:
+        warnings.append(
+            f"With only {controls} control cells, even strong effects can be missed, and `effect` "
+            "understates those that are found. More controls would help most."
+        )
     return Effects(
         perturbations=table[["perturbation", "n_cells", "effect", "q_value", "active"]],
         redetection=ndtr(ndtri(fdr / 2) - ndtri(q_value / 2)),

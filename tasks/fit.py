@@ -166,10 +166,10 @@ def _misfit(
             "separate them."
         )
     pairs = np.argwhere(np.triu(refined.overlapping & np.outer(refined.separable, refined.separable)))
-    if alike := [f"{names[i]} with {names[j]}" for i, j in pairs]:
+    if alike := [f"{names[i]!r} with {names[j]!r}" for i, j in pairs]:
         yield (
             "The model has each perturbation act on one program, but these programs' effects overlap, "
-            f"so no edge is called between them: {listed(alike, 3)}."
+            f"so no edge is called between them: {'; '.join(alike[:3])}{' and more' * (len(alike) > 3)}."
         )
     if found.strays.any():
         yield (

@@ -7,6 +7,7 @@ from anndata import AnnData
 from scipy import sparse
 
 from crl_core.errors import InputError
+from crlflow import simulate
 from crlflow.tasks import preprocess
 from crlflow.tasks.effects import Effects
 from crlflow.tasks.preprocess import Prepared
@@ -190,3 +191,9 @@ def test_hs2_lowers_globins_and_raises_nothing(stages, shared):
 def test_one_gene_without_depth_is_refused(stages):
     with pytest.raises(InputError, match="--depth"):
         stages(counted(labelled({"control": 50, "A": 50}), n_genes=1), until="preprocess", scale="counts")
+
+
+def test_few_controls_are_warned_of(stages):
+    data = simulate("screen", n_programs=1, n_controls=25, n_cells=25, n_genes=60)
+    (warning,) = stages(data, until="effects")["effects"].load(Effects).warnings
+    assert "only 25 control cells" in warning
