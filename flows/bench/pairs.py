@@ -41,7 +41,7 @@ def run(bench: Bench) -> None:
         _simulations(bench, seeds)
     if bench.wants("intervals"):
         _intervals(bench, seeds[: (len(seeds) + 1) // 2])
-    if bench.wants("speed"):
+    if bench.wants("speed") and (bench.size != "quick" or bench.only):
         sampling.run(bench)
 
 
