@@ -97,7 +97,10 @@ def test_a_server_that_is_down_is_named(screen, tmp_path):
 def test_a_plain_script_behind_a_proxy_starts_its_own_server_and_stops_on_ctrl_c(screen, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(
-        f"import crlflow\nprint('top')\ncrlflow.analyse({str(screen)!r}, cache='cache', workers=1)"
+        "import crlflow, signal\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # a background job starts deaf to it
+        "print('top')\n"
+        f"crlflow.analyse({str(screen)!r}, cache='cache', workers=1, no_umap=True)"
     )
     environment = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
     environment["http_proxy"] = f"http://127.0.0.1:{free_port()}"
