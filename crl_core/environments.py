@@ -44,6 +44,7 @@ class Environments:
     node: (m,), the node in 0..n-1 that each interventional environment acts on; several may share one.
     noise: (d, d), the covariance of the measurement error, where it is known.
     batch: (cells,), batch codes, where there are batches.
+    image: (height, width, channels), if each row is a picture in that order, with values from 0 to 1.
     """
 
     values: Matrix
@@ -51,6 +52,7 @@ class Environments:
     node: Index
     noise: Matrix | None = None
     batch: Index | None = None
+    image: tuple[int, int, int] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "values", as_numbers(self.values, "values"))
@@ -60,6 +62,10 @@ class Environments:
             raise InputError(
                 f"The values have shape {self.values.shape} and the environments {self.environment.shape}. "
                 "Give one row of values and one environment for each sample."
+            )
+        if self.image is not None and (len(self.image) != 3 or np.prod(self.image) != self.values.shape[1]):
+            raise InputError(
+                f"Rows of {self.values.shape[1]} values are not pictures of (height, width, channels) {self.image}."
             )
         if not np.array_equal(np.unique(self.environment), np.arange(len(self.node) + 1)):
             raise InputError(
@@ -95,7 +101,7 @@ class Environments:
     def project(self, rows: Matrix) -> Environments:
         """The same samples as `rows @ x`. rows: (k, d)."""
         noise = None if self.noise is None else rows @ self.noise @ rows.T
-        return replace(self, values=self.values @ rows.T, noise=noise)
+        return replace(self, values=self.values @ rows.T, noise=noise, image=None)
 
     def moments(self) -> Moments:
         """Each environment's count, mean and maximum-likelihood covariance."""

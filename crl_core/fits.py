@@ -5,14 +5,16 @@ from typing import Literal
 
 import numpy as np
 
-from crl_core.arrays import Mask, Matrix, Vector
+from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.errors import InputError
+from crl_core.networks.frozen import Frozen
 
 EdgeKind = Literal["direct", "ancestral"]
-Recovery = Literal["exact", "surrounding parents", "parents", "noise"]
+Recovery = Literal["exact", "componentwise", "surrounding parents", "parents", "noise"]
 
 _LATENTS: dict[Recovery, str] = {
     "exact": "Each latent variable is identified exactly, up to its scale",
+    "componentwise": "Each latent variable is identified up to an invertible function of itself alone",
     "surrounding parents": (
         "Each latent variable is identified up to mixing with its surrounding parents "
         "(those that are also parents of all its children)"
@@ -45,6 +47,9 @@ class Fit:
     nonlinear: the mechanisms are nonlinear, and a weight is the root mean square slope, signed as its mean.
     confounded: a variable that no intervention reaches was found to drive some node.
     warnings: where the data contradict the model, or the fit fell short.
+    network: the nonlinear part of the encoder, if any. `encoder` (n, n) and `offset` (n,) act on its output.
+    identified: False if the data do not determine the graph. No edge is then called.
+    node: (m,), the latent that each environment acts on, where the fit had to find that out.
     """
 
     encoder: Matrix
@@ -61,12 +66,36 @@ class Fit:
     nonlinear: bool = False
     confounded: bool = False
     warnings: list[str] = field(default_factory=list)
+    network: Frozen | None = None
+    identified: bool = True
+    node: Index | None = None
 
     def encode(self, values: Matrix) -> Matrix:
         """Latent values (cells, n) of observations (cells, d)."""
         values = np.asarray(values)
-        if values.shape[-1:] != self.offset.shape:
+        if self.network:
+            values = self.network.call("encode", self._observations(values))
+        elif values.shape[-1:] != self.offset.shape:
             raise InputError(
                 f"The values have shape {values.shape}. Give the {len(self.offset)} columns that were fitted."
             )
         return (values - self.offset) @ self.encoder.T
+
+    def decode(self, latents: Matrix, like: Matrix) -> Matrix:
+        """The observations `like` (cells, d) as they would be with these latent values (cells, n)."""
+        if not self.network:
+            raise InputError("This fit is linear and has no decoder. GSCALE-I's and CLIMB's have one.")
+        return self.network.call("decode", self.unscaled(latents), self._observations(like))
+
+    def unscaled(self, latents: Matrix) -> Matrix:
+        """Latent values (cells, n) in the network's own units."""
+        return np.linalg.solve(self.encoder, np.asarray(latents).T).T + self.offset
+
+    def _observations(self, values: Matrix) -> Matrix:
+        assert self.network
+        values, columns = np.asarray(values), self.network.columns
+        if values.shape[1:] != (columns,):
+            raise InputError(
+                f"The values have shape {values.shape}. Give the {columns} columns that were fitted."
+            )
+        return values

@@ -4,18 +4,17 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Literal, Protocol
 
-import numpy as np
-
 from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.fits import Fit
-from crl_core.scores.choice import suitable_estimator
-from crl_core.scores.estimators import ScoreSummary, find_estimator, summarise
+from crl_core.scores.estimators import Estimator, find_estimator
 from crl_core.training import Training
 
 # Named, not imported, so that choosing one method never loads another's libraries.
 METHODS = {
-    "lscale": "crl_core.lscale.method:fit",
+    "lscale": "crl_core.lscale.method:from_samples",
+    "gscale": "crl_core.gscale.method:fit",
+    "climb": "crl_core.climb.method:fit",
 }
 
 
@@ -27,6 +26,11 @@ class FitOptions:
     intervention: "hard" if each intervention cuts its node off from its parents.
     fdr: the false-discovery rate for edges.
     threshold: the published variant's edge threshold; by default the paper's for the nearest setting.
+    encoder: GSCALE-I's encoder of vectors: one tanh layer, or a general network. By default the data decide.
+    coupled: False if GSCALE-I must find which environments act on the same node, whatever `node` says.
+    factors: the number of CLIMB's causal factors.
+    flow: the kind of CLIMB's mechanisms.
+    style: the number of CLIMB's further latents, which are not causal. By default the data decide.
     """
 
     variant: Literal["refined", "published"] = "refined"
@@ -34,6 +38,11 @@ class FitOptions:
     fdr: float = 0.01
     threshold: float | None = None
     seed: int = 0
+    encoder: Literal["tanh", "mlp"] | None = None
+    coupled: bool = True
+    factors: int | None = None
+    flow: Literal["affine", "spline"] = "affine"
+    style: int | None = None
 
     def __post_init__(self) -> None:
         if self.variant not in ("refined", "published"):
@@ -46,12 +55,22 @@ class FitOptions:
             raise InputError(f"The threshold must be above 0, not {self.threshold}.")
         if self.seed < 0:
             raise InputError(f"The seed must be 0 or more, not {self.seed}.")
+        if self.encoder not in (None, "tanh", "mlp"):
+            raise InputError(f"The encoder must be tanh or mlp, not {self.encoder!r}.")
+        if self.factors is not None and self.factors < 1:
+            raise InputError(f"The number of factors must be 1 or more, not {self.factors}.")
+        if self.flow not in ("affine", "spline"):
+            raise InputError(f"The flow must be affine or spline, not {self.flow!r}.")
+        if self.style is not None and self.style < 0:
+            raise InputError(f"The number of style latents must be 0 or more, not {self.style}.")
 
 
 class Method(Protocol):
-    """A fitting method. `scores` must be in the coordinates of `data`."""
+    """A fitting method. Without an `estimator` of score differences it chooses its own, if it needs one."""
 
-    def __call__(self, data: Environments, scores: ScoreSummary, options: FitOptions) -> Fit: ...
+    def __call__(
+        self, data: Environments, options: FitOptions, training: Training, estimator: Estimator | None
+    ) -> Fit: ...
 
 
 def find_method(name: str) -> Method:
@@ -70,9 +89,7 @@ def recover(
     scores: str | None = None,
     device: str = "cpu",
 ) -> Fit:
-    """Estimate score differences, by default with the estimator that suits the data, and fit `method`."""
-    if not data.nodes or not np.ptp(data.samples(0), axis=0).any():
-        raise InputError("Give at least one intervention, and observational samples that are not all alike.")
-    options, name = options or FitOptions(), scores or suitable_estimator(data)
-    differences = find_estimator(name).estimate(data, Training(options.seed, device))
-    return find_method(method)(data, summarise(name, differences, data), options)
+    """Fit `method`, by default with the estimator of score differences that suits it and the data."""
+    options = options or FitOptions()
+    estimator = find_estimator(scores) if scores else None
+    return find_method(method)(data, options, Training(options.seed, device), estimator)

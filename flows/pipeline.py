@@ -37,8 +37,17 @@ SUMMARY_STAGES = {
     "evaluate": "crlflow.tasks.summaries.evaluate",
     "report": "crlflow.tasks.report",
 }
-# The stages that each method has no use for. A stage that asks for a skipped one is given None.
-SKIPPED_BY_METHOD: dict[str, set[str]] = {"lscale": set()}
+# The stages that a method has its own module for, or no use for. A stage that asks for a skipped one gets None.
+METHOD_STAGES: dict[str, dict[str, str | None]] = {
+    "lscale": {},
+    "gscale": {"scores": None, "fit": "crlflow.tasks.gscale.fit", "graph": "crlflow.tasks.gscale.graph"},
+    "climb": {
+        "programs": "crlflow.tasks.climb.programs",
+        "scores": None,
+        "fit": "crlflow.tasks.climb.fit",
+        "graph": "crlflow.tasks.climb.graph",
+    },
+}
 # These say where a stage runs, not what it computes.
 UNKEYED = {"device"}
 
@@ -78,11 +87,11 @@ def steps(settings: Settings, until: str = "report") -> Iterator[Step]:
         return Step(refs[name], module, arguments)
 
     yield step("ingest", CELL_STAGES["ingest"])
-    plan = SUMMARY_STAGES if refs["ingest"].peek("summary") else CELL_STAGES
-    skipped = SKIPPED_BY_METHOD[settings.method] | ({"umap"} if settings.no_umap else set())
+    changes = METHOD_STAGES[settings.method] | ({"umap": None} if settings.no_umap else {})
+    plan = SUMMARY_STAGES if refs["ingest"].peek("summary") else CELL_STAGES | changes
     for name in order[1 : order.index(until) + 1]:
-        if name in plan and name not in skipped:
-            yield step(name, plan[name])
+        if module := plan.get(name):
+            yield step(name, module)
 
 
 def run_stages(

@@ -1,7 +1,7 @@
 """Stage `fit`: each program's latent variable, its genes, who responded, and the candidate edges."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -15,11 +15,13 @@ from crl_core.counts.shifts import as_shifts, explained_by_shifts
 from crl_core.counts.start import responses
 from crl_core.environments import Environments
 from crl_core.fits import Fit
-from crl_core.methods import FitOptions, find_method
+from crl_core.lscale import method as lscale
+from crl_core.methods import FitOptions
 from crlflow.data.matrices import CellMatrix
 from crlflow.data.screen import CONTROL, Screen
 from crlflow.data.store import Draft, Ref
 from crlflow.data.wording import listed
+from crlflow.tasks.exhibits import Exhibit
 from crlflow.tasks.factors import Factors, environments
 from crlflow.tasks.naming import GENE_COLUMN
 from crlflow.tasks.preprocess import Prepared
@@ -44,6 +46,8 @@ class Fitted:
     options: FitOptions
     warnings: list[str]
     method: str
+    exhibits: list[Exhibit] = field(default_factory=list)
+    grouping: Programs | None = None  # from a method that finds its own programs, in place of the stage's
 
 
 def run(
@@ -54,7 +58,6 @@ def run(
     programs: Ref,
     factors: Ref,
     scores: Ref,
-    method: str,
     variant: Literal["refined", "published"],
     intervention: Literal["hard", "soft"],
     fdr: float,
@@ -78,14 +81,14 @@ def run(
     data, summary = environments(factors), scores.load(Scores).summary
     refined: Refinement | None = None
     fractions: dict[str, float] = {}
-    if reduced.full_noise and (method, variant) == ("lscale", "refined"):
+    if reduced.full_noise and variant == "refined":
         refined = refine(data, reduced.full_noise.leading(data.values.shape[1]), options)
         fit, loadings = refined.fit, shrunken_loadings(reduced.loadings, data, refined)
         misfit = list(_misfit(data, refined, names, reduced.perturbations))
-        fractions, probability = _responders(coordinates, refined, prepared, grouping)
+        fractions, probability = responders(coordinates, refined, prepared, grouping)
     else:
         assert summary is not None  # The scores stage is skipped only for the responder model.
-        fit = _oriented(find_method(method)(data, summary, options), data)
+        fit = oriented(lscale.fit(data, summary, options), data)
         if variant == "refined" and fit.warnings and explained_by_shifts(data, options):
             fit = as_shifts(data, fit)
         loadings = reduced.loadings @ regression_decoder(fit, data).T
@@ -120,7 +123,7 @@ def _scarcity(data: Environments, names: list[str]) -> Iterator[str]:
         )
 
 
-def _oriented(fit: Fit, data: Environments) -> Fit:
+def oriented(fit: Fit, data: Environments) -> Fit:
     """Turn each latent so that its strongest perturbation, which comes first, raises it."""
     first = np.unique(data.node, return_index=True)[1]
     raised = np.diag(fit.encode(data.moments().means[first + 1]))
@@ -128,7 +131,7 @@ def _oriented(fit: Fit, data: Environments) -> Fit:
     return replace(fit, encoder=sign[:, None] * fit.encoder, weights=fit.weights * np.outer(sign, sign))
 
 
-def _responders(
+def responders(
     coordinates: CellMatrix, refined: Refinement, prepared: Prepared, grouping: Programs
 ) -> tuple[dict[str, float], Vector]:
     """Every member's responder fraction and every cell's probability, also beyond the fitted sample."""

@@ -47,8 +47,7 @@ def run(draft: Draft, *, programs: Ref, factors: Ref, scores: Ref, fit: Ref, see
     names, reduced, fitted = programs.load(Programs).names, factors.load(Factors), fit.load(Fitted)
     reason = _why_empty(len(names), reduced, fitted)
     if reason or fitted.fit is None:
-        empty = pd.DataFrame(columns=list(EDGE_TYPES)).astype(EDGE_TYPES)
-        return Graph(empty, empty.assign(reason=pd.Series(dtype=str)), reason, [], "")
+        return no_graph(reason)
 
     found, data = fitted.fit, environments(factors)
     weights, summary = found.edges * found.weights, scores.load(Scores).summary
@@ -64,13 +63,24 @@ def run(draft: Draft, *, programs: Ref, factors: Ref, scores: Ref, fit: Ref, see
         passed[DIMENSION] = np.all([holds(weights, again) for again in in_dimensions], axis=0)
     if data.batch is not None and np.ptp(data.batch):
         passed[BATCH] = holds_without_batches(data, weights, refit)
+    return judged(fitted, names, support, passed, bool(reduced.full_noise))
 
+
+def no_graph(reason: str) -> Graph:
+    empty = pd.DataFrame(columns=list(EDGE_TYPES)).astype(EDGE_TYPES)
+    return Graph(empty, empty.assign(reason=pd.Series(dtype=str)), reason, [], "")
+
+
+def judged(fitted: Fitted, names: list[str], support: Matrix, passed: dict[str, Mask], noisy: bool) -> Graph:
+    """The fit's edges, called if they passed every check. `noisy` is whether the cells have counting noise."""
+    found = fitted.fit
+    assert found is not None
     table = _table(found, support, passed, names)
     called = table["reason"] == ""
     return Graph(
         edges=table[called].drop(columns="reason").reset_index(drop=True),
         rejected=table[~called].reset_index(drop=True),
-        verdict=_verdict(passed, found, fitted, bool(reduced.full_noise)),
+        verdict=_verdict(passed, found, fitted, noisy),
         warnings=[],
         method=_method(list(passed), found) if passed else "",
     )

@@ -47,6 +47,7 @@ def run(
     fdr: float,
     seed: int,
 ) -> Report:
+    fitted = fit.load(Fitted) if fit else None
     study = Study(
         title=title,
         version=version,
@@ -56,10 +57,10 @@ def run(
         screen=ingest.load(Screen),
         prepared=preprocess.load(Prepared) if preprocess else None,
         effects=effects.load(Effects),
-        programs=programs.load(Programs),
+        programs=fitted.grouping if fitted and fitted.grouping else programs.load(Programs),
         factors=factors.load(Factors) if factors else None,
         scores=scores.load(Scores) if scores else None,
-        fitted=fit.load(Fitted) if fit else None,
+        fitted=fitted,
         graph=graph.load(Graph) if graph else None,
         embedding=umap.load(Embedding) if umap else None,
         extrapolation=extrapolate.load(Extrapolation),

@@ -15,8 +15,8 @@ from crl_core.lscale.linear import fit_linear, only_shifts, refit_linear
 from crl_core.lscale.nonlinear import fit_nonlinear, stays_linear
 from crl_core.lscale.reduction import LINEAR_HIDDEN, NONLINEAR_HIDDEN, changing_rows, floored, spanning_axes
 from crl_core.methods import FitOptions
-from crl_core.scores.choice import LEVEL, gaussian_p_value
-from crl_core.scores.estimators import ScoreSummary, summarise
+from crl_core.scores.choice import LEVEL, gaussian_p_value, suitable_estimator
+from crl_core.scores.estimators import ESTIMATORS, Estimator, ScoreSummary, find_estimator, summarise
 from crl_core.scores.gaussian import ESTIMATOR as GAUSSIAN
 from crl_core.training import Training
 
@@ -41,6 +41,17 @@ DOUBTFUL = (
     "others at its two ends may be false. More samples would settle it."
 )
 UNCONVERGED = "The likelihood had not converged when its steps ran out, so the edge tests are approximate."
+
+
+def from_samples(
+    data: Environments, options: FitOptions, training: Training, estimator: Estimator | None
+) -> Fit:
+    """Estimate the score differences, then `fit`."""
+    if not data.nodes or not np.ptp(data.samples(0), axis=0).any():
+        raise InputError("Give at least one intervention, and observational samples that are not all alike.")
+    estimator = estimator or find_estimator(suitable_estimator(data))
+    name = next(name for name in ESTIMATORS if find_estimator(name) is estimator)
+    return fit(data, summarise(name, estimator.estimate(data, training), data), options)
 
 
 def fit(data: Environments, scores: ScoreSummary, options: FitOptions) -> Fit:

@@ -17,6 +17,11 @@ SUITES = {
     "screens": "crlflow.bench.screens",
     "norman": "crlflow.bench.norman",
     "pairs": "crlflow.bench.pairs",
+    "gscale": "crlflow.bench.gscale",
+    "balls": "crlflow.bench.balls",
+    "climb": "crlflow.bench.climb",
+    "climb-images": "crlflow.bench.climb_images",
+    "speed": "crlflow.bench.speed",
 }
 # Off a terminal, tables are as wide as they need to be.
 FILE_WIDTH = 220

@@ -18,10 +18,30 @@ class Lscale(Section):
     )
 
 
+class Gscale(Section):
+    """GSCALE-I's own settings."""
+
+    encoder: Literal["tanh", "mlp"] | None = Field(
+        default=None, description="The encoder of vectors. The data decide, if not given."
+    )
+    threshold: float | None = Field(
+        default=None, gt=0, description="The published variant's edge threshold. The paper's, if not given."
+    )
+
+
+class Climb(Section):
+    """CLIMB's own settings."""
+
+    flow: Literal["affine", "spline"] = Field(default="affine", description="The kind of each mechanism.")
+    style: int | None = Field(
+        default=None, ge=0, description="The number of latents that are not causal. Chosen, if not given."
+    )
+
+
 class Fitting(Section):
     """The settings of `factors`, `scores`, `fit` and `graph`."""
 
-    method: Literal["lscale"] = Field("lscale", description="The fitting method.")
+    method: Literal["lscale", "gscale", "climb"] = Field("lscale", description="The fitting method.")
     variant: Literal["refined", "published"] = Field(
         "refined", description="With our improvements, or as the paper states it."
     )
@@ -32,3 +52,5 @@ class Fitting(Section):
         "soft", description="Hard if a perturbation cuts its program off from its causes."
     )
     lscale: Lscale = Lscale()
+    gscale: Gscale = Gscale()
+    climb: Climb = Climb()

@@ -21,9 +21,15 @@ class Settings(Running, Reporting, Prediction, Fitting, Screening, Reading):
         more = len(self.inputs) - 1
         return self.inputs[0].name + (f" and {more} more" if more else "")
 
+    @property
+    def labels_optional(self) -> bool:
+        """Whether the method can do without perturbations and controls."""
+        return self.method == "climb"
+
     def flat(self) -> dict[str, Any]:
         """Every setting under the name that a stage asks for: `steps` of `[sampler]` is `sampler_steps`."""
-        values: dict[str, Any] = {"title": self.title, "version": metadata.version("crlflow")}
+        values: dict[str, Any] = {"title": self.title, "labels_optional": self.labels_optional}
+        values["version"] = metadata.version("crlflow")
         for name, value in self:
             if isinstance(value, Section):
                 values |= {f"{name}_{inner}": setting for inner, setting in value}

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from crlflow.data.screen import CONTROL
+from crlflow.tasks.exhibits import data_address
 from crlflow.tasks.reporting import drawings
 from crlflow.tasks.reporting.findings import count, findings, headline
 from crlflow.tasks.reporting.study import Study
@@ -29,7 +30,7 @@ def write_page(study: Study, path: Path) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"figure": _figure, "count": count}
+    templates.filters |= {"figure": _figure, "count": count, "picture": data_address}
     page = templates.get_template("page.html").render(
         study=study,
         findings=findings(study),
@@ -39,6 +40,7 @@ def write_page(study: Study, path: Path) -> None:
         programs=[_program(study, i) for i in range(len(study.programs.names))],
         diagram=None if study.edges.empty else drawings.diagram(study.edges),
         node=(drawings.NODE_WIDTH, drawings.NODE_HEIGHT),
+        exhibits=study.fitted.exhibits if study.fitted else [],
         umap=_umap(study),
         scatters=_scatters(study.evaluation.points),
     )

@@ -6,7 +6,8 @@ import pytest
 import crlflow
 from crl_core.errors import InputError
 from crl_core.linear_mixing import Design, simulate
-from crl_core.methods import FitOptions, find_method
+from crl_core.lscale import method
+from crl_core.methods import FitOptions
 from crl_core.metrics import mcc
 from crl_core.scores.estimators import find_estimator, summarise
 from crl_core.scores.exact import ExactEstimator
@@ -50,7 +51,7 @@ def test_a_run_is_as_accurate_as_the_library(stages, files, mechanisms, settings
     data = simulation.data
     exact = ExactEstimator(simulation.truth()).estimate(data, Training())
     options = FitOptions(settings.get("variant", "refined"), "hard")
-    library = find_method("lscale")(data, summarise("exact", exact, data), options).encode(data.values)
+    library = method.fit(data, summarise("exact", exact, data), options).encode(data.values)
     latents = refs["fit"].matrix("latents").take(np.arange(adata.n_obs))
     assert mcc(library, latents) > 0.9995 and mcc(adata.obsm["Z"], latents) > 0.99
 

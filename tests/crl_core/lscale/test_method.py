@@ -8,9 +8,9 @@ from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.graphs import closure, surrounding, topological_order
 from crl_core.linear_mixing import Design, random_mixing, simulate
-from crl_core.lscale import nonlinear
+from crl_core.lscale import method, nonlinear
 from crl_core.lscale.method import CONFOUNDED, DOUBTFUL, MISFIT, refit
-from crl_core.methods import FitOptions, find_method, recover
+from crl_core.methods import FitOptions, recover
 from crl_core.metrics import mixing_error, scale_error
 from crl_core.scores.estimators import find_estimator, summarise
 from crl_core.scores.exact import ExactEstimator
@@ -24,7 +24,7 @@ CHAIN = np.eye(4, k=1, dtype=bool) | np.eye(4, k=3, dtype=bool)
 def fit(data, options, truth=None, name="gaussian"):
     estimator = ExactEstimator(truth) if truth else find_estimator("gaussian")
     scores = summarise("exact" if truth else name, estimator.estimate(data, Training()), data)
-    return find_method("lscale")(data, scores, options)
+    return method.fit(data, scores, options)
 
 
 def experiment(changes, graph=CHAIN, mechanisms="linear", samples=3000, noise_columns=0):
