@@ -23,6 +23,7 @@ class Request:
     layer: str | None = None
     where: tuple[str, ...] = ()
     scale: Scale | None = None
+    labels_optional: bool = False  # the method needs neither labels nor controls
 
     @property
     def label_columns(self) -> list[str]:

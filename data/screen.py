@@ -9,6 +9,8 @@ import pandas as pd
 from crl_core.arrays import Index, Mask
 
 Scale = Literal["counts", "log", "continuous"]
+ImageShape = tuple[int, int, int]  # height, width, channels
+PixelRange = tuple[float, float]  # the values, as stored in the input, that are read as 0 and as 1
 
 CONTROL = "control"
 # Fewer cells than this give no usable covariance, for the controls or for a perturbation.
@@ -38,6 +40,7 @@ class Receipt:
     scanned: bool  # False when only a sample of the values was seen, as `inspect` does on a large file
     notes: list[str]
     warnings: list[str]
+    image: ImageShape | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,9 @@ class Screen:
     `condition` ("control", "A", "A+B", or "" for a cell that is left out), `guide` and `batch` ("" when
     unknown), `total` (sum over genes), `depth` (the depth column, else the total), `mito` (mitochondrial
     share) and, in a summary, `n_cells` (NaN when unknown). `covariates` and `obs` have the same rows.
+
+    Without labels every cell is a control, and `singles` is empty. Of images, each is a cell and each pixel's
+    channel a gene, in the order of `image`, with continuous values from 0 to 1.
     """
 
     scale: Scale
@@ -72,6 +78,8 @@ class Screen:
     receipt: Receipt
     method: str
     place: Place | None  # None when the matrix was converted into the stage's store
+    image: ImageShape | None = None
+    pixel_range: PixelRange | None = None
 
     @property
     def warnings(self) -> list[str]:
