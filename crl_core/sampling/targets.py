@@ -7,6 +7,7 @@ import numpy as np
 from array_api_compat import array_namespace
 
 from crl_core.arrays import Stack
+from crl_core.memory import explaining_memory
 from crl_core.sampling.langevin import Array
 from crl_core.scores.estimators import ScoreDifference
 
@@ -52,6 +53,7 @@ class ScoreSums:
         return [(score, np.array(rows), np.array(weights)) for score, rows, weights in uses.values()]
 
 
+@explaining_memory()
 def on_device(values: Stack, device: str) -> Array:
     """Single-precision values: a NumPy array for "auto" and "cpu", else a tensor on that PyTorch device."""
     if device in ("auto", "cpu"):
