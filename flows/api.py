@@ -64,7 +64,8 @@ def _spill(screen: Any, cache: Path, stack: ExitStack) -> Path:
     # Only what a reader uses: `uns` often holds objects that no file can store.
     raw = None if screen.raw is None else {"X": screen.raw.X, "var": storable(screen.raw.var)}
     parts = {"obs": storable(screen.obs), "var": storable(screen.var), "layers": dict(screen.layers)}
+    notes = {"image": screen.uns["image"]} if "image" in screen.uns else {}
     if isinstance(screen.uns.get("truth"), dict) and "Z" in screen.obsm:  # a simulation, for exact scores
-        parts |= {"uns": {"truth": screen.uns["truth"]}, "obsm": {"Z": screen.obsm["Z"]}}
-    write_h5ad(AnnData(screen.X, raw=raw, **parts), path)
+        notes["truth"], parts["obsm"] = screen.uns["truth"], {"Z": screen.obsm["Z"]}
+    write_h5ad(AnnData(screen.X, raw=raw, uns=notes, **parts), path)
     return path

@@ -1,6 +1,6 @@
 """The simulated data sets, by name."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import asdict, fields
 from typing import Any
 
@@ -36,12 +36,11 @@ def simulate(kind: str, *, seed: int = 0, **options: Any) -> AnnData:
     return screens.simulate_screen(seed, **asdict(design))
 
 
-def parse_options(assignments: Iterable[str]) -> dict[str, Any]:
-    """Options typed as NAME=VALUE, or as NAME=LOW,HIGH for a range."""
-    options: dict[str, Any] = {}
-    for assignment in assignments:
-        name, equals, value = assignment.partition("=")
-        if not equals or name.strip() in ("seed", "kind"):
-            raise InputError(f"--set takes an option as NAME=VALUE, not '{assignment}'.")
-        options[name.strip().replace("-", "_")] = value.split(",") if "," in value else value.strip()
-    return options
+def typed_options(assignments: Mapping[str, str]) -> dict[str, Any]:
+    """Options as they are typed, where LOW,HIGH is a range."""
+    if reserved := {"seed", "kind"} & assignments.keys():
+        raise InputError(f"--set takes an option as NAME=VALUE, and '{reserved.pop()}' is none.")
+    return {
+        name.replace("-", "_"): value.split(",") if "," in value else value
+        for name, value in assignments.items()
+    }

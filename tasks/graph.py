@@ -72,7 +72,7 @@ def no_graph(reason: str) -> Graph:
 
 
 def judged(fitted: Fitted, names: list[str], support: Matrix, passed: dict[str, Mask], noisy: bool) -> Graph:
-    """The fit's edges, called if they passed every check. `noisy` is whether the cells have counting noise."""
+    """The fit's edges, called if they passed every check. `noisy`: the cells have counting noise."""
     found = fitted.fit
     assert found is not None
     table = _table(found, support, passed, names)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from crl_core.arrays import Matrix
 from crl_core.errors import InputError
+from crl_core.memory import explaining_memory
 
 if TYPE_CHECKING:
     from torch import nn
@@ -36,6 +37,7 @@ class Frozen:
     sizes: dict[str, Any]
     weights: dict[str, NDArray[Any]]
 
+    @explaining_memory()
     def module(self, device: str = "cpu") -> "nn.Module":
         """A new copy of the network, in evaluation mode."""
         import torch

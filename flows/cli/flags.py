@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
@@ -12,6 +13,7 @@ from crlflow.settings.job import Settings
 from crlflow.settings.loading import JOINED, holds_paths
 
 Command = Callable[..., None]
+Config = Annotated[Path | None, typer.Option(help="A TOML file of settings. A flag wins over it.")]
 
 HEADINGS = {
     "Reading": "The input",

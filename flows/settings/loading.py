@@ -1,6 +1,5 @@
 """Settings from a TOML file and from flags, with errors that a user can act on."""
 
-import difflib
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any, TypeVar, get_args, get_origin
 from pydantic import ValidationError
 
 from crl_core.errors import InputError
+from crlflow.data.wording import suggestion
 from crlflow.settings.base import Section
 
 Loaded = TypeVar("Loaded", bound=Section)
@@ -94,8 +94,5 @@ def _explain(kind: Any, problem: Any) -> str:
         reason = kind.model_fields[name].description.rstrip(".")
     if problem["type"] != "extra_forbidden":
         return f"The setting '{name}'{where} cannot be {problem['input']!r}. {reason}."
-    nearest = difflib.get_close_matches(name, kind.model_fields, n=1)
-    advice = (
-        f"Did you mean '{nearest[0]}'?" if nearest else f"The settings are: {', '.join(kind.model_fields)}."
-    )
-    return f"There is no setting '{name}'{where}. {advice}"
+    advice = suggestion(name, kind.model_fields) or f" The settings are: {', '.join(kind.model_fields)}."
+    return f"There is no setting '{name}'{where}.{advice}"

@@ -5,7 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from crlflow import inspection
-from crlflow.cli.commands import app
+from crlflow.cli.commands import application
 from crlflow.data.screen import Screen
 from crlflow.data.simulated.screens import simulate_screen
 from crlflow.settings.reading import Reading
@@ -41,10 +41,13 @@ def test_a_large_matrix_is_only_sampled_and_the_receipt_says_so(path, monkeypatc
 def test_the_printed_command_reads_the_input_in_the_same_way(path):
     flags = ["--control", "control", "--batch", "", "--covariates", "batch", "--where", "perturbation=P1"]
     first = CliRunner().invoke(
-        app, ["inspect", str(path), *flags, "--where", "perturbation=control", "--json"]
+        application(["inspect"]), ["inspect", str(path), *flags, "--where", "perturbation=control", "--json"]
     )
     words = shlex.split(json.loads(first.stdout)["command"])
-    assert CliRunner().invoke(app, ["inspect", *words[2:-2], "--json"]).stdout == first.stdout
+    assert (
+        CliRunner().invoke(application(["inspect"]), ["inspect", *words[2:-2], "--json"]).stdout
+        == first.stdout
+    )
 
 
 def test_the_command_survives_a_shell(path):

@@ -1,0 +1,82 @@
+"""The commands that read a screen."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from crl_core.errors import InputError
+from crlflow.cli.flags import Config, with_flags
+from crlflow.settings.job import Settings
+from crlflow.settings.loading import load
+from crlflow.settings.reading import Reading
+from crlflow.settings.running import Running
+
+Inputs = Annotated[
+    list[Path] | None,
+    typer.Argument(metavar="INPUT...", help="The screen, or its lanes.", show_default=False),
+]
+
+
+def register(app: typer.Typer) -> None:
+    for command in (demo, inspect, run):
+        app.command()(command)
+
+
+@with_flags(Running)
+def demo(
+    out: Annotated[Path, typer.Option(help="The folder for the screen and its results.")] = Path(
+        "crlflow-demo"
+    ),
+    no_umap: Annotated[bool, typer.Option("--no-umap", help="Leave the UMAP out of the report.")] = False,
+    **flags: Any,
+) -> None:
+    """Simulate a small screen, analyse it, and score the result against the planted truth."""
+    from crlflow.demo import recovery, write_screen
+
+    screen = out / "screen.h5ad"
+    settings = load(
+        Settings, flags | {"inputs": screen, "out": out, "no_umap": no_umap, "intervention": "hard"}
+    )
+    write_screen(screen, settings.seed)
+    _analyse(settings)
+    print("\n".join(recovery(screen, out)))
+
+
+@with_flags(Reading)
+def inspect(
+    inputs: Inputs = None,
+    config: Config = None,
+    method: Annotated[str | None, typer.Option(help="With climb, the input needs no labels.")] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    **flags: Any,
+) -> None:
+    """Show how the input would be read, without analysing it."""
+    settings = _settings(inputs, flags | {"method": method}, config)
+    from crlflow.inspection import as_json, as_text, inspect_input
+
+    print((as_json if json else as_text)(inspect_input(settings), settings))
+
+
+@with_flags(Settings)
+def run(inputs: Inputs = None, config: Config = None, **flags: Any) -> None:
+    """Find a screen's programs, their graph, and the combinations to try next."""
+    settings = _settings(inputs, flags, config)
+    if settings.out is None:
+        raise InputError("Say where the results go, with --out DIR.")
+    _analyse(settings)
+
+
+def _settings(inputs: list[Path] | None, flags: dict[str, Any], config: Path | None) -> Settings:
+    if not inputs and not config:
+        raise InputError("Name the screen's file or folder. --help lists the flags.")
+    return load(Settings, flags | {"inputs": inputs or None}, config)
+
+
+def _analyse(settings: Settings) -> None:
+    from crlflow.analysis import run_analysis
+    from crlflow.cli.terminal import watching
+
+    with watching() as watcher:
+        result = run_analysis(settings, watcher)
+    print(result)

@@ -1,0 +1,70 @@
+"""The commands that put a question to a finished run."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Directory = Annotated[Path, typer.Argument(metavar="DIR", help="The results of a finished run.")]
+
+
+def register(app: typer.Typer) -> None:
+    for command in (predict, counterfactual):
+        app.command()(command)
+
+
+def predict(
+    directory: Directory,
+    out: Annotated[Path, typer.Option(help="The h5ad file to write.")],
+    combinations: Annotated[
+        list[str] | None, typer.Argument(metavar="A+B...", help="What to predict.")
+    ] = None,
+    all_pairs: Annotated[bool, typer.Option("--all-pairs", help="Predict every pair.")] = False,
+    cells: Annotated[int, typer.Option(min=0, help="Cells for each combination; 0 gives its mean.")] = 100,
+    counts: Annotated[bool, typer.Option("--counts", help="Write counts, not log values.")] = False,
+    seed: Annotated[int, typer.Option(min=0, help="The seed.")] = 0,
+    device: Annotated[str, typer.Option(help="Where to sample: auto, cpu, cuda or mps.")] = "auto",
+) -> None:
+    """Predict combinations of perturbations from a finished run."""
+    from crl_core.progress import listening
+    from crlflow.cli.terminal import watching
+    from crlflow.prediction import write_predictions
+
+    with watching() as watcher, listening(watcher.advanced):
+        watcher.started("predict")
+        cautions = write_predictions(
+            directory,
+            combinations or [],
+            out,
+            all_pairs=all_pairs,
+            cells=cells,
+            counts=counts,
+            seed=seed,
+            device=device,
+        )
+    print("\n".join([*(f"Warning: {caution}" for caution in cautions), f"Predictions: {out}"]))
+
+
+def counterfactual(
+    directory: Directory,
+    assignments: Annotated[
+        list[str],
+        typer.Option(
+            "--set", metavar="FACTOR=VALUE", help="Hold a factor at a value, as in X_crl. May be repeated."
+        ),
+    ],
+    out: Annotated[Path, typer.Option(help="The h5ad file to write. Images are also drawn beside it.")],
+    source: Annotated[
+        Path | None, typer.Option("--input", help="The cells or images. Default: the run's own input.")
+    ] = None,
+    cells: Annotated[
+        list[str] | None, typer.Option("--cell", help="Only the cell or image of this name. May be repeated.")
+    ] = None,
+) -> None:
+    """Show what cells or images would have been under an intervention on CLIMB's factors."""
+    from crlflow.cli.assignments import parse_assignments
+    from crlflow.counterfactuals import write_counterfactuals
+
+    print(
+        "\n".join(write_counterfactuals(directory, parse_assignments(assignments), source, cells or [], out))
+    )

@@ -1,0 +1,60 @@
+"""The commands for studying the methods themselves."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from crl_core.errors import InputError
+from crlflow.cli.assignments import parse_assignments
+from crlflow.cli.flags import with_flags
+from crlflow.settings.loading import load
+from crlflow.settings.running import Running
+
+
+def register(app: typer.Typer) -> None:
+    for command in (simulate, bench):
+        app.command()(command)
+
+
+def simulate(
+    kind: Annotated[str, typer.Argument(help="The data set. An unknown name lists them all.")],
+    out: Annotated[Path, typer.Option(help="The h5ad file to write.")],
+    seed: Annotated[int, typer.Option(min=0, help="The seed.")] = 0,
+    options: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="NAME=VALUE", help="Change an option. May be repeated."),
+    ] = None,
+) -> None:
+    """Write a simulated data set with its ground truth."""
+    from crlflow.data.outputs import write_h5ad
+    from crlflow.simulation import simulate, typed_options
+
+    data = simulate(kind, seed=seed, **typed_options(parse_assignments(options or [])))
+    write_h5ad(data, out)
+    print(f"Wrote {data.n_obs:,} x {data.n_vars:,} values to {out}")
+
+
+@with_flags(Running, without=["seed"])
+def bench(
+    name: Annotated[str, typer.Argument(help="The benchmark. An unknown name lists them all.")],
+    path: Annotated[
+        Path | None, typer.Argument(help="Real data: a file for norman and climb-images, else a folder.")
+    ] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="A sample that takes about a minute.")] = False,
+    full: Annotated[bool, typer.Option("--full", help="The paper's whole protocol.")] = False,
+    only: Annotated[
+        list[str] | None, typer.Option(help="Only rows whose name holds this. May be repeated.")
+    ] = None,
+    out: Annotated[Path, typer.Option(help="The folder for tables and figures.")] = Path("crlflow-bench"),
+    **flags: Any,
+) -> None:
+    """Run a benchmark and print it beside the published figures."""
+    if quick and full:
+        raise InputError("Give --quick or --full, not both.")
+    from crlflow.bench.suites import run_suite
+    from crlflow.cli.terminal import watching
+
+    size: Any = "quick" if quick else "full" if full else "default"
+    with watching() as watcher:
+        run_suite(name, size, path, out, tuple(only or ()), load(Running, flags), watcher)
