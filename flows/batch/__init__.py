@@ -1,0 +1,1 @@
+"""Many screens in one unattended run."""

@@ -1,0 +1,199 @@
+"""Pointing Prefect at a server: the lab's, or one of our own on the history in the cache.
+
+Prefect reads its environment when it is imported, so it is imported only inside `server`.
+"""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from crl_core.errors import InputError
+
+LOOPBACK = "127.0.0.1"
+NO_TELEMETRY = {
+    "DO_NOT_TRACK": "1",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+}
+# The user's own values win over these.
+CLIENT_DEFAULTS = {
+    # Errors reach the user as exceptions, so the libraries need not log them too.
+    "PREFECT_LOGGING_LEVEL": "CRITICAL",
+    "PREFECT_LOGGING_INTERNAL_LEVEL": "CRITICAL",
+    # Prefect's five retries would wait a minute for each call to a server that has gone.
+    "PREFECT_CLIENT_MAX_RETRIES": "2",
+}
+SERVER_DEFAULTS = {
+    "PREFECT_SERVER_LOGGING_LEVEL": "CRITICAL",
+    "PREFECT_SERVER_DATABASE_TIMEOUT": "60",
+    # The process migrates under a lock of its own, and crlflow uses no blocks.
+    "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",
+    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+    "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+}
+# Our server needs seconds, but a loaded machine or a cold network disk can make that minutes.
+START_SECONDS = 300
+ANSWER_SECONDS = 10
+STOP_SECONDS = 15
+
+
+@dataclass
+class Server:
+    """Where runs are recorded. The lab's server has no `process`."""
+
+    url: str
+    process: "subprocess.Popen[bytes] | None" = None
+    log: IO[bytes] | None = None
+    answered: bool = False
+
+    @property
+    def address(self) -> str:
+        return self.url.removesuffix("/api")
+
+    def unreachable(self, cause: object) -> Exception:
+        """The error for a server that does not answer."""
+        if self.log is None:
+            return InputError(
+                f"Cannot reach the Prefect server at {self.url} ({cause}). "
+                "Correct or unset PREFECT_API_URL, or pass --no-track."
+            )
+        self.log.seek(0)
+        lines = self.log.read().decode(errors="replace").splitlines()
+        reason = next((line for line in reversed(lines) if "Error" in line), cause)
+        return ConnectionError(
+            f"The Prefect server for the history in {os.environ['PREFECT_HOME']} has stopped ({reason}). "
+            "If the history is damaged, move that folder away. --no-track runs without it."
+        )
+
+
+_current: ContextVar[Server] = ContextVar("server")
+
+
+@contextmanager
+def server(cache: Path, *, lasting: bool = False, port: int = 0) -> Iterator[Server]:
+    """Point Prefect, in this process and in those that it starts, at one server.
+
+    Our own starts in the background, and `connected` waits for it. A `lasting` one also shows the UI and
+    fires schedules. Inside another such block, that block's server is used.
+    """
+    if outer := _current.get(None):
+        yield outer
+        return
+    url = os.environ.get("PREFECT_API_URL")
+    defaults = CLIENT_DEFAULTS | ({} if url else {"PREFECT_HOME": str(cache / "prefect")})
+    with ExitStack() as stack:
+        stack.enter_context(_environment(_unset(defaults) | NO_TELEMETRY | _past_proxies()))
+        found = Server(url) if url else stack.enter_context(_embedded(lasting, port))
+        stack.callback(_current.reset, _current.set(found))
+        if url:
+            stack.enter_context(connected())
+        else:
+            stack.enter_context(_environment({"PREFECT_API_URL": found.url, "PREFECT_API_KEY": ""}))
+        yield found
+
+
+@contextmanager
+def connected() -> Iterator[Server]:
+    """The server of the enclosing block, once it answers, with Prefect's settings read again to match."""
+    from prefect.context import SettingsContext, get_settings_context
+    from prefect.settings import Settings
+
+    found = _current.get()
+    with SettingsContext(profile=get_settings_context().profile, settings=Settings()):
+        if not found.answered:
+            _greet(found)
+        yield found
+
+
+def _greet(found: Server) -> None:
+    """Wait for the server's first answer, and close the records that killed runs have left open."""
+    import httpx
+    from prefect import get_client
+
+    from crlflow.history.crashes import close_abandoned
+
+    try:
+        patience = START_SECONDS if found.process else ANSWER_SECONDS
+        with get_client({"timeout": patience}, sync_client=True) as client:
+            if error := client.api_healthcheck():
+                raise error
+            close_abandoned(client)
+    # A mistyped address gives the first two, and something else's web page the last two.
+    except (httpx.InvalidURL, httpx.HTTPError, RuntimeError, ValueError) as error:
+        raise found.unreachable(str(error).partition("\n")[0]) from None
+    found.answered = True
+
+
+@contextmanager
+def _embedded(lasting: bool, port: int) -> Iterator[Server]:
+    home = Path(os.environ["PREFECT_HOME"]).expanduser()
+    home.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile() as log:
+        # Bound here, so that the address is known at once and early requests wait in line.
+        with _listener(port) as listener:
+            address = f"http://{LOOPBACK}:{listener.getsockname()[1]}"
+            own = {
+                "PREFECT_SERVER_UI_API_URL": "/api",
+                "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"),
+                # By default any page in the user's browser may call the API.
+                "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": address,
+            }
+            mode = "lasting" if lasting else "brief"
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "crlflow.history.process", str(listener.fileno()), mode],
+                env=SERVER_DEFAULTS | own | dict(os.environ),
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                pass_fds=[listener.fileno()],
+                # Out of reach of Ctrl-C, so that it lives to record the interrupted run.
+                start_new_session=True,
+            )
+        found = Server(f"{address}/api", process, log)
+        try:
+            yield found
+        finally:
+            with suppress(subprocess.TimeoutExpired):
+                process.communicate(timeout=STOP_SECONDS if found.answered else 0)
+            process.kill()
+            process.wait()
+
+
+def _listener(port: int) -> socket.socket:
+    try:
+        return socket.create_server((LOOPBACK, port))
+    except OSError as error:
+        reason = os.strerror(error.errno or 0)
+        raise InputError(f"Cannot listen on port {port}: {reason}. Choose another with --port.") from None
+
+
+def _unset(defaults: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in defaults.items() if name not in os.environ}
+
+
+def _past_proxies() -> dict[str, str]:
+    """An institute's web proxy cannot reach this machine's loopback address."""
+    hosts = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    return (
+        {} if hosts == "*" else dict.fromkeys(["no_proxy", "NO_PROXY"], f"{hosts or 'localhost'},{LOOPBACK}")
+    )
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
