@@ -1,0 +1,1 @@
+"""CLIMB (Kori et al.): causal factors, their graph and counterfactuals from observations alone."""
