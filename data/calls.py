@@ -71,6 +71,18 @@ def read_calls(path: Path, request: Request) -> Calls:
         )
         calls = call_guides(source.guides or Guides(counts, source.obs.index), str(path))
         return replace(calls, targets=calls.targets | source.targets)
+    table = read_label_table(path)
+    if BARCODE.search(table.columns[0]):
+        raise InputError(f"{path} has no header. Add a first row that names its columns, such as cell,guide.")
+    if (key := _cell_column(table, request)) is None:
+        note = "The labels name no cells, so they are matched by a column of numbers or else row for row."
+        return Calls(str(path), table, named=False, notes=[note])
+    table = table.drop(columns=key).set_axis(pd.Index(as_text(table[key]).fillna("").to_numpy()))
+    return Calls(str(path), _one_row_a_cell(path, table, request), named=True)
+
+
+def read_label_table(path: Path) -> pd.DataFrame:
+    """A whole table of text or Parquet."""
     if extension(path) in PARQUET:
         grid = ParquetGrid.open(path)
         table = grid.frame(list(range(len(grid.names))))
@@ -79,13 +91,7 @@ def read_calls(path: Path, request: Request) -> Calls:
         table = read_table(path)
     if table.empty:
         raise InputError(f"{path} has no rows under its header. Check the step that wrote it.")
-    if BARCODE.search(table.columns[0]):
-        raise InputError(f"{path} has no header. Add a first row that names its columns, such as cell,guide.")
-    if (key := _cell_column(table, request)) is None:
-        note = "The labels name no cells, so they are matched by a column of numbers or else row for row."
-        return Calls(str(path), table, named=False, notes=[note])
-    table = table.drop(columns=key).set_axis(pd.Index(as_text(table[key]).fillna("").to_numpy()))
-    return Calls(str(path), _one_row_a_cell(path, table, request), named=True)
+    return table
 
 
 def call_guides(guides: Guides, what: str) -> Calls:

@@ -1,6 +1,8 @@
 """The files in and beside an input that are read. Cache keys use this, so it imports nothing heavy."""
 
+import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 # GEO puts a sample's name before each of Cell Ranger's file names.
@@ -18,12 +20,18 @@ MATRIX_PATTERNS = (
     "*raw_*_bc_matri*.h5",
     "*raw_*_bc_matri*/matrix.mtx*",
 )
+PICTURE_TYPES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp")
+# Pictures may be sorted into folders, as in train/control. Deeper than that, the input is some other folder.
+PICTURE_DEPTH = 2
 
 
 def files_read(path: Path) -> list[Path]:
     """Everything whose content decides how `path` is read, which leaves out Cell Ranger's BAM file."""
     if path.is_dir() and not is_zarr(path):
-        return [file for matrix in find_matrices(path) for file in files_read(matrix)]
+        if matrices := find_matrices(path):
+            return [file for matrix in matrices for file in files_read(matrix)]
+        # The pictures' names matter too, and a folder's digest covers them.
+        return [path] if any(find_pictures(path)) else []
     found = [path, beside(path, "protospacer_calls_per_cell.csv"), beside(path, "feature_reference.csv")]
     if MATRIX_FILE.fullmatch(path.name):
         found += [beside(path, name) for name in ("barcodes.tsv", "features.tsv", "genes.tsv")]
@@ -31,7 +39,19 @@ def files_read(path: Path) -> list[Path]:
 
 
 def is_zarr(folder: Path) -> bool:
-    return (folder / "zarr.json").exists() or (folder / ".zgroup").exists()
+    return any((folder / name).exists() for name in ("zarr.json", ".zgroup", ".zarray"))
+
+
+def find_pictures(folder: Path, depth: int = PICTURE_DEPTH) -> Iterator[str]:
+    """The paths of a folder's pictures, relative to it. Hidden files, as macOS adds them, are passed over."""
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name.startswith((".", "__MACOSX")):
+                continue
+            if entry.name.lower().endswith(PICTURE_TYPES) and not entry.is_dir():
+                yield entry.name
+            elif depth and entry.is_dir() and os.access(entry, os.R_OK):
+                yield from (f"{entry.name}/{name}" for name in find_pictures(Path(entry), depth - 1))
 
 
 def find_matrices(folder: Path) -> list[Path]:

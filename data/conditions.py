@@ -11,11 +11,12 @@ from crlflow.data.columns import (
     among,
     commonest,
 )
-from crlflow.data.label_columns import Labelling, choose_labels
+from crlflow.data.label_columns import Labelling, choose_labels, has_labels, label_hint
 from crlflow.data.lanes import LANE, Lanes
 from crlflow.data.limits import check_size
 from crlflow.data.request import Request
 from crlflow.data.tables import read_mapping
+from crlflow.data.unlabelled import UNLABELLED, without_controls, without_labels
 from crlflow.data.wording import flag, listed, suggestion
 
 # A vector carries one guide or two. More in most cells is a high-multiplicity design.
@@ -31,12 +32,18 @@ def read_conditions(
     lanes: Lanes, genes: Set[str], request: Request
 ) -> tuple[Labelling, list[str], list[str]]:
     """The labelling of the cells, with notes and warnings about it."""
+    if request.labels_optional and not has_labels(lanes, request):
+        hint = label_hint(lanes.obs) if request.perturbation is None else ""
+        return without_labels(lanes.obs.index), [UNLABELLED], [f"No labels were read. {hint}"] * bool(hint)
     own = read_mapping(request.mapping) if request.mapping else {}
     stated = _stated_targets(lanes)
     mapping = {guide: own.get(target, target) for guide, target in stated.items()} | own
     labelling, doubts = choose_labels(lanes, genes, mapping, request)
-    warnings = labelling.parsed.warnings + doubts + _many_guides(labelling, lanes.obs)
     _check_lanes(labelling, lanes.obs)
+    if request.labels_optional and request.control is None and not labelling.parsed.controls:
+        labelling, note = without_controls(labelling, mapping)
+        return labelling, [note], doubts
+    warnings = labelling.parsed.warnings + doubts + _many_guides(labelling, lanes.obs)
     _check_controls(labelling, request.control)
     parsed, notes = labelling.parsed, []
     check_size(

@@ -178,7 +178,8 @@ class Design:
     def _marks_controls(self, values: pd.Series) -> bool:
         """Whether the controls share no value with the perturbed cells."""
         is_control = (self.labelling.condition == CONTROL).to_numpy()
-        return set(values[is_control].dropna()).isdisjoint(values[self.called & ~is_control])
+        perturbed = values[self.called & ~is_control]
+        return len(perturbed) > 0 and set(values[is_control].dropna()).isdisjoint(perturbed)
 
     def _asked_depth(self, name: str, scale: Scale, total: Vector | None) -> Vector:
         depth = self._numbers(name)

@@ -51,8 +51,24 @@ class Labelling:
 
     @property
     def is_summary(self) -> bool:
-        called = self.labels[self.condition != ""]
+        called = self.labels[self.condition != ""].dropna()
         return len(called) > 1 and called.is_unique
+
+
+def has_labels(lanes: Lanes, request: Request) -> bool:
+    """Whether a flag names a column of labels, or there is one to be recognised."""
+    if request.perturbation is not None:
+        return bool(request.perturbation)
+    usual = among(lanes.obs.columns, TARGET_NAMES + GUIDE_NAMES)
+    named = request.guide or request.mapping or request.control is not None
+    return bool(usual or named or _rows_are_conditions(lanes.obs, request.control))
+
+
+def label_hint(obs: pd.DataFrame) -> str:
+    """A sentence that names a column of another name that may hold the labels, or ""."""
+    texts = obs.select_dtypes(exclude=["number", "bool"])
+    likely = [name for name in texts if any(map(control_word, commonest(texts[name])[:1000]))]
+    return f"{likely[0]!r} has a control label, so try {flag('perturbation', likely[0])}." if likely else ""
 
 
 def choose_labels(
@@ -125,7 +141,9 @@ def _recognise(lanes: Lanes, request: Request, read: Callable[[str], Labelling])
     if request.guide and not among(usual, TARGET_NAMES):
         return read(find_column(obs, request.guide, "guide"))
     if not usual:
-        return _summary_by_row_names(obs, request.control, read)
+        if not _rows_are_conditions(obs, request.control):
+            raise InputError(_no_labels(obs))
+        return read(ROW_NAMES)
     readings = [read(column) for column in usual]
     first = next((reading for reading in readings if reading.parsed.controls), readings[0])
     rivals = []
@@ -146,14 +164,10 @@ def _recognise(lanes: Lanes, request: Request, read: Callable[[str], Labelling])
     return first
 
 
-def _summary_by_row_names(
-    obs: pd.DataFrame, control: str | None, read: Callable[[str], Labelling]
-) -> Labelling:
+def _rows_are_conditions(obs: pd.DataFrame, control: str | None) -> bool:
     """The last place to look for labels: a summary's row names, exactly one of which is the control."""
     names = obs.index if len(obs) <= LIMITS["perturbations"] else []
-    if sum(name == control or control_word(name) is not None for name in names) != 1:
-        raise InputError(_no_labels(obs))
-    return read(ROW_NAMES)
+    return sum(name == control or control_word(name) is not None for name in names) == 1
 
 
 def _read(
@@ -196,10 +210,8 @@ def _agree(first: Labelling, other: Labelling) -> bool:
 
 
 def _no_labels(obs: pd.DataFrame) -> str:
-    texts = obs.select_dtypes(exclude=["number", "bool"])
-    likely = [name for name in texts if any(map(control_word, commonest(texts[name])[:1000]))]
-    hint = f" {likely[0]!r} has a control label, so try {flag('perturbation', likely[0])}." if likely else ""
+    hint = label_hint(obs) or "Only --method climb works without labels."
     return (
         "Found no perturbation labels: no column has one of the usual names. Name the column with "
-        f"--perturbation, or give a file of labels or guide calls with --labels.{hint} {holdings(obs)}"
+        f"--perturbation, or give a file of labels or guide calls with --labels. {hint} {holdings(obs)}"
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,12 +21,15 @@ from crlflow.data.columns import (
     match_column,
 )
 from crlflow.data.genes import Genes, shared_genes, symbols
+from crlflow.data.images import open_arrays
 from crlflow.data.limits import check_size
-from crlflow.data.readers.formats import open_source
+from crlflow.data.pixels import check_alike, choose_pixels
+from crlflow.data.readers.formats import holds_arrays, open_source
 from crlflow.data.readers.rows import Block, Rows, kept_blocks, pick_columns
 from crlflow.data.readers.source import Source
 from crlflow.data.request import Request
 from crlflow.data.scale import Choice, choose_matrix
+from crlflow.data.screen import PixelRange
 from crlflow.data.wording import listed, suggestion
 
 # The column that says which input a cell came from. Its values count the inputs, since results are cached
@@ -57,6 +61,7 @@ class Joined:
     genes: Genes
     rows: list[Rows]
     keep: list[Mask]
+    pixel_range: PixelRange | None  # None unless the values are images
 
     def blocks(self) -> Iterator[Block]:
         for rows, keep in zip(self.rows, self.keep, strict=True):
@@ -66,19 +71,21 @@ class Joined:
 def open_lanes(request: Request) -> Lanes:
     """Read what the inputs say about their cells, and nothing of their values."""
     _check_request(request)
-    files = [read_calls(path, request) for path in request.labels]
+    bare = holds_arrays(request.inputs[0])
+    files = [] if bare else [read_calls(path, request) for path in request.labels]
     given: list[Calls | None] = (
         [*files] * (len(request.inputs) // len(files)) if files else [None] * len(request.inputs)
     )
     is_shared = len(files) == 1 < len(request.inputs)
-    sources = []
-    for path, calls in zip(request.inputs, given, strict=True):
-        source = open_source(path, request.named_columns, calls.cells if calls else ())
-        if not len(source.obs):
-            raise InputError(f"{path} has no cells. Check the step that wrote it.")
-        if not (calls and holds_labels(calls.table.columns, request.perturbation)):
-            source = _with_own_calls(source, path, request)
-        sources.append(_joined_to(source, calls) if calls and not is_shared else source)
+    sources = (
+        open_arrays(request)
+        if bare
+        else [
+            _open_lane(path, calls, is_shared, request)
+            for path, calls in zip(request.inputs, given, strict=True)
+        ]
+    )
+    check_alike(sources)
     check_size("The screen", cells=sum(len(source.obs) for source in sources))
     notes = [note for source in sources for note in source.notes]
     obs, warnings = _one_table(sources)
@@ -102,16 +109,18 @@ def open_lanes(request: Request) -> Lanes:
 def join_values(lanes: Lanes, request: Request, summary: bool, guides: Set[str]) -> Joined:
     """Choose each lane's matrix, and line up their genes. Features named as `guides` are not genes."""
     used = [(source, keep) for source, keep in zip(lanes.sources, lanes.keep, strict=True) if keep.any()]
-    choices = [
-        choose_matrix(source.matrices, keep, request.layer, request.scale, summary) for source, keep in used
-    ]
+    if lanes.sources[0].image:
+        choices, pixel_range = choose_pixels([source for source, _ in used], request.layer, request.scale)
+    else:
+        choose = partial(choose_matrix, layer=request.layer, scale=request.scale, summary=summary)
+        choices, pixel_range = [choose(source.matrices, keep) for source, keep in used], None
     if len({choice.scale for choice in choices}) > 1:
         scales = ", ".join(f"lane {at} holds {choice.scale}" for at, choice in enumerate(choices, 1))
         raise InputError(f"The lanes mix scales: {scales}. Supply the raw counts of every lane.")
     values = [choice.values.only(~symbols(choice.values.var).isin(guides)) for choice in choices]
     genes = shared_genes([lane.var for lane in values])
     rows = [pick_columns(lane.rows, at) for lane, at in zip(values, genes.columns, strict=True)]
-    return Joined(choices, genes, rows, [keep for _, keep in used])
+    return Joined(choices, genes, rows, [keep for _, keep in used], pixel_range)
 
 
 def select(obs: pd.DataFrame, clauses: tuple[str, ...]) -> Mask:
@@ -150,6 +159,15 @@ def _check_request(request: Request) -> None:
             f"There are {len(paths)} inputs and {len(request.labels)} --labels files. Give one file for "
             "all, or one for each input in the same order."
         )
+
+
+def _open_lane(path: Path, calls: Calls | None, is_shared: bool, request: Request) -> Source:
+    source = open_source(path, request.named_columns, calls.cells if calls else ())
+    if not len(source.obs):
+        raise InputError(f"{path} has no cells. Check the step that wrote it.")
+    if not (calls and holds_labels(calls.table.columns, request.perturbation)):
+        source = _with_own_calls(source, path, request)
+    return _joined_to(source, calls) if calls and not is_shared else source
 
 
 def _with_own_calls(source: Source, path: Path, request: Request) -> Source:

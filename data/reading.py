@@ -15,11 +15,13 @@ from crlflow.data.design import Design
 from crlflow.data.genes import guides_among, symbols
 from crlflow.data.label_columns import Labelling
 from crlflow.data.lanes import Joined, Lanes, join_values, open_lanes
+from crlflow.data.pixels import describe
 from crlflow.data.readers.rows import Block, dense, kept_blocks
 from crlflow.data.readers.stored import Stored
 from crlflow.data.request import Request
 from crlflow.data.screen import CONTROL, MIN_CELLS, Place, Receipt, Scale, Screen
 from crlflow.data.survey import Survey, survey
+from crlflow.data.unlabelled import NO_LABELS
 from crlflow.data.wording import listed
 
 SCALE_PHRASES = {"counts": "counts", "log": "log-normalised values", "continuous": "continuous measurements"}
@@ -96,8 +98,9 @@ def open_screen(request: Request) -> Reading:
         cells = pd.DataFrame({"guide": "", "batch": "", "n_cells": _summary_sizes(labelling, lanes.obs)})
     else:
         cells = pd.DataFrame({"guide": design.guide(request.guide), "batch": design.batch(request.batch)})
-    design.check_populations()
-    _sizes(labelling, labelling.condition, cells, design.warnings)
+    if not request.labels_optional:  # A method that needs no labels models a mixture.
+        design.check_populations()
+    _sizes(labelling, labelling.condition, cells, request, design.warnings)
     covariates = design.covariates(request.covariates)
     joined = join_values(lanes, request, labelling.is_summary, guides)
     notes, warnings = (
@@ -154,6 +157,7 @@ def finish(reading: Reading, found: Survey | None) -> Screen:
         scanned=found is not None,
         notes=reading.notes,
         warnings=design.warnings,
+        image=lanes.sources[0].image,
     )
     depths = seen.total if depth is None else np.where(np.isfinite(depth) & (depth > 0), depth, seen.total)
     cells = reading.cells.assign(total=seen.total, depth=depths, mito=seen.mito)
@@ -173,6 +177,8 @@ def finish(reading: Reading, found: Survey | None) -> Screen:
         receipt=receipt,
         method=_method(receipt),
         place=reading.place,
+        image=receipt.image,
+        pixel_range=reading.joined.pixel_range,
     )
 
 
@@ -189,7 +195,7 @@ def _leave_out(
             "copied whole, and that the labels belong to it."
         )
     condition = labelling.condition.where(~empty, "")
-    sizes = _sizes(labelling, condition, reading.cells, warnings)
+    sizes = _sizes(labelling, condition, reading.cells, reading.request, warnings)
     small = sizes[sizes < MIN_CELLS].sort_index()
     rare = condition.isin(small.index)
     dropped = {
@@ -201,7 +207,9 @@ def _leave_out(
     return condition.where(~rare, ""), dropped, {str(name): int(size) for name, size in small.items()}
 
 
-def _sizes(labelling: Labelling, condition: pd.Series, cells: pd.DataFrame, warnings: list[str]) -> pd.Series:
+def _sizes(
+    labelling: Labelling, condition: pd.Series, cells: pd.DataFrame, request: Request, warnings: list[str]
+) -> pd.Series:
     """Cells in each condition (NaN where a summary does not say), refusing what is not a screen."""
     called = condition != ""
     sizes = (
@@ -210,12 +218,20 @@ def _sizes(labelling: Labelling, condition: pd.Series, cells: pd.DataFrame, warn
         else condition[called].value_counts()
     )
     design = f" {MANY_GUIDES}" * (MANY_GUIDES in warnings)
-    if (controls := sizes.get(CONTROL, 0)) < MIN_CELLS:
+    controls = sizes.get(CONTROL, 0)
+    if controls < MIN_CELLS and labelling.column == NO_LABELS:
+        raise InputError(
+            f"There are {controls:.0f} usable cells, and at least {MIN_CELLS} are needed. Check that the "
+            "input has a row for each cell, and check --where."
+        )
+    if controls < MIN_CELLS:
         raise InputError(
             f"There are {controls:.0f} usable control cells, labelled "
             f"{listed(labelling.parsed.controls, 5)}, and at least {MIN_CELLS} are needed. Check --control "
             f"and --where, or add lanes.{design}"
         )
+    if request.labels_optional:
+        return sizes
     others, targets = sizes.drop(CONTROL).sort_values(ascending=False), _targets(labelling)
     if others.empty:
         raise InputError(
@@ -234,7 +250,8 @@ def _sizes(labelling: Labelling, condition: pd.Series, cells: pd.DataFrame, warn
 
 def _targets(labelling: Labelling) -> dict[str, tuple[str, ...]]:
     parsed = labelling.parsed
-    return {parsed.condition(label): row for label, row in parsed.targets.items() if row is not None}
+    called = {parsed.condition(label): row for label, row in parsed.targets.items() if row is not None}
+    return {CONTROL: (), **called}
 
 
 def _summary_sizes(labelling: Labelling, obs: pd.DataFrame) -> pd.Series:
@@ -272,9 +289,10 @@ def _nonzero(counts: dict[str, int]) -> dict[str, int]:
 
 
 def _method(receipt: Receipt) -> str:
-    rows = "conditions" if receipt.summary else "cells"
-    values = SCALE_PHRASES[receipt.scale]
+    rows, values = receipt.rows, SCALE_PHRASES[receipt.scale]
     text = f"The input held {values} of {receipt.n_genes:,} genes in {receipt.n_cells:,} {rows}."
+    if receipt.image:
+        text = f"The input held {receipt.n_cells:,} images of {describe(receipt.image)}, scaled to 0..1."
     if RULE in receipt.notes:
         text += f" {RULE}"
     if receipt.dropped_cells:

@@ -1,5 +1,6 @@
 """Which matrix of a file to use, and whether it holds counts, logarithms or measurements."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -78,7 +79,7 @@ def choose_matrix(
 ) -> Choice:
     """Take the matrix that --layer names, or else the one nearest to raw counts that suits --scale."""
     if layer is not None:
-        names, reason = [_find_layer(matrices, layer)], "named by --layer"
+        names, reason = [find_layer(matrices, layer)], "named by --layer"
     elif MAIN in matrices and (summary or scale == "continuous"):
         names, reason = [MAIN], "the main matrix"
     else:
@@ -158,7 +159,8 @@ def _is_unlogged(values: Matrix) -> bool:
     return bool(telling.any() and np.mean((np.abs(steps - np.rint(steps)) < 1e-3).all(axis=1)[telling]) > 0.5)
 
 
-def _find_layer(matrices: dict[str, Values], layer: str) -> str:
+def find_layer(matrices: Collection[str], layer: str) -> str:
+    """The matrix that --layer names."""
     name = layer if layer in matrices else {"raw": RAW, "x": MAIN}.get(layer.casefold(), layer)
     if name not in matrices:
         raise InputError(

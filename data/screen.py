@@ -42,6 +42,11 @@ class Receipt:
     warnings: list[str]
     image: ImageShape | None = None
 
+    @property
+    def rows(self) -> str:
+        """What the input's rows are called."""
+        return "conditions" if self.summary else "images" if self.image else "cells"
+
 
 @dataclass(frozen=True)
 class Place:

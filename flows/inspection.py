@@ -7,10 +7,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from crlflow.data.pixels import describe
 from crlflow.data.reading import finish, open_screen
 from crlflow.data.request import Request
 from crlflow.data.screen import CONTROL, Receipt
 from crlflow.data.wording import listed
+from crlflow.settings.job import Settings
 from crlflow.settings.reading import Reading
 
 # Up to this many stored values, a full pass takes a second or two, even over gzipped text.
@@ -23,10 +25,10 @@ FIXED_SECONDS, SECONDS_A_VALUE, SECONDS_A_CELL, SECONDS_A_CONDITION = 10.0, 3.5e
 FIXED_BYTES, BYTES_A_CELL, BYTES_A_VALUE, MOST_BYTES_OF_VALUES = 4e8, 1e3, 12, 6e8
 
 
-def inspect_input(settings: Reading) -> Receipt:
+def inspect_input(settings: Settings) -> Receipt:
     """The receipt that `run` would store. Of a large matrix only a sample is read."""
-    flags = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Request)}
-    reading = open_screen(Request(**flags))
+    flags = {name: getattr(settings, name) for name in Reading.model_fields}
+    reading = open_screen(Request(**flags, labels_optional=settings.labels_optional))
     is_small = reading.n_values <= SCANNED_VALUES
     return finish(reading, reading.survey(reading.joined.blocks()) if is_small else None).receipt
 
@@ -41,7 +43,7 @@ def estimate(receipt: Receipt) -> dict[str, float]:
     return {"seconds": round(seconds), "memory_gb": round(memory / 1e9, 1)}
 
 
-def run_command(settings: Reading) -> str:
+def run_command(settings: Settings) -> str:
     """The `run` command that reads the input in the same way, quoted for a shell."""
     words = ["crlflow", "run", *map(str, settings.inputs)]
     for name in Reading.model_fields:
@@ -51,19 +53,23 @@ def run_command(settings: Reading) -> str:
         if name != "inputs" and value is not None:
             for item in value if isinstance(value, tuple) else [value]:
                 words += [f"--{name}", str(item)]
+    if settings.method != "lscale":
+        words += ["--method", settings.method]
+    if settings.method == "climb":
+        words += ["--programs", str(settings.programs or "N")]
     return shlex.join([*words, "--out", "results"])
 
 
-def as_json(receipt: Receipt, settings: Reading) -> str:
+def as_json(receipt: Receipt, settings: Settings) -> str:
     extra: dict[str, Any] = {"estimate": estimate(receipt), "command": run_command(settings)}
     return json.dumps(dataclasses.asdict(receipt) | extra, indent=2, ensure_ascii=False)
 
 
-def as_text(receipt: Receipt, settings: Reading) -> str:
-    rows = "conditions" if receipt.summary else "cells"
-    cost = estimate(receipt)
+def as_text(receipt: Receipt, settings: Settings) -> str:
+    rows, cost = receipt.rows, estimate(receipt)
+    columns = f"of {describe(receipt.image)}" if receipt.image else f"x {receipt.n_genes:,} genes"
     facts = {
-        "Input": f"{receipt.format}: {receipt.n_cells:,} {rows} x {receipt.n_genes:,} genes",
+        "Input": f"{receipt.format}: {receipt.n_cells:,} {rows} {columns}",
         "Matrix": f"{receipt.matrix} ({receipt.matrix_reason})",
         "Scale": f"{receipt.scale} ({receipt.scale_reason})",
         "Labels": receipt.columns["perturbation"],
@@ -73,7 +79,7 @@ def as_text(receipt: Receipt, settings: Reading) -> str:
             for role in ("guide", "batch", "depth", "covariates")
         },
         "Estimate": f"about {_duration(cost['seconds'])} and {cost['memory_gb']:g} GB on one core, "
-        "without Prefect and the UMAP",
+        "without Prefect and the UMAP" + ", plus the training of a network" * (settings.method != "lscale"),
     }
     sections = {
         f"Conditions ({len(receipt.conditions):,})": list(_conditions(receipt)),
@@ -91,7 +97,7 @@ def as_text(receipt: Receipt, settings: Reading) -> str:
 
 def _conditions(receipt: Receipt) -> Iterator[str]:
     """The largest conditions, each with its cells and the labels that were read as it."""
-    spellings: dict[str, list[str]] = {}
+    spellings: dict[str, list[str]] = {} if receipt.labels else {CONTROL: [CONTROL]}
     for label, condition in receipt.labels.items():
         spellings.setdefault(condition, []).append(label)
     sizes = Counter(receipt.conditions)
@@ -113,7 +119,7 @@ def _left_out(receipt: Receipt, rows: str) -> Iterator[str]:
     if receipt.dropped_conditions:
         largest = (name for name, _ in Counter(receipt.dropped_conditions).most_common())
         yield f"conditions with too few cells: {listed(largest, 6)}"
-    yield from _counted(receipt.dropped_genes, "genes")
+    yield from _counted(receipt.dropped_genes, "pixels" if receipt.image else "genes")
     if not receipt.scanned:
         yield "empty cells and constant genes, if any: the run counts them, and checks every value"
 

@@ -1,9 +1,12 @@
 """The first stage: read the input, and keep its matrix where later stages can read it in chunks."""
 
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
+from crlflow.data.matrices import CellMatrix
+from crlflow.data.readers.rows import Block, dense
 from crlflow.data.readers.stored import ScreenMatrix, Stored, copied, opened, stored_rows
 from crlflow.data.reading import finish, open_screen
 from crlflow.data.request import Request
@@ -29,6 +32,7 @@ def run(
     layer: str | None,
     where: tuple[str, ...],
     scale: Scale | None,
+    labels_optional: bool,
 ) -> Screen:
     """Read the screen in one pass, converting its matrix on the way unless it can stay where it is."""
     reading = open_screen(
@@ -46,14 +50,26 @@ def run(
             layer=layer,
             where=where,
             scale=scale,
+            labels_optional=labels_optional,
         )
     )
     blocks = reading.joined.blocks()
-    if reading.place is None:
+    if reading.place is None and reading.joined.pixel_range:
+        blocks = _copied_whole(blocks, draft.matrix(CONVERTED, reading.shape))
+    elif reading.place is None:
         blocks = copied(blocks, draft.path, CONVERTED, reading.shape)
     if (variance := reading.variance()) is not None:
         draft.matrix("variance", reading.shape).write(slice(None), variance)
     return finish(reading, reading.survey(blocks))
+
+
+def _copied_whole(blocks: Iterable[Block], matrix: CellMatrix) -> Iterator[Block]:
+    """Pass the blocks on, writing them into a dense matrix: pixels gain nothing from a sparse one."""
+    start = 0
+    for block in blocks:
+        matrix.write(slice(start, start + block.shape[0]), dense(block))
+        start += block.shape[0]
+        yield block
 
 
 def open_matrix(ingest: Ref, inputs: tuple[Path, ...]) -> ScreenMatrix:

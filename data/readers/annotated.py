@@ -4,10 +4,12 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from crl_core.errors import InputError
 from crlflow.data.columns import among, usual_names, without_depth
+from crlflow.data.pixels import checked_shape, pixel_table
 from crlflow.data.readers.source import (
     MAIN,
     RAW,
@@ -19,6 +21,7 @@ from crlflow.data.readers.source import (
     split_features,
 )
 from crlflow.data.readers.stored import is_array, matrix_shape, stored_rows
+from crlflow.data.screen import ImageShape
 from crlflow.data.wording import listed
 
 EXPRESSION_MODALITIES = usual_names("rna gene gex genes geneexpression expression")
@@ -40,6 +43,10 @@ def read_anndata(path: Path, root: Any, prefix: str = "") -> Source:
         features = raw_var if name == RAW else var
         check_shape(path, name, matrix, len(obs), len(features))
         matrices[name], guides[name] = split_features(Values(matrix, features))
+    if image := _image_shape(path, group, len(var)):
+        matrices = {
+            name: Values(values.rows, pixel_table(image)) for name, values in matrices.items() if name != RAW
+        }
     counts = guides.get("counts") or guides.get(MAIN)
     return Source(
         "AnnData Zarr" if path.is_dir() else "h5ad",
@@ -48,6 +55,11 @@ def read_anndata(path: Path, root: Any, prefix: str = "") -> Source:
         guides=Guides(counts, obs.index) if counts else None,
         targets=guide_table_targets(counts.var) if counts else {},
         in_place=True,
+        image=image,
+        eight_bit="X" in group
+        and is_array(group["X"])
+        and group["X"].dtype == np.uint8
+        and len(matrices) == 1,
     )
 
 
@@ -81,6 +93,20 @@ def read_mudata(path: Path, root: Any) -> Source:
         obs = obs.assign(**{name: table[name].reindex(obs.index).array for name in table if name not in obs})
     notes = [f"Expression is read from the modality {names[0]!r}."]
     return Source("MuData", obs, genes.matrices, guides=guides, targets=targets, notes=notes, in_place=True)
+
+
+def _image_shape(path: Path, group: Any, columns: int) -> ImageShape | None:
+    """The shape in `uns["image"]`. A whole picture under that name is passed over."""
+    node = group.get("uns/image")
+    if node is None or not is_array(node) or node.shape not in ((2,), (3,)) or node.dtype.kind not in "iuf":
+        return None
+    height, width, channels = (*map(int, node[...]), 1)[:3]
+    if height * width * channels != columns:
+        raise InputError(
+            f'uns["image"] in {path} says {height} x {width} x {channels}, but the matrix has {columns:,} '
+            "columns. Set it to the height, width and channels of the image in each row."
+        )
+    return checked_shape(path, height, width, channels)
 
 
 def _tables(path: Path, group: Any, has_raw: bool) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:

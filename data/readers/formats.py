@@ -1,22 +1,28 @@
 """Which reader an input needs."""
 
 from collections.abc import Collection
+from itertools import islice
 from pathlib import Path
 
 from crl_core.errors import InputError
-from crlflow.data.companions import find_matrices, is_zarr
+from crlflow.data.companions import PICTURE_TYPES, find_matrices, find_pictures, is_zarr
 from crlflow.data.readers.annotated import read_anndata, read_mudata
 from crlflow.data.readers.cellranger import read_hdf5, read_market
 from crlflow.data.readers.grids import ParquetGrid, TextGrid
 from crlflow.data.readers.source import Source
 from crlflow.data.readers.stored import is_array, opened
 from crlflow.data.readers.tabular import read_grid
+from crlflow.data.screen import MIN_CELLS
 from crlflow.data.wording import listed
 
 HDF5 = (".h5ad", ".h5mu", ".h5", ".hdf5")
 TEXT = (".csv", ".tsv", ".txt", ".tab")
 PARQUET = (".parquet", ".pq")
-FORMATS = "crlflow reads .h5ad, .h5mu, AnnData Zarr, Cell Ranger output, and CSV, TSV or Parquet tables."
+NUMPY = (".npy", ".npz")
+FORMATS = (
+    "crlflow reads .h5ad, .h5mu, AnnData Zarr, Cell Ranger output, CSV, TSV or Parquet tables, NumPy or Zarr "
+    "arrays, and folders of pictures."
+)
 REMEDIES = {
     ".rds": "Export the Seurat object as .h5ad.",
     ".h5seurat": "Export the Seurat object as .h5ad.",
@@ -24,6 +30,7 @@ REMEDIES = {
     ".xls": "Save the sheet as CSV.",
     ".zip": "Unpack it first.",
     ".tar": "Unpack it first.",
+    **dict.fromkeys(PICTURE_TYPES, "Give the folder of pictures as the input."),
 }
 
 
@@ -38,9 +45,24 @@ def check_exists(path: Path) -> None:
         raise InputError(f"There is no file or folder {path}. {folder} holds {_contents(folder)}.")
 
 
+def holds_arrays(path: Path) -> bool:
+    """Whether an input is arrays or pictures, which `crlflow.data.images` opens, and names no genes."""
+    if not path.is_dir():
+        return extension(path) in NUMPY
+    if is_zarr(path):
+        return not ((path / "var").exists() or (path / "mod").exists())
+    # A few pictures are the figures in some other folder.
+    return not find_matrices(path) and len(list(islice(find_pictures(path), MIN_CELLS))) == MIN_CELLS
+
+
 def open_source(path: Path, named: Collection[str] = (), labelled_cells: Collection[str] = ()) -> Source:
     """Read an input's header and its tables of cells and genes. The other arguments help with tables."""
     check_exists(path)
+    if holds_arrays(path):
+        raise InputError(
+            f"{path} holds arrays or pictures, which cannot be joined to a file of another kind. Give them "
+            "as the only inputs, and their labels as a table."
+        )
     if path.is_dir():
         return _folder(path)
     if (kind := extension(path)) in HDF5:
@@ -61,7 +83,8 @@ def _folder(path: Path) -> Source:
     if len(matrices := find_matrices(path)) == 1:
         return open_source(matrices[0])
     raise InputError(
-        f"The folder {path} is not one Zarr store or one Cell Ranger output. It holds {_contents(path)}. "
+        f"The folder {path} is not one Zarr store or one Cell Ranger output, nor has it {MIN_CELLS} "
+        f"pictures. It holds {_contents(path)}. "
         "Give the file of counts as the input, or several for several lanes, and any file of guide calls "
         "with --labels."
     )

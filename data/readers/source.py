@@ -10,6 +10,7 @@ from crl_core.arrays import Mask
 from crl_core.errors import InputError
 from crlflow.data.columns import among, as_text
 from crlflow.data.readers.rows import Rows, pick_columns
+from crlflow.data.screen import ImageShape
 from crlflow.data.wording import listed
 
 MAIN = "X"
@@ -50,6 +51,8 @@ class Source:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     in_place: bool = False  # later stages can read a dense or CSR matrix from the input itself
+    image: ImageShape | None = None  # the matrices' columns are then pixels, as they are stored
+    eight_bit: bool = False  # the pixels are stored as bytes
 
 
 def split_features(values: Values) -> tuple[Values, Values | None]:

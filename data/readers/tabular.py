@@ -64,6 +64,11 @@ def read_grid(grid: Grid, named: Collection[str], labelled_cells: Collection[str
 def _cells_in_rows(grid: Grid, named: Collection[str]) -> Source:
     names, width = grid.names, len(grid.names)
     check_size(str(grid.path), genes=width)
+    if _is_data(names):
+        raise InputError(
+            f"{grid.path} has no header: its first row holds {listed(names, 3)}. Add a row that names "
+            "the columns."
+        )
     asked = {match_column(names, name) for name in named}
     usual = {name for name in names[:MARGIN] + names[-MARGIN:] if describes_cells(name)}
     genes = [at for at, name in enumerate(names) if grid.numeric[at] and name and name not in asked | usual]
@@ -97,6 +102,12 @@ def _cells_in_rows(grid: Grid, named: Collection[str]) -> Source:
     rows = _TableRows(grid, genes, (len(obs), len(genes)))
     var = pd.DataFrame(index=[names[at] for at in genes])
     return Source(grid.format, obs, {MAIN: Values(rows, var)}, notes=notes, warnings=warnings)
+
+
+def _is_data(names: list[str]) -> bool:
+    """Whether a header is all numbers, and not the rising ones of numbered columns or of wavelengths."""
+    numbers = pd.to_numeric(pd.Series(names).str.replace(",", "."), errors="coerce")
+    return bool(numbers.notna().all() and not (numbers.is_monotonic_increasing and numbers.is_unique))
 
 
 def _check_totals(grid: Grid, frame: pd.DataFrame) -> None:

@@ -8,7 +8,7 @@ from crlflow import inspection
 from crlflow.cli.commands import application
 from crlflow.data.screen import Screen
 from crlflow.data.simulated.screens import simulate_screen
-from crlflow.settings.reading import Reading
+from crlflow.settings.job import Settings
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,7 @@ def path(tmp_path_factory):
 
 
 def test_inspect_shows_the_receipt_that_run_stores(stages, path):
-    settings = Reading(inputs=[path])
+    settings = Settings(inputs=[path])
     receipt = inspection.inspect_input(settings)
     assert receipt == stages(path, until="ingest")["ingest"].load(Screen).receipt
     assert json.loads(inspection.as_json(receipt, settings))["dropped_cells"] == {"empty": 1}
@@ -32,7 +32,7 @@ def test_inspect_shows_the_receipt_that_run_stores(stages, path):
 def test_a_large_matrix_is_only_sampled_and_the_receipt_says_so(path, monkeypatch):
     monkeypatch.setattr(inspection, "SCANNED_VALUES", 100)
     monkeypatch.delattr("crlflow.data.readers.stored.Stored.blocks")
-    settings = Reading(inputs=[path])
+    settings = Settings(inputs=[path])
     receipt = inspection.inspect_input(settings)
     assert not receipt.scanned and sum(receipt.conditions.values()) == 140
     assert "the run counts them" in inspection.as_text(receipt, settings)
@@ -51,7 +51,7 @@ def test_the_printed_command_reads_the_input_in_the_same_way(path):
 
 
 def test_the_command_survives_a_shell(path):
-    settings = Reading(inputs=[path], control="", covariates="a, b", where=["type=T cell", "x=$HOME"])
+    settings = Settings(inputs=[path], control="", covariates="a, b", where=["type=T cell", "x=$HOME"])
     assert shlex.split(inspection.run_command(settings))[2:] == [
         *(str(path), "--control", "", "--covariates", "a,b"),
         *("--where", "type=T cell", "--where", "x=$HOME", "--out", "results"),
