@@ -89,10 +89,11 @@ def _labelled(source: Source, path: Path | None) -> Source:
     if path is None:
         return source
     table = _table(path)
-    if len(table) == len(source.obs) - 1 and extension(path) in TEXT:
+    is_list = len(table.columns) == 1 and extension(path) in TEXT
+    if is_list and len(table) != len(source.obs):
         raise InputError(
             f"{path} has {len(table):,} rows under its header, {listed(table.columns, 3)}, and the array has "
-            f"{len(source.obs):,}. If that first row is no header, add one, such as 'label'."
+            f"{len(source.obs):,}. Give a header in the first row, then a label for each, with NA for none."
         )
     obs, warnings = with_calls(source.obs, Calls(str(path), table, named=False))
     for column in among(obs.columns, CELL_NAMES + FILE_NAMES):

@@ -84,7 +84,7 @@ def run(
     if reduced.full_noise and variant == "refined":
         refined = refine(data, reduced.full_noise.leading(data.values.shape[1]), options)
         fit, loadings = refined.fit, shrunken_loadings(reduced.loadings, data, refined)
-        misfit = list(_misfit(data, refined, names, reduced.perturbations))
+        misfit = list(responder_misfit(data, refined, names, reduced.perturbations))
         fractions, probability = responders(coordinates, refined, prepared, grouping)
     else:
         assert summary is not None  # The scores stage is skipped only for the responder model.
@@ -126,7 +126,8 @@ def _scarcity(data: Environments, names: list[str]) -> Iterator[str]:
 def oriented(fit: Fit, data: Environments) -> Fit:
     """Turn each latent so that its strongest perturbation, which comes first, raises it."""
     first = np.unique(data.node, return_index=True)[1]
-    raised = np.diag(fit.encode(data.moments().means[first + 1]))
+    latents = fit.encode(data.values)
+    raised = np.array([latents[data.environment == m + 1, node].mean() for node, m in enumerate(first)])
     sign = np.where(raised < 0, -1.0, 1.0)
     return replace(fit, encoder=sign[:, None] * fit.encoder, weights=fit.weights * np.outer(sign, sign))
 
@@ -149,7 +150,7 @@ def responders(
     return dict(zip(members, fractions.tolist(), strict=True)), probability
 
 
-def _misfit(
+def responder_misfit(
     data: Environments, refined: Refinement, names: list[str], perturbations: list[str]
 ) -> Iterator[str]:
     def named(flags: Mask, labels: list[str]) -> str:

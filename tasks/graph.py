@@ -43,27 +43,39 @@ class Graph:
     method: str
 
 
-def run(draft: Draft, *, programs: Ref, factors: Ref, scores: Ref, fit: Ref, seed: int) -> Graph:
+def run(draft: Draft, *, programs: Ref, factors: Ref, scores: Ref | None, fit: Ref, seed: int) -> Graph:
     names, reduced, fitted = programs.load(Programs).names, factors.load(Factors), fit.load(Fitted)
-    reason = _why_empty(len(names), reduced, fitted)
+    reason = why_empty(len(names), reduced, fitted)
     if reason or fitted.fit is None:
         return no_graph(reason)
 
     found, data = fitted.fit, environments(factors)
-    weights, summary = found.edges * found.weights, scores.load(Scores).summary
     if fitted.refinement:
         refit, in_dimensions = _responder_refits(factors, reduced, fitted.refinement)
     else:
+        summary = scores.load(Scores).summary if scores else None
         assert summary is not None  # The scores stage is skipped only for the responder model.
         refit, in_dimensions = _lscale_refits(data, summary, found, fitted.options)
-    rng = np.random.default_rng(seed)
-    support = found.support if found.nonlinear else bootstrap_support(data, weights, refit, rng)
+    return judged(fitted, names, *checked(found, data, refit, in_dimensions, seed), bool(reduced.full_noise))
+
+
+def checked(
+    found: Fit, data: Environments, refit: Refit, in_dimensions: list[Matrix], seed: int
+) -> tuple[Matrix, dict[str, Mask]]:
+    """The edges' support, and which of them pass each check that these data allow."""
+    weights, rng = found.edges * found.weights, np.random.default_rng(seed)
+    support = found.support if _is_costly(found) else bootstrap_support(data, weights, refit, rng)
     passed = {} if np.isnan(support).all() else {RESAMPLING: support >= MIN_SUPPORT}
     if in_dimensions:
         passed[DIMENSION] = np.all([holds(weights, again) for again in in_dimensions], axis=0)
     if data.batch is not None and np.ptp(data.batch):
         passed[BATCH] = holds_without_batches(data, weights, refit)
-    return judged(fitted, names, support, passed, bool(reduced.full_noise))
+    return support, passed
+
+
+def _is_costly(found: Fit) -> bool:
+    """Whether a refit is LSCALE-I's nonlinear one, which is too slow to repeat on resamples."""
+    return found.nonlinear and not found.network
 
 
 def no_graph(reason: str) -> Graph:
@@ -86,7 +98,7 @@ def judged(fitted: Fitted, names: list[str], support: Matrix, passed: dict[str, 
     )
 
 
-def _why_empty(programs: int, reduced: Factors, fitted: Fitted) -> str:
+def why_empty(programs: int, reduced: Factors, fitted: Fitted) -> str:
     """Why there is no candidate edge, or "" if there are some."""
     if fitted.fit is None:
         return "No perturbation had a detectable effect, so there is no graph."
@@ -231,6 +243,6 @@ def _method(checks: list[str], found: Fit) -> str:
     if RESAMPLING not in checks:
         return kept
     source = (
-        "as judged from the information matrix" if found.nonlinear else f"of {RESAMPLES} bootstrap refits"
+        "as judged from the information matrix" if _is_costly(found) else f"of {RESAMPLES} bootstrap refits"
     )
     return f"{kept} Its support had to be at least {MIN_SUPPORT:.0%} {source}."
