@@ -5,11 +5,13 @@ import os
 import shutil
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from crl_core.errors import InputError
+from crlflow.data.disks import OUT_REMEDY, explaining_space
+from crlflow.data.leases import holding, is_alive
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -32,8 +34,12 @@ RESULT_FILES = (
     "cell-eval-measured.h5ad",
     "cell-eval-predicted.h5ad",
     "model.zarr.zip",
+    "climb.zarr.zip",
     SUMMARY,
 )
+# New results wait in a folder of this name. While they are swapped in, a file in it lists old and new.
+STAGING = ".crlflow-" + "[0-9a-f]" * 32
+SWAPPING = "swapping.json"
 
 
 @contextmanager
@@ -44,7 +50,8 @@ def replacing(path: Path) -> Iterator[Path]:
     _make_folder(path.parent)
     draft = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
     try:
-        yield draft
+        with explaining_space(path.parent, OUT_REMEDY):
+            yield draft
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -69,32 +76,74 @@ def check_destination(folder: Path, inputs: Collection[Path]) -> None:
         if path.resolve() in [(folder / name).resolve() for name in RESULT_FILES]:
             raise InputError(f"The results would replace the input {path}. Move it, or choose another --out.")
     clashes = [name for name in RESULT_FILES if (folder / name).exists()]
-    if clashes and _summary(folder) is None:
+    if clashes and not _published(folder):
         raise InputError(
             f"{folder} holds {', '.join(clashes)}, which crlflow did not write and would replace. "
             "Choose another --out."
         )
 
 
-def publish(folder: Path, sources: Iterable[Path], summary: Mapping[str, Any]) -> None:
-    """Copy the files into `folder` beside the old results, then swap them in. Other files there stay."""
-    _make_folder(folder)
+def publish(
+    folder: Path,
+    sources: Iterable[Path],
+    summary: Mapping[str, Any],
+    guard: AbstractContextManager[None] | None = None,
+) -> None:
+    """Copy the files into `folder` beside the old results, then swap them in. Other files there stay.
+
+    `sources` are listed and copied inside `guard`, which can still stop the swap by raising.
+    """
     staging = folder / f".crlflow-{uuid.uuid4().hex}"
     try:
-        staging.mkdir()
-        for source in sources:
-            shutil.copyfile(source, staging / source.name)
-        names = [name for name in RESULT_FILES if (staging / name).exists() or name == SUMMARY]
-        content = {"format_version": FORMAT_VERSION, **summary, "files": names}
-        (staging / SUMMARY).write_text(json.dumps(content, indent=2, allow_nan=False) + "\n")
-        before = (_summary(folder) or {}).get("files", [])
-        for name in RESULT_FILES:
-            if name in names:
-                (staging / name).replace(folder / name)
-            elif name in before:
-                (folder / name).unlink(missing_ok=True)
+        with explaining_space(folder, OUT_REMEDY):
+            _make_folder(folder)
+            with holding(staging):
+                _remove_abandoned(folder, swapping=False)
+                with guard or nullcontext():
+                    for source in sources:
+                        shutil.copyfile(source, staging / source.name)
+                names = [name for name in RESULT_FILES if (staging / name).exists() or name == SUMMARY]
+                content = {"format_version": FORMAT_VERSION, **summary, "files": names}
+                (staging / SUMMARY).write_text(json.dumps(content, indent=2, allow_nan=False) + "\n")
+                _swap(staging, folder, names)
+        _remove_abandoned(folder, swapping=True)
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        if not _is_swapping(staging):
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _swap(staging: Path, folder: Path, names: list[str]) -> None:
+    """The summary leaves first and comes last, so a mixture of two runs never passes for a finished one."""
+    before = _published(folder)
+    (staging / SWAPPING).write_text(json.dumps([*before, *names]))
+    (folder / SUMMARY).unlink(missing_ok=True)
+    for name in RESULT_FILES:
+        if name in names:
+            (staging / name).replace(folder / name)
+        elif name in before:
+            (folder / name).unlink(missing_ok=True)
+    (staging / SWAPPING).unlink()
+
+
+def _is_swapping(staging: Path) -> bool:
+    return (staging / SWAPPING).exists()
+
+
+def _published(folder: Path) -> set[str]:
+    """The files in `folder` that are crlflow's: a finished run's, and those of a swap that was cut short."""
+    summary = _summary(folder)
+    names = {SUMMARY, *summary.get("files", [])} if summary else set()
+    for listing in folder.glob(f"{STAGING}/{SWAPPING}"):
+        with suppress(FileNotFoundError, ValueError):
+            names.update(json.loads(listing.read_bytes()))
+    return names
+
+
+def _remove_abandoned(folder: Path, swapping: bool) -> None:
+    """Remove what killed runs staged: those killed while `swapping`, or those killed before."""
+    for staging in folder.glob(STAGING):
+        if _is_swapping(staging) == swapping and not is_alive(staging):
+            shutil.rmtree(staging, ignore_errors=True)
 
 
 def read_summary(folder: Path) -> dict[str, Any]:

@@ -4,12 +4,18 @@ Zarr is imported only to read or write values, so asking what is cached stays qu
 """
 
 import json
+import os
 import shutil
-import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
+
+from crlflow.data.digests import Input, stamp
+from crlflow.data.disks import CACHE_REMEDY, explaining_space
+from crlflow.data.leases import is_alive, lease, lease_folder, locked
+from crlflow.data.manifests import MANIFEST, files_in, find_damage, write_manifest
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -17,7 +23,6 @@ if TYPE_CHECKING:
     from crlflow.data.matrices import CellMatrix
 
 FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
 
 Record = TypeVar("Record")
 
@@ -39,13 +44,34 @@ class Ref:
         """The folder of finished files that this stage adds to the results."""
         return self.path / "files"
 
+    @property
+    def checkpoints(self) -> Path:
+        return self.path.with_suffix(".checkpoints")
+
     def exists(self) -> bool:
-        """Whether the store is there and whole. Zarr itself would read a lost chunk as zeros."""
-        try:
-            sizes = json.loads((self.path / MANIFEST).read_bytes())
-            return all((self.path / name).stat().st_size == size for name, size in sizes.items())
-        except (FileNotFoundError, json.JSONDecodeError):
-            return False
+        """Whether the store is there and whole."""
+        # NFS remembers that a name was absent until its folder is opened again.
+        with suppress(FileNotFoundError):
+            os.scandir(self.path.parent).close()
+        return find_damage(self.path) is None
+
+    def claim(self) -> bool:
+        """Whether the store exists. If so it counts as used now, and stays while the caller has a lease."""
+        _mark_used(self.path, self.cache)
+        return self.exists()
+
+    def stamp(self) -> str:
+        return stamp(files_in(self.path).values())
+
+    def confirm(self) -> None:
+        if not self.exists():
+            raise self.changed()
+
+    def changed(self) -> Exception:
+        return OSError(
+            f"The cached stage '{self.stage}' in {self.cache} was damaged or removed during the run. "
+            "The same command computes it again."
+        )
 
     def load(self, kind: type[Record]) -> Record:
         import zarr
@@ -81,9 +107,9 @@ class Draft:
     @property
     def checkpoints(self) -> Path:
         """A folder that outlives a killed run, and is removed when the store is published."""
-        folder = self.ref.path.with_suffix(".checkpoints")
-        folder.mkdir(exist_ok=True)
-        return folder
+        _mark_used(self.ref.checkpoints, self.ref.cache)
+        self.ref.checkpoints.mkdir(exist_ok=True)
+        return self.ref.checkpoints
 
     def matrix(
         self, name: str, shape: tuple[int, int], dtype: "DTypeLike" = "float32", chunk_rows: int | None = None
@@ -93,33 +119,79 @@ class Draft:
         return CellMatrix.create(self.path / name, shape, dtype, chunk_rows)
 
 
-def build(ref: Ref, make: Callable[[Draft], Any]) -> None:
-    """Fill a draft with `make`, which returns the record, and publish it as `ref`."""
+def build(ref: Ref, make: Callable[[Draft], Any], sources: Sequence[Ref | Input] = ()) -> None:
+    """Fill a draft with `make`, which returns the record, and publish it as `ref`.
+
+    Nothing is kept if one of the `sources` that `make` reads is harmed meanwhile.
+    """
     import zarr
 
     from crlflow.data.records import write_record
 
-    draft = Draft(ref.path.with_suffix(f".draft-{uuid.uuid4().hex}"), ref)
+    _remove_dead_drafts(ref)
+    with lease(ref.cache) as held, explaining_space(ref.cache, CACHE_REMEDY):
+        draft = Draft(ref.path.with_suffix(f".draft-{held.stem}"), ref)
+        try:
+            group = zarr.create_group(draft.path)
+            # Zarr would quietly make a deleted draft again, without its earlier chunks or this file.
+            (draft.path / MANIFEST).touch()
+            with unharmed(sources, tainted=ref.checkpoints):
+                record = make(draft)
+            write_record(group, record, FORMAT_VERSION)
+            if not (draft.path / MANIFEST).exists():
+                raise ref.changed()
+            write_manifest(draft.path)
+            _publish(draft)
+        finally:
+            shutil.rmtree(draft.path, ignore_errors=True)
+
+
+@contextmanager
+def unharmed(sources: Sequence[Ref | Input], tainted: Path | None = None) -> Iterator[None]:
+    """Raise unless `sources` are what their keys say from the start of the block to its end.
+
+    Their error replaces the block's own, which it explains. The folder `tainted` is then removed.
+    """
+    stamps = [source.stamp() for source in sources]
+    for source in sources:
+        source.confirm()
     try:
-        group = zarr.create_group(draft.path)
-        write_record(group, make(draft), FORMAT_VERSION)
-        files = (path for path in draft.path.rglob("*") if path.is_file())
-        sizes = {path.relative_to(draft.path).as_posix(): path.stat().st_size for path in files}
-        (draft.path / MANIFEST).write_text(json.dumps(sizes))
-        _publish(draft)
+        yield
     finally:
-        shutil.rmtree(draft.path, ignore_errors=True)
+        for source, before in zip(sources, stamps, strict=True):
+            if source.stamp() != before:
+                if tainted:
+                    shutil.rmtree(tainted, ignore_errors=True)
+                raise source.changed()
+
+
+def draft_lease(draft: Path) -> Path:
+    """The lease of whoever writes, or wrote, a draft."""
+    return lease_folder(draft.parents[1], draft.suffix.removeprefix(".draft-"))
+
+
+def _remove_dead_drafts(ref: Ref) -> None:
+    """A killed `ingest` can leave as much on the disk as the next attempt needs."""
+    for draft in ref.path.parent.glob(f"{ref.path.stem}.draft-*"):
+        if draft_lease(draft).exists() and not is_alive(draft_lease(draft)):
+            shutil.rmtree(draft, ignore_errors=True)
 
 
 def _publish(draft: Draft) -> None:
-    from filelock import FileLock
-
     # Two runs may finish the same stage at once. The first one's store stands, since it may be in use.
-    with FileLock(draft.ref.cache / "publish.lock"):
+    with locked(draft.ref.cache):
         if not draft.ref.exists():
             shutil.rmtree(draft.ref.path, ignore_errors=True)
+            os.utime(draft.path)
             draft.path.rename(draft.ref.path)
-        shutil.rmtree(draft.checkpoints, ignore_errors=True)
+        shutil.rmtree(draft.ref.checkpoints, ignore_errors=True)
+
+
+def _mark_used(folder: Path, cache: Path) -> None:
+    """A folder's own time is that of its last use."""
+    if folder.exists():
+        with locked(cache), suppress(FileNotFoundError, PermissionError):
+            os.utime(folder)
 
 
 def save_file(path: Path, record: Any, format_version: int = FORMAT_VERSION) -> None:

@@ -1,54 +1,56 @@
-"""Running a job's tasks: in this process, on a Dask cluster, or as a Prefect flow on one."""
+"""Running a job's tasks: in this process or on a Dask cluster, and either way as a Prefect flow or not."""
 
-import sys
-import time
-import uuid
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import partial
-from importlib.machinery import ModuleSpec
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from contextvars import ContextVar
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from crl_core import progress
 from crl_core.errors import InputError
+from crlflow.clusters.devices import is_demanded
+from crlflow.clusters.runners import NO_GPU_WORKER, ClusterRunner, Runner
+from crlflow.clusters.work import Outcome, Submit, Task, Watcher, Work
+from crlflow.data.leases import lease
 from crlflow.settings.running import Running
 
 if TYPE_CHECKING:
-    from distributed import Client
+    from crlflow.clusters.cluster import Cluster
+
+__all__ = ["Outcome", "Submit", "Task", "Watcher", "Work", "execute", "shared"]
 
 Value = TypeVar("Value")
 
-CONNECT_SECONDS = 15
-# Workers send progress through the scheduler, which should not hear of every step.
-PROGRESS_INTERVAL_SECONDS = 0.5
-# Ctrl-C reaches every process of the terminal. Only the main one should answer, by closing the others.
-IGNORE_INTERRUPTS = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
+
+class _Keeper:
+    """Keeps one cluster open, for as long as it works and is the one that is asked for."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack = stack.enter_context(ExitStack())
+        self._kept: tuple[object, Cluster] | None = None
+
+    def cluster(self, running: Running) -> "Cluster":
+        from crlflow.clusters.opening import open_cluster
+
+        kind = running.scheduler or (running.slurm if running.slurm.wanted else running.local_workers)
+        if not self._kept or self._kept[0] != kind or not self._kept[1].usable:
+            self._kept = None
+            self._stack.close()
+            self._kept = kind, self._stack.enter_context(open_cluster(running))
+        return self._kept[1]
 
 
-@dataclass(frozen=True)
-class Outcome(Generic[Value]):
-    """What a task gave, and whether it had to compute anything."""
-
-    value: Value
-    cached: bool
-    seconds: float
+_shared: ContextVar[_Keeper | None] = ContextVar("shared", default=None)
 
 
-Work = Callable[[], Outcome[Any]]
-# Runs a named piece of work as one task and waits for it.
-Submit = Callable[[str, Work], Outcome[Any]]
+@contextmanager
+def shared() -> Iterator[None]:
+    """Run every job in the block on one cluster, which starts when the first task needs it.
 
-
-class Watcher:
-    """Hears how a job is going. This one says nothing."""
-
-    def started(self, name: str) -> None: ...
-
-    def advanced(self, what: str, done: int, total: int) -> None: ...
-
-    def finished(self, name: str, outcome: Outcome[Any]) -> None: ...
+    The workers are always processes, so that a job that crashes takes no other along.
+    """
+    with ExitStack() as stack:
+        stack.callback(_shared.reset, _shared.set(_Keeper(stack)))
+        yield
 
 
 def execute(
@@ -63,88 +65,54 @@ def execute(
 
     Untracked work runs on Dask's threads, which start at once, unless it asks for `processes`.
     """
-
-    def watched(submit: Submit) -> Value:
-        def announce(name: str, work: Work) -> Outcome[Any]:
-            watcher.started(name)
-            outcome = submit(name, work)
-            watcher.finished(name, outcome)
-            return outcome
-
-        return body(announce)
-
-    if running.no_track and not running.scheduler and not (processes and running.local_workers > 1):
-        return watched(lambda name, work: _here(work, running.local_workers, watcher))
-    topic = f"crlflow-progress-{uuid.uuid4().hex}"
-    if running.no_track:
-        with _cluster(running, topic, watcher) as client:
-            return watched(lambda name, work: client.submit(_on_worker, work, topic, pure=False).result())
-    from crlflow import tracking
-
-    watcher.started("starting Prefect and Dask")
-    with tracking.server(running.cache), _cluster(running, topic, watcher) as client:
-        return tracking.run_flow(flow, subject, watched, partial(_on_worker, topic=topic), client)
-
-
-def _here(work: Work, threads: int, watcher: Watcher) -> Outcome[Any]:
-    from crlflow.tasks.parallel import spreading
-
-    with spreading(threads), progress.listening(watcher.advanced):
-        return work()
-
-
-def _on_worker(work: Work, topic: str) -> Outcome[Any]:
-    from distributed import get_worker
-
-    from crlflow.tasks.parallel import spreading
-
-    worker, last = get_worker(), 0.0
-
-    def send(what: str, done: int, total: int) -> None:
-        nonlocal last
-        if time.monotonic() - last > PROGRESS_INTERVAL_SECONDS:
-            last = time.monotonic()
-            worker.log_event(topic, [what, int(done), int(total)])
-
-    with spreading("cluster"), progress.listening(send), warnings.catch_warnings(action="ignore"):
-        return work()
-
-
-@contextmanager
-def _cluster(running: Running, topic: str, watcher: Watcher) -> Iterator["Client"]:
-    import dask
-
+    if (
+        is_demanded(running.device)
+        and running.slurm.wanted
+        and not (running.slurm.gpu_jobs or running.scheduler)
+    ):
+        raise InputError(f"--device {running.device} {NO_GPU_WORKER}")
     with ExitStack() as stack:
-        stack.enter_context(dask.config.set({"logging": {"distributed": "critical"}}))
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.enter_context(_script_hidden())
-        from distributed import Client, LocalCluster
+        held = stack.enter_context(lease(running.cache))
+        if not running.no_track:
+            from crlflow import tracking
 
-        target = running.scheduler or stack.enter_context(
-            LocalCluster(
-                n_workers=running.local_workers,
-                threads_per_worker=1,
-                host="127.0.0.1",
-                dashboard_address="127.0.0.1:0",
-                scheduler_kwargs={"dashboard": False},
-                memory_limit=0,
-                preload=[IGNORE_INTERRUPTS],
+            watcher.started("starting Prefect and Dask")
+            stack.enter_context(tracking.server(running.cache))
+        outer = _shared.get()
+        keeper = outer or (_Keeper(stack) if _needs_cluster(running, processes) else None)
+
+        @cache
+        def runner() -> Runner:
+            made = (
+                ClusterRunner(running, watcher, keeper.cluster(running), held)
+                if keeper
+                else Runner(running, watcher)
             )
-        )
-        try:
-            client = stack.enter_context(Client(target, timeout=CONNECT_SECONDS, set_as_default=False))
-        except (OSError, ValueError) as error:
-            raise InputError(f"Cannot reach a Dask scheduler at {target}: {error}") from None
-        client.subscribe_topic(topic, lambda event: watcher.advanced(*event[1]))
-        yield client
+            made.prepare()
+            return made
+
+        def submit(name: str, work: Work) -> Outcome[Any]:
+            return work if isinstance(work, Outcome) else runner().run(name, work)
+
+        def watched(submit: Submit) -> Value:
+            return body(_announcing(submit, watcher))
+
+        if not outer:
+            # The workers start while the Prefect server does.
+            runner()
+        return watched(submit) if running.no_track else tracking.run_flow(flow, subject, watched, submit)
 
 
-@contextmanager
-def _script_hidden() -> Iterator[None]:
-    """Keep new worker processes from running the user's script again, which they would do to import it."""
-    script = sys.modules["__main__"]
-    before, script.__spec__ = getattr(script, "__spec__", None), ModuleSpec("__main__", None)
-    try:
-        yield
-    finally:
-        script.__spec__ = before
+def _needs_cluster(running: Running, processes: bool) -> bool:
+    elsewhere = bool(running.scheduler) or running.slurm.wanted
+    return elsewhere or not running.no_track or (processes and running.local_workers > 1)
+
+
+def _announcing(submit: Submit, watcher: Watcher) -> Submit:
+    def announce(name: str, work: Work) -> Outcome[Any]:
+        watcher.started(name)
+        outcome = submit(name, work)
+        watcher.finished(name, outcome)
+        return outcome
+
+    return announce

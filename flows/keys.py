@@ -61,6 +61,22 @@ def library_versions() -> dict[str, str]:
 
 
 @cache
+def installation() -> dict[str, str]:
+    """What two processes must have in common to compute the same thing for a key.
+
+    A GPU worker's build of a library, such as 2.4.0+cu124, counts as its plain version.
+    """
+    digest = xxhash.xxh3_128()
+    # Installed, `crlflow` holds two of the other packages.
+    files = {file for package in PACKAGES for file in _locate(package).parent.rglob("*")}
+    sources = (file.read_bytes() for file in files if file.suffix in (".py", *ASSETS))
+    for content in sorted(sources):
+        digest.update(content)
+    versions = {name: version.partition("+")[0] for name, version in library_versions().items()}
+    return {"crlflow's source": digest.hexdigest()[:12], **versions}
+
+
+@cache
 def _source_digest(module: str) -> str:
     digest = xxhash.xxh3_128()
     for name, path in sorted(reachable(module).items()):

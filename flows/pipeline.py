@@ -4,15 +4,16 @@ import importlib
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from crlflow import keys
-from crlflow.data.companions import files_read
-from crlflow.data.digests import digest
+from crlflow.data.digests import Input
+from crlflow.data.leases import lease
 from crlflow.data.store import Ref, build
-from crlflow.execution import Outcome, Submit, Watcher, execute
+from crlflow.execution import Outcome, Submit, Task, Watcher, Work, execute
 from crlflow.settings.job import Settings
 
 CELL_STAGES = {
@@ -37,7 +38,7 @@ SUMMARY_STAGES = {
     "evaluate": "crlflow.tasks.summaries.evaluate",
     "report": "crlflow.tasks.report",
 }
-# The stages that a method has its own module for, or no use for. A stage that asks for a skipped one gets None.
+# The stages that a method has its own module for, or no use for. Those who ask for a skipped one get None.
 METHOD_STAGES: dict[str, dict[str, str | None]] = {
     "lscale": {},
     "gscale": {"scores": None, "fit": "crlflow.tasks.gscale.fit", "graph": "crlflow.tasks.gscale.graph"},
@@ -48,8 +49,10 @@ METHOD_STAGES: dict[str, dict[str, str | None]] = {
         "graph": "crlflow.tasks.climb.graph",
     },
 }
-# These say where a stage runs, not what it computes.
-UNKEYED = {"device"}
+# The same, for continuous measurements alone. On counts the methods share these stages.
+MEASUREMENT_STAGES = {"gscale": {"programs": "crlflow.tasks.gscale.programs"}}
+# This says where a stage runs, not what it computes. A stage that takes it is a neural fit, or samples.
+DEVICE = "device"
 
 
 @dataclass(frozen=True)
@@ -59,19 +62,30 @@ class Step:
     ref: Ref
     module: str
     arguments: dict[str, Any]
+    inputs: tuple[Input, ...]
 
-    def __call__(self) -> Outcome[Ref]:
+    def __call__(self, **placement: str) -> Outcome[Ref]:
         start = time.perf_counter()
-        cached = self.ref.exists()
+        # Another run may have finished the stage while this one waited for a worker.
+        cached = self.ref.claim()
         if not cached:
-            build(self.ref, partial(importlib.import_module(self.module).run, **self.arguments))
+            run = partial(importlib.import_module(self.module).run, **self.arguments | placement)
+            earlier = [value for value in self.arguments.values() if isinstance(value, Ref)]
+            build(self.ref, run, [*self.inputs, *earlier])
         return Outcome(self.ref, cached, time.perf_counter() - start)
+
+    def work(self) -> Work:
+        """What is left to do: nothing but the outcome, if the stage is cached."""
+        if self.ref.claim():
+            return Outcome(self.ref, True, 0.0)
+        return Task(self, neural=DEVICE in self.arguments, inputs=self.inputs)
 
 
 def steps(settings: Settings, until: str = "report") -> Iterator[Step]:
     """The analysis in order. `ingest` must be finished before the next step is asked for."""
     values, order = settings.flat(), list(CELL_STAGES)
     refs: dict[str, Ref] = {}
+    known = cache(partial(Input.of, cache=settings.cache))
 
     def step(name: str, module: str) -> Step:
         # `programs` and `scores` name both a stage and a setting. Downstream, `chosen_` asks for the setting.
@@ -80,14 +94,16 @@ def steps(settings: Settings, until: str = "report") -> Iterator[Step]:
             word: refs.get(word) if word in earlier else values[word.removeprefix("chosen_")]
             for word in keys.keywords(module)
         }
-        keyed = {
-            word: _identity(value, settings.cache) for word, value in arguments.items() if word not in UNKEYED
-        }
+        inputs = {path: known(path) for value in arguments.values() for path in _paths(value)}
+        keyed = {word: _identity(value, inputs) for word, value in arguments.items() if word != DEVICE}
         refs[name] = Ref(settings.cache, name, keys.key(module, keyed))
-        return Step(refs[name], module, arguments)
+        return Step(refs[name], module, arguments, tuple(inputs.values()))
 
     yield step("ingest", CELL_STAGES["ingest"])
+    refs["ingest"].confirm()
     changes = METHOD_STAGES[settings.method] | ({"umap": None} if settings.no_umap else {})
+    if refs["ingest"].peek("scale") == "continuous":
+        changes |= MEASUREMENT_STAGES.get(settings.method, {})
     plan = SUMMARY_STAGES if refs["ingest"].peek("summary") else CELL_STAGES | changes
     for name in order[1 : order.index(until) + 1]:
         if module := plan.get(name):
@@ -95,20 +111,25 @@ def steps(settings: Settings, until: str = "report") -> Iterator[Step]:
 
 
 def run_stages(
-    settings: Settings, until: str = "report", watcher: Watcher | None = None
+    settings: Settings, until: str = "report", watcher: Watcher | None = None, record: str | None = None
 ) -> list[Outcome[Ref]]:
-    """Bring every stage up to date. If all are cached, nothing is started."""
+    """Bring every stage up to date.
+
+    If all are cached nothing is started, unless `record` gives a name to record the run under.
+    """
     watcher = watcher or Watcher()
-    if all(step.ref.exists() for step in steps(settings, until)):
-        outcomes = [step() for step in steps(settings, until)]
-        for outcome in outcomes:
-            watcher.finished(outcome.value.stage, outcome)
-        return outcomes
-
-    def body(submit: Submit) -> list[Outcome[Ref]]:
-        return [submit(step.ref.stage, step) for step in steps(settings, until)]
-
-    return execute("analyse", settings.title, body, settings, watcher)
+    with lease(settings.cache):
+        ahead = steps(settings, until)
+        seen: list[Step] = []
+        for step in ahead:
+            seen.append(step)
+            if record or not step.ref.claim():
+                body = partial(_submit_all, chain(seen, ahead))
+                return execute("analyse", record or settings.title, body, settings, watcher)
+    outcomes = [Outcome(step.ref, True, 0.0) for step in seen]
+    for outcome in outcomes:
+        watcher.finished(outcome.value.stage, outcome)
+    return outcomes
 
 
 def compute(settings: Settings, until: str = "report") -> dict[str, Ref]:
@@ -116,12 +137,21 @@ def compute(settings: Settings, until: str = "report") -> dict[str, Ref]:
     return {outcome.value.stage: outcome.value for outcome in run_stages(settings, until)}
 
 
-def _identity(value: Any, cache: Path) -> Any:
+def _submit_all(ordered: Iterator[Step], submit: Submit) -> list[Outcome[Ref]]:
+    return [submit(step.ref.stage, step.work()) for step in ordered]
+
+
+def _paths(value: Any) -> list[Path]:
+    items = value if isinstance(value, tuple | list) else [value]
+    return [item for item in items if isinstance(item, Path)]
+
+
+def _identity(value: Any, inputs: dict[Path, Input]) -> Any:
     """What stands for an argument in a key: for a store its key, for a file its content."""
     if isinstance(value, Ref):
         return value.key
     if isinstance(value, Path):
-        return [digest(file, cache) for file in files_read(value)]
+        return inputs[value].digests
     if isinstance(value, tuple | list):
-        return [_identity(item, cache) for item in value]
+        return [_identity(item, inputs) for item in value]
     return value

@@ -12,11 +12,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from crl_core import progress
 from crlflow import keys
 from crlflow.data.digests import digest
-from crlflow.data.store import Ref, build
-from crlflow.execution import Outcome, Submit
+from crlflow.data.store import Ref, build, unharmed
+from crlflow.execution import Outcome, Submit, Task
 from crlflow.tasks.parallel import fan_out
 
 Size = Literal["quick", "default", "full"]
@@ -49,7 +48,8 @@ class Bench:
     def trials(self, function: TrialFunction, cases: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
         """`function(**case)` for each case. Each is cached when it ends, so a stopped suite resumes."""
         jobs = [(self._ref(function, case), dict(case)) for case in cases]
-        return self.submit(function.__name__.strip("_"), partial(_run_trials, function, jobs)).value
+        task = Task(partial(_run_trials, function, jobs), neural=any("device" in case for case in cases))
+        return self.submit(function.__name__.strip("_"), task).value
 
     def table(self, title: str, rows: Sequence[Mapping[str, Any]]) -> None:
         """Print rows under their keys, and keep them for the suite's Markdown file."""
@@ -89,15 +89,19 @@ def _cell(value: Any) -> str:
 
 
 def _run_trials(
-    function: TrialFunction, jobs: list[tuple[Ref, dict[str, Any]]]
+    function: TrialFunction, jobs: list[tuple[Ref, dict[str, Any]]], device: str | None = None
 ) -> Outcome[list[dict[str, Any]]]:
     start = time.perf_counter()
-    missing = [job for job in jobs if not job[0].exists()]
-    progress.report("trials", len(jobs) - len(missing), len(jobs))
-    fan_out(partial(_run_trial, function), missing)
-    return Outcome([ref.load(_Trial).figures for ref, _ in jobs], not missing, time.perf_counter() - start)
+    missing = [job for job in jobs if not job[0].claim()]
+    fan_out(partial(_run_trial, function, device), missing, "trials", neural=device is not None)
+    with unharmed([ref for ref, _ in jobs]):
+        figures = [ref.load(_Trial).figures for ref, _ in jobs]
+    return Outcome(figures, not missing, time.perf_counter() - start)
 
 
-def _run_trial(function: TrialFunction, job: tuple[Ref, dict[str, Any]]) -> None:
+def _run_trial(function: TrialFunction, device: str | None, job: tuple[Ref, dict[str, Any]]) -> None:
     ref, case = job
+    # A case that names a device of its own keeps it.
+    if case.get("device") == "auto":
+        case = case | {"device": device}
     build(ref, lambda draft: _Trial(function(**case)))

@@ -2,11 +2,40 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 from pydantic import Field, field_validator
 
 from crlflow.settings.base import Section
+
+# Every worker process loads the numerical libraries, and small networks gain nothing from more threads.
+MOST_CORES = 8
+
+
+class Slurm(Section):
+    """The section `[slurm]`: Dask workers that SLURM starts for the run."""
+
+    jobs: int = Field(default=0, ge=0, description="Jobs of plain workers; 1 if the section is given.")
+    gpu_jobs: int = Field(default=0, ge=0, description="Jobs of one worker with one GPU.")
+    cores: int = Field(default=8, ge=1, description="Cores of each job. A plain job has a worker on each.")
+    memory: str = Field(
+        default="32GB", pattern=r"^[1-9]\d*(\.\d+)? ?[MGT](i?B)?$", description="Each job's memory, as 32GB."
+    )
+    walltime: str = Field(
+        default="04:00:00", pattern=r"^(\d+-)?\d+(:\d\d){0,2}$", description="Each job's limit, as 04:00:00."
+    )
+    partition: str | None = Field(default=None, description="The partition. SLURM's default if not given.")
+    directives: tuple[str, ...] = Field(default=(), description="More options of sbatch, for every job.")
+    gpu_directives: tuple[str, ...] = Field(
+        default=("--gres=gpu:1",), description="The options that give a job its GPU. They win over the rest."
+    )
+    setup: tuple[str, ...] = Field(default=(), description="Shell lines that each job runs first.")
+    interface: str | None = Field(default=None, description="The network interface to use, such as ib0.")
+
+    @property
+    def wanted(self) -> bool:
+        return self.jobs + self.gpu_jobs > 0
 
 
 class Running(Section):
@@ -29,14 +58,24 @@ class Running(Section):
         description="For neural fits: auto, cpu, cuda or mps.",
     )
     no_track: bool = Field(False, description="Run without Prefect.")
+    slurm: Slurm = Slurm()
 
     @field_validator("cache")
     @classmethod
     def _absolute(cls, path: Path) -> Path:
         return path.expanduser().absolute()
 
+    @field_validator("slurm", mode="before")
+    @classmethod
+    def _one_job(cls, section: Any) -> Any:
+        return {"jobs": 1} | section if isinstance(section, dict) else section
+
     @property
     def local_workers(self) -> int:
-        # Every worker process loads the numerical libraries, so a large node should not start one a core.
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return self.workers or min(cores or 1, 8)
+        return self.workers or usable_cores()
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, up to `MOST_CORES`."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, MOST_CORES)

@@ -1,0 +1,116 @@
+"""A Dask cluster as a run sees it: waiting on it never lasts for ever."""
+
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from typing import Any, TypeVar
+
+from distributed import Client, KilledWorker
+from distributed.client import ClosedClientError
+
+from crl_core.progress import Listener
+from crlflow.tasks.parallel import GPU
+
+Value = TypeVar("Value")
+
+POLL_SECONDS = 2
+# Long enough for a worker that has died to be started again.
+WORKERLESS_SECONDS = 30
+# A busy scheduler answers within seconds. One behind a broken network never does.
+ANSWER_SECONDS = 60
+
+
+class Cluster:
+    """Workers that somebody else started. Subclasses know more about theirs."""
+
+    # Workers on this machine see the same files, source and GPU as this process.
+    local = False
+
+    def __init__(self, client: Client, name: str) -> None:
+        self.client, self.name = client, name
+        self.listener: Listener = lambda what, done, total: None
+        self.topic = f"crlflow-progress-{uuid.uuid4().hex}"
+        self._failed = False
+        client.subscribe_topic(self.topic, lambda event: self.listener(*event[1]))
+
+    @property
+    def usable(self) -> bool:
+        return not self._failed and self.client.status == "running"
+
+    def workers(self, gpu: bool = False) -> list[str]:
+        """The addresses of the workers, or of those with a GPU."""
+        found = self.ask(lambda: self.client.scheduler.identity(n_workers=-1))["workers"]
+        return [
+            address for address, worker in found.items() if not gpu or worker["resources"].get(GPU, 0) >= 1
+        ]
+
+    def expects(self, gpu: bool) -> bool:
+        """Whether such a worker is on its way."""
+        return False
+
+    def evidence(self) -> str:
+        """A sentence on where to learn why workers end."""
+        return "The workers' logs say why."
+
+    def await_workers(self, gpu: bool = False) -> None:
+        """Return as soon as there is a worker, and raise if none is there or on its way."""
+        since = time.monotonic()
+        while not self.workers(gpu):
+            if time.monotonic() - since > WORKERLESS_SECONDS:
+                if not self.expects(gpu):
+                    self._failed = True
+                    raise ConnectionError(
+                        f"{self.name} has had no {'GPU ' * gpu}worker for {WORKERLESS_SECONDS} s. "
+                        f"{self.evidence()} The same command goes on from the last finished stage."
+                    )
+                since = time.monotonic()
+            time.sleep(POLL_SECONDS / 10)
+
+    def run(self, name: str, call: Callable[[], Value], gpu: bool = False, **placement: Any) -> Value:
+        """Have a worker make the call. Dask repeats it, up to three times, if the worker dies."""
+        try:
+            future = self.client.submit(call, pure=False, resources={GPU: 1} if gpu else None, **placement)
+        except ClosedClientError:
+            raise self._lost() from None
+        try:
+            while True:
+                try:
+                    return future.result(timeout=POLL_SECONDS)
+                except (OSError, CancelledError) as error:
+                    if future.status == "error" and not isinstance(error, CancelledError):
+                        future.result()
+                    if not isinstance(error, TimeoutError):
+                        raise self._lost() from None
+                self.await_workers(gpu)
+        except KilledWorker:
+            raise ChildProcessError(
+                f"Each worker that tried '{name}' died. The usual cause is too little memory: use fewer "
+                f"workers, or give them more. {self.evidence()}"
+            ) from None
+        finally:
+            future.release()
+
+    def ask(self, question: Callable[[], Any]) -> Any:
+        """The answer to a call that goes through the scheduler."""
+        if self.client.status != "running":
+            raise self._lost()
+        try:
+            return self.client.sync(question, callback_timeout=ANSWER_SECONDS)
+        except OSError:
+            raise self._lost() from None
+
+    def _lost(self) -> ConnectionError:
+        self._failed = True
+        return ConnectionError(
+            f"{self.name} stopped answering. The same command goes on from the last finished stage."
+        )
+
+
+class OwnCluster(Cluster):
+    """Worker processes on this machine, which Dask starts again when they die."""
+
+    local = True
+
+    def evidence(self) -> str:
+        return "The system's log says whether it ended them."

@@ -1,0 +1,132 @@
+"""Dask workers as SLURM jobs, through dask-jobqueue. The scheduler stays in this process.
+
+The workers must reach the scheduler over the cluster's network, where whoever else reached it could run code
+as the user. So it admits only those who show a key that is made for the run.
+"""
+
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from dask_jobqueue.slurm import SLURMJob
+from distributed import Client, Scheduler, Security, SpecCluster
+from distributed.utils import get_ip_interface
+
+from crl_core.errors import InputError
+from crlflow.clusters.cluster import ANSWER_SECONDS, Cluster
+from crlflow.data.leases import lease
+from crlflow.settings.running import Slurm
+from crlflow.tasks.parallel import GPU
+
+KEY = "key.pem"
+# A worker is also a client, when its stage fans out.
+KEY_USES = ("CA_FILE", "WORKER__CERT", "CLIENT__CERT")
+# Enough of a job's log to show a shell's or Python's last words.
+LOG_LINES = 5
+
+
+@dataclass(frozen=True)
+class Jobs:
+    """The submitted jobs. `folder` holds their key and logs for as long as they last."""
+
+    scheduler: SpecCluster
+    settings: Slurm
+    folder: Path
+
+    def name(self, gpu: bool) -> str:
+        return f"crlflow-{self.folder.stem[:8]}{'-gpu' * gpu}"
+
+
+class SlurmCluster(Cluster):
+    """Workers that may still be waiting in SLURM's queue."""
+
+    def __init__(self, client: Client, jobs: Jobs) -> None:
+        super().__init__(client, "The cluster of SLURM jobs")
+        self._jobs = jobs
+
+    def expects(self, gpu: bool) -> bool:
+        if gpu and not self._jobs.settings.gpu_jobs:
+            return False
+        names = ",".join({self._jobs.name(True), self._jobs.name(gpu)})
+        command = ["squeue", "--noheader", "--format=%i", f"--name={names}"]
+        try:
+            return bool(subprocess.run(command, capture_output=True, timeout=ANSWER_SECONDS).stdout.strip())
+        except (OSError, subprocess.TimeoutExpired):
+            return False
+
+    def evidence(self) -> str:
+        logs = sorted(self._jobs.folder.glob("*.log"), key=lambda log: log.stat().st_mtime)
+        if not logs:
+            return f"No job wrote a log. Do the nodes share {self._jobs.folder.parents[1]}?"
+        lines = logs[-1].read_text(errors="replace").splitlines()[-LOG_LINES:]
+        return "\n".join([f"The log of job {logs[-1].stem} ends:", *(f"  {line}" for line in lines), ""])
+
+
+@contextmanager
+def submitted(settings: Slurm, cache: Path, status_page: str) -> Iterator[Jobs]:
+    """Submit the jobs, and cancel them when the block ends."""
+    if not shutil.which("sbatch"):
+        raise InputError("The settings have a section [slurm], but this machine has no sbatch.")
+    security = Security.temporary()
+    options = {"host": _host(settings.interface), "protocol": "tls", "port": 0, "security": security}
+    scheduler = {
+        "cls": Scheduler,
+        "options": options | {"dashboard": False, "dashboard_address": status_page},
+    }
+    with ExitStack() as stack:
+        folder = stack.enter_context(lease(cache))
+        (folder / KEY).touch(mode=0o600)
+        (folder / KEY).write_text(security.tls_worker_key + security.tls_worker_cert)
+        jobs = Jobs(
+            stack.enter_context(SpecCluster(scheduler=scheduler, security=security)), settings, folder
+        )
+        for number, gpu in enumerate([False] * settings.jobs + [True] * settings.gpu_jobs):
+            job = _job(jobs, number, gpu, status_page)
+            stack.callback(jobs.scheduler.sync, job.close, callback_timeout=ANSWER_SECONDS)
+            try:
+                jobs.scheduler.sync(job.start, callback_timeout=ANSWER_SECONDS)
+            except TimeoutError:
+                raise TimeoutError(f"sbatch did not answer within {ANSWER_SECONDS} s.") from None
+            except RuntimeError as error:
+                reason = str(error).rpartition("stderr:")[2].strip()
+                raise InputError(f"SLURM refused the job: {reason}\nCorrect the section [slurm].") from None
+        yield jobs
+
+
+def _host(interface: str | None) -> str | None:
+    try:
+        return get_ip_interface(interface) if interface else None
+    except ValueError as error:
+        raise InputError(f"The setting 'interface' in [slurm] is wrong: {error}.") from None
+
+
+def _job(jobs: Jobs, number: int, gpu: bool, status_page: str) -> SLURMJob:
+    """dask-jobqueue quotes nothing, and of two values for an option the later one counts."""
+    settings, key = jobs.settings, shlex.quote(str(jobs.folder / KEY))
+    log = str(jobs.folder).replace("%", "%%") + "/%j.log"
+    # SLURM limits the job's memory as a whole, which lets one stage use more than its worker's share.
+    options = ["--nthreads", "1", "--memory-limit", "0", "--no-dashboard", "--dashboard-address", status_page]
+    return SLURMJob(
+        jobs.scheduler.scheduler_address,
+        name=f"{jobs.name(gpu)}-{number}",
+        job_name=jobs.name(gpu),
+        cores=settings.cores,
+        processes=1 if gpu else settings.cores,
+        memory=settings.memory,
+        walltime=settings.walltime,
+        queue=settings.partition,
+        interface=settings.interface,
+        protocol="tls",
+        python=shlex.quote(sys.executable),
+        job_extra_directives=[f'--output="{log}"', *settings.directives, *settings.gpu_directives * gpu],
+        job_script_prologue=[
+            *settings.setup,
+            *(f"export DASK_DISTRIBUTED__COMM__TLS__{use}={key}" for use in KEY_USES),
+        ],
+        worker_extra_args=options + ["--resources", f"{GPU}=1"] * gpu,
+    )
