@@ -5,44 +5,60 @@ from importlib import metadata
 from pathlib import Path
 
 from crlflow import keys, pipeline
+from crlflow.data.leases import lease
 from crlflow.data.outputs import SUMMARY, check_destination, check_writable, publish
-from crlflow.execution import Watcher
+from crlflow.data.store import Ref, unharmed
+from crlflow.execution import Outcome, Watcher
+from crlflow.history.artifacts import Exhibitor
 from crlflow.result import Result
 from crlflow.settings.job import Settings
 
 
-def run_analysis(settings: Settings, watcher: Watcher) -> Result:
-    """Without `out`, the results go to a folder in the cache."""
+def run_analysis(settings: Settings, watcher: Watcher, record: str | None = None) -> Result:
+    """Without `out`, the results go to a folder in the cache.
+
+    `record` is a name under which the run is recorded even if every stage is cached.
+    """
     check_writable(settings.cache, "--cache")
     if settings.out:
-        check_destination(settings.out, _input_files(settings))
-    _check_input(settings)
-    outcomes = pipeline.run_stages(settings, watcher=watcher)
-    report = outcomes[-1].value
+        check_destination(settings.out, named_files(settings))
+    _check_tables(settings)
+    if not settings.no_track:
+        watcher = Exhibitor(watcher, record or settings.title, list(pipeline.CELL_STAGES))
+    with lease(settings.cache):
+        return _publish(settings, pipeline.run_stages(settings, watcher=watcher, record=record))
+
+
+def named_files(settings: Settings) -> list[Path]:
+    """The inputs, and the other files that the settings name for reading."""
+    values = [value for name, value in settings if name not in ("out", "cache")]
+    items = [item for value in values for item in (value if isinstance(value, tuple) else [value])]
+    return [item for item in items if isinstance(item, Path)]
+
+
+def _publish(settings: Settings, outcomes: list[Outcome[Ref]]) -> Result:
+    refs = [outcome.value for outcome in outcomes]
+    report = refs[-1]
+    with unharmed([report]):
+        findings = json.loads((report.files / SUMMARY).read_bytes())
     summary = {
         "key": report.key,
         "settings": settings.model_dump(mode="json"),
         "seed": settings.seed,
         "versions": {"crlflow": metadata.version("crlflow"), **keys.library_versions()},
-        **json.loads((report.files / SUMMARY).read_bytes()),
+        **findings,
         "stages": [
             {"name": outcome.value.stage, "cached": outcome.cached, "seconds": round(outcome.seconds, 3)}
             for outcome in outcomes
         ],
     }
     folder = settings.out or settings.cache / "results" / report.key
-    publish(folder, [file for outcome in outcomes for file in outcome.value.files.glob("*")], summary)
+    publish(folder, (file for ref in refs for file in ref.files.glob("*")), summary, unharmed(refs))
     return Result(folder)
 
 
-def _input_files(settings: Settings) -> list[Path]:
-    values = [value for name, value in settings if name not in ("out", "cache")]
-    items = [item for value in values for item in (value if isinstance(value, tuple) else [value])]
-    return [item for item in items if isinstance(item, Path)]
-
-
-def _check_input(settings: Settings) -> None:
-    """Raise now what would otherwise be raised after servers have started or earlier stages have run."""
+def _check_tables(settings: Settings) -> None:
+    """Raise now what would otherwise be raised after earlier stages have run."""
     if settings.groups:
         from crlflow.data.tables import read_groups
 
@@ -51,7 +67,3 @@ def _check_input(settings: Settings) -> None:
         from crlflow.data.gene_sets import read_gene_sets
 
         read_gene_sets(settings.gene_sets)
-    if not next(pipeline.steps(settings)).ref.exists() and not settings.no_track:
-        from crlflow.inspection import inspect_input
-
-        inspect_input(settings)

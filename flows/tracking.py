@@ -18,7 +18,7 @@ from crlflow.history.server import Server, connected, server
 if TYPE_CHECKING:
     from crlflow.execution import Outcome, Submit, Work
 
-__all__ = ["run_flow", "server", "sign_run"]
+__all__ = ["as_flow", "run_flow", "server", "sign_run"]
 
 Value = TypeVar("Value")
 
@@ -31,32 +31,40 @@ _call: ContextVar[Callable[[], Any]] = ContextVar("call")
 
 def run_flow(name: str, subject: str, body: "Callable[[Submit], Value]", submit: "Submit") -> Value:
     """Run `body` as a flow, inside `server`. What it submits becomes a task, which hands it to `submit`."""
+    tasks: list[UUID] = []
+    with connected() as found:
+        try:
+            return as_flow(name, subject, partial(body, partial(_run_task, submit, tasks)))
+        finally:
+            _await_delivery(found, tasks)
+
+
+def as_flow(name: str, subject: str, call: Callable[[], Value]) -> Value:
+    """`call()` as a run of the flow `name`. What it gives or raises stands even if the server is lost."""
     import httpx
     from prefect import flow
 
-    tasks: list[UUID] = []
-    # What the body gave or raised, which stands even if the server is lost before it can be recorded.
     values: list[Value] = []
     errors: list[BaseException] = []
 
     def recorded() -> None:
         sign_run()
         try:
-            values.append(body(partial(_run_task, submit, tasks)))
+            values.append(call())
         except BaseException as error:
             errors.append(error)
             raise
 
-    options = {"flow_run_name": re.sub(r"[{}]", "_", subject), "persist_result": False}
     with connected() as found:
+        tracked = flow(
+            _run_call, name=f"crlflow-{name}", flow_run_name=_literal(subject), persist_result=False
+        )
         try:
-            _with_call(flow(_run_call, name=f"crlflow-{name}", **options), recorded)
+            _with_call(tracked, recorded)
         except httpx.HTTPError as error:
             if not values:
                 raise (errors[0] if errors else found.unreachable(error)) from None
             print(f"Warning: the Prefect server at {found.url} was lost during the run.", file=sys.stderr)
-        finally:
-            _await_delivery(found, tasks)
     return values[0]
 
 
@@ -83,9 +91,14 @@ def _run_task(submit: "Submit", tasks: list[UUID], label: str, work: "Work") -> 
         return Completed(name="Cached") if outcomes[0].cached else None
 
     # The store alone knows what is cached: Prefect's cache would outlive a deleted store.
-    options = {"task_run_name": re.sub(r"[{}]", "_", label), "cache_policy": NO_CACHE, "persist_result": False}
+    options = {"task_run_name": _literal(label), "cache_policy": NO_CACHE, "persist_result": False}
     _with_call(task(_run_call, name=label, **options), recorded)
     return outcomes[0]
+
+
+def _literal(name: str) -> str:
+    """Prefect takes a run's name for a template."""
+    return re.sub(r"[{}]", "_", name)
 
 
 def _with_call(tracked: Callable[[], Any], call: Callable[[], Any]) -> None:

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
 HOST, PROCESS, BIRTH = "crlflow.host", "crlflow.process", "crlflow.process-start"
 # Ten of Prefect's heartbeats. A process on another machine can only be judged by its silence.
 SILENCE = timedelta(minutes=30)
-MESSAGE = "The process was killed, or its machine stopped. The same command goes on from the last finished stage."
+MESSAGE = (
+    "The process was killed, or its machine stopped. The same command goes on from the last finished stage."
+)
 
 
 def signature() -> dict[str, str]:

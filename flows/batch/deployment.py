@@ -1,0 +1,59 @@
+"""A batch as a flow that Prefect can start: the entry point of `crlflow schedule` and `prefect.yaml`."""
+
+from pathlib import Path
+from typing import Any
+
+from prefect import flow, runtime
+from prefect.states import Completed, Failed
+
+from crl_core.errors import InputError
+from crlflow import tracking
+from crlflow.batch.index import now
+from crlflow.batch.jobs import SCHEDULE_SETTLE_SECONDS, Batch
+from crlflow.batch.runner import Busy, ScreensFailed, describe, opened
+from crlflow.execution import Watcher
+
+
+def _run_name() -> str:
+    return f"{Path(runtime.flow_run.parameters['source']).name} {now():%Y-%m-%d %H:%M}"
+
+
+@flow(name="crlflow-batch", flow_run_name=_run_name, persist_result=False)
+def batch(
+    source: Path,
+    out: Path,
+    config: Path | None = None,
+    settings: dict[str, Any] | None = None,
+    settle: float = SCHEDULE_SETTLE_SECONDS,
+) -> Any:
+    """Analyse the new and changed screens of a sheet or folder.
+
+    Args:
+        source: A CSV sheet with the columns name and input, or a folder of screens.
+        out: The folder for the results and their index.
+        config: A TOML file of settings.
+        settings: Flags of `crlflow run`, with underscores. They win over the file.
+        settle: Seconds for which a file must have been left alone to count as copied.
+    """
+    tracking.sign_run()
+    job = Batch(source.expanduser().absolute(), out.expanduser().absolute(), config, settings or {}, settle)
+    try:
+        with tracking.server(job.shared.cache), opened(job, scheduled=True) as run:
+            try:
+                run.work_in_flow(Watcher())
+            finally:
+                _say(describe(run.index, job.out, only_news=True))
+    except Busy as error:
+        _say(f"Skipped. {error}")
+        return Completed(name="Skipped", message=str(error))
+    except ScreensFailed as error:
+        return Failed(message=str(error))
+    except (InputError, OSError) as error:
+        _say(f"Error: {error}")
+        return Failed(message=str(error))
+    idle = not any(entry.new for entry in run.index.screens)
+    return Completed(name="Cached" if idle else "Completed", message=f"Screens: {run.index.tally}.")
+
+
+def _say(text: str) -> None:
+    print("\n".join(f"{now():%Y-%m-%d %H:%M:%S}  {line}" for line in text.splitlines()), flush=True)

@@ -1,0 +1,124 @@
+"""Running a batch by cron, as a Prefect deployment that this process serves."""
+
+import asyncio
+import re
+import signal
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+from zoneinfo import ZoneInfo, available_timezones
+
+import tzlocal
+import xxhash
+from cronsim import CronSim, CronSimError
+
+from crl_core.errors import InputError
+from crlflow.batch.index import read_entries
+from crlflow.batch.jobs import Batch
+from crlflow.batch.runner import find_jobs
+from crlflow.data.wording import suggestion
+from crlflow.history.server import Server, connected, server
+from crlflow.history.ui import WATCH_SECONDS, look_after
+
+CRON_FORM = 'Give minute, hour, day, month and weekday, in quotes: "0 2 * * *" is 02:00 every night.'
+CRON_WORDS = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@weekly": "0 0 * * 0", "@monthly": "0 0 1 * *"}
+# One run works. The other place lets a tick that overlaps it end at once, so that ticks never pile up.
+RUNS_AT_ONCE = 2
+
+
+def serve_batch(batch: Batch, cron: str, timezone: str | None, port: int, say: Callable[[str], None]) -> None:
+    """Run the batch at each time that `cron` names, until interrupted. A mistake is raised first."""
+    zone, cron = find_zone(timezone), CRON_WORDS.get(cron.strip().lower(), " ".join(cron.split()))
+    meaning, first = read_cron(cron, datetime.now(zone))
+    if batch.shared.no_track:
+        raise InputError(
+            "A schedule is kept by Prefect, so it cannot run with no-track. To do without Prefect, have cron "
+            "call `crlflow batch --no-track --settle 60`."
+        )
+    find_jobs(batch)
+    read_entries(batch.out)
+    with server(batch.shared.cache, lasting=True, port=port), connected() as found:
+        say(f"{meaning} ({zone.key}), first at {first:%Y-%m-%d %H:%M}. Ctrl-C stops it.")
+        say(f"Prefect UI: {found.address}")
+        stopped_by = asyncio.run(_serve(batch, cron, zone, found))
+    signal.raise_signal(stopped_by)
+
+
+def find_zone(name: str | None) -> ZoneInfo:
+    """The named time zone or this machine's, as cron has it. Prefect itself would take UTC."""
+    zones = available_timezones()
+    try:
+        name = name or tzlocal.get_localzone_name() or "UTC"
+    except LookupError:
+        raise InputError(
+            "This machine's time zone has no name. Give one, as --timezone Europe/Paris."
+        ) from None
+    if name not in zones:
+        advice = suggestion(name, zones) or " Give one such as Europe/Paris or UTC."
+        raise InputError(f"There is no time zone {name!r}.{advice}")
+    return ZoneInfo(name)
+
+
+def read_cron(cron: str, start: datetime) -> tuple[str, datetime]:
+    """What a cron line means in words, and when it first fires after `start`."""
+    # Programs disagree on whether a sixth field, the seconds, comes first or last.
+    if len(cron.split()) != 5:
+        raise InputError(f"The cron line {cron!r} does not have five fields. {CRON_FORM}")
+    try:
+        times = CronSim(cron, start)
+        return times.explain(), next(times)
+    except (CronSimError, StopIteration) as error:
+        raise InputError(f"The cron line {cron!r} names no time ({error or 'never'}). {CRON_FORM}") from None
+
+
+async def _serve(batch: Batch, cron: str, zone: ZoneInfo, found: Server) -> int:
+    """Returns the signal that stopped it. The runner then cancels its runs and pauses the schedule."""
+    from prefect.runner import Runner
+
+    runner = Runner(name="crlflow", limit=RUNS_AT_ONCE)
+    await _deploy(runner, batch, cron, zone)
+    # The runner answers SIGTERM itself.
+    stopped_by = signal.SIGTERM
+
+    def interrupt(*_: object) -> None:
+        nonlocal stopped_by
+        stopped_by = signal.SIGINT
+        runner.handle_sigterm()
+
+    before = {number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        serving = asyncio.create_task(runner.start())
+        while not (await asyncio.wait([serving], timeout=WATCH_SECONDS))[0]:
+            await asyncio.to_thread(look_after, found)
+        await serving
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    return stopped_by
+
+
+async def _deploy(runner: Any, batch: Batch, cron: str, zone: ZoneInfo) -> None:
+    from prefect.schedules import Cron
+    from prefect.types.entrypoint import EntrypointType
+
+    from crlflow.batch import deployment
+
+    try:
+        schedule = Cron(cron, timezone=zone.key)
+    except ValueError:
+        raise InputError(f"Prefect cannot read the cron line {cron!r}. {CRON_FORM}") from None
+    # The same source and results are the same deployment, whose schedule is then replaced.
+    places = xxhash.xxh32_hexdigest(ascii((str(batch.source), str(batch.out))))
+    await runner.aadd_flow(
+        deployment.batch,
+        name=f"{re.sub(r'[^A-Za-z0-9.]+', '-', batch.source.name)}-{places}",
+        schedule=schedule,
+        parameters={
+            "source": str(batch.source),
+            "out": str(batch.out),
+            "config": batch.config and str(batch.config),
+            "settings": dict(batch.flags),
+            "settle": batch.settle,
+        },
+        entrypoint_type=EntrypointType.MODULE_PATH,
+    )

@@ -1,0 +1,152 @@
+"""What becomes of one screen in a batch: whether it is due, and its analysis."""
+
+import time
+import traceback
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from crl_core.errors import InputError, TrainingDiverged
+from crlflow.analysis import run_analysis
+from crlflow.batch import changes
+from crlflow.batch.index import Entry, now
+from crlflow.batch.jobs import Job
+from crlflow.data.outputs import read_summary
+from crlflow.execution import Watcher
+from crlflow.settings.job import Settings
+
+# A schedule tries a failed screen again after an hour, then after four times as long each time. So a full
+# disk or a lost cluster heals by itself, and a broken screen is tried seven times in a year.
+FIRST_RETRY, RETRY_GROWTH = timedelta(hours=1), 4
+# A batch waits this long at most for a young file to settle.
+LONGEST_WAIT_SECONDS = 5
+KILLED = "The batch was killed while it analysed this screen, perhaps for lack of memory."
+COPYING = "Its files are still changing, so it is left for the next time."
+
+
+def changed(entry: Entry, **fields: Any) -> Entry:
+    return entry.model_copy(update=fields)
+
+
+def judge(job: Job, before: Entry | None, out: Path, scheduled: bool) -> Entry:
+    """The screen's entry as the batch begins, without reading its files. It is pending if it is due."""
+    if before is None or not has_results(before, out):
+        cleared = {"key": None, "fingerprint": None, "findings": {}, "warnings": []}
+        before = changed(before or Entry(name=job.name, inputs=[], status="pending"), **cleared)
+    entry = changed(before, inputs=[str(path) for path in job.inputs], new=False)
+    if job.settings is None:
+        return _refused(entry, job.problem)
+    try:
+        stamp = changes.stamp(job.settings)
+    except OSError as error:
+        return _refused(entry, _explain(error))
+    if stamp != entry.stamp:
+        return changed(entry, status="pending", message="", stamp=stamp, attempts=0, time=now(), seconds=None)
+    if entry.status in ("done", "kept") and entry.key:
+        return changed(entry, status="done", message="")
+    if entry.status == "running":
+        entry = changed(entry, status="failed", message=KILLED, new=True)
+    if entry.status == "failed" and scheduled and _age(entry) < _respite(entry.attempts):
+        return entry
+    return changed(entry, status="pending", message="")
+
+
+def has_results(entry: Entry, out: Path) -> bool:
+    """Whether the results that the entry describes are all still there."""
+    if entry.key is None:
+        return False
+    try:
+        summary = read_summary(out / entry.name)
+    except InputError:
+        return False
+    return summary["key"] == entry.key and all(
+        (out / entry.name / name).exists() for name in summary["files"]
+    )
+
+
+def attempt(
+    entry: Entry, settings: Settings, settle: float, watcher: Watcher, announce: Callable[[Entry], None]
+) -> Entry:
+    """Bring a pending screen up to date. Only an interrupt is raised."""
+    start = time.perf_counter()
+    running = changed(entry, status="running", new=True, time=now(), attempts=entry.attempts + 1)
+    try:
+        if reason := _unsettled(entry, settings, settle):
+            return changed(entry, status="waiting", message=reason, new=True)
+        announce(running)
+        fingerprint = changes.fingerprint(settings)
+        if fingerprint == entry.fingerprint:
+            return changed(entry, status="done", new=False, attempts=0)
+        summary = run_analysis(settings, watcher, record=entry.name).summary
+        # Results of a file that changed meanwhile must not pass for those of its old content.
+        whole = changes.stamp(settings) == entry.stamp
+        ended = changed(
+            running,
+            status="done",
+            attempts=0,
+            key=summary["key"],
+            fingerprint=fingerprint if whole else None,
+            findings=summary["findings"],
+            warnings=summary["misfit"] + summary["warnings"],
+        )
+    except Exception as error:
+        if _is_interrupt(error):
+            raise KeyboardInterrupt from None
+        ended = changed(running, status="failed", message=_explain(error))
+        whole = _has_stamp(settings, entry.stamp)
+    if not whole:
+        return changed(ended, status="waiting", message=COPYING)
+    return changed(ended, seconds=round(time.perf_counter() - start, 1))
+
+
+def _unsettled(entry: Entry, settings: Settings, settle: float) -> str | None:
+    """Why the screen's files cannot be taken as copied, if they cannot."""
+    lacking = settle - changes.quiet_seconds(settings)
+    if lacking > settle:
+        # The file server's clock is ahead of ours, so go by how long we have seen the files as they are.
+        lacking = settle - _age(entry).total_seconds() + 1
+    if lacking > LONGEST_WAIT_SECONDS:
+        return f"Its files changed less than {settle:g} s ago, so it is left for the next time."
+    if lacking > 0:
+        time.sleep(lacking)
+    if changes.stamp(settings) != entry.stamp or 0 <= changes.quiet_seconds(settings) < settle:
+        return COPYING
+    if program := changes.writer(settings):
+        return f"{program} has its files open for writing, so it is left for the next time."
+    return None
+
+
+def _has_stamp(settings: Settings, stamp: str | None) -> bool:
+    try:
+        return changes.stamp(settings) == stamp
+    except OSError:
+        return False
+
+
+def _refused(entry: Entry, problem: str) -> Entry:
+    if (entry.status, entry.message) == ("failed", problem):
+        return entry
+    return changed(entry, status="failed", message=problem, new=True, time=now(), seconds=None, stamp=None)
+
+
+def _age(entry: Entry) -> timedelta:
+    return now() - (entry.time or now())
+
+
+def _respite(attempts: int) -> timedelta:
+    # Tries by hand count too, so the power is capped, at about half a year.
+    return FIRST_RETRY * RETRY_GROWTH ** min(attempts - 1, 6)
+
+
+def _explain(error: Exception) -> str:
+    """The message of an error that was written for users. Any other is a bug, whose traceback is printed."""
+    if isinstance(error, InputError | OSError | TrainingDiverged):
+        return str(error)
+    traceback.print_exception(error)
+    return f"{type(error).__name__}: {error}"
+
+
+def _is_interrupt(error: BaseException | None) -> bool:
+    """Libraries turn an interrupt into all kinds of error on its way up."""
+    return error is not None and (isinstance(error, KeyboardInterrupt) or _is_interrupt(error.__context__))
