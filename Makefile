@@ -28,9 +28,9 @@ layout: $(READY)
 	rm -rf build/layout && mkdir -p build/layout
 	cp -Rp crl_core build/layout/ && cp -Rp flows build/layout/crlflow && cp -Rp tasks data build/layout/crlflow/
 
-# pip would byte-compile on one core, which is most of its time. A few files are for other Pythons, and fail.
+# Byte-compiling everything would be most of pip's time. Python compiles what is used, and must be let keep it.
+unexport PYTHONDONTWRITEBYTECODE
 $(READY): deploy/constraints.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint deploy/constraints.txt --editable '.[dev]'
-	$(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib 2>/dev/null || true
 	touch $@

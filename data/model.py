@@ -14,7 +14,7 @@ from crl_core.combinations.latents import Sampler
 from crl_core.combinations.predictor import Predictor
 from crl_core.errors import InputError
 from crlflow.data.screen import Scale
-from crlflow.data.store import load_file, save_file
+from crlflow.data.store import Record, load_file, save_file
 
 FILE_NAME = "model.zarr.zip"
 FORMAT_VERSION = 1
@@ -42,8 +42,13 @@ def load_model(folder: Path) -> Model:
     if not path.is_file():
         cause = f"has no {FILE_NAME}" if folder.is_dir() else "is not a folder"
         raise InputError(f"{folder} {cause}. Name the folder that `crlflow run --out` wrote.")
+    return load_stored(path, Model, FORMAT_VERSION)
+
+
+def load_stored(path: Path, kind: type[Record], format_version: int) -> Record:
+    """A model's file from a folder of results."""
     try:
         ZipFile(path).close()  # Zarr hides this error behind one of its own
-        return load_file(path, Model, FORMAT_VERSION)
+        return load_file(path, kind, format_version)
     except (BadZipFile, KeyError, FileNotFoundError) as error:
         raise InputError(f"{path} is damaged. Copy it again, or repeat the run.") from error

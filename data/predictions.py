@@ -1,6 +1,5 @@
-"""Predicted cells or means as an AnnData, in memory or written a block at a time."""
+"""Predicted cells, means or counterfactuals as an AnnData, in memory or written a block at a time."""
 
-import uuid
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +12,8 @@ from anndata import AnnData
 from anndata.io import write_elem
 
 from crl_core.arrays import Matrix
+from crl_core.errors import InputError
+from crlflow.data.outputs import replacing
 
 # The key in `uns` of the table with a row for each predicted combination.
 MARK = "combinations"
@@ -41,32 +42,36 @@ def to_anndata(genes: Sequence[str], blocks: Iterable[Rows], notes: Notes) -> An
 
 def write_h5ad(path: Path, genes: Sequence[str], blocks: Iterable[Rows], notes: Notes) -> None:
     """The file that `to_anndata` would give. It appears whole or not at all."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        with h5py.File(draft, "w") as file:
-            file.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0"})
-            write_elem(file, "layers", {})
-            tables = []
-            for block in blocks:
-                tables.append(block.obs)
-                _append(file, "X", block.values)
-                for name, values in block.layers.items():
-                    _append(file["layers"], name, values)
-            write_elem(file, "obs", _obs(tables))
-            write_elem(file, "var", pd.DataFrame(index=list(genes)))
-            write_elem(file, "uns", notes())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path) as draft, h5py.File(draft, "w") as file:
+        file.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0"})
+        write_elem(file, "layers", {})
+        tables = []
+        for block in blocks:
+            tables.append(block.obs)
+            _append(file, "X", block.values)
+            for name, values in block.layers.items():
+                _append(file["layers"], name, values)
+        write_elem(file, "obs", _obs(tables))
+        write_elem(file, "var", pd.DataFrame(index=list(genes)))
+        write_elem(file, "uns", notes())
 
 
-def holds_predictions(path: Path) -> bool:
-    """Whether a file is an earlier prediction, which may be replaced, and not somebody's data."""
+def check_replaceable(path: Path, mark: str, what: str) -> None:
+    """Refuse a path that is no h5ad file, or that holds anything but earlier `what`, known by `mark`."""
+    if path.suffix != ".h5ad" or path.is_dir():
+        raise InputError(
+            f"{what.capitalize()} are written as one h5ad file, which {path} is not. Name a FILE.h5ad."
+        )
+    if path.exists() and path.stat().st_size and not _holds(path, mark):
+        raise InputError(f"{path} exists and is not a file of {what}. Remove it, or name another.")
+
+
+def _holds(path: Path, mark: str) -> bool:
     try:
         with h5py.File(path) as file:
-            return f"uns/{MARK}/trust" in file
+            return mark in file
     except OSError:
-        return path.stat().st_size == 0
+        return False
 
 
 def _append(group: h5py.Group, name: str, values: Matrix) -> None:
@@ -87,5 +92,6 @@ def _append(group: h5py.Group, name: str, values: Matrix) -> None:
 
 
 def _obs(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    obs = pd.concat(tables, ignore_index=True).astype({"perturbation": "category"})
+    """Rows are numbered, unless their index has a name."""
+    obs = pd.concat(tables, ignore_index=not tables[0].index.name).astype({"perturbation": "category"})
     return obs.set_axis(obs.index.astype(str))

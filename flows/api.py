@@ -1,6 +1,5 @@
 """The analysis from Python."""
 
-import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from crl_core.errors import InputError
 from crlflow.analysis import run_analysis
+from crlflow.data.leases import lease
 from crlflow.data.outputs import check_writable, write_h5ad
 from crlflow.execution import Watcher
 from crlflow.result import Result
@@ -59,8 +59,7 @@ def _spill(screen: Any, cache: Path, stack: ExitStack) -> Path:
     if not isinstance(screen, AnnData):
         raise InputError(f"The screen must be an AnnData or a path, not a {type(screen).__name__}.")
     check_writable(cache, "--cache")
-    cache.mkdir(parents=True, exist_ok=True)
-    path = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=cache, prefix="input-"))) / IN_MEMORY
+    path = stack.enter_context(lease(cache)) / IN_MEMORY
     # Only what a reader uses: `uns` often holds objects that no file can store.
     raw = None if screen.raw is None else {"X": screen.raw.X, "var": storable(screen.raw.var)}
     parts = {"obs": storable(screen.obs), "var": storable(screen.var), "layers": dict(screen.layers)}

@@ -18,7 +18,7 @@ from crl_core.combinations.forecasts import Forecast, forecast
 from crl_core.combinations.predictor import MOST_MEMBERS, Members
 from crl_core.errors import InputError
 from crlflow.data.model import Model, load_model
-from crlflow.data.predictions import MARK, Rows, holds_predictions, to_anndata, write_h5ad
+from crlflow.data.predictions import MARK, Rows, check_replaceable, to_anndata, write_h5ad
 from crlflow.data.wording import listed, suggestion
 from crlflow.tasks.combinations.generation import sampler_table, sampler_warnings
 from crlflow.tasks.combinations.suggestions import spell
@@ -70,16 +70,9 @@ def write_predictions(
 ) -> list[str]:
     """Write what `predict` returns to the file `out`, without holding it whole. Returns the warnings."""
     path = Path(out).expanduser()
-    if path.suffix != ".h5ad" or path.is_dir():
-        raise InputError(f"Predictions are written as one h5ad file, which {path} is not. Name a FILE.h5ad.")
+    check_replaceable(path, f"uns/{MARK}/trust", "predictions")
     job = _job(directory, combinations, all_pairs, cells, counts, seed, device)
-    if path.exists() and not holds_predictions(path):
-        raise InputError(f"{path} exists and is not a file of predictions. Remove it, or name another.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_h5ad(path, job.model.genes, job.blocks(), job.notes)
-    except (PermissionError, FileExistsError, NotADirectoryError) as error:
-        raise InputError(f"{path} cannot be written ({error.strerror}). Name another place.") from error
+    write_h5ad(path, job.model.genes, job.blocks(), job.notes)
     return job.notes()["warnings"]
 
 

@@ -1,6 +1,6 @@
 """A finished analysis, as Python sees it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -94,6 +94,25 @@ class Result:
             counts=counts,
             seed=seed,
             device=device,
+        )
+
+    def counterfactual(
+        self,
+        values: Mapping[str, float],
+        *,
+        input: Path | str | None = None,
+        cells: str | Sequence[str] = (),
+    ) -> "AnnData":
+        """What cells or images would have been with CLIMB's factors held at `values`, as in `X_crl`.
+
+        They are those of the run, or of the file `input`; `cells` names some of them.
+        """
+        from crlflow.counterfactuals import counterfactuals
+
+        self._check_unchanged()
+        source = None if input is None else Path(input)
+        return counterfactuals(
+            self.directory, values, source, [cells] if isinstance(cells, str) else list(cells)
         )
 
     def _table(self, name: str) -> "DataFrame":

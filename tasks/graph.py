@@ -210,6 +210,8 @@ def _meaning(found: Fit, options: FitOptions) -> str:
     """Soft interventions give direct edges too, where the mechanisms are nonlinear."""
     if found.kind == "ancestral":
         return "An edge means that its source acts on its target, perhaps through other programs."
+    if found.network:
+        return "An edge is a direct effect, under the conditions of the method's guarantee."
     if options.intervention == "hard":
         return "An edge is a direct effect, provided that the interventions are hard, as was stated."
     return "An edge is a direct effect, provided that every parent acts nonlinearly."

@@ -25,6 +25,9 @@ class _Lines(Watcher):
     def advanced(self, what: str, done: int, total: int) -> None:
         self._status.update(Text(f"{self._name}: {what} {done:,}/{total:,}"))
 
+    def noted(self, text: str) -> None:
+        self._status.console.print(Text(text))
+
     def finished(self, name: str, outcome: Outcome[Any]) -> None:
         took = "cached" if outcome.cached else f"{outcome.seconds:.1f} s"
         self._status.console.print(Text(f"{name:<12} {took:>8}", style="dim"))

@@ -53,10 +53,10 @@ def write_cells(study: Study, fit: Ref | None, path: Path) -> None:
     obs["crl_condition"] = pd.Categorical(study.conditions)
     cells = anndata.AnnData(obs=obs, uns={"programs": np.array(study.programs.names, dtype=object)})
     if fit is not None:
-        cells.obs["crl_responder"] = np.concatenate(
-            [block[:, 0] for _, block in fit.matrix("responder").chunks()]
-        )
-        cells.obsm["X_crl"] = np.concatenate([block for _, block in fit.matrix("latents").chunks()])
+        cells.obs["crl_responder"] = fit.matrix("responder").read(slice(None))[:, 0]
+        cells.obsm["X_crl"] = fit.matrix("latents").read(slice(None))
+        if (fit.path / "noise").exists():
+            cells.obsm["U_crl"] = fit.matrix("noise").read(slice(None))
     write_h5ad(cells, path)
 
 

@@ -49,6 +49,8 @@ def _listed(names: list[str]) -> str:
 
 def _effects(study: Study) -> Finding:
     active, tested = int(study.effects.perturbations["active"].sum()), len(study.perturbations)
+    if not tested:
+        return Finding("effects", "No perturbation is labelled.", "All samples were taken as observations.")
     verb = "has" if active == 1 else "have"
     statement = f"{active:,} of {count(tested, 'perturbation')} {verb} a detectable effect."
     if study.perturbations["q_value"].isna().all():
@@ -64,6 +66,8 @@ def _programs(study: Study) -> Finding:
     names = study.programs.names
     if not names:
         return Finding("programs", "No program was found.", "A program needs a perturbation with an effect.")
+    if study.from_observations:
+        return _factors(study)
     measured = {name: value for name, value in study.programs.stability.items() if not math.isnan(value)}
     unstable = [name for name, value in measured.items() if value < UNSTABLE]
     if not measured:
@@ -78,6 +82,17 @@ def _programs(study: Study) -> Finding:
     if narrow := len(names) - len(broad):
         statement += f" In {narrow} of them only the targeted gene moved."
     return Finding("programs", statement, trust)
+
+
+def _factors(study: Study) -> Finding:
+    names, agreement = study.programs.names, study.programs.stability.values()
+    assert study.fitted and study.fitted.fit
+    kind = "causal factor" if study.fitted.fit.identified else "factor"
+    trust = (
+        f"Each correlates at {min(agreement):.2f} or more with its match in fits from other starts. "
+        "They were found without interventions, so they rest on the conditions stated with the graph."
+    )
+    return Finding("programs", f"{count(len(names), kind)}: {_listed(names)}.", trust)
 
 
 def _graph(study: Study) -> Finding:
@@ -97,7 +112,7 @@ def _graph(study: Study) -> Finding:
     kinds = " and ".join(sorted(set(edges["kind"]), reverse=True))
     statement = f"{count(len(edges), f'{kinds} edge')} between programs: {_listed(arrows)}."
     reading = "A program is the state that its strongest perturbation induces, not the gene of that name."
-    return Finding("graph", statement, f"{study.graph.verdict} {reading}")
+    return Finding("graph", statement, study.graph.verdict + f" {reading}" * (not study.from_observations))
 
 
 def _predictions(study: Study) -> Finding:

@@ -104,9 +104,21 @@ def _program(study: Study, index: int) -> dict[str, Any]:
         "members": members.to_dict("records"),
         "up": list(up.items()),
         "down": list(down.items()),
+        "picture": _pixel_map(study, loadings) if study.screen.image else None,
         "largest": loadings.abs().max(),
         "sets": study.enrichment[study.enrichment["program"] == name].to_dict("records"),
     }
+
+
+def _pixel_map(study: Study, loadings: pd.Series) -> np.ndarray:
+    """A program's loadings as a picture, in which mid-grey is no change."""
+    assert study.screen.image
+    values = loadings.reindex(study.screen.genes, fill_value=0).to_numpy(float)
+    return (
+        np.rint(127.5 * (1 + values / (np.abs(values).max() or 1)))
+        .astype(np.uint8)
+        .reshape(study.screen.image)
+    )
 
 
 def _umap(study: Study) -> dict[str, str] | None:

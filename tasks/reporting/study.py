@@ -50,6 +50,16 @@ class Study:
     extrapolation: Extrapolation
     evaluation: Evaluation
 
+    @property
+    def from_observations(self) -> bool:
+        """Whether the programs are CLIMB's factors, and not groups of perturbations."""
+        return bool(self.fitted and self.fitted.options.factors)
+
+    @property
+    def nouns(self) -> tuple[str, str]:
+        """What a row and a column of the input are."""
+        return self.screen.receipt.rows.removesuffix("s"), "pixel value" if self.screen.image else "gene"
+
     @cached_property
     def conditions(self) -> np.ndarray:
         """Each cell's condition, or "" if it was left out."""

@@ -93,7 +93,7 @@ def test_only_an_earlier_prediction_is_replaced_and_only_by_a_whole_one(folder, 
         screen.write_bytes(content)
         with pytest.raises(InputError, match="not a file of predictions"):
             write_predictions(folder, "KLF1", screen)
-    with pytest.raises(InputError, match="cannot be written"):
+    with pytest.raises(InputError, match="where a folder is needed"):
         write_predictions(folder, "KLF1", screen / "inside.h5ad")
     for cells in (3, 4):
         write_predictions(folder, "KLF1", out, cells=cells)

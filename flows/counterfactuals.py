@@ -1,0 +1,144 @@
+"""What given cells or images would have been under an intervention, from a finished CLIMB run."""
+
+import math
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from crl_core.arrays import Index, Matrix
+from crl_core.climb.counterfactuals import soundness
+from crl_core.errors import InputError
+from crlflow.data.model import load_stored
+from crlflow.data.outputs import read_summary, replacing
+from crlflow.data.predictions import Rows, check_replaceable, to_anndata, write_h5ad
+from crlflow.data.wording import listed, suggestion
+from crlflow.subjects import Subjects, open_subjects
+from crlflow.tasks.climb.figure import draw_counterfactuals, spelt
+from crlflow.tasks.climb.model import FILE_NAME, FORMAT_VERSION, ClimbModel
+from crlflow.tasks.exhibits import drawn
+
+MARK = "counterfactual"
+# Values handled at a time: 16 MB.
+BLOCK_VALUES = 2**22
+# Composition and reversibility are means, which this many rows settle.
+MEASURED_ROWS = 500
+# In standard deviations. The fit saw next to nothing further out.
+SUPPORTED = 3.0
+
+
+def counterfactuals(
+    directory: Path, held: Mapping[str, float | str], source: Path | None, cells: Sequence[str]
+) -> AnnData:
+    """The counterfactuals in memory."""
+    with _job(directory, held, source, cells) as job:
+        return to_anndata(job.model.features.genes, job.blocks(), job.notes)
+
+
+def write_counterfactuals(
+    directory: Path, held: Mapping[str, float | str], source: Path | None, cells: Sequence[str], out: Path
+) -> list[str]:
+    """Write them to `out` a block at a time, and draw images beside it. Returns lines for the user."""
+    out = out.expanduser()
+    picture, renewed = out.with_suffix(".png") if out.name else out, out.exists()
+    check_replaceable(out, f"uns/{MARK}", "counterfactuals")
+    with _job(directory, held, source, cells) as job:
+        model, notes = job.model, job.notes()
+        if model.image and picture.exists() and not renewed:
+            raise InputError(f"The drawing would replace {picture}. Remove it, or choose another --out.")
+        write_h5ad(out, model.features.genes, job.blocks(), lambda: notes)
+        if model.image:
+            with replacing(picture) as draft:
+                drawn(draw_counterfactuals(model, job.sample(), [job.held])).save(draft)
+    return [
+        "Composition error {composition:.3g}, reversibility error {reversibility:.3g}.".format(**notes[MARK]),
+        *(f"Warning: {caution}" for caution in notes["warnings"]),
+        f"Counterfactuals: {out}" + f" and {picture}" * bool(model.image),
+    ]
+
+
+@dataclass(frozen=True)
+class _Job:
+    model: ClimbModel
+    held: dict[str, float]
+    subjects: Subjects
+    rows: Index
+
+    def blocks(self) -> Iterator[Rows]:
+        model = self.model
+        for rows in np.array_split(
+            self.rows, math.ceil(len(self.rows) * len(model.features.genes) / BLOCK_VALUES)
+        ):
+            levels, values = self.subjects.read(rows)
+            before = model.fit.encode(values)
+            after, changed = model.counterfactual(values, self.held)
+            change = (changed - model.fit.decode(before, values)) * model.features.deviation
+            obs = pd.DataFrame(
+                np.hstack([after, before]),
+                index=self.subjects.names[rows].rename("cell"),
+                columns=[*model.names, *(f"{name}_observed" for name in model.names)],
+            )
+            yield Rows(
+                obs.assign(perturbation=spelt(self.held)),
+                self._shown(levels, changed, change),
+                {"change": change},
+            )
+
+    def sample(self) -> Matrix:
+        return self.subjects.read(self.rows[:: math.ceil(len(self.rows) / MEASURED_ROWS)])[1]
+
+    def notes(self) -> dict[str, Any]:
+        composition, reversibility = soundness(self.model.fit, self.sample(), 0)
+        warnings = [*self.model.cautions, *self.subjects.warnings]
+        if far := [name for name, value in self.held.items() if abs(value) > SUPPORTED]:
+            warnings.append(
+                f"The fit saw almost nothing more than {SUPPORTED:g} standard deviations out, so the result "
+                f"for {listed(far)} is an extrapolation."
+            )
+        measures = {"held": self.held, "composition": composition, "reversibility": reversibility}
+        image = {"image": np.array(self.model.image)} if self.model.image else {}
+        return {MARK: measures, "warnings": warnings, **image}
+
+    def _shown(self, levels: Matrix, changed: Matrix, change: Matrix) -> Matrix:
+        """An image is drawn afresh. A cell keeps what the model does not explain of it, which is most."""
+        if self.model.image:
+            return changed.clip(0, 1)
+        return np.maximum(levels + change, 0 if self.model.features.scale == "counts" else -np.inf)
+
+
+@contextmanager
+def _job(
+    directory: Path, held: Mapping[str, float | str], source: Path | None, cells: Sequence[str]
+) -> Iterator[_Job]:
+    directory = directory.expanduser()
+    summary = read_summary(directory)
+    if FILE_NAME not in summary["files"]:
+        raise InputError(
+            f"Counterfactuals need CLIMB's model of single cells or images, and {directory} has none. "
+            "Run with --method climb."
+        )
+    model = load_stored(directory / FILE_NAME, ClimbModel, FORMAT_VERSION)
+    values = _checked(held, model.names)
+    with tempfile.TemporaryDirectory(prefix="crlflow-") as scratch:
+        subjects = open_subjects(model, summary["settings"], source, Path(scratch))
+        yield _Job(model, values, subjects, subjects.find(cells))
+
+
+def _checked(held: Mapping[str, float | str], names: list[str]) -> dict[str, float]:
+    if not held:
+        raise InputError(f"Name a factor to intervene on, with its value. The factors are {listed(names)}.")
+    values = {name: float(pd.to_numeric(value, errors="coerce")) for name, value in held.items()}
+    for name, value in values.items():
+        if name not in names:
+            raise InputError(f"There is no factor {name!r} among {listed(names)}.{suggestion(name, names)}")
+        if not abs(value) < 1 / np.finfo(np.float32).eps:
+            raise InputError(
+                f"{name} cannot be {held[name]!r}. Give a number of standard deviations, such as 1.5."
+            )
+    return values

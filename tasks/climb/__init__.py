@@ -1,0 +1,1 @@
+"""The stages that CLIMB has of its own, and its stored model."""

@@ -1,0 +1,110 @@
+"""What the report says of a CLIMB fit: whose factors they are, and how far other fits agree."""
+
+import numpy as np
+import pandas as pd
+
+from crl_core.arrays import Matrix, Vector
+from crl_core.climb.agreement import Agreement
+from crl_core.environments import Environments
+from crl_core.fits import Fit
+from crlflow.data.screen import CONTROL
+from crlflow.data.wording import listed
+from crlflow.tasks.climb.figure import draw_counterfactuals
+from crlflow.tasks.climb.model import ClimbModel
+from crlflow.tasks.effects import CHECK_COLUMNS
+from crlflow.tasks.exhibits import Exhibit
+from crlflow.tasks.programs import MEMBER_TYPES, Programs
+
+# Two fits of a factor that correlate less than this share under two thirds of its variance.
+AGREED = 0.8
+# A perturbation belongs to a factor if it moves that factor's noise by this many standard deviations.
+LEAST_SHIFT = 0.25
+# The report draws interventions of this many standard deviations, on this many factors at most.
+DRAWN_VALUE, DRAWN_FACTORS = 1.5, 8
+NOT_IDENTIFIED = (
+    "The graph is not identified. Each factor stands for a source of noise, and an intervention on it is not "
+    "passed on to the others: this shows what the model draws, and is no causal claim."
+)
+
+
+def shifts(noise: Matrix, condition: np.ndarray, active: list[str]) -> pd.DataFrame:
+    """Each active perturbation's mean noise, in standard deviations of the controls. (active, factors)."""
+    controls = noise[condition == CONTROL]
+    standard = (noise - controls.mean(axis=0)) / np.maximum(controls.std(axis=0), np.finfo(np.float32).tiny)
+    return pd.DataFrame(standard).groupby(condition).mean().loc[active]
+
+
+def grouping(names: list[str], shifted: pd.DataFrame, agreed: list[Agreement]) -> Programs:
+    """The factors as programs. A perturbation is a member of the one whose noise it moves most."""
+    node = np.abs(shifted.to_numpy()).argmax(axis=1)
+    shift, stability = shifted.to_numpy()[np.arange(len(node)), node], _least(agreed, "factors")
+    table = {
+        "perturbation": shifted.index,
+        "program": np.array(names)[node],
+        "sign": np.sign(shift),
+        "strength": np.abs(shift),
+        "stability": stability[node],
+    }
+    members = pd.DataFrame(table).iloc[np.lexsort((-np.abs(shift), node))].astype(MEMBER_TYPES)
+    faint = members["strength"] < LEAST_SHIFT
+    detail = "It has an effect, which the causal factors do not describe. More of them (--programs) might."
+    checks = [(name, "moves no factor", detail) for name in members["perturbation"][faint]]
+    shaky = [name for name, value in zip(names, stability, strict=True) if value < AGREED]
+    return Programs(
+        names=names,
+        members=members[~faint].reset_index(drop=True),
+        stability=dict(zip(names, stability.tolist(), strict=True)),
+        checks=pd.DataFrame(checks, columns=CHECK_COLUMNS, dtype=str),
+        warnings=[f"Fits from other starts do not find these factors again: {listed(shaky)}."] * bool(shaky),
+        method=(
+            "The programs are CLIMB's factors. Their stability is the least absolute correlation with "
+            f"{len(agreed)} further fits, each from another start on a resample."
+        ),
+    )
+
+
+def cautions(fit: Fit, found: Programs) -> list[str]:
+    """What a user of counterfactuals must know."""
+    return [*[NOT_IDENTIFIED] * (not fit.identified), *found.warnings, *fit.warnings]
+
+
+def exhibits(
+    model: ClimbModel, data: Environments, noise: Matrix, labels: list[str], agreed: list[Agreement]
+) -> list[Exhibit]:
+    shown = [_agreement(model.names, agreed), _components(model, data, noise, labels)]
+    if model.image:
+        interventions = [{name: DRAWN_VALUE} for name in model.names[:DRAWN_FACTORS]]
+        shown.append(draw_counterfactuals(model, data.values, interventions))
+    return shown
+
+
+def _least(agreed: list[Agreement], part: str) -> Vector:
+    return np.min([getattr(again, part) for again in agreed], axis=0)
+
+
+def _agreement(names: list[str], agreed: list[Agreement]) -> Exhibit:
+    table = pd.DataFrame({"factor": names})
+    for number, again in enumerate(agreed, start=1):
+        table[f"factor, refit {number}"], table[f"noise, refit {number}"] = again.factors, again.noise
+    caption = (
+        "The model was fitted again from other starts, each time on a resample. These are the absolute "
+        f"correlations with the best-matching factor, and noise, of each refit. Below {AGREED}, do not "
+        "build on a factor. Agreement shows that a fit is reproducible, not that it is true."
+    )
+    return Exhibit("Agreement between fits", caption, table)
+
+
+def _components(model: ClimbModel, data: Environments, noise: Matrix, labels: list[str]) -> Exhibit:
+    assert model.fit.network is not None
+    chances = model.fit.network.call("responsibilities", data.values)
+    caption = "The prior of the noise is a mixture. Beside each component is its mean noise for each factor."
+    if len(labels) > 1:
+        weights = (data.environment[:, None] == np.arange(len(labels))).astype(float)
+        recognised = (chances.argmax(axis=1) == data.environment) @ weights / data.counts
+        table = pd.DataFrame({"component": labels, "samples": data.counts, "recognised": recognised})
+        caption += " Each label names one. Recognised is the share of its fitted samples that fall in it."
+    else:
+        weights = chances
+        table = pd.DataFrame({"component": np.arange(chances.shape[1]) + 1, "share": chances.mean(axis=0)})
+    table[model.names] = weights.T @ noise / np.maximum(weights.sum(axis=0), np.finfo(float).eps)[:, None]
+    return Exhibit("Mixture components", caption, table)

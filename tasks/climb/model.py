@@ -1,0 +1,42 @@
+"""The CLIMB model that a run leaves in its results, for counterfactuals.
+
+It is stored as `crlflow.data.model` stores the predictor, and the same rule holds: the field names of
+`ClimbModel` and of the dataclasses inside it are the format, as are the network's sizes and weights.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from crl_core.arrays import Matrix, Vector
+from crl_core.fits import Fit
+from crlflow.data.screen import ImageShape, PixelRange
+from crlflow.tasks.climb.features import Features
+
+FILE_NAME = "climb.zarr.zip"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class ClimbModel:
+    """names: of the factors. cautions: what to say with every counterfactual."""
+
+    names: list[str]
+    fit: Fit
+    features: Features
+    image: ImageShape | None
+    pixel_range: PixelRange | None
+    cautions: list[str]
+
+    def counterfactual(self, values: Matrix, held: Mapping[str, float | Vector]) -> tuple[Matrix, Matrix]:
+        """The factors (rows, n) and mean features (rows, d) of `values` with the named factors held."""
+        chosen, targets = np.zeros((2, len(values), len(self.names)))
+        for name, value in held.items():
+            chosen[:, self.names.index(name)], targets[:, self.names.index(name)] = 1, value
+        fit = self.fit
+        assert fit.network is not None
+        factors = (
+            fit.network.call("intervene", values, chosen, fit.unscaled(targets)) - fit.offset
+        ) @ fit.encoder.T
+        return factors, fit.decode(factors, values)
