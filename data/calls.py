@@ -23,7 +23,8 @@ from crlflow.data.columns import (
     plain,
     without_depth,
 )
-from crlflow.data.readers.formats import PARQUET, TEXT, check_exists, extension, open_source
+from crlflow.data.digests import check_exists
+from crlflow.data.readers.formats import PARQUET, TEXT, extension, open_source
 from crlflow.data.readers.grids import ParquetGrid, TextGrid
 from crlflow.data.readers.source import MAIN, Guides, guide_table_targets
 from crlflow.data.request import Request

@@ -126,9 +126,12 @@ def _scarcity(data: Environments, names: list[str]) -> Iterator[str]:
 def oriented(fit: Fit, data: Environments) -> Fit:
     """Turn each latent so that its strongest perturbation, which comes first, raises it."""
     first = np.unique(data.node, return_index=True)[1]
-    latents = fit.encode(data.values)
-    raised = np.array([latents[data.environment == m + 1, node].mean() for node, m in enumerate(first)])
-    sign = np.where(raised < 0, -1.0, 1.0)
+    raised = np.diag(fit.encode(data.moments().means[first + 1]))
+    return turned(fit, np.where(raised < 0, -1.0, 1.0))
+
+
+def turned(fit: Fit, sign: Vector) -> Fit:
+    """The fit with each latent times its sign."""
     return replace(fit, encoder=sign[:, None] * fit.encoder, weights=fit.weights * np.outer(sign, sign))
 
 

@@ -1,6 +1,5 @@
 """The stage `scores`: each environment's score difference, in the coordinates of `factors`."""
 
-import uuid
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ from crl_core.scores.choice import suitable_estimator
 from crl_core.scores.estimators import ScoreSummary, find_estimator, summarise
 from crl_core.scores.exact import ExactEstimator
 from crl_core.training import Training
+from crlflow.data.checkpoints import FolderCheckpoints
 from crlflow.data.screen import CONTROL, Screen
 from crlflow.data.simulated.linear_mixing import read_truth
 from crlflow.data.store import Draft, Ref
@@ -40,24 +40,6 @@ class Scores:
     summary: ScoreSummary | None = None
     method: str = ""
     warnings: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class FolderCheckpoints:
-    """Checkpoints as files that are replaced atomically."""
-
-    folder: Path
-
-    def save(self, name: str, state: bytes) -> None:
-        unfinished = self.folder / uuid.uuid4().hex
-        # A run of the same stage that finishes first removes the folder.
-        self.folder.mkdir(exist_ok=True)
-        unfinished.write_bytes(state)
-        unfinished.replace(self.folder / name)
-
-    def load(self, name: str) -> bytes | None:
-        path = self.folder / name
-        return path.read_bytes() if path.exists() else None
 
 
 def run(

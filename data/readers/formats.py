@@ -6,6 +6,7 @@ from pathlib import Path
 
 from crl_core.errors import InputError
 from crlflow.data.companions import PICTURE_TYPES, find_matrices, find_pictures, is_zarr
+from crlflow.data.digests import check_exists, contents
 from crlflow.data.readers.annotated import read_anndata, read_mudata
 from crlflow.data.readers.cellranger import read_hdf5, read_market
 from crlflow.data.readers.grids import ParquetGrid, TextGrid
@@ -37,12 +38,6 @@ REMEDIES = {
 def extension(path: Path) -> str:
     """The file's extension in lower case, looking past .gz."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def check_exists(path: Path) -> None:
-    if not path.exists():
-        folder = next(parent for parent in path.absolute().parents if parent.is_dir())
-        raise InputError(f"There is no file or folder {path}. {folder} holds {_contents(folder)}.")
 
 
 def holds_arrays(path: Path) -> bool:
@@ -84,7 +79,7 @@ def _folder(path: Path) -> Source:
         return open_source(matrices[0])
     raise InputError(
         f"The folder {path} is not one Zarr store or one Cell Ranger output, nor has it {MIN_CELLS} "
-        f"pictures. It holds {_contents(path)}. "
+        f"pictures. It holds {contents(path)}. "
         "Give the file of counts as the input, or several for several lanes, and any file of guide calls "
         "with --labels."
     )
@@ -100,7 +95,3 @@ def _container(path: Path) -> Source:
         if len(keys) == 1 and not path.is_dir():
             return read_hdf5(path, root, keys[0])
         raise InputError(f"{path} is not a screen: it holds {listed(root)}. {FORMATS}")
-
-
-def _contents(folder: Path) -> str:
-    return listed(sorted(child.name for child in folder.iterdir() if not child.name.startswith(".")), 20)
