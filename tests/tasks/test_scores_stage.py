@@ -15,7 +15,7 @@ from crl_core.training import Training
 from crlflow.tasks import scores as stage
 from crlflow.tasks.factors import environments
 from crlflow.tasks.graph import Graph
-from crlflow.tasks.scores import FolderCheckpoints, Scores
+from crlflow.tasks.scores import Scores
 
 SIZES = {"nodes": 3, "dimension": 12, "samples": 2500, "density": 1.0}
 CONTINUOUS = {"scale": "continuous", "intervention": "hard"}
