@@ -67,10 +67,10 @@ class Cluster:
                 since = time.monotonic()
             time.sleep(POLL_SECONDS / 10)
 
-    def run(self, name: str, call: Callable[[], Value], gpu: bool = False, **placement: Any) -> Value:
+    def run(self, name: str, call: Callable[[], Value], gpu: bool) -> Value:
         """Have a worker make the call. Dask repeats it, up to three times, if the worker dies."""
         try:
-            future = self.client.submit(call, pure=False, resources={GPU: 1} if gpu else None, **placement)
+            future = self.client.submit(call, pure=False, resources={GPU: 1} if gpu else None)
         except ClosedClientError:
             raise self._lost() from None
         try:

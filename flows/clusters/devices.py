@@ -1,6 +1,7 @@
 """What can be known about GPUs, mostly without loading PyTorch."""
 
 import os
+import sys
 from pathlib import Path
 
 from crlflow import keys
@@ -25,3 +26,9 @@ def try_device(device: str) -> None:
     from crl_core.descent import find_device
 
     find_device(device)
+
+
+def release_gpu() -> None:
+    """Give back the GPU memory that PyTorch keeps for reuse: the next fit may be another worker's."""
+    if empty_cache := getattr(sys.modules.get("torch.cuda"), "empty_cache", None):
+        empty_cache()

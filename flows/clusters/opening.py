@@ -29,11 +29,14 @@ STATUS_PAGE = "127.0.0.1:0"
 def open_cluster(running: Running) -> Iterator["Cluster"]:
     """Whatever is started here is stopped when the block ends."""
     with ExitStack() as stack:
-        # Dask reads this when `distributed` is imported.
+        # Faults reach the user as errors, so neither new workers nor this process need log them.
         stack.enter_context(dask.config.set({"logging": {"distributed": "critical"}}))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
+        from distributed.utils import silence_logging_cmgr
+
         from crlflow.clusters.cluster import Cluster, OwnCluster
 
+        stack.enter_context(silence_logging_cmgr("critical"))
         if running.scheduler:
             yield Cluster(_connect(running.scheduler, stack), f"The Dask scheduler at {running.scheduler}")
         elif running.slurm.wanted:

@@ -75,18 +75,15 @@ class ClusterRunner(Runner):
         if not is_demanded(device):
             return
         if cluster.local or cluster.workers(gpu=True):
-            cluster.run(
-                f"--device {device}", partial(try_device, device), **self._placement(not cluster.local)
-            )
+            cluster.run(f"--device {device}", partial(try_device, device), gpu=not cluster.local)
         elif not cluster.expects(gpu=True):
             raise InputError(f"--device {device} {NO_GPU_WORKER}")
 
     def run(self, name: str, task: Task) -> Outcome[Any]:
         call, on_gpu = self._route(name, task)
         common, threads = replace(self._common, inputs=task.inputs), USER_THREADS if task.neural else 1
-        placement = self._placement(on_gpu) if task.neural else {}
         return self._cluster.run(
-            name, partial(perform, call, common, self._cluster.topic, on_gpu, threads), **placement
+            name, partial(perform, call, common, self._cluster.topic, on_gpu, threads), on_gpu
         )
 
     def _route(self, name: str, task: Task) -> tuple[Callable[[], Outcome[Any]], bool]:
@@ -100,10 +97,6 @@ class ClusterRunner(Runner):
             return task.on(device), True
         self._say_cpu(name, f"no worker has the resource {GPU}")
         return task.on("cpu"), False
-
-    def _placement(self, on_gpu: bool) -> dict[str, Any]:
-        # Local workers share one GPU, and each that has used it keeps some of its memory.
-        return {"workers": [0], "allow_other_workers": True} if self._cluster.local else {"gpu": on_gpu}
 
     def _check_workers(self) -> None:
         """Each task is checked too, since a worker may join later."""

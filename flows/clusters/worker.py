@@ -13,6 +13,7 @@ from typing import TypeVar
 from crl_core import progress
 from crl_core.errors import InputError
 from crlflow import keys
+from crlflow.clusters.devices import release_gpu
 from crlflow.data.digests import Input
 from crlflow.settings.running import usable_cores
 from crlflow.tasks.parallel import Colleagues, spreading
@@ -84,4 +85,7 @@ def perform(
         progress.listening(send),
         warnings.catch_warnings(action="ignore"),
     ):
-        return call()
+        try:
+            return call()
+        finally:
+            release_gpu()
