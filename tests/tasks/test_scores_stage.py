@@ -12,6 +12,7 @@ from crl_core.metrics import mcc
 from crl_core.scores.estimators import find_estimator, summarise
 from crl_core.scores.exact import ExactEstimator
 from crl_core.training import Training
+from crlflow.data.checkpoints import FolderCheckpoints
 from crlflow.tasks import scores as stage
 from crlflow.tasks.factors import environments
 from crlflow.tasks.graph import Graph
