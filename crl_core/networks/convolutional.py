@@ -4,10 +4,12 @@ Both work on flat rows of (height, width, channels). The pixels meet only one la
 whole patches, so the cost is about 500 multiplications a pixel.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 from torch import Tensor, nn
+
+Activation = Callable[[], nn.Module]
 
 PATCH = 4
 # The grid of patches is halved until neither side is longer than this.
@@ -29,17 +31,24 @@ class Encoder(nn.Module):
     It learns faster from pixels less their mean picture.
     """
 
-    def __init__(self, image: Sequence[int], outputs: int, width: int = 24, hidden: int = 128) -> None:
+    def __init__(
+        self,
+        image: Sequence[int],
+        outputs: int,
+        width: int = 24,
+        hidden: int = 128,
+        activation: Activation = nn.SiLU,
+    ) -> None:
         super().__init__()
         self.image = tuple(image)
         count, rows, columns = _halvings(image)
         widths = [width] + [2 * width] * count
-        layers = [nn.Conv2d(image[2], width, PATCH, stride=PATCH), nn.SiLU()]
+        layers = [nn.Conv2d(image[2], width, PATCH, stride=PATCH), activation()]
         for before, after in pairwise(widths):
-            layers += [nn.Conv2d(before, after, 3, stride=2, padding=1), nn.SiLU()]
+            layers += [nn.Conv2d(before, after, 3, stride=2, padding=1), activation()]
         self.convolutions = nn.Sequential(*layers)
         self.dense = nn.Sequential(
-            nn.Linear(rows * columns * widths[-1], hidden), nn.SiLU(), nn.Linear(hidden, outputs)
+            nn.Linear(rows * columns * widths[-1], hidden), activation(), nn.Linear(hidden, outputs)
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -54,21 +63,31 @@ class Encoder(nn.Module):
 class Decoder(nn.Module):
     """(rows, inputs) to (rows, height * width * channels), the mirror of `Encoder`. Values are unbounded."""
 
-    def __init__(self, image: Sequence[int], inputs: int, width: int = 24, hidden: int = 128) -> None:
+    def __init__(
+        self,
+        image: Sequence[int],
+        inputs: int,
+        width: int = 24,
+        hidden: int = 128,
+        activation: Activation = nn.SiLU,
+    ) -> None:
         super().__init__()
         self.image = tuple(image)
         count, rows, columns = _halvings(image)
         widths = [2 * width] * count + [width]
         self.dense = nn.Sequential(
             nn.Linear(inputs, hidden),
-            nn.SiLU(),
+            activation(),
             nn.Linear(hidden, rows * columns * widths[0]),
-            nn.SiLU(),
+            activation(),
             nn.Unflatten(1, (rows, columns, widths[0])),
         )
         layers: list[nn.Module] = []
         for before, after in pairwise(widths):
-            layers += [nn.ConvTranspose2d(before, after, 3, stride=2, padding=1, output_padding=1), nn.SiLU()]
+            layers += [
+                nn.ConvTranspose2d(before, after, 3, stride=2, padding=1, output_padding=1),
+                activation(),
+            ]
         self.convolutions = nn.Sequential(*layers)
         self.patches = nn.Linear(width, PATCH * PATCH * image[2])
 
