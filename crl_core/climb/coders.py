@@ -17,6 +17,8 @@ CODERS = {
 LEAK = 0.2
 # Axes beyond those kept, and power iterations, for the randomised SVD (Halko et al. 2011 advise 10 and 2).
 OVERSAMPLING, POWER_ITERATIONS = 10, 3
+# On features of about unit variance: it only stops near-copies from taking vast weights.
+RIDGE = 1e-4
 
 
 class Coder(nn.Module, ABC):
@@ -56,13 +58,13 @@ class Coder(nn.Module, ABC):
 
 
 class SkipNetwork(nn.Module):
-    """Two leaky-ReLU layers, whose output is read together with the input by one linear layer."""
+    """Leaky-ReLU layers, whose output is read together with the input by one linear layer."""
 
-    def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
+    def __init__(self, inputs: int, hidden: int, depth: int, outputs: int) -> None:
         super().__init__()
-        self.layers = nn.Sequential(
-            nn.Linear(inputs, hidden), nn.LeakyReLU(LEAK), nn.Linear(hidden, hidden), nn.LeakyReLU(LEAK)
-        )
+        self.layers = nn.Sequential()
+        for width in [inputs] + [hidden] * (depth - 1):
+            self.layers.extend([nn.Linear(width, hidden), nn.LeakyReLU(LEAK)])
         self.head = nn.Linear(inputs + hidden, outputs)
 
     def features(self, x: Tensor) -> Tensor:
@@ -79,11 +81,20 @@ class SkipNetwork(nn.Module):
         self.head.bias.zero_()
         self.head.weight[: matrix.shape[0], : matrix.shape[1]] = matrix
 
+    @torch.no_grad()
+    def regress(self, x: Tensor, targets: Tensor) -> None:
+        """Make the first outputs the ridge regression of `targets` on the features of x."""
+        features = self.features(x)
+        centred, count = (features - features.mean(dim=0)).double(), targets.shape[1]
+        gram = centred.T @ centred + RIDGE * len(x) * torch.eye(centred.shape[1]).to(centred)
+        self.head.weight[:count] = torch.linalg.solve(gram, centred.T @ targets.double()).T
+        self.head.bias[:count] = targets.mean(dim=0) - self.head.weight[:count] @ features.mean(dim=0)
+
 
 class VectorCoder(Coder):
     """Skip networks on the leading `kept` principal components of the standardised columns."""
 
-    batch, schedule, style = 128, Schedule(learning_rate=0.01, anneal=25, clip=100.0), 0
+    batch, schedule, style = 128, Schedule(learning_rate=0.01, anneal=20, clip=100.0), 0
     centre: Tensor
     scale: Tensor
     axes: Tensor
@@ -94,13 +105,13 @@ class VectorCoder(Coder):
         self.register_buffer("centre", torch.zeros(columns))
         self.register_buffer("scale", torch.ones(columns))
         self.register_buffer("axes", torch.zeros(columns, kept))
-        self.encoder = SkipNetwork(kept, hidden, outputs)
-        self.decoder = SkipNetwork(latents, hidden, kept)
+        self.encoder = SkipNetwork(kept, hidden, 2, outputs)
+        self.decoder = SkipNetwork(latents, hidden, 1, kept)
 
-    def adapt(self, x: Tensor) -> None:
+    def adapt(self, x: Tensor, standardise: bool = True) -> None:
         """The scale also gives the leading `latents` components a mean variance of 1."""
         spread, self.centre = torch.std_mean(x, dim=0)
-        spread = torch.where(x.amax(dim=0) > x.amin(dim=0), spread, 1)
+        spread = torch.where((x.amax(dim=0) > x.amin(dim=0)) & standardise, spread, 1)
         kept = self.axes.shape[1]
         sketch = min(kept + OVERSAMPLING, *x.shape)
         _, singular, axes = torch.svd_lowrank((x - self.centre).div_(spread), sketch, POWER_ITERATIONS)
@@ -118,6 +129,14 @@ class VectorCoder(Coder):
         spread = y.std(dim=0).clamp(min=torch.finfo(y.dtype).eps ** 0.5)
         self.encoder.make_linear(directions / spread)
         self.decoder.make_linear((directions * spread).T)
+
+    @torch.no_grad()
+    def imitate(self, y: Tensor, codes: Tensor, kinks: Tensor) -> None:
+        """Map y to its `codes` and back, with the decoder's first units at `kinks` (units, latents + 1)."""
+        weight, bias = self.decoder.layers[0].parameters()
+        weight[: len(kinks)], bias[: len(kinks)] = kinks[:, :-1], kinks[:, -1]
+        self.decoder.regress(codes, y)
+        self.encoder.regress(y, codes)
 
     def prepare(self, x: Tensor) -> Tensor:
         return (x - self.centre) @ (self.axes / self.scale[:, None])

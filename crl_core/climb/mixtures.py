@@ -14,8 +14,8 @@ PRIOR_ROWS = 10.0
 # No component is narrower than this share of the total variance, which keeps the likelihood bounded.
 FLOOR = 1e-3
 # Restarts run side by side for a few sweeps, on a sample, and the best is run on.
-RESTARTS, RESTART_SWEEPS, RESTART_ROWS = 12, 30, 2000
-SWEEPS, TOLERANCE = 100, 1e-4
+RESTARTS, RESTART_SWEEPS, RESTART_ROWS = 8, 20, 1000
+SWEEPS, TOLERANCE = 40, 1e-3
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,14 @@ class Mixture:
         """(k, n)."""
         return np.diagonal(self.covariances, axis1=-2, axis2=-1)
 
+    @property
+    def pooled(self) -> Matrix:
+        """The mean covariance within a component, (n, n)."""
+        return np.tensordot(self.weights, self.covariances, 1)
+
     def project(self, rows: Matrix) -> Mixture:
         """The mixture of `rows @ x`."""
         return Mixture(self.weights, self.means @ rows.T, rows @ self.covariances @ rows.T)
-
-    def diagonal(self) -> Mixture:
-        """The same without correlations."""
-        return Mixture(self.weights, self.means, self.covariances * np.eye(self.means.shape[-1]))
 
     def log_joint(self, points: Matrix) -> Matrix:
         """log p(x, component), (k, rows)."""
@@ -72,13 +73,13 @@ def fit_mixture(points: Matrix, components: int, labels: Index | None, rng: np.r
         return weighted_mixture(points, _indicators(labels))
     sample = rng.permutation(points)[:RESTART_ROWS]
     starts = np.array([_scattered(sample, components, rng) for _ in range(RESTARTS)])
-    runs = improve(weighted_mixture(sample, starts), sample, RESTART_SWEEPS)
+    runs = _improve(weighted_mixture(sample, starts), sample, RESTART_SWEEPS)
     best = runs.log_likelihood(sample).argmax()
-    return improve(Mixture(runs.weights[best], runs.means[best], runs.covariances[best]), points, SWEEPS)
+    return _improve(Mixture(runs.weights[best], runs.means[best], runs.covariances[best]), points, SWEEPS)
 
 
-def improve(mixture: Mixture, points: Matrix, sweeps: int) -> Mixture:
-    """EM, until the weights and means stand still."""
+def _improve(mixture: Mixture, points: Matrix, sweeps: int) -> Mixture:
+    """EM, until the means stand still."""
     for _ in range(sweeps):
         previous, mixture = mixture, weighted_mixture(points, mixture.memberships(points))
         if np.abs(mixture.means - previous.means).mean() < TOLERANCE:

@@ -46,6 +46,7 @@ class Climb(nn.Module):
     frame: Tensor
     unframe: Tensor
     origin: Tensor
+    log_volume: Tensor
 
     def __init__(
         self,
@@ -81,6 +82,7 @@ class Climb(nn.Module):
         self.register_buffer("frame", torch.eye(self.width))
         self.register_buffer("unframe", torch.eye(self.width))
         self.register_buffer("origin", torch.zeros(self.width))
+        self.register_buffer("log_volume", torch.zeros(()))
 
     def embed(self, x: Tensor) -> Tensor:
         """The factors and then the style, (rows, n + style), of observations (rows, d)."""
@@ -133,7 +135,7 @@ class Climb(nn.Module):
         if lower.shape[1]:
             step = step + SPREAD_UNIT * (lower.unflatten(1, (width, width)).tril(-1) * e[:, None]).sum(dim=2)
         code, log_determinant = self._swept(mean + step)
-        volume = self.frame.slogdet().logabsdet + width * (LOG_ROOT_2PI + 0.5)
+        volume = self.log_volume + width * (LOG_ROOT_2PI + 0.5)
         squares = (y - self.coder.generate(code)).square().sum(dim=1)
         constant = y.shape[1] * (self.log_sigma + LOG_ROOT_2PI)
         return Draw(
@@ -155,6 +157,7 @@ class Climb(nn.Module):
         self.origin += self.unframe @ centre.to(self.frame)
         self.frame.copy_(matrix.to(self.frame) @ self.frame)
         self.unframe.copy_(self.frame.inverse())
+        self.log_volume.copy_(self.frame.slogdet().logabsdet)
 
     def _framed(self, code: Tensor) -> Tensor:
         return (code - self.origin) @ self.frame.T

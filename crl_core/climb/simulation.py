@@ -8,6 +8,7 @@ from scipy.stats import ortho_group
 
 from crl_core.arrays import Index, Matrix, Vector
 from crl_core.causal_models import CausalModel, Mechanisms, random_model
+from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.graphs import random_dag, topological_order
 
@@ -25,7 +26,7 @@ MOST_VALUES = 50_000_000
 
 @dataclass(frozen=True)
 class MixtureDesign:
-    """mixing: "dense" has two leaky-ReLU layers; under "sparse" each feature reads one or two factors.
+    """mixing: "dense" has `layers` of leaky ReLUs; under "sparse" each feature reads one or two factors.
 
     density: the chance of each edge. error: the measurement error, as a share of a feature's spread.
     """
@@ -37,6 +38,7 @@ class MixtureDesign:
     density: float = 0.5
     mechanisms: Mechanisms = "linear"
     error: float = 0.1
+    layers: int = 1
 
     def __post_init__(self) -> None:
         if not 2 <= self.nodes <= min(self.dimension, 100) or self.dimension > 2000 or self.samples < 10:
@@ -45,6 +47,8 @@ class MixtureDesign:
             )
         if not 0 <= self.density <= 1 or not 0 <= self.error < np.inf:
             raise InputError("The density must lie between 0 and 1, and the error must be 0 or more.")
+        if not 0 <= self.layers <= 10:
+            raise InputError(f"A dense mixing takes 0 to 10 layers, not {self.layers}.")
         if self.samples * self.dimension > MOST_VALUES:
             raise InputError(f"Samples times dimension must be at most {MOST_VALUES:,}. Ask for fewer.")
 
@@ -63,6 +67,11 @@ class MixtureSimulation:
     model: CausalModel
     layers: Layers
 
+    @property
+    def data(self) -> Environments:
+        """What a fit sees: the values, without labels."""
+        return Environments(self.values, np.zeros(len(self.values), dtype=int), np.zeros(0, dtype=int))
+
     def counterfactual(self, rows: Index, node: int, values: Vector) -> Matrix:
         """What the rows would have been with one factor set to `values`, without measurement error."""
         return _mix(self.layers, _factors(self.model, self.noise[rows], {node: values}))
@@ -70,10 +79,12 @@ class MixtureSimulation:
 
 def simulate_mixture(design: MixtureDesign, seed: int) -> MixtureSimulation:
     """The noise has nodes + 1 equally likely components, as the paper assumes."""
-    rng, n = np.random.default_rng(seed), design.nodes
+    rng, n, d = np.random.default_rng(seed), design.nodes, design.dimension
     model = random_model(random_dag(n, design.density, rng), design.mechanisms, rng)
     means, spreads = rng.uniform(*MEANS, (n + 1, n)), np.exp(rng.uniform(*np.log(SPREADS), (n + 1, n)))
-    layers = (_dense_layers if design.mixing == "dense" else _sparse_layers)(n, design.dimension, rng)
+    layers = (
+        _dense_layers(n, d, design.layers, rng) if design.mixing == "dense" else _sparse_layers(n, d, rng)
+    )
     component = rng.integers(n + 1, size=design.samples)
     noise = rng.normal(means[component], spreads[component])
     noise = (noise - noise.mean(axis=0)) / noise.std(axis=0) * np.sqrt(model.variances)
@@ -101,9 +112,12 @@ def _mix(layers: Layers, x: Matrix) -> Matrix:
     return x @ layers[-1][0] + layers[-1][1]
 
 
-def _dense_layers(n: int, d: int, rng: np.random.Generator) -> Layers:
+def _dense_layers(n: int, d: int, depth: int, rng: np.random.Generator) -> Layers:
     """The square layers are orthogonal, so the mixing is injective (the paper's definition 1)."""
-    weights = [rng.standard_normal((n, d)) / np.sqrt(n), *ortho_group.rvs(d, size=2, random_state=rng)]
+    weights = [
+        rng.standard_normal((n, d)) / np.sqrt(n),
+        *(ortho_group.rvs(d, random_state=rng) for _ in range(depth)),
+    ]
     return [(layer, rng.standard_normal(d) / 2) for layer in weights]
 
 

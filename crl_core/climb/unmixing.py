@@ -1,88 +1,69 @@
-"""The noise u: the linear readout under which every component of the mixture has independent coordinates.
+"""The noise u: the coordinates in which every component of the mixture has independent entries."""
 
-Let features f lie on a surface with tangents T = df/dh. The density of u = W f on that surface is
-mixture(W f) |det W T|. With the mixture profiled out, minus its log is
-
-    sum_k weight_k sum_i log(w_i' S_k w_i) / 2  -  mean log |det W T|,
-
-with S_k a component's covariance of f. Where f is h itself this is Pham's joint diagonalisation. With more
-features than latents it also undoes the bends that an autoencoder leaves in h.
-"""
-
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import numpy as np
 from scipy.linalg import eigh
 from scipy.optimize import minimize
 
-from crl_core.arrays import Index, Matrix, Stack
-from crl_core.climb.mixtures import Mixture, weighted_mixture
+from crl_core.arrays import Matrix, Vector
+from crl_core.climb.mixtures import Mixture
 
-# Added to T T' in whitened features, so that a fold of the surface is no barrier to the optimiser.
-THICKNESS = 1e-3
-# The memberships and the readout are improved in turn.
-ALTERNATIONS, STEPS, SWEEPS = 6, 12, 5
-
-
-@dataclass(frozen=True)
-class Readout:
-    """u = rows @ (features - centre), with unit variance; and the diagonal mixture that u follows."""
-
-    rows: Matrix
-    centre: Matrix
-    mixture: Mixture
+MOST_STEPS = 200
 
 
 def diagonalise(mixture: Mixture) -> Matrix:
-    """Rows (n, n) under which the components' covariances are most nearly diagonal, all at once."""
-    pooled = np.tensordot(mixture.weights, mixture.covariances, 1)
-    # This has the sought rows as eigenvectors if any rows do the job exactly.
-    contrast = np.tensordot(
-        mixture.weights, mixture.covariances @ np.linalg.solve(pooled, mixture.covariances), 1
-    )
-    start = eigh(contrast, pooled)[1].T
-    return _descend(np.eye(len(start)), mixture.project(start), np.eye(len(start))[None], 200) @ start
+    """Rows (n, n) under which all the components' covariances are most nearly diagonal (Pham 2001)."""
+    covariances = mixture.covariances
+    # If any rows do the job exactly, they are the eigenvectors of this pair of matrices.
+    contrast = np.tensordot(mixture.weights, covariances @ np.linalg.solve(mixture.pooled, covariances), 1)
+    start = eigh(contrast, mixture.pooled)[1].T
+    white = mixture.project(start)
+    return best_rows(lambda rows: diagonality_loss(rows, white), np.eye(len(start))) @ start
 
 
-def straighten(
-    features: Matrix, tangents: Stack, start: Matrix, memberships: Matrix, labels: Index | None
-) -> Readout:
-    """The best readout of features (rows, f), from one that imitates `start` (rows, n).
+def diagonality_loss(rows: Matrix, mixture: Mixture) -> tuple[float, Matrix]:
+    """sum_k weight_k sum_i log(w_i' S_k w_i) / 2 - log |det W|, and its gradient.
 
-    tangents: (some rows, f, n). memberships: (k, rows), a first guess.
+    Up to a constant this is minus the log likelihood of a row, if W x is diagonal in each component.
     """
-    centre = features.mean(axis=0)
-    spectrum, axes = np.linalg.eigh(np.atleast_2d(np.cov(features, rowvar=False)))
-    whiten = (axes / np.sqrt(spectrum.clip(min=0) + 1e-6 * spectrum[-1])).T
-    white, tangents = (features - centre) @ whiten.T, whiten @ tangents
-    rows = start.T @ white / len(white)
-    for _ in range(ALTERNATIONS):
-        rows = _descend(rows, weighted_mixture(white, memberships), tangents, STEPS)
-        noise = white @ rows.T
-        for _ in range(SWEEPS):
-            mixture = weighted_mixture(noise, memberships).diagonal()
-            memberships = mixture.memberships(noise, labels)
-    return Readout(rows @ whiten, centre, mixture)
-
-
-def profile_loss(rows: Matrix, mixture: Mixture, tangents: Stack) -> tuple[float, Matrix]:
-    """The loss at the top of this file, and its gradient."""
     pulled = rows @ mixture.covariances
     variances = (pulled * rows).sum(axis=2)
-    images = rows @ tangents
-    grams = images @ images.transpose(0, 2, 1) + THICKNESS * rows @ rows.T
-    inverses = np.linalg.inv(grams)
-    loss = mixture.weights @ np.log(variances).sum(axis=1) - np.linalg.slogdet(grams)[1].mean()
-    spread = np.tensordot(mixture.weights, pulled / variances[:, :, None], 1)
-    volume = np.tensordot(inverses @ images, tangents, ([0, 2], [0, 2])) / len(tangents)
-    return float(loss / 2), spread - volume - THICKNESS * inverses.mean(axis=0) @ rows
+    loss = mixture.weights @ np.log(variances).sum(axis=1) / 2 - np.linalg.slogdet(rows)[1]
+    return float(loss), np.tensordot(mixture.weights, pulled / variances[:, :, None], 1) - np.linalg.inv(
+        rows
+    ).T
 
 
-def _descend(rows: Matrix, mixture: Mixture, tangents: Stack, steps: int) -> Matrix:
-    def loss(flat: Matrix) -> tuple[float, Matrix]:
-        value, gradient = profile_loss(flat.reshape(rows.shape), mixture, tangents)
+def best_rows(loss: Callable[[Matrix], tuple[float, Matrix]], start: Matrix) -> Matrix:
+    """A local minimum, with rows of unit length, of a loss that gives its gradient and ignores their lengths."""
+
+    def flat_loss(flat: Vector) -> tuple[float, Vector]:
+        value, gradient = loss(flat.reshape(start.shape))
         return value, gradient.ravel()
 
-    found = minimize(loss, rows.ravel(), jac=True, method="L-BFGS-B", options={"maxiter": steps})
-    best = found.x.reshape(rows.shape)
-    return best / np.linalg.norm(best, axis=1, keepdims=True)
+    found = minimize(flat_loss, start.ravel(), jac=True, method="L-BFGS-B", options={"maxiter": MOST_STEPS})
+    rows = found.x.reshape(start.shape)
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+
+
+def rotation_errors(mixture: Mixture, rows: int) -> Matrix:
+    """The standard error (n, n), in radians, of a rotation between each two coordinates of a diagonal mixture.
+
+    It is infinite where their variances keep one ratio in all components, against the paper's assumption 4.
+    The information about mixing j into i and i into j is rows [[a_ij, 1], [1, a_ji]], with a_ij the mean
+    ratio of variances. Each ratio is first relieved of what sampling alone adds to it.
+    """
+    ratios = np.einsum("k,ki,kj->ij", mixture.weights, 1 / mixture.variances, mixture.variances)
+    information = rows * (ratios * ratios.T - 1) - 4 * (len(mixture.weights) - 1)
+    with np.errstate(divide="ignore"):
+        errors = 1 / np.sqrt(information.clip(min=0))
+    np.fill_diagonal(errors, 0)
+    return errors
+
+
+def divergences(mixture: Mixture) -> Vector:
+    """How much each coordinate tells the components apart: log sd overall, less its mean within them."""
+    offsets = mixture.means - mixture.weights @ mixture.means
+    total = mixture.weights @ (mixture.variances + offsets**2)
+    return (np.log(total) - mixture.weights @ np.log(mixture.variances)) / 2

@@ -1,0 +1,250 @@
+"""The default's start on vectors: a one-layer decoder and each row's code, fitted together by Gauss-Newton.
+
+A decoder fits almost as well if its codes are bent, so the true codes lie far along a flat, curved valley,
+which Adam hardly descends. Two things slope it: the true decoder has the fewest kinks, and the true codes follow
+a Gaussian mixture. With y ~ N(f(h), s^2 I), T = df/dh and a prior of precision P about m, a row's loss is
+
+    |y - f(h)|^2  +  s^2 (h - m)' P (h - m)  +  s^2 log det(T T' + s^2 P),
+
+which is 2 s^2 times minus its log likelihood by Laplace's method. A penalty on the kinks is added.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from crl_core.arrays import Index, Matrix
+from crl_core.climb.charts import unrolled
+from crl_core.climb.mixtures import Mixture, fit_mixture, weighted_mixture
+from crl_core.progress import report
+
+KINKS = 32
+# A kink is rounded over this distance, so that the loss has the curvature that Gauss-Newton supposes.
+ROUNDING = 0.15
+# Each start's `noise` in `unrolled`, in units of the smallest component's variance.
+STARTS = (3.0, 10.0, 1e4)
+# (penalty on the kinks in units of s^2, steps): for each start under a flat prior, then for the best one
+# under the mixture, which is fitted afresh at each change. A high penalty first keeps the surface from folding.
+TRIAL = (0.8, 8)
+STAGES = ((0.35, 12), (0.2, 12), (0.2, 12), (0.1, 12))
+# The least s^2, where the leading components have variance 1. Data without noise would switch off the prior.
+LEAST_NOISE = 1e-3
+# Levenberg-Marquardt's damping: of the weights at first, its range, and that of the codes.
+DAMPING, DAMPINGS, CODE_DAMPING = 1e-2, (1e-5, 1.0), 3e-3
+ATTEMPTS = 4
+
+
+@dataclass(frozen=True)
+class Surface:
+    """f(h) = [h, 1, |kinks [h, 1]|] readout. codes: (rows, n). kinks: (H, n + 1). readout: (n + 1 + H, k)."""
+
+    codes: Tensor
+    kinks: Tensor
+    readout: Tensor
+
+    @cached_property
+    def inputs(self) -> Tensor:
+        """[h, 1], (rows, n + 1)."""
+        return torch.nn.functional.pad(self.codes, (0, 1), value=1)
+
+    @cached_property
+    def features(self) -> Tensor:
+        """What the readout reads, (rows, n + 1 + H)."""
+        return torch.cat([self.inputs, ((self.inputs @ self.kinks.T).square() + ROUNDING**2).sqrt()], dim=1)
+
+    @cached_property
+    def sides(self) -> Tensor:
+        """The slope of each rounded kink, from -1 to 1, (rows, H)."""
+        return self.inputs @ self.kinks.T / self.features[:, -len(self.kinks) :]
+
+    @property
+    def bends(self) -> Tensor:
+        """The kinks' rows of the readout, (H, k)."""
+        return self.readout[-len(self.kinks) :]
+
+    @cached_property
+    def tangents(self) -> Tensor:
+        """T, (rows, n, k)."""
+        linear = self.readout[: self.codes.shape[1]]
+        return linear + (self.sides @ _outer(self.kinks[:, :-1], self.bends)).unflatten(1, linear.shape)
+
+    def misfit(self, y: Tensor) -> Tensor:
+        """y - f(h), (rows, k)."""
+        return y - self.features @ self.readout
+
+    def whitened(self) -> Surface:
+        """The same surface with white codes, changed no more than is needed."""
+        n, centre = self.codes.shape[1], self.codes.mean(dim=0)
+        root = torch.linalg.cholesky(self.codes.T.cov().reshape(n, n) + 1e-6 * torch.eye(n))
+        back = torch.block_diag(root.T, torch.ones(1, 1))  # [old h, 1] = [new h, 1] back
+        back[n, :n] = centre
+        readout = torch.cat([back @ self.readout[: n + 1], self.bends])
+        return Surface((self.codes - centre) @ root.inverse().T, self.kinks @ back.T, readout)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The loss with s^2 (`noise`) and each row's prior held fixed.
+
+    precisions: s^2 P, (rows, n, n), and pulls: s^2 P m, (rows, n); both 0 under a flat prior.
+    """
+
+    y: Tensor
+    noise: float
+    penalty: float
+    precisions: Tensor
+    pulls: Tensor
+
+    def loss(self, surface: Surface) -> Tensor:
+        """The mean over the rows. The penalty reads the kinks' inputs, so no linear change of h alters it."""
+        h = surface.codes
+        loss = (
+            surface.misfit(self.y).square().sum()
+            + self.penalty * (h @ surface.kinks[:, :-1].T).square().sum()
+        )
+        if self.precisions.any():
+            loss = loss + ((_apply(self.precisions, h) - 2 * self.pulls) * h).sum()
+            loss = (
+                loss + self.noise * (surface.tangents @ surface.tangents.mT + self.precisions).logdet().sum()
+            )
+        return loss / len(h) + self.penalty * surface.bends.square().sum()
+
+    def curvatures(self, surface: Surface) -> Tensor:
+        """Half the Gauss-Newton Hessian in each row's code, damped, (rows, n, n)."""
+        normals = surface.kinks[:, :-1]
+        shared = self.penalty * normals.T @ normals + CODE_DAMPING * torch.eye(normals.shape[1])
+        return surface.tangents @ surface.tangents.mT + self.precisions + shared
+
+    def settled(self, surface: Surface) -> Surface:
+        """After one Gauss-Newton step of the codes alone."""
+        h, normals = surface.codes, surface.kinks[:, :-1]
+        force = _apply(surface.tangents, surface.misfit(self.y)) + self.pulls - _apply(self.precisions, h)
+        force = force - self.penalty * h @ normals.T @ normals
+        return replace(surface, codes=h + torch.linalg.solve(self.curvatures(surface), force))
+
+
+def fit_surface(
+    y: Matrix, width: int, components: int, labels: Index | None, rng: np.random.Generator
+) -> Surface:
+    """The surface of `width` dimensions through y (rows, k), with white codes. k must exceed `width`."""
+    values, least = torch.tensor(y, dtype=torch.float32), max(y.var(axis=0).min(), LEAST_NOISE)
+    starts = (_started(values, unrolled(y, width, level * least, rng), rng) for level in STARTS)
+    trials = [_descend(values, start, *TRIAL, None, None) for start in starts]
+    surface = min(trials, key=lambda each: _noise(values, each))
+    for done, (penalty, steps) in enumerate(STAGES):
+        report("climb-start", done, len(STAGES))
+        mixture = fit_mixture(surface.codes.double().numpy(), components, labels, rng)
+        surface = _descend(values, surface, penalty, steps, mixture, labels)
+    report("climb-start", len(STAGES), len(STAGES))
+    return surface
+
+
+def _started(y: Tensor, chart: Matrix, rng: np.random.Generator) -> Surface:
+    """Random kinks, and the readout by ridge regression."""
+    n = chart.shape[1]
+    kinks = torch.tensor(rng.standard_normal((KINKS, n + 1)) / np.sqrt(n)).to(y)
+    bare = Surface(torch.tensor(chart).to(y), kinks, torch.zeros(0))
+    gram = bare.features.T @ bare.features + DAMPING * len(y) * torch.eye(n + 1 + KINKS)
+    return replace(bare, readout=torch.linalg.solve(gram, bare.features.T @ y))
+
+
+def _noise(y: Tensor, surface: Surface) -> float:
+    return float(surface.misfit(y).square().sum()) / len(y) / (y.shape[1] - surface.codes.shape[1])
+
+
+def _descend(
+    y: Tensor, surface: Surface, penalty: float, steps: int, mixture: Mixture | None, labels: Index | None
+) -> Surface:
+    """Levenberg-Marquardt steps, each after an EM sweep of the mixture."""
+    damping, (rows, n) = DAMPING if mixture is None else DAMPING / 30, surface.codes.shape
+    shares = None if mixture is None else mixture.memberships(surface.codes.double().numpy(), labels)
+    for _ in range(steps):
+        noise = max(_noise(y, surface), LEAST_NOISE)
+        problem = Problem(y, noise, penalty * noise, torch.zeros(rows, n, n), torch.zeros(rows, n))
+        if shares is not None:
+            problem, shares = _with_prior(problem, surface, shares, labels)
+        surface, damping = _step(problem, surface, damping)
+        surface = surface.whitened()
+    return surface
+
+
+def _with_prior(
+    problem: Problem, surface: Surface, shares: Matrix, labels: Index | None
+) -> tuple[Problem, Matrix]:
+    """Each row's prior is the components' average by its shares in them, which bounds the mixture as in EM."""
+    codes = surface.codes.double().numpy()
+    shares = weighted_mixture(codes, shares).memberships(codes, labels)
+    mixture = weighted_mixture(codes, shares)
+    metric = problem.curvatures(surface) + problem.noise * torch.eye(codes.shape[1])
+    precisions = np.linalg.inv(mixture.covariances + problem.noise * metric.inverse().mean(dim=0).numpy())
+    pulls = (precisions @ mixture.means[..., None])[..., 0]
+    by_row = (
+        torch.tensor(problem.noise * np.tensordot(shares.T, part, 1)).float() for part in (precisions, pulls)
+    )
+    return Problem(problem.y, problem.noise, problem.penalty, *by_row), shares
+
+
+def _step(problem: Problem, surface: Surface, damping: float) -> tuple[Surface, float]:
+    """One step of weights and codes together, with the codes eliminated by their Schur complement."""
+    parts = [part.clone().requires_grad_() for part in (surface.codes, surface.kinks, surface.readout)]
+    with torch.enable_grad():
+        before = problem.loss(Surface(*parts))
+        on_codes, on_kinks, on_readout = torch.autograd.grad(-before / 2, parts)
+    rows, inverses = len(problem.y), problem.curvatures(surface).inverse()
+    follow, drift = inverses @ surface.tangents, rows * _apply(inverses, on_codes)
+    taken = _apply(surface.tangents.mT, drift) / rows
+    on_readout = on_readout - surface.features.T @ taken
+    on_kinks = on_kinks - (taken @ surface.bends.T * surface.sides).T @ surface.inputs
+    force = torch.cat([on_readout.flatten(), on_kinks.flatten()])[:, None]
+    hessian = reduced_hessian(surface, torch.eye(follow.shape[2]) - surface.tangents.mT @ follow)
+    hessian.diagonal().add_(problem.penalty * _penalised(surface))
+    for _ in range(ATTEMPTS):
+        root, failed = torch.linalg.cholesky_ex(hessian + damping * torch.eye(len(force)))
+        readout, kinks = torch.cholesky_solve(force, root).split([on_readout.numel(), on_kinks.numel()])
+        readout, kinks = readout.view_as(on_readout), kinks.view_as(on_kinks)
+        change = surface.features @ readout + (surface.inputs @ kinks.T * surface.sides) @ surface.bends
+        codes = surface.codes + drift - _apply(follow, change)
+        moved = Surface(codes, surface.kinks + kinks, surface.readout + readout)
+        if not failed and problem.loss(moved := problem.settled(moved)) < before:
+            return moved, max(damping / 3, DAMPINGS[0])
+        damping = min(4 * damping, DAMPINGS[1])
+    return surface, damping
+
+
+def reduced_hessian(surface: Surface, normals: Tensor) -> Tensor:
+    """mean J' normals J, with J = df/d(readout, kinks). normals: (rows, k, k), what the codes cannot absorb.
+
+    J is made of Kronecker products, so each block is one matrix product over the rows.
+    """
+    features, inputs, sides = surface.features, surface.inputs, surface.sides
+    (f, k), (h, i) = surface.readout.shape, surface.kinks.shape
+    bent = normals @ surface.bends.T * sides[:, None]
+    readouts = (_outer(features, features).T @ normals.flatten(1)).view(f, f, k, k).permute(0, 2, 1, 3)
+    across = (_outer(features, inputs).T @ bent.flatten(1)).view(f, i, k, h).permute(0, 2, 3, 1)
+    kinks = _outer(inputs, inputs).T @ (surface.bends @ bent * sides[:, :, None]).flatten(1)
+    kinks, across = kinks.view(i, i, h, h).permute(2, 0, 3, 1).reshape(h * i, -1), across.reshape(f * k, -1)
+    upper, lower = (
+        torch.cat([readouts.reshape(f * k, -1), across], dim=1),
+        torch.cat([across.T, kinks], dim=1),
+    )
+    return torch.cat([upper, lower]) / len(normals)
+
+
+def _penalised(surface: Surface) -> Tensor:
+    """1 for each weight that the penalty reaches, in the Hessian's order."""
+    readout, kinks = torch.ones_like(surface.readout), torch.ones_like(surface.kinks)
+    readout[: -len(kinks)] = kinks[:, -1] = 0
+    return torch.cat([readout.flatten(), kinks.flatten()])
+
+
+def _outer(a: Tensor, b: Tensor) -> Tensor:
+    return (a[:, :, None] * b[:, None]).flatten(1)
+
+
+def _apply(matrices: Tensor, vectors: Tensor) -> Tensor:
+    return (matrices * vectors[:, None]).sum(dim=2)
