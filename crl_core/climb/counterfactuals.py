@@ -4,7 +4,7 @@ Composition and reversibility need no truth, and a model that ignores interventi
 effectiveness, which needs the true counterfactuals, can tell it from a good one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -30,17 +30,22 @@ class Soundness(NamedTuple):
     reversibility: float
 
 
-def counterfactual(fit: Fit, x: Matrix, node: int, values: Vector) -> Matrix:
-    """What x (rows, d) would have been with one factor at `values`, in the units of `fit.encode`.
+def intervened(fit: Fit, x: Matrix, held: Mapping[int, float | Vector]) -> Matrix:
+    """The factors (rows, n) that x (rows, d) would have had with some `held` at given values.
 
-    Abduction finds each row's noise and style, action sets the factor, and prediction runs the flows and the
-    decoder forward.
+    Both are in the units of `fit.encode`. Abduction finds each row's noise, action sets the factors, and
+    prediction runs the flows forward.
     """
     assert fit.network
-    chosen = np.zeros((len(x), len(fit.edges)))
-    chosen[:, node] = 1
-    factors = fit.network.call("intervene", x, chosen, fit.unscaled(chosen * values[:, None]))
-    return fit.network.call("decode", factors, x)
+    chosen, values = np.zeros((2, len(x), len(fit.edges)))
+    for node, value in held.items():
+        chosen[:, node], values[:, node] = 1, value
+    return (fit.network.call("intervene", x, chosen, fit.unscaled(values)) - fit.offset) @ fit.encoder.T
+
+
+def counterfactual(fit: Fit, x: Matrix, node: int, values: Vector) -> Matrix:
+    """What x (rows, d) would have been with one factor at `values`, in its own style."""
+    return fit.decode(intervened(fit, x, {node: values}), x)
 
 
 def soundness(fit: Fit, values: Matrix, seed: int, nodes: Index | None = None) -> Soundness:

@@ -69,7 +69,7 @@ def fit(data: Environments, options: FitOptions, training: Training) -> Fit:
         identified=verdict.identified,
         recovery=verdict.recovery,
         guarantee=verdict.guarantee,
-        method=f"CLIMB with {options.flow} flows, fitted in phases. {verdict.evidence}",
+        method=f"CLIMB (Kori et al.) with {options.flow} flows, fitted in phases. {verdict.evidence}",
         tests=structure.tests if structure and verdict.identified else None,
         warnings=verdict.warnings,
     )

@@ -75,11 +75,11 @@ def sparsity_loss(steps: Matrix, grams: Stack, softness: float) -> tuple[float, 
     between factors and heavy-tailed over features. It ignores how the factors are correlated.
     """
     pulled = steps @ grams + softness**2 * steps
-    strengths = (pulled * steps).sum(axis=2)**(POWER/2)
-    loss = np.log(strengths.mean(axis=0)).sum()/POWER - np.linalg.slogdet(steps)[1]
-    gradient = (pulled * strengths[:, :, None]**(1-2/POWER)).mean(axis=0) / strengths.mean(axis=0)[:, None]
+    strengths = np.sqrt((pulled * steps).sum(axis=2))
+    loss = np.log(strengths.mean(axis=0)).sum() - np.linalg.slogdet(steps)[1]
+    gradient = (pulled / strengths[:, :, None]).mean(axis=0) / strengths.mean(axis=0)[:, None]
     return float(loss), gradient - np.linalg.inv(steps).T
-POWER=1
+
 
 def _balanced(grams: Stack) -> tuple[Stack, Matrix]:
     """The grams in a basis, also returned, where each has the same trace and their mean is the identity.
