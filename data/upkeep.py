@@ -69,7 +69,7 @@ def usage(cache: Path) -> Callable[[Entry], bool]:
     starts = []
     for folder in cache.glob("leases/*.lease"):
         if is_alive(folder):
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError, NotADirectoryError):
                 starts.append((folder / HOLDER).stat().st_mtime)
 
     def in_use(entry: Entry) -> bool:

@@ -39,10 +39,11 @@ class Cluster:
         return not self._failed and self.client.status == "running"
 
     def workers(self, gpu: bool = False) -> list[str]:
-        """The addresses of the workers, or of those with a GPU."""
+        """The addresses of the workers that can work, or of those with a GPU."""
         found = self.ask(lambda: self.client.scheduler.identity(n_workers=-1))["workers"]
+        able = {address: worker for address, worker in found.items() if not _is_stuck(worker)}
         return [
-            address for address, worker in found.items() if not gpu or worker["resources"].get(GPU, 0) >= 1
+            address for address, worker in able.items() if not gpu or worker["resources"].get(GPU, 0) >= 1
         ]
 
     def expects(self, gpu: bool) -> bool:
@@ -51,7 +52,7 @@ class Cluster:
 
     def evidence(self) -> str:
         """A sentence on where to learn why workers end."""
-        return "The workers' logs say why."
+        return "Start some, or see in their logs why they ended or paused."
 
     def await_workers(self, gpu: bool = False) -> None:
         """Return as soon as there is a worker, and raise if none is there or on its way."""
@@ -114,3 +115,8 @@ class OwnCluster(Cluster):
 
     def evidence(self) -> str:
         return "The system's log says whether it ended them."
+
+
+def _is_stuck(worker: dict[str, Any]) -> bool:
+    """Dask pauses a worker that is near its memory limit. With no task running, it frees none."""
+    return worker["status"] == "paused" and not worker["metrics"].get("task_counts", {}).get("executing")

@@ -1,5 +1,7 @@
 import json
 import os
+import shutil
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 
 from crl_core.errors import InputError
 from crlflow.data import digests
+from crlflow.data.checkpoints import FolderCheckpoints
 from crlflow.data.store import FORMAT_VERSION, Ref, build, load_file, save_file
 
 
@@ -109,9 +112,70 @@ def test_an_input_is_known_by_its_content(tmp_path):
     assert digests.digest(first, cache) != before
 
 
-def test_a_settled_input_is_not_read_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(digests, "SETTLED_SECONDS", -1)
-    (tmp_path / "a").write_text("one")
+def test_a_large_input_is_read_once_however_young(tmp_path, monkeypatch):
+    (tmp_path / "a").write_bytes(bytes(digests.REMEMBERED_BYTES))
     before = digests.digest(tmp_path / "a", tmp_path / "cache")
-    monkeypatch.delattr(digests.hashlib, "file_digest")
+    with monkeypatch.context() as patch:
+        patch.delattr(digests, "checksum")
+        assert digests.digest(tmp_path / "a", tmp_path / "cache") == before
+    (memory,) = tmp_path.glob("cache/digests/*")
+    memory.write_text("")
     assert digests.digest(tmp_path / "a", tmp_path / "cache") == before
+
+
+def test_an_input_that_grows_while_it_is_digested_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "a").write_text("one")
+    monkeypatch.setattr(digests, "checksum", lambda path: str(path.write_text("one more")))
+    with pytest.raises(InputError, match="changed while"):
+        digests.digest(tmp_path / "a", tmp_path / "cache")
+
+
+def test_a_chunk_overwritten_at_its_own_size_is_not_cached(tmp_path):
+    ref = Ref(tmp_path, "stage", "key")
+    build(ref, with_matrix)
+    chunk = ref.path / "values" / "c" / "1" / "0"
+    later = (chunk.stat().st_mtime + 60,) * 2
+    os.utime(chunk, later)
+    assert ref.exists()
+    chunk.write_bytes(chunk.read_bytes()[::-1])
+    os.utime(chunk, later)
+    assert not ref.exists()
+
+
+def test_a_source_that_was_damaged_and_rebuilt_meanwhile_taints_the_store_and_its_checkpoints(tmp_path):
+    source, ref = Ref(tmp_path, "source", "key"), Ref(tmp_path, "stage", "key")
+    build(source, with_matrix)
+
+    def reading(draft):
+        (source.path / "values" / "c" / "1" / "0").unlink()
+        FolderCheckpoints(draft.checkpoints).save("fit", source.matrix("values").take([5]).tobytes())
+        time.sleep(digests.FINE_TICK_SECONDS)
+        build(source, with_matrix)
+        return Record()
+
+    with pytest.raises(OSError, match=r"'source' .* damaged"):
+        build(ref, reading, [source])
+    assert list(ref.path.parent.iterdir()) == [source.path]
+
+
+def test_a_draft_that_lost_its_files_is_not_published(tmp_path):
+    ref = Ref(tmp_path, "stage", "key")
+
+    def emptied(draft):
+        matrix = draft.matrix("values", (8, 1), chunk_rows=4)
+        matrix.write(slice(0, 4), np.ones((4, 1)))
+        shutil.rmtree(draft.path)
+        matrix.write(slice(4, 8), np.ones((4, 1)))
+        return Record()
+
+    with pytest.raises(OSError, match="removed during the run"):
+        build(ref, emptied)
+    assert not ref.path.exists()
+
+
+def test_a_truncated_checkpoint_counts_as_absent(tmp_path):
+    checkpoints = FolderCheckpoints(tmp_path)
+    checkpoints.save("fit", bytes(range(100)))
+    assert checkpoints.load("fit") == bytes(range(100))
+    os.truncate(tmp_path / "fit", 50)
+    assert checkpoints.load("fit") is None

@@ -13,6 +13,7 @@ import pytest
 import crlflow
 from crlflow import InputError, keys, pipeline
 from crlflow.cli.commands import main
+from crlflow.data import digests
 
 SMALL = {"n_programs": 3, "n_inert": 1, "n_pairs": 2, "n_cells": 200, "n_controls": 400, "n_genes": 150}
 STAGES = [name for name in pipeline.CELL_STAGES if name != "umap"]
@@ -82,6 +83,20 @@ def test_a_rerun_is_cached_and_starts_no_server(result, analyse, monkeypatch):
     monkeypatch.delattr(pipeline, "execute")
     again = analyse(no_track=False)
     assert [stage["name"] for stage in again.summary["stages"] if stage["cached"]] == STAGES
+
+
+def test_a_run_digests_its_input_once(result, home, stages, monkeypatch):
+    digested, digest = [], digests.digest
+    monkeypatch.setattr(digests, "digest", lambda path, cache: digested.append(path) or digest(path, cache))
+    shutil.rmtree(next(home.glob("cache/stores/scores-*.zarr")))
+    stages(home / "screen.h5ad", cache=home / "cache")
+    assert digested == [home / "screen.h5ad"]
+
+
+def test_a_gpu_that_is_not_there_fails_before_any_stage(analyse, tmp_path):
+    with pytest.raises(InputError, match="cuda:99"):
+        analyse(device="cuda:99", cache=tmp_path)
+    assert not (tmp_path / "stores").exists()
 
 
 def test_a_sampler_setting_reruns_only_from_extrapolation(result, analyse):

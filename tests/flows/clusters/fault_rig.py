@@ -102,13 +102,13 @@ def scheduler(file):
     asyncio.run(serve())
 
 
-def worker(address, name, file, resources=None):
+def worker(address, name, file, memory_limit=0, resources=None):
     from distributed import Worker
 
     async def serve():
         places = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
         async with Worker(
-            address, name=name, nthreads=1, memory_limit=0, resources=resources, **places
+            address, name=name, nthreads=1, memory_limit=memory_limit, resources=resources, **places
         ) as it:
             file.touch()
             await it.finished()
@@ -203,3 +203,20 @@ def placements(running):
 
 def print_placements(running):
     print(json.dumps(placements(running)), flush=True)
+
+
+def _square(mark, number):
+    if number == 3 and not mark.exists():
+        mark.touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    return number**2
+
+
+def _squares(mark):
+    return Outcome(fan_out(partial(_square, mark), range(6)), False, 0)
+
+
+def print_squares(running, mark):
+    """The first worker to take one of the items dies."""
+    body = lambda submit: submit("squares", Task(partial(_squares, mark))).value  # noqa: E731
+    print(execution.execute("test", "test", body, running, Watcher(), processes=True), flush=True)

@@ -51,9 +51,9 @@ class Lab:
         child = self.start(partial(rig.scheduler, file))
         return child, rig.eventually(lambda: file.exists() and file.read_text())
 
-    def worker(self, address, name, *faults, home=None, resources=None):
+    def worker(self, address, name, *faults, home=None, **options):
         child = self.start(
-            partial(rig.worker, address, name, self.home / name, resources), *faults, home=home
+            partial(rig.worker, address, name, self.home / name, **options), *faults, home=home
         )
         rig.eventually((self.home / name).exists)
         return child
@@ -167,6 +167,13 @@ def test_a_stage_whose_worker_dies_is_done_again(lab, reference):
     gate.open()
     succeeds(child)
     assert lab.content("preprocess") == reference.content("preprocess")
+
+
+def test_an_item_whose_worker_dies_is_done_again(lab):
+    running = Running(cache=lab.cache, workers=2, no_track=True)
+    printed = succeeds(lab.start(partial(rig.print_squares, running, lab.home / "died")))
+    assert (lab.home / "died").exists()
+    assert json.loads(printed) == [0, 1, 4, 9, 16, 25]
 
 
 def test_a_stage_that_kills_every_worker_is_named(lab):
@@ -321,7 +328,10 @@ def test_a_scheduler_that_is_down_or_has_no_workers_is_named(lab):
         closed.bind(("127.0.0.1", 0))
         down = lab.run("--scheduler", f"127.0.0.1:{closed.getsockname()[1]}", faults=[rig.impatient])
         fails(down, 2, "Cannot reach a Dask scheduler")
-    fails(lab.run("--scheduler", lab.scheduler()[1], faults=[rig.impatient]), 1, "has had no worker")
+    _, address = lab.scheduler()
+    fails(lab.run("--scheduler", address, faults=[rig.impatient]), 1, "has had no worker")
+    lab.worker(address, "paused", memory_limit="1MB")
+    fails(lab.run("--scheduler", address, faults=[rig.impatient]), 1, "has had no worker")
 
 
 @pytest.mark.parametrize(
