@@ -1,0 +1,141 @@
+"""CLIMB's default for pictures: read the factors, choose their graph, then learn the style and the decoder.
+
+The likelihood cannot tell the factors from mixtures of them, nor from style. The further assumption here is that
+a factor either moves a part of its own, or is an appearance that a whole object shares.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from crl_core.climb import refined
+from crl_core.climb.images.coder import ImageCoder
+from crl_core.climb.images.graph import MOST_ORDERED, find_graph
+from crl_core.climb.images.start import FEWEST, Start, find_start
+from crl_core.climb.mixtures import fit_mixture
+from crl_core.climb.model import Climb
+from crl_core.climb.phases import (
+    BLOCK,
+    MECHANISM_BATCH,
+    Rows,
+    assemble,
+    in_blocks,
+    latent_counts,
+    on_device,
+    set_prior,
+    train_bound,
+)
+from crl_core.climb.priors import standard_log_density
+from crl_core.climb.results import as_fit
+from crl_core.descent import Schedule, train
+from crl_core.environments import Environments
+from crl_core.fits import Fit, state_guarantee
+from crl_core.lscale.edges import EdgeTests
+from crl_core.methods import FitOptions
+from crl_core.training import Training
+
+# The mechanisms may be far from linear, as a shadow's length is, so they get a longer fit than for vectors.
+MECHANISMS = Schedule(learning_rate=0.05, anneal=15, clip=10.0)
+
+ASSUMPTION = (
+    "each factor either moves a part of the picture that no other part overlaps, uncorrelated with that part's "
+    "other movements, or is the contrast, colour or local pattern of a whole object"
+)
+IDENTIFIED = state_guarantee(
+    "componentwise", "direct", f"{ASSUMPTION}; and no hidden factor drives two of them"
+)
+NOT_IDENTIFIED = (
+    f"The graph is not identified, and no edge is called: {{}}. The factors are identified if {ASSUMPTION}."
+)
+
+
+def fit(data: Environments, options: FitOptions, training: Training) -> Fit:
+    """Pictures that show fewer such factors than were asked for are fitted as vectors are."""
+    assert data.image
+    factors, style = latent_counts(data, options)
+    start = find_start(data.values, data.image, factors, training.seed)
+    if start.reader.count < factors:
+        result = refined.fit(data, options, training)
+        return replace(result, warnings=[*result.warnings, _shortfall(start, factors, len(data.values))])
+    if options.style is None and start.whole and len(start.names) == factors:
+        style = 0
+    model, rows = _assemble(data, start, style, options, training)
+    readings = replace(rows, values=rows.values[:, -factors:].contiguous())
+    tests, doubt = _judge(start, readings, options.fdr)
+    if tests:
+        model.graph.copy_(on_device(tests.edges, model))
+    _fit_mechanisms(model, readings, training)
+    train_bound("climb-decoder", model, rows, model.coder.schedule, training)
+    return as_fit(
+        model,
+        data,
+        identified=tests is not None,
+        recovery="componentwise",
+        guarantee=IDENTIFIED if tests else NOT_IDENTIFIED.format(doubt),
+        method=f"CLIMB with {options.flow} flows. The factors are, in order: {'; '.join(start.names[:factors])}.",
+        tests=tests,
+        warnings=[doubt] if tests and doubt else [],
+    )
+
+
+def _assemble(
+    data: Environments, start: Start, style: int, options: FitOptions, training: Training
+) -> tuple[Climb, Rows]:
+    """The model with the start's reader in its coder, and rows that end in their readings."""
+    model, rows = assemble(data, start.reader.count, style, training, flow=options.flow, posterior="diagonal")
+    coder = model.coder
+    assert isinstance(coder, ImageCoder)
+    coder.reader = start.reader.to(rows.values.device)
+    model.sizes["coder_sizes"] = start.reader.sizes
+    readings = torch.cat([coder.reader(coder.restore(block)) for block in rows.values.split(BLOCK)])
+    return model, replace(rows, values=torch.cat([rows.values, readings], dim=1))
+
+
+def _fit_mechanisms(model: Climb, readings: Rows, training: Training) -> None:
+    """Fit the flows, then the mixture, and freeze both. A mixture fitted with them would take over their work."""
+
+    def loss(c: Tensor, labels: Tensor | None, generator: torch.Generator) -> Tensor:
+        u, log_determinant = model.mechanisms.abduct(c, model.graph)
+        density = standard_log_density(u) if labels is None else model.noise_prior.log_density(u, labels)
+        return -(density + log_determinant).mean()
+
+    learner = nn.ModuleList([model.mechanisms, model.noise_prior])
+    train("climb-mechanisms", learner, readings.objective(loss, MECHANISM_BATCH), MECHANISMS, training)
+    learner.requires_grad_(False)
+    noise = in_blocks(lambda c: model.mechanisms.abduct(c, model.graph)[0], readings.values)
+    components, rng = len(model.noise_prior.logits), np.random.default_rng(training.seed)
+    set_prior(model.noise_prior, fit_mixture(noise, components, readings.components, rng))
+
+
+def _judge(start: Start, readings: Rows, fdr: float) -> tuple[EdgeTests | None, str]:
+    """The edges and any warning about them; or None, and why the graph is not identified."""
+    if (found := len(start.names)) > start.reader.count:
+        return (
+            None,
+            f"the pictures show {found} factors, and one left out may drive the others. Ask for {found}",
+        )
+    if not start.distinct:
+        return None, "one part moves in two ways of like extent, and any mixture of the two would fit as well"
+    if found > MOST_ORDERED:
+        return None, f"a graph of pictures is sought among {MOST_ORDERED} factors at most"
+    tests, doubtful = find_graph(readings.values.cpu().double().numpy(), readings.components, fdr)
+    if not doubtful.any():
+        return tests, ""
+    if (doubtful == tests.edges).all():
+        return None, "the factors depend on each other, but each edge fits as well reversed"
+    return (
+        tests,
+        f"The direction of {doubtful.sum()} of the edges is a close call: they fit as well reversed.",
+    )
+
+
+def _shortfall(start: Start, factors: int, pictures: int) -> str:
+    if pictures < FEWEST:
+        return f"Factors are read from parts and appearance only with {FEWEST} pictures or more. Give more."
+    found = f"{len(start.names)} of the {factors} factors could be read from parts or appearance"
+    advice = (
+        f" ({'; '.join(start.names)}). Asking for {len(start.names)} would use them." if start.names else "."
+    )
+    return f"The networks had to find the factors alone, which is much less reliable. Only {found}{advice}"

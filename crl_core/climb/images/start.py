@@ -1,0 +1,103 @@
+"""The factors that pictures show, found in closed form before any network is trained."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import ndimage
+from torch import Tensor, nn
+
+from crl_core.arrays import Matrix, Vector
+from crl_core.climb.images.appearance import ROUNDING, cut_in_halves, find_appearance, scatter_features
+from crl_core.climb.images.poses import Poses, find_parts, find_poses
+from crl_core.climb.images.readers import (
+    BLOCK,
+    LANDMARKS,
+    AppearanceReader,
+    PoseReader,
+    Reader,
+    shrunk,
+    small_shape,
+)
+from crl_core.descent import seeded
+
+# Fewer pictures than this cannot fit the two hundred weights of a reading, and more add only time.
+FEWEST, MOST = 500, 4000
+# Two principal axes of one part can be told apart if the variances differ by this factor.
+DISTINCT = 1.5
+
+
+@dataclass(frozen=True)
+class Start:
+    """reader: gives the first of the factors found, standardised; at most as many as were asked for.
+
+    names: of all that were found. distinct: no part has two principal axes of like length.
+    whole: every part is simple, so the factors found leave no style.
+    """
+
+    reader: Reader
+    names: list[str]
+    distinct: bool
+    whole: bool
+
+
+def find_start(values: Matrix, image: Sequence[int], factors: int, seed: int) -> Start:
+    """Poses of the simple parts come first, then the appearance of all the others together."""
+    rows = np.random.default_rng(seed).permutation(len(values))[:MOST]
+    blocks = np.split(rows, range(BLOCK, len(rows), BLOCK))
+    pictures = torch.cat([shrunk(torch.as_tensor(values[block]).float(), image) for block in blocks])
+    with seeded(seed), torch.no_grad():
+        parts = find_parts(pictures.numpy()) if len(rows) >= FEWEST else []
+        simple = [poses for part in parts if (poses := find_poses(pictures.numpy(), part))]
+        probe = AppearanceReader(small_shape(image), 1)
+        looks = _looks(probe, pictures, simple) if len(simple) < len(parts) else {}
+        ends = np.cumsum([0, *(poses.coordinates.shape[1] for poses in simple)]).clip(max=factors)
+        reader = Reader(image, np.trim_zeros(np.diff(ends)).tolist(), list(looks)[: factors - ends[-1]])
+        for part, poses in zip(reader.parts, simple, strict=False):
+            assert isinstance(part, PoseReader)
+            _set_poses(part, poses, pictures)
+        if reader.appearance:
+            _set_appearance(reader.appearance, probe, [looks[name] for name in reader.looks], pictures)
+    names = [name for poses in simple for name in _pose_names(poses)] + list(looks)
+    variances = [poses.coordinates.var(axis=0) for poses in simple]
+    distinct = all((each[:-1] >= DISTINCT * each[1:]).all() for each in variances)
+    return Start(reader, names, distinct, 0 < len(simple) == len(parts))
+
+
+def _looks(probe: AppearanceReader, pictures: Tensor, simple: list[Poses]) -> dict[str, Vector]:
+    """The appearance of what lies outside the simple parts and their faint rims, against the median colour."""
+    probe.background.copy_(pictures[:BLOCK].flatten(0, 2).median(dim=0).values)
+    for poses in simple:
+        probe.region[torch.from_numpy(ndimage.binary_dilation(poses.part))] = 0
+    scatter_features(probe, pictures)
+    return find_appearance(cut_in_halves(probe, pictures), probe.views)
+
+
+def _set_poses(part: PoseReader, poses: Poses, pictures: Tensor) -> None:
+    part.projection.copy_(torch.from_numpy(poses.projection))
+    part.landmarks.copy_(torch.from_numpy(poses.points[poses.rows[:LANDMARKS]]))
+    features = part.features(pictures)[poses.rows].double().numpy()
+    wanted = poses.coordinates[:, : part.head.out_features]
+    _set_head(part.head, np.linalg.lstsq(features - features.mean(axis=0), wanted, ROUNDING)[0], features)
+
+
+def _set_appearance(
+    part: AppearanceReader, probe: AppearanceReader, weights: list[Vector], pictures: Tensor
+) -> None:
+    part.load_state_dict(probe.state_dict() | part.head.state_dict(prefix="head."))
+    features = torch.cat([probe.features(block) for block in pictures[:FEWEST].split(BLOCK)])
+    _set_head(part.head, np.column_stack(weights), features.double().numpy())
+
+
+def _set_head(head: nn.Linear, weights: Matrix, features: Matrix) -> None:
+    """Make `head` the standardised `features @ weights`."""
+    weights = weights / (features @ weights).std(axis=0)
+    head.weight.copy_(torch.from_numpy(weights.T))
+    head.bias.copy_(torch.from_numpy(-features.mean(axis=0) @ weights))
+
+
+def _pose_names(poses: Poses) -> list[str]:
+    down, across = np.mean(np.nonzero(poses.part), axis=1) / poses.part.shape
+    place = f"the part {down:.0%} down and {across:.0%} across"
+    return [f"movement {axis + 1} of {place}" for axis in range(poses.coordinates.shape[1])]

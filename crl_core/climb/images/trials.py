@@ -1,0 +1,43 @@
+"""One trial of the benchmark on pictures, with a drawing of its counterfactuals."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy.cluster.vq import kmeans2
+
+from crl_core.climb.counterfactuals import counterfactual
+from crl_core.climb.images.scenes import Scenes
+from crl_core.climb.trials import Truth, score_trial
+from crl_core.environments import Environments
+from crl_core.fits import Fit
+from crl_core.metrics import match_latents
+
+DRAWN = 10
+
+
+def score_scenes(scenes: Scenes, model: str, seed: int, device: str, again: bool) -> dict[str, Any]:
+    """`score_trial`, with the figures of `drawing`. The pictures have no labels, so iVAE is given clusters."""
+    labels = np.zeros(len(scenes.noise), dtype=int)
+    data = Environments(scenes.values, labels, labels[:0], image=scenes.image)
+    if model == "iVAE":
+        clusters = kmeans2(scenes.values, len(scenes.nodes) + 1, minit="points", seed=seed)[1]
+        labels = np.unique(clusters, return_inverse=True)[1]
+    truth = Truth(data, scenes.factors, scenes.noise, scenes.graph, scenes.counterfactual, labels)
+    return score_trial(truth, model, seed, device, again, partial(drawing, scenes))
+
+
+def drawing(scenes: Scenes, fit: Fit) -> dict[str, Any]:
+    """The paper's Figure 3, with the truth beside it: `pictures` (rows, DRAWN, pixels) and their `rows`.
+
+    Each of the first pictures takes the factor's value in one of the next, as when effectiveness is measured.
+    """
+    rows, latents = np.arange(DRAWN), fit.encode(scenes.values)
+    x, donors = scenes.values[rows], rows + DRAWN
+    lines = {"observed": x, "no intervention": fit.decode(latents[rows], x)}
+    for factor, node in zip(*match_latents(scenes.factors, latents)[:2], strict=True):
+        name, changed = scenes.nodes[factor].name, counterfactual(fit, x, node, latents[donors, node])
+        lines[f"do({name}), truth"] = scenes.counterfactual(rows, factor, scenes.factors[donors, factor])
+        lines[f"do({name}), model"] = changed
+        lines[f"do({name}) and back"] = counterfactual(fit, changed, node, latents[rows, node])
+    return {"rows": list(lines), "pictures": np.array(list(lines.values()))}

@@ -1,0 +1,78 @@
+"""`crlflow bench climb-images [MNIST]`: the default, the published model and the baselines on pictures."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from crl_core.climb.images.digits import morphomnist
+from crl_core.climb.images.pendulum import pendulum
+from crl_core.climb.images.trials import score_scenes
+from crl_core.climb.trials import MODELS
+from crlflow.bench.climb_table import FIRST_SEED, table_row
+from crlflow.bench.runner import Bench
+from crlflow.data.simulated.digits import read_digits
+from crlflow.tasks.exhibits import drawn, picture_grid
+
+
+@dataclass(frozen=True)
+class Setting:
+    """paper, target: the MCC with the truth and between runs. full: the paper's samples and size."""
+
+    kind: str
+    paper: str
+    target: str
+    full: tuple[int, int]
+
+
+SETTINGS = (
+    Setting("pendulum", "0.78, 0.55", "0.85, 0.70", (20_000, 64)),
+    Setting("morphomnist", "0.94, 0.84", "0.95, 0.85", (60_000, 32)),
+    Setting("colour-morphomnist", "0.92, 0.86", "0.95, 0.87", (60_000, 32)),
+)
+SIZES = {"quick": (1500, 20), "default": (5000, 32)}
+QUICK_MODELS = ("default", "PCA", "untrained")
+# For the default and for every other model. The paper has five runs of each.
+SEEDS = {"quick": (1, 1), "default": (3, 1), "full": (5, 5)}
+
+
+def run(bench: Bench) -> None:
+    read_digits(bench.path)  # A wrong file is refused before any fit.
+    for setting in SETTINGS[:1] if bench.size == "quick" else SETTINGS:
+        models = QUICK_MODELS if bench.size == "quick" else MODELS
+        rows = [_row(bench, setting, model) for model in models if bench.wants(f"{setting.kind}: {model}")]
+        digits = "" if bench.path or setting.kind == "pendulum" else " of scikit-learn's digits"
+        figures = f"MCC of the factors, and between runs: target {setting.target}; paper {setting.paper}"
+        bench.table(f"{setting.kind}{digits} ({figures})", rows)
+
+
+def _row(bench: Bench, setting: Setting, model: str) -> dict[str, Any]:
+    samples, size = SIZES.get(bench.size, setting.full)
+    shared = {
+        "kind": setting.kind,
+        "samples": samples,
+        "size": size,
+        "mnist": None if setting.kind == "pendulum" else bench.path,
+        "model": model,
+        "device": bench.device,
+        "again": bench.size == "full" or (bench.size, model) == ("default", "default"),
+    }
+    seeds = range(FIRST_SEED, FIRST_SEED + SEEDS[bench.size][model != "default"])
+    trials = bench.trials(image_trial, [shared | {"seed": seed} for seed in seeds])
+    if model == "default":
+        pictures = np.asarray(trials[0]["pictures"])
+        grid = picture_grid("", "", pictures, (size, size, pictures.shape[2] // size**2), trials[0]["rows"])
+        drawn(grid).save(bench.out / f"climb-{setting.kind}-{bench.size}.png")
+    return table_row(model, trials)
+
+
+def image_trial(
+    kind: str, samples: int, size: int, mnist: Path | None, model: str, seed: int, device: str, again: bool
+) -> dict[str, Any]:
+    """One model on one simulation."""
+    if kind == "pendulum":
+        scenes = pendulum(seed, samples, size)
+    else:
+        scenes = morphomnist(seed, read_digits(mnist), samples, size, colour=kind == "colour-morphomnist")
+    return score_scenes(scenes, model, seed, device, again)
