@@ -9,6 +9,7 @@ import zarr
 from numpy.typing import DTypeLike
 
 from crl_core.arrays import Index, Matrix
+from crl_core.blocks import pieces
 
 # About 16 MB of float32: large enough to hide Zarr's cost per chunk, small enough for any worker.
 CHUNK_VALUES = 2**22
@@ -26,9 +27,15 @@ class CellMatrix:
     ) -> "CellMatrix":
         rows, columns = (max(1, int(length)) for length in shape)
         chunks = (min(rows, chunk_rows or max(1, CHUNK_VALUES // columns)), columns)
-        compressor = zarr.codecs.BloscCodec(cname="lz4", clevel=3, shuffle="shuffle")
+        compressor = zarr.codecs.BloscCodec(cname="lz4", clevel=3, shuffle="bitshuffle")
         shape = (int(shape[0]), int(shape[1]))
-        return cls(zarr.create_array(path, shape=shape, dtype=dtype, chunks=chunks, compressors=compressor))
+        # Looking for chunks of nothing but zeros, to leave them out, takes longer than compressing them.
+        config = {"write_empty_chunks": True}
+        return cls(
+            zarr.create_array(
+                path, shape=shape, dtype=dtype, chunks=chunks, compressors=compressor, config=config
+            )
+        )
 
     @classmethod
     def open(cls, path: Path) -> "CellMatrix":
@@ -40,8 +47,7 @@ class CellMatrix:
 
     def slices(self) -> list[slice]:
         """The rows of each chunk. Writers that run in parallel must keep to these."""
-        cells, step = self.shape[0], self.array.chunks[0]
-        return [slice(start, min(start + step, cells)) for start in range(0, cells, step)]
+        return pieces(self.shape[0], self.array.chunks[0])
 
     def read(self, rows: slice) -> Matrix:
         return self.array[rows]
@@ -57,8 +63,16 @@ class CellMatrix:
         """The given rows, in the given order, reading only the chunks that hold them."""
         rows = np.asarray(rows, dtype=np.int64)
         taken = np.empty((len(rows), self.shape[1]), self.array.dtype)
-        for chunk in self.slices():
-            inside = (rows >= chunk.start) & (rows < chunk.stop)
-            if inside.any():
+        order, chunks = np.argsort(rows, kind="stable"), self.slices()
+        places = np.split(order, np.searchsorted(rows[order], [chunk.start for chunk in chunks[1:]]))
+        for chunk, inside in zip(chunks, places, strict=False):
+            if len(inside):
                 taken[inside] = self.read(chunk)[rows[inside] - chunk.start]
         return taken
+
+    def copy(self, rows: Index, path: Path) -> "CellMatrix":
+        """The given rows, which ascend, as a new matrix."""
+        copy = CellMatrix.create(path, (len(rows), self.shape[1]), self.array.dtype, None)
+        for chunk in copy.slices():
+            copy.write(chunk, self.take(rows[chunk]))
+        return copy

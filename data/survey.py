@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from crl_core.arrays import Mask, Vector
+from crl_core.arrays import Index, Mask, Vector
 from crl_core.errors import InputError
 from crl_core.progress import report
 from crlflow.data.readers.rows import Block, dense
@@ -40,20 +40,22 @@ def survey(
     scale_is_given: bool,
 ) -> Survey:
     """Read every block once. Only the `labelled` cells decide whether a gene varies."""
-    is_mito = [gene.upper().startswith(("MT-", "MT:")) for gene in genes]
-    weights = np.column_stack([np.ones(len(genes)), is_mito]).astype(np.float32)
+    is_mito = np.array([gene.upper().startswith(("MT-", "MT:")) for gene in genes], bool)
     sums, top = np.zeros((len(cells), 2)), np.zeros(len(cells))
     fractional, fractional_genes = np.zeros(len(cells), bool), np.zeros(len(genes), bool)
     variation, start, warnings = _Variation(len(genes)), 0, []
     for block in blocks:
         rows = slice(start, start + block.shape[0])
         _check_values(block, cells[rows], genes, signed=not check_scale)
-        sums[rows] = block @ weights
+        # Picking columns reads every index, so the few genes that need a closer look are picked together.
+        watched = np.flatnonzero(is_mito | ~variation.varies)
+        part = block[:, watched]
+        sums[rows, 0], sums[rows, 1] = block.sum(axis=1), part @ is_mito[watched].astype(np.float32)
         if check_scale:
             fractional[rows], top[rows] = _fractions(block, fractional_genes, scale)
         if start == 0 and scale == "counts":
             warnings += _totals_among_genes(block, sums[rows, 0], genes)
-        variation.add(block, labelled[rows] & ((sums[rows, 0] > 0) | (not check_scale)))
+        variation.add(part, watched, labelled[rows] & ((sums[rows, 0] > 0) | (not check_scale)))
         start = rows.stop
         report("Reading cells", start, len(cells))
     if start != len(cells):
@@ -74,20 +76,20 @@ class _Variation:
         self.varies = np.zeros(n_genes, bool)
         self.first: np.ndarray | None = None
 
-    def add(self, block: Block, counted: Mask) -> None:
-        undecided = np.flatnonzero(~self.varies)
-        if not counted.any() or not len(undecided):
+    def add(self, block: Block, genes: Index, counted: Mask) -> None:
+        """block: the columns `genes`, which include all that have not differed yet."""
+        if not counted.any() or not len(genes):
             return
         if self.first is None:
             self.first = dense(block[[int(counted.argmax())]])[0]
-        part, first = block[:, undecided][counted], self.first[undecided]
+        part, first = block[counted], self.first[genes]
         if not isinstance(part, np.ndarray):
-            self.varies[undecided[part.indices[part.data != first[part.indices]]]] = True
-            self.varies[undecided] |= (first != 0) & (
+            self.varies[genes[part.indices[part.data != first[part.indices]]]] = True
+            self.varies[genes] |= (first != 0) & (
                 np.bincount(part.indices, minlength=len(first)) < part.shape[0]
             )
         else:
-            self.varies[undecided] = (part != first).any(axis=0)
+            self.varies[genes] |= (part != first).any(axis=0)
 
 
 def _stored(block: Block) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Stage `effects`: which perturbations do anything, and to which genes."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -9,10 +9,11 @@ from scipy.special import ndtr, ndtri
 from scipy.stats import false_discovery_control
 
 from crl_core import progress
-from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.arrays import Index, Mask, Vector
 from crl_core.screens.effects import Leveller, SpreadTest, fit_baseline, fit_features, hotelling
 from crlflow.data.screen import Screen
 from crlflow.data.store import Draft, Ref
+from crlflow.tasks.parallel import fan_out
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.screening.confounding import confounding
 
@@ -23,6 +24,7 @@ EXPRESSION_SHARES = {"genes": 0.45, "mean": 0.45, "covariance": 0.1}
 MEASUREMENT_SHARES = {"genes": 0.25, "mean": 0.25, "covariance": 0.5}
 # A targeted gene is one test, named in advance, so it needs only the usual 5% level.
 OWN_GENE_Z = 1.96
+TEST_TYPES = {"n_cells": int, "effect": float, "mean": float, "covariance": float}
 CHECK_COLUMNS = ["perturbation", "check", "detail"]
 # Twice the number of components: with fewer controls their covariance is mostly noise.
 FEW_CONTROLS = 60
@@ -43,9 +45,8 @@ def run(draft: Draft, *, ingest: Ref, preprocess: Ref, fdr: float, seed: int) ->
     screen, prepared = ingest.load(Screen), preprocess.load(Prepared)
     continuous = screen.scale == "continuous"
     table = _test_components(preprocess, prepared, continuous, np.random.default_rng(seed))
-    table["genes"] = np.concatenate(
-        [q.min(axis=1) for _, _, q, _ in _gene_results(preprocess, screen.varies)]
-    )
+    chunks = preprocess.matrix("gene_z").slices()
+    table["genes"] = np.concatenate([[], *fan_out(partial(_least_q, preprocess, screen.varies), chunks)])
     shares = pd.Series(MEASUREMENT_SHARES if continuous else EXPRESSION_SHARES)
     q_value = false_discovery_control(np.minimum((table[shares.index] / shares).min(axis=1), 1))
     table = table.assign(perturbation=prepared.singles, q_value=q_value, active=q_value <= fdr)
@@ -64,7 +65,7 @@ def run(draft: Draft, *, ingest: Ref, preprocess: Ref, fdr: float, seed: int) ->
         genes=genes,
         checks=pd.DataFrame([*confounded, *own_gene_checks], columns=CHECK_COLUMNS, dtype=str),
         warnings=warnings,
-        method=_method(screen, fdr),
+        method=_method(screen, fdr) if prepared.singles else "",
     )
 
 
@@ -100,39 +101,50 @@ def _test_components(
         p_covariance = covariance.p_value
         if spread:
             p_covariance = min(2 * p_covariance, 2 * spread.p_value(rng, y), 1)
-        distance = max(hotelling(whole, x, rows).distance, covariance.distance * (p_covariance < p_mean), 0)
+        distance = max(0, hotelling(whole, x, rows).distance, covariance.distance * (p_covariance < p_mean))
         results.append((len(cells), np.sqrt(distance), p_mean, p_covariance))
         progress.report("perturbations tested", single + 1, len(prepared.singles))
-    return pd.DataFrame(results, columns=["n_cells", "effect", "mean", "covariance"])
+    return pd.DataFrame(results, columns=list(TEST_TYPES)).astype(TEST_TYPES)
 
 
-def _gene_results(preprocess: Ref, varies: Mask) -> Iterator[tuple[int, Matrix, Matrix, Matrix]]:
-    """Blocks of singles: the first one's number, z, q-values within each single, and fold changes."""
-    fold_change = preprocess.matrix("gene_fold_change")
-    for singles, z in preprocess.matrix("gene_z").chunks():
-        q = np.ones(z.shape)
-        q[:, varies] = false_discovery_control(2 * ndtr(-np.abs(z[:, varies], dtype=float)), axis=1)
-        yield singles.start, z, q, fold_change.read(singles)
+def _least_q(preprocess: Ref, varies: Mask, singles: slice) -> Vector:
+    """Each single's smallest Benjamini-Hochberg q-value among its genes, which is Simes's p-value."""
+    ranked = np.sort(-np.abs(preprocess.matrix("gene_z").read(singles)[:, varies]), axis=1)
+    n_genes = ranked.shape[1]
+    return np.minimum((ndtr(ranked, dtype=float) * (2 * n_genes / np.arange(1, n_genes + 1))).min(axis=1), 1)
+
+
+def _called(z: Vector, fdr: float) -> tuple[Index, Vector]:
+    """The genes that Benjamini and Hochberg call, most significant first, and their q-values.
+
+    A gene whose p-value is above the rate can neither be called nor lower a q-value that is below it.
+    """
+    genes = np.flatnonzero(np.abs(z) >= -ndtri(fdr / 2))
+    genes = genes[np.argsort(-np.abs(z[genes]), kind="stable")]
+    raised = 2 * ndtr(-np.abs(z[genes], dtype=float)) * len(z) / np.arange(1, len(genes) + 1)
+    q = np.minimum.accumulate(raised[::-1])[::-1]
+    return genes[q <= fdr], q[q <= fdr]
 
 
 def _changed_genes(
     preprocess: Ref, screen: Screen, prepared: Prepared, active: Mask, fdr: float
 ) -> tuple[pd.DataFrame, list[tuple[str, str, str]]]:
     """The table of changed genes, most significant first in each single, and the own genes that stayed."""
-    singles, names = np.array(prepared.singles, object), np.array(screen.genes, object)
-    tables, checks = [], []
-    for first, z, q, change in _gene_results(preprocess, screen.varies):
-        row, gene = np.nonzero((q <= fdr) & active[first : first + len(z), None])
-        order = np.lexsort((-np.abs(z[row, gene]), row))
-        row, gene = row[order], gene[order]
-        columns = {"perturbation": singles[first + row], "gene": names[gene]}
-        tables.append(pd.DataFrame(columns).assign(log2_fold_change=change[row, gene], q_value=q[row, gene]))
-        for single, own in enumerate(prepared.own_gene[first : first + len(z)]):
-            if own >= 0 and abs(z[single, own]) < OWN_GENE_Z:
-                checks.append(
-                    (singles[first + single], "own gene did not move", _stayed(change[single, own]))
-                )
-    return pd.concat(tables, ignore_index=True), checks
+    names, varying = np.array(screen.genes, object), np.flatnonzero(screen.varies)
+    fold_change = preprocess.matrix("gene_fold_change")
+    rows, checks = [(np.empty(0, int), np.empty(0, int), np.empty(0, np.float32), np.empty(0))], []
+    for singles, scores in preprocess.matrix("gene_z").chunks():
+        for single, (z, change) in enumerate(
+            zip(scores, fold_change.read(singles), strict=True), singles.start
+        ):
+            if active[single]:
+                called, q = _called(z[varying], fdr)
+                rows.append((np.full(len(q), single), varying[called], change[varying[called]], q))
+            if (own := prepared.own_gene[single]) >= 0 and abs(z[own]) < OWN_GENE_Z:
+                checks.append((prepared.singles[single], "own gene did not move", _stayed(change[own])))
+    which, gene, change, q = map(np.concatenate, zip(*rows, strict=True))
+    columns = {"perturbation": np.array(prepared.singles, object)[which], "gene": names[gene]}
+    return pd.DataFrame(columns).assign(log2_fold_change=change, q_value=q), checks
 
 
 def _stayed(change: float) -> str:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pandas as pd
@@ -18,7 +19,7 @@ from crlflow.tasks.combinations import distributions
 from crlflow.tasks.combinations.cells import Cells, shuffled_rows
 from crlflow.tasks.combinations.fitting import Recipe
 from crlflow.tasks.combinations.generation import export, sampler_table, sampler_warnings
-from crlflow.tasks.combinations.measured import scorable
+from crlflow.tasks.combinations.measured import Scorable, scorable
 from crlflow.tasks.combinations.scorecard import (
     Evaluation,
     fair_forecast,
@@ -45,6 +46,8 @@ def run(
     seed: int,
 ) -> Evaluation:
     screen, prepared = ingest.load(Screen), preprocess.load(Prepared)
+    if not prepared.singles:
+        return unvalidated(Scorable([], [], []))
     fitted, model = extrapolate.load(Extrapolation), load_model(extrapolate.files)
     predictor, genes, rng = model.predictor, prepared.genes, np.random.default_rng([seed, 1])
     assert predictor.responses is not None and model.decoder is not None
@@ -55,7 +58,10 @@ def run(
     recipe = Recipe(
         predictor.program, predictor.published, predictor.responses.estimator, Training(seed, device)
     )
-    singles, generated = distributions.check_singles(space, model.singles, groups, recipe, model.sampler, rng)
+    with TemporaryDirectory(dir=draft.path) as scratch:
+        singles, generated = distributions.check_singles(
+            space, model.singles, groups, recipe, model.sampler, rng, Path(scratch)
+        )
     labels, latents = list(singles["perturbation"]), generated.latents if generated else []
 
     measured = scorable(screen, model.singles, pd.Series(prepared.condition).value_counts().to_dict())

@@ -17,7 +17,7 @@ from crlflow.data.wording import listed
 from crlflow.tasks.combinations.cells import Cells, shuffled_rows
 from crlflow.tasks.combinations.fitting import Recipe, train
 from crlflow.tasks.combinations.measured import program_codes, scorable, with_learning
-from crlflow.tasks.combinations.suggestions import describe, suggest_pairs
+from crlflow.tasks.combinations.suggestions import describe, pairs_table, suggest_pairs
 from crlflow.tasks.factors import Factors
 from crlflow.tasks.ingest import open_matrix
 from crlflow.tasks.preprocess import Prepared
@@ -26,7 +26,7 @@ from crlflow.tasks.programs import Programs
 
 @dataclass(frozen=True)
 class Extrapolation:
-    """The model itself is the stage's file, which `crlflow.data.model.load_model` reads."""
+    """The model itself is the stage's file, for `crlflow.data.model.load_model`. It needs singles."""
 
     pairs: pd.DataFrame  # combination, score, cosine, reason; best first
     measured: Means  # of the controls, then the singles, on the prediction scale
@@ -52,6 +52,9 @@ def run(
     seed: int,
 ) -> Extrapolation:
     screen, prepared, grouped = ingest.load(Screen), preprocess.load(Prepared), programs.load(Programs)
+    if not prepared.singles:
+        none = np.empty((0, len(screen.genes)))
+        return Extrapolation(pairs_table([]), Means(none), none, [], "")
     cells, rng = open_cells(inputs, ingest, screen, prepared, factors), np.random.default_rng(seed)
     published = variant == "published"
     # Exact scores are the simulation's truth, which the stored model must do without.

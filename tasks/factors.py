@@ -1,16 +1,19 @@
 """Stage `factors`: give each cell a few coordinates, with their measurement noise."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
-from crl_core import progress
 from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.blocks import moved, pieces
 from crl_core.counts.ancestry import Noise
 from crl_core.counts.coordinates import (
     Coordinates,
+    CountMap,
+    LinearMap,
     Targets,
     counts_behind,
     fit_counts,
@@ -21,11 +24,14 @@ from crl_core.counts.coordinates import (
 from crl_core.counts.dimension import balanced_sample
 from crl_core.counts.factor_model import Cells
 from crl_core.environments import Environments
+from crl_core.screens.design import Design
 from crlflow.data.matrices import CellMatrix
-from crlflow.data.screen import CONTROL, Screen
+from crlflow.data.screen import CONTROL, Scale, Screen
 from crlflow.data.store import Draft, Ref
+from crlflow.tasks.parallel import fan_out
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.programs import Programs
+from crlflow.tasks.screening.passes import spans
 
 # Cells that the loadings are fitted on; their error is then far below a cell's own noise.
 SAMPLE_CELLS, SAMPLE_CELLS_A_PROGRAM = 4000, 400
@@ -42,7 +48,10 @@ LEAST_PUSH = 0.1
 # Cells measured at a time, each with a (K, K) information matrix.
 BLOCK_CELLS = 2000
 
-Projection = Callable[[Index, Matrix], Matrix]
+# The coordinates of a block of values, given its rows.
+Projection = Callable[[slice, Matrix], Matrix]
+# The projection of a span of the cells, counted from its first, with no more than it needs for them.
+Projections = Callable[[slice], Projection]
 
 
 @dataclass(frozen=True)
@@ -151,39 +160,53 @@ def _count_factors(
     sample: Matrix,
     targets: Targets,
     rng: np.random.Generator,
-) -> tuple[Projection, Coordinates, str]:
-    def counts(block: Matrix) -> Matrix:
-        return block if screen.scale == "counts" else counts_behind(block).round().astype(np.float32)
-
+) -> tuple[Projections, Coordinates, str]:
     batch, usable = prepared.design.batch, np.isin(prepared.condition, [CONTROL, *prepared.singles])
-    totals, sums = _totals(values, counts, batch, usable)
+    totals, sums = _totals(values, screen.scale, batch, usable)
     depth = np.fmax(screen.cells["depth"].to_numpy(float) if screen.has_depth else totals, 1)
     size = depth / np.median(depth[sampled])
     soup = sums / np.maximum(np.bincount(batch, size * usable), 1)[:, None]
     covariates = _standardised(screen.covariates, sampled)
 
-    def cells(rows: Index, block: Matrix) -> Cells:
-        return Cells(counts(block), size[rows], batch[rows], covariates[rows])
+    def cells(rows: Index | slice) -> Cells:
+        return Cells(np.empty((len(size[rows]), 0)), size[rows], batch[rows], covariates[rows])
 
-    mapping, found = fit_counts(cells(sampled, sample), targets, soup, screen.has_depth, rng)
+    mapping, found = fit_counts(
+        replace(cells(sampled), counts=_counts(screen.scale, sample)), targets, soup, screen.has_depth, rng
+    )
     source = "Counts" if screen.scale == "counts" else "The counts recovered from the log values"
     method = (
         f"{source} were fitted by a negative-binomial {found.dimension}-factor model, its dimension chosen "
         "from the eigenvalues above the noise edge and the programs' own directions, with a floor for "
         f"ambient RNA, estimated at {mapping.model.ambient:.0%} of the mean profile."
     )
-    return lambda rows, block: mapping(cells(rows, block)), found, method
+    return lambda span: partial(_counted, mapping, screen.scale, cells(span)), found, method
 
 
-def _totals(
-    values: CellMatrix, counts: Callable[[Matrix], Matrix], batch: Index, usable: Mask
-) -> tuple[Vector, Matrix]:
+def _counts(scale: Scale, block: Matrix) -> Matrix:
+    return block if scale == "counts" else counts_behind(block).round().astype(np.float32)
+
+
+def _counted(mapping: CountMap, scale: Scale, cells: Cells, rows: slice, block: Matrix) -> Matrix:
+    return mapping(replace(cells.of(rows), counts=_counts(scale, block)))
+
+
+def _totals(values: CellMatrix, scale: Scale, batch: Index, usable: Mask) -> tuple[Vector, Matrix]:
     """Each cell's total, and each batch's sums (batches, genes) over its usable cells."""
-    totals, sums = np.zeros(len(batch)), np.zeros((batch.max() + 1, values.shape[1]))
-    for rows, block in values.chunks():
-        block = counts(block)
+    tasks = [(rows.start, np.where(usable[rows], batch[rows], -1)) for rows in spans(values.slices())]
+    totals, sums = zip(*fan_out(partial(_span_totals, values, scale, batch.max() + 1), tasks), strict=True)
+    return np.concatenate(totals), np.sum(sums, axis=0)
+
+
+def _span_totals(
+    values: CellMatrix, scale: Scale, batches: int, span: tuple[int, Index]
+) -> tuple[Vector, Matrix]:
+    start, batch = span
+    totals, sums = np.zeros(len(batch)), np.zeros((batches, values.shape[1]))
+    for rows in pieces(len(batch), values.slices()[0].stop):
+        block = _counts(scale, values.read(moved(rows, start)))
         totals[rows] = block.sum(axis=1)
-        sums += (np.eye(len(sums), dtype=np.float32)[batch[rows]] * usable[rows, None]).T @ block
+        sums += (np.arange(batches)[:, None] == batch[rows]).astype(np.float32) @ block
     return totals, sums
 
 
@@ -195,7 +218,7 @@ def _standardised(covariates: pd.DataFrame, sampled: Index) -> Matrix:
 
 def _linear_factors(
     screen: Screen, prepared: Prepared, sampled: Index, sample: Matrix, targets: Targets
-) -> tuple[Projection, Coordinates, str]:
+) -> tuple[Projections, Coordinates, str]:
     fit = fit_measurements if screen.scale == "continuous" else fit_log_values
     mapping, found = fit(sample.astype(float), prepared.design.rows(sampled), targets)
     method = (
@@ -203,16 +226,29 @@ def _linear_factors(
         if screen.scale == "continuous"
         else f"The log values were reduced by {found.dimension}-component probabilistic PCA."
     )
-    return lambda rows, block: mapping(block, prepared.design.rows(rows)), found, method
+    return lambda span: partial(_linear, mapping, prepared.design.of(span)), found, method
 
 
-def _write(draft: Draft, values: CellMatrix, project: Projection, found: Coordinates) -> None:
+def _linear(mapping: LinearMap, design: Design, rows: slice, block: Matrix) -> Matrix:
+    return mapping(block, design.rows(rows))
+
+
+def _write(draft: Draft, values: CellMatrix, project: Projections, found: Coordinates) -> None:
     cells, k, chunk = values.shape[0], found.dimension, values.slices()[0].stop
     chosen = draft.matrix("coordinates", (cells, k), chunk_rows=chunk)
     spare = draft.matrix("spare", (cells, found.loadings.shape[1] - k), chunk_rows=chunk)
-    for rows, block in values.chunks():
-        parts = np.array_split(np.arange(len(block)), len(block) // BLOCK_CELLS + 1)
-        coordinates = np.vstack([project(rows.start + part, block[part]) for part in parts])
+    tasks = [(span, project(span)) for span in spans(values.slices())]
+    fan_out(partial(_write_span, values, chosen, spare), tasks, "parts of the cells measured")
+
+
+def _write_span(
+    values: CellMatrix, chosen: CellMatrix, spare: CellMatrix, task: tuple[slice, Projection]
+) -> None:
+    (span, project), k = task, chosen.shape[1]
+    for chunk in pieces(span.stop - span.start, values.slices()[0].stop):
+        rows = moved(chunk, span.start)
+        block = values.read(rows)
+        parts = pieces(len(block), BLOCK_CELLS)
+        coordinates = np.vstack([project(moved(part, chunk.start), block[part]) for part in parts])
         chosen.write(rows, coordinates[:, :k])
         spare.write(rows, coordinates[:, k:])
-        progress.report("cells measured", rows.stop, cells)

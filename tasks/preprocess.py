@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from crl_core import progress
 from crl_core.arrays import Index, Matrix, Vector
 from crl_core.errors import InputError
 from crl_core.screens.design import Design, orthonormal
 from crl_core.screens.genes import select_genes
 from crl_core.screens.normalisation import dense
-from crl_core.screens.reduction import Covariance, perturbed_directions, principal_axes, within_axes
+from crl_core.screens.reduction import perturbed_directions, principal_axes, within_axes
 from crlflow.data.matrices import CellMatrix
 from crlflow.data.screen import CONTROL, MIN_CELLS, Screen
 from crlflow.data.store import Draft, Ref
@@ -22,6 +21,7 @@ from crlflow.data.wording import listed
 from crlflow.tasks.ingest import open_matrix
 from crlflow.tasks.screening.filters import filter_cells
 from crlflow.tasks.screening.gene_tests import GeneTests, Labels, measure_genes
+from crlflow.tasks.screening.projection import Projection, project
 
 # The customary numbers of genes and components in single-cell work.
 MOST_GENES = 2000
@@ -74,15 +74,6 @@ class Prepared:
                 yield int(single), cells[single], part
 
 
-@dataclass(frozen=True)
-class _Projection:
-    sd: Vector  # (selected genes,)
-    fit: Matrix  # (regressors, selected genes)
-    axes: Matrix  # (selected genes, components)
-    n_principal: int
-    controls: Covariance
-
-
 def run(
     draft: Draft,
     *,
@@ -115,7 +106,7 @@ def run(
     own_column = pd.Index(genes).get_indexer(own_gene)
     projection = _fit_projection(tests, genes, own_column, sampled, sample[:, genes])
     del sample
-    surprise = _project(draft, matrix, tests, genes, projection, np.append(own_column, -1)[single])
+    surprise = project(draft, matrix, projection, tests.size, tests.design, np.append(own_column, -1)[single])
     depth_removed = tests.design.terms.shape[1] > screen.covariates.shape[1]
     varied = screen.covariates.loc[labels.control].nunique() > 1
     removed = ["batch"] * (tests.design.levels.shape[1] > 1) + ["depth"] * depth_removed
@@ -144,10 +135,11 @@ def run(
 
 def _fit_projection(
     tests: GeneTests, genes: Index, own_column: Index, sampled: Index, sample: Any
-) -> _Projection:
+) -> Projection:
     """The sample is regressed as a whole: the error of a fit to controls alone would reveal the labels."""
     continuous = tests.transform.scale == "continuous"
-    values = dense(tests.transform.of_genes(genes).tested(sample, tests.size[sampled]))
+    transform = tests.transform.of_genes(genes)
+    values = dense(transform.tested(sample, tests.size[sampled]))
     basis = orthonormal(tests.design.rows(sampled)).astype(values.dtype)
     sd = np.maximum(np.sqrt(tests.noise.variance[genes]), 0 if continuous else LEAST_SD).astype(values.dtype)
     values -= basis @ (basis.T @ values)
@@ -159,43 +151,11 @@ def _fit_projection(
     # Among all cells a targeted gene would seem to follow its program. Only the controls show if it does.
     controls = tests.design.reference[sampled]
     covariance = within_axes(values[controls] if controls.sum() >= MIN_CELLS else values, axes)
-    return _Projection(sd, tests.fit[:, genes].astype(values.dtype), axes, principal.shape[1], covariance)
+    fit = tests.fit[:, genes].astype(values.dtype)
+    return Projection(genes, transform, sd, fit, axes, principal.shape[1], covariance)
 
 
-def _project(
-    draft: Draft, matrix: Any, tests: GeneTests, genes: Index, projection: _Projection, own_column: Index
-) -> Vector:
-    """Write the selected values and the components, and return each cell's surprise in its own gene."""
-    n_cells, transform = matrix.shape[0], tests.transform.of_genes(genes)
-    stored = draft.matrix("values", (n_cells, len(genes)))
-    components = draft.matrix(
-        "components", (n_cells, projection.axes.shape[1]), chunk_rows=stored.slices()[0].stop
-    )
-    surprise = np.zeros(n_cells, np.float32)
-    for rows, block in _regrouped((dense(block[:, genes]) for _, block in matrix.chunks()), stored.slices()):
-        values = transform.tested(block, tests.size[rows])
-        values -= tests.design.rows(rows).astype(values.dtype) @ projection.fit
-        values /= projection.sd
-        stored.write(rows, block)
-        components.write(rows, values @ projection.axes)
-        surprise[rows] = projection.controls.surprise(values, own_column[rows])
-        progress.report("cells reduced", rows.stop, n_cells)
-    return surprise
-
-
-def _regrouped(blocks: Iterator[Matrix], slices: list[slice]) -> Iterator[tuple[slice, Matrix]]:
-    """Cut a stream of blocks at other rows, so that each chunk of a store is written once."""
-    held = next(blocks)
-    for rows in slices:
-        parts, needed = [held], rows.stop - rows.start
-        while sum(map(len, parts)) < needed:
-            parts.append(next(blocks))
-        joined = np.vstack(parts) if len(parts) > 1 else held
-        held = joined[needed:]
-        yield rows, joined[:needed]
-
-
-def _method(screen: Screen, removed: list[str], projection: _Projection) -> str:
+def _method(screen: Screen, removed: list[str], projection: Projection) -> str:
     source = "the given depth" if screen.has_depth else "a weighted total that no single gene dominates"
     scaling = {
         "counts": f"Counts were divided by a size factor from {source}, and log-transformed. ",

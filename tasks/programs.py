@@ -66,7 +66,7 @@ def run(
     warnings = given.warnings if given else []
     if not singles:
         members = pd.DataFrame(columns=list(MEMBER_TYPES)).astype(MEMBER_TYPES)
-        method = "No perturbation had a detectable effect, so there are no programs."
+        method = "No perturbation had a detectable effect, so there are no programs." * bool(prepared.singles)
         return Programs([], members, {}, pd.DataFrame(columns=CHECK_COLUMNS, dtype=str), warnings, method)
 
     profiles = profile(preprocess, screen, prepared, active, seed)

@@ -90,13 +90,20 @@ def fit_loadings(counts: Matrix, sizes: Vector, latents: Matrix) -> Matrix:
     weights, information = np.zeros((counts.shape[1], k)), np.empty((counts.shape[1], k, k))
     weights[:, 0] = np.log((counts.sum(axis=0) + 0.1) / sizes.sum())
     for _ in range(NEWTON_STEPS):
-        rates = sizes[:, None] * np.exp(np.clip(design @ weights.T.astype(np.float32), -20, 15))
-        damping = 1 / (1 + WORKING_DISPERSION * rates)
-        information[:, left, right] = information[:, right, left] = (rates * damping).T @ products
-        gradient = ((counts - rates) * damping).T @ design - prior * weights
+        rates = design @ weights.T.astype(np.float32)
+        np.exp(np.clip(rates, -20, 15, out=rates), out=rates)
+        rates *= sizes[:, None]
+        inflation = WORKING_DISPERSION * rates
+        inflation += 1
+        residual = counts - rates
+        residual /= inflation
+        rates /= inflation
+        information[:, left, right] = information[:, right, left] = rates.T @ products
+        gradient = residual.T @ design - prior * weights
         step = np.linalg.solve(information + np.diag(prior), gradient[..., None])[..., 0]
         # A full step overshoots on a gene that a few cells switch on, so no log rate moves by more than 2.
-        reach = np.abs(design @ step.T.astype(np.float32)).max(axis=0)
+        change = np.matmul(design, step.T.astype(np.float32), out=rates)
+        reach = np.abs(change, out=change).max(axis=0)
         weights += step / np.maximum(reach / 2, 1)[:, None]
     return weights[:, 1:].T
 

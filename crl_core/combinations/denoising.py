@@ -27,6 +27,11 @@ PRIOR_ENTRIES = 30_000
 GENES_IN_PRIOR = 500
 # Singles are denoised this many at a time, which bounds time and memory on a genome-wide screen.
 BLOCK = 500
+# Blocks with this many entries are worked on in single precision, which halves their time and memory.
+SINGLE_FROM = 2**22
+# Sizes of an entry at which its posterior is tabulated: evenly as far as nearly all reach, then sparsely.
+EVEN_STEP, EVEN_STEPS = 0.05, 200
+SIZES = np.r_[EVEN_STEP * np.arange(EVEN_STEPS + 1), np.geomspace(11, 1e4, 50)]
 
 
 @dataclass(frozen=True)
@@ -51,18 +56,24 @@ class Singles:
         """The changes in units of each gene's noise."""
         return self.changes[rows] / np.sqrt(self.gene_noise, dtype=np.float32)
 
+    def sizes(self) -> Vector:
+        """The length of each whitened change."""
+        return np.sqrt(np.einsum("ig,ig,g->i", self.changes, self.changes, 1 / self.gene_noise))
+
 
 def raw_singles(means: Means, own_gene: Index) -> Singles:
     """The singles as they were measured. means: the controls, then the singles."""
     noise = sampling_noise(means)
-    changes = (means.values[1:] - means.values[0]).astype(np.float32)
-    variances = np.outer(noise.conditions[1:], noise.genes).astype(np.float32)
+    changes, variances = (np.empty(means.values[1:].shape, np.float32) for _ in range(2))
+    np.subtract(means.values[1:], means.values[0], out=changes)
+    np.outer(noise.conditions[1:], noise.genes, out=variances)
     measured = np.flatnonzero(own_gene >= 0)
     own_change = np.zeros(len(changes))
     own_change[measured] = changes[measured, own_gene[measured]]
     changes[measured, own_gene[measured]] = 0
     control_variance = noise.conditions[0] * noise.genes
-    return Singles(means.values[0], control_variance, changes, variances, own_gene, own_change, noise.genes)
+    control = means.values[0].astype(float)
+    return Singles(control, control_variance, changes, variances, own_gene, own_change, noise.genes)
 
 
 def denoise(raw: Singles) -> Singles:
@@ -83,7 +94,8 @@ def denoise(raw: Singles) -> Singles:
     changes[entries], variances[entries] = 0, raw.variances[entries]
     # What was removed from every single alike is the controls' own noise.
     pooled = control / (1 + control * (1 / own).sum())
-    baseline = raw.control + pooled * (1 / own) @ (raw.changes - changes)
+    before, after = (np.einsum("i,ig->g", 1 / own, table) for table in (raw.changes, changes))
+    baseline = raw.control + pooled * (before - after)
     baseline_variance = raw.gene_noise * (signal * control + (1 - signal) * pooled)
     return Singles(
         baseline, baseline_variance, changes, variances, raw.own_gene, raw.own_change, raw.gene_noise
@@ -102,11 +114,15 @@ def _denoise_block(
     common /= np.linalg.norm(common)
     white = changes / np.sqrt(own)[:, None]
     white -= (1 - 1 / stretch) * np.outer(common, common @ white)
+    white = white.astype(np.float32 if white.size >= SINGLE_FROM else float, copy=False)
     sparse = np.zeros_like(white)
     for _ in range(ROUNDS):
         shared, axes, kept = _shared_part(white - sparse, strata)
-        sparse, sparse_variance = _sparse_part(white - shared)
-    mean = shared + sparse
+        sparse = white - shared
+        sizes = np.abs(sparse)
+        shrinkage, spread = _sparse_part(sizes)
+        sparse *= _looked_up(shrinkage, sizes)
+    sparse_variance, mean = _looked_up(spread, sizes), shared + sparse
     mean += (stretch - 1) * np.outer(common, common @ mean)
     variance = axes**2 @ kept
     return (
@@ -123,7 +139,8 @@ def _shared_part(white: Matrix, strata: list[Index]) -> tuple[Matrix, Matrix, Ma
     sample eigenvector (Gavish and Donoho, 2017).
     """
     ratio = white.shape[0] / white.shape[1]
-    spectrum, axes = np.linalg.eigh(white @ white.T / white.shape[1])
+    spectrum, axes = np.linalg.eigh((white @ white.T).astype(float) / white.shape[1])
+    axes = axes.astype(white.dtype)
     excess = np.maximum(spectrum - 1 - ratio, 2 * np.sqrt(ratio))
     spikes = (excess + np.sqrt(np.maximum(excess**2 - 4 * ratio, 0))) / 2
     # A spike below sqrt(ratio) is lost in the noise, so every axis may hide that much.
@@ -132,28 +149,38 @@ def _shared_part(white: Matrix, strata: list[Index]) -> tuple[Matrix, Matrix, Ma
     shapes *= signal.mean() / shapes.mean(axis=1, keepdims=True)
     total = 1 + (GENE_SCALES[:, None, None] * shapes).reshape(-1, len(signal))
     coefficients = axes.T @ white
-    likelihood = _relative(-(coefficients.T**2 @ (1 / total).T + np.log(total).sum(axis=1)) / 2)
+    likelihood = _relative(
+        -(coefficients.T**2 @ (1 / total).T.astype(white.dtype) + np.log(total).sum(axis=1)) / 2
+    )
     kept = np.empty_like(coefficients)
     for genes in strata:
         kept[:, genes] = (_posterior(likelihood[genes], _prior(likelihood[genes])) @ (1 - 1 / total)).T
     return axes @ (kept * coefficients), axes, kept
 
 
-def _sparse_part(residual: Matrix) -> tuple[Matrix, Matrix]:
-    """Posterior mean and variance of each entry under a scale mixture of normals (Stephens, 2017)."""
+def _sparse_part(sizes: Matrix) -> tuple[Vector, Vector]:
+    """The share kept and the variance left at SIZES, under a scale mixture of normals (Stephens, 2017)."""
     total = 1 + SPARSE_VARIANCES
 
     def likelihood(sizes: Vector) -> Matrix:
         return _relative(-(sizes[:, None] ** 2 / total + np.log(total)) / 2)
 
-    sizes = np.abs(residual)
     # Evenly spaced order statistics stand for all entries, and always include the largest.
     ranks = np.linspace(0, sizes.size - 1, min(sizes.size, PRIOR_ENTRIES)).astype(int)
-    grid = np.r_[np.linspace(0, 10, 201), np.geomspace(11, 1e4, 50)]
-    posterior = _posterior(likelihood(grid), _prior(likelihood(np.sort(sizes, axis=None)[ranks])))
+    posterior = _posterior(likelihood(SIZES), _prior(likelihood(np.sort(sizes, axis=None)[ranks])))
     kept = posterior @ (1 - 1 / total)
-    variance = kept + grid**2 * (posterior @ (1 - 1 / total) ** 2 - kept**2)
-    return residual * np.interp(sizes, grid, kept), np.interp(sizes, grid, variance)
+    return kept, kept + SIZES**2 * (posterior @ (1 - 1 / total) ** 2 - kept**2)
+
+
+def _looked_up(table: Vector, sizes: Matrix) -> Matrix:
+    """`np.interp(sizes, SIZES, table)`, without a search where SIZES are evenly spaced."""
+    place = np.minimum(sizes / EVEN_STEP, EVEN_STEPS)
+    below = place.astype(np.intp)
+    values = table.astype(sizes.dtype).take(below)
+    values += np.diff(table).astype(sizes.dtype).take(below) * (place - np.floor(place))
+    beyond = below == EVEN_STEPS
+    values[beyond] = np.interp(sizes[beyond], SIZES, table)
+    return values
 
 
 def _relative(log_likelihood: Matrix) -> Matrix:

@@ -7,12 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 from scipy import sparse
 
 from crl_core.arrays import Index, Matrix, Vector
+from crl_core.blocks import pieces
 
-# In cells. It only settles a batch that shares no condition with the others, whose offset becomes zero.
-BATCH_RIDGE = 1e-6
+# In cells. A batch that is tied to the others by less shares no condition with them, and gets no offset.
+LEAST_TIE = 1e-6
+# Entries of a table of conditions by genes that are held in double precision at a time.
+BLOCK_VALUES = 2**20
 
 
 @dataclass(frozen=True)
@@ -51,31 +55,42 @@ class Sums:
         Every condition informs the offsets, so a batch needs no controls. Returns (batches, genes).
         """
         shares = self.cells / np.maximum(self.cells.sum(axis=1, keepdims=True), 1)
-        normal = np.diag(self.cells.sum(axis=0) + BATCH_RIDGE) - self.cells.T @ shares
-        offsets = np.linalg.solve(normal, self.batches - shares.T @ self.values)
+        ties, axes = np.linalg.eigh(np.diag(self.cells.sum(axis=0)) - self.cells.T @ shares)
+        unexplained = self.batches - sum(shares[rows].T @ self.values[rows] for rows in self._blocks())
+        tied = ties > LEAST_TIE
+        offsets = axes[:, tied] / ties[tied] @ (axes[:, tied].T @ unexplained)
         return offsets - shares[0] @ offsets
 
     def means(self, offsets: Matrix) -> Means:
         """The means with `offsets` (batches, genes) removed, and the variances within batches."""
-        cells = self.cells.sum(axis=1)
-        count = np.maximum(cells, 1)[:, None]
-        raw, shift = self.values / count, self.cells / count @ offsets
-        total = (self.squares - count * raw**2) / np.maximum(count - 1, 1)
-        between = self.cells / count @ offsets**2 - shift**2
-        # Offsets are shared by all conditions, so they can overstate one condition's spread between batches.
-        within = np.maximum(total - between, np.maximum(total, 0) / 10)
-        return Means(raw - shift, within, cells)
+        cells, squared_offsets = self.cells.sum(axis=1), offsets**2
+        values, within = np.empty_like(self.values), np.empty_like(self.values)
+        for rows in self._blocks():
+            count = np.maximum(cells[rows], 1)[:, None]
+            raw, shift = self.values[rows] / count, self.cells[rows] / count @ offsets
+            total = (self.squares[rows] - count * raw**2) / np.maximum(count - 1, 1)
+            between = self.cells[rows] / count @ squared_offsets - shift**2
+            # Offsets are shared by all conditions, so they can overstate one's spread between batches.
+            values[rows], within[rows] = raw - shift, np.maximum(total - between, np.maximum(total, 0) / 10)
+        return Means(values, within, cells)
+
+    def _blocks(self) -> list[slice]:
+        return pieces(len(self.values), BLOCK_VALUES // self.values.shape[1])
+
+
+def no_sums(condition: Index, batch: Index, shape: tuple[int, int], dtype: DTypeLike = float) -> Sums:
+    """Cells counted, and nothing added. A negative `condition` skips a cell. shape: conditions, genes."""
+    batches = int(batch.max(initial=0)) + 1
+    cells = np.zeros((shape[0], batches))
+    np.add.at(cells, (condition[condition >= 0], batch[condition >= 0]), 1)
+    return Sums(cells, np.zeros(shape, dtype), np.zeros(shape, dtype), np.zeros((batches, shape[1])))
 
 
 def add_up(
     chunks: Iterable[tuple[slice, Any]], condition: Index, batch: Index, shape: tuple[int, int]
 ) -> Sums:
-    """Sum dense or sparse chunks of rows. A negative `condition` skips a cell. shape: conditions, genes."""
-    batches = int(batch.max(initial=0)) + 1
-    sums = Sums(
-        np.zeros((shape[0], batches)), np.zeros(shape), np.zeros(shape), np.zeros((batches, shape[1]))
-    )
-    np.add.at(sums.cells, (condition[condition >= 0], batch[condition >= 0]), 1)
+    """Sum dense or sparse chunks of rows. The other arguments are those of `no_sums`."""
+    sums = no_sums(condition, batch, shape)
     for rows, block in chunks:
         used = np.flatnonzero(condition[rows] >= 0)
         values = block[used].astype(float)

@@ -32,7 +32,7 @@ class Noise:
 def sampling_noise(means: Means) -> Noise:
     """From the cells' variances and numbers where they are known, else from the singles' own spectrum."""
     if means.variances is not None and means.cells is not None:
-        pooled = means.cells @ means.variances / means.cells.sum()
+        pooled = np.einsum("i,ig->g", means.cells, means.variances) / means.cells.sum()
         return Noise(1 / means.cells, _positive(pooled))
     # Without counts, the controls are taken to be so many that their noise does not matter.
     conditions = np.r_[0.0, np.ones(len(means.values) - 1)] if means.cells is None else 1 / means.cells

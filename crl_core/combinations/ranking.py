@@ -54,14 +54,15 @@ class Ranking:
 def rank_pairs(predictor: Predictor, skip: Collection[Members], limit: int) -> Ranking:
     """The best `limit` pairs apart from `skip`. Score addition's part only reorders those."""
     changes = predictor.singles.whitened()
-    sizes, m = np.linalg.norm(changes, axis=1).astype(float), len(changes)
+    sizes, m = predictor.singles.sizes(), len(changes)
     place, skipped = _places(sizes, predictor.program), [min(p) * m + max(p) for p in skip if len(p) == 2]
     ranking = Ranking(np.empty((0, 2), int), np.empty(0), np.empty((0, 3)), np.empty(0))
     for first in range(0, m, BLOCK):
         a, b = np.nonzero(np.arange(first, min(first + BLOCK, m))[:, None] < np.arange(m))
         wanted = ~np.isin((a + first) * m + b, skipped)
         a, b = a[wanted] + first, b[wanted]
-        cosine = (changes[first : first + BLOCK] @ changes.T)[a - first, b] / (sizes[a] * sizes[b] + 1e-30)
+        inner = changes[first : first + BLOCK] @ changes[first:].T
+        cosine = inner[a - first, b - first] / (sizes[a] * sizes[b] + 1e-30)
         ranking = Ranking(
             np.r_[ranking.pairs, np.column_stack([a, b])],
             np.r_[ranking.cosine, cosine],

@@ -83,7 +83,7 @@ def support(raw: Singles, denoised: Singles, shifts: Matrix, slopes: Matrix, noi
 
     shifts: (singles, k), the mean latents. slopes: (k, genes). noise: (k, k).
     """
-    probe = denoised.changes / denoised.gene_noise.astype(np.float32)
-    along = ((probe @ slopes.T) * (shifts - shifts @ noise)).sum(axis=1)
-    whole = FULL_SUPPORT * np.einsum("ig,ig->i", probe, raw.changes, dtype=float)
+    along = denoised.changes @ (slopes / denoised.gene_noise).T.astype(np.float32)
+    along = (along * (shifts - shifts @ noise)).sum(axis=1)
+    whole = FULL_SUPPORT * np.einsum("ig,ig,g->i", denoised.changes, raw.changes, 1 / denoised.gene_noise)
     return np.clip(np.divide(along, whole, out=np.zeros(len(whole)), where=whole > 0), 0, 1)

@@ -16,7 +16,7 @@ from crl_core.counts.factor_model import (
     expand,
     log_ratio,
     newton_system,
-    outer,
+    triangles,
     weighted_sums,
 )
 from crl_core.progress import report
@@ -45,7 +45,8 @@ def _update_genes(model: FactorModel, cells: Cells, baseline: Baseline, state: M
     """
     k, at = model.loadings.shape[1], expand(model, baseline, state)
     inputs = np.column_stack([state[:, 1:], cells.covariates, np.ones(len(state))]).astype(np.float32)
-    information = weighted_sums(at.information.T, outer(inputs)) + LOADING_PRECISION * np.eye(inputs.shape[1])
+    information = weighted_sums(at.information.T, triangles(inputs), inputs.shape[1])
+    information += LOADING_PRECISION * np.eye(inputs.shape[1])
     gradient = (at.gradient.T @ inputs).astype(float)
     gradient[:, :k] -= LOADING_PRECISION * model.loadings
     step, ambient = _joint_step(model, baseline, at, inputs, information, gradient)

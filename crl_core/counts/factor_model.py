@@ -9,10 +9,12 @@ Work on (cells, genes) arrays is done in single precision.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from crl_core.arrays import Index, Matrix, Stack, Vector
+from crl_core.blocks import pieces
 
 # Newton steps to a new cell's posterior mode, before the step that undoes the shrinkage.
 MODE_STEPS = 2
@@ -22,6 +24,8 @@ MAX_STEP = 2.0
 LOG_RATE_LIMIT = 20.0
 # Precision left on a factor when the shrinkage is undone: it keeps a cell without counts finite.
 RESIDUAL_PRECISION = 0.01
+# Counts measured at a time: the dozen arrays of this size stay in the processor's cache.
+TILE_VALUES = 2**18
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,9 @@ class Cells:
     size: Vector  # (cells,), positive
     batch: Index  # (cells,)
     covariates: Matrix  # (cells, covariates), standardised
+
+    def of(self, rows: slice) -> "Cells":
+        return Cells(self.counts[rows], self.size[rows], self.batch[rows], self.covariates[rows])
 
 
 @dataclass(frozen=True)
@@ -46,10 +53,22 @@ class FactorModel:
     soup: Matrix  # (batches, genes): mean counts at size one, which is what burst cells release
     ambient: float  # the share of a cell's molecules that come from the soup
 
-    @property
+    @cached_property
     def design(self) -> Matrix:
         """What multiplies a cell's state, its level and then its factors. Returns (genes, 1 + k)."""
         return np.column_stack([np.ones(len(self.loadings)), self.loadings]).astype(np.float32)
+
+    @cached_property
+    def products(self) -> Matrix:
+        return triangles(self.design)
+
+    @cached_property
+    def regression(self) -> Matrix:
+        """From log ratios to a first guess of the state, weighted alike in all cells: (genes, 1 + k)."""
+        weighted = self.design * self.gene_information[:, None]
+        return np.linalg.solve(weighted.T @ self.design + np.diag(self.prior()), weighted.T).T.astype(
+            np.float32
+        )
 
     @property
     def typical(self) -> Vector:
@@ -113,16 +132,18 @@ def expand(model: FactorModel, baseline: Baseline, state: Matrix) -> Expansion:
     return Expansion(mean, residual, weight, gradient, share)
 
 
-def weighted_sums(weights: Matrix, symmetric: Stack) -> Stack:
-    """`sum_j weights[i, j] symmetric[j]` in one product, on triangles: (m, n), (n, k, k) to (m, k, k)."""
-    row, column = np.triu_indices(symmetric.shape[1])
-    place = np.empty(symmetric.shape[1:], int)
+def triangles(rows: Matrix) -> Matrix:
+    """The upper triangle of each row's outer product: (n, k) to (n, k (k + 1) / 2)."""
+    first, second = np.triu_indices(rows.shape[1])
+    return np.ascontiguousarray(rows[:, first] * rows[:, second])
+
+
+def weighted_sums(weights: Matrix, products: Matrix, k: int) -> Stack:
+    """`sum_j weights[i, j] outer(rows[j])` in one product, given the rows' `triangles`. Returns (m, k, k)."""
+    row, column = np.triu_indices(k)
+    place = np.empty((k, k), int)
     place[row, column] = place[column, row] = np.arange(len(row))
-    return np.take(weights @ symmetric[:, row, column].astype(np.float32), place, axis=1).astype(float)
-
-
-def outer(rows: Matrix) -> Stack:
-    return rows[:, :, None] * rows[:, None, :]
+    return np.take(weights @ products, place, axis=1).astype(float)
 
 
 def damped(step: Matrix, design: Matrix) -> Matrix:
@@ -133,7 +154,7 @@ def damped(step: Matrix, design: Matrix) -> Matrix:
 
 def newton_system(model: FactorModel, at: Expansion, state: Matrix, prior: Vector) -> tuple[Stack, Stack]:
     """Each cell's posterior information (cells, 1 + k, 1 + k) and gradient (cells, 1 + k, 1)."""
-    information = weighted_sums(at.information, outer(model.design))
+    information = weighted_sums(at.information, model.products, len(prior))
     information += np.diag(prior)
     return information, (at.gradient @ model.design - prior * state)[..., None]
 
@@ -142,21 +163,21 @@ def log_ratio(baseline: Baseline) -> Matrix:
     return np.log((baseline.counts + 1) / (np.exp(np.minimum(baseline.offset, LOG_RATE_LIMIT)) + 1))
 
 
-def _first_guess(model: FactorModel, baseline: Baseline) -> Matrix:
-    """States from a weighted regression of log ratios, with the same weights in every cell."""
-    weighted = model.design * model.gene_information[:, None]
-    regression = np.linalg.solve(weighted.T @ model.design + np.diag(model.prior()), weighted.T)
-    return log_ratio(baseline) @ regression.T.astype(np.float32)
-
-
 def measure(model: FactorModel, cells: Cells) -> tuple[Matrix, Stack]:
     """Unshrunk factors (cells, k) and the information (cells, 1 + k, 1 + k), whose inverse is their noise.
 
     They are the posterior mode plus one Newton step of the likelihood alone, and so the true factors
     plus noise of mean zero. No label enters, so a cell that escaped looks like a control.
     """
-    baseline = model.baseline(cells)
-    state = _first_guess(model, baseline).astype(float)
+    tiles = pieces(len(cells.size), TILE_VALUES // len(model.loadings))
+    factors, information = zip(
+        *(_measure(model, model.baseline(cells.of(rows))) for rows in tiles), strict=True
+    )
+    return np.concatenate(factors), np.concatenate(information)
+
+
+def _measure(model: FactorModel, baseline: Baseline) -> tuple[Matrix, Stack]:
+    state = (log_ratio(baseline) @ model.regression).astype(float)
     for _ in range(MODE_STEPS):
         at = expand(model, baseline, state)
         step = np.linalg.solve(*newton_system(model, at, state, model.prior()))

@@ -1,6 +1,6 @@
 """The nuisance regression: batch, depth and covariates, fitted on the controls alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -30,6 +30,12 @@ class Design:
     terms: Matrix  # (cells, depth terms and covariates)
     reference: Mask  # (cells,)
     basis: Matrix  # (regressors, rank)
+
+    def of(self, cells: slice) -> "Design":
+        """The same regression, for some of the cells."""
+        return replace(
+            self, batch=self.batch[cells], terms=self.terms[cells], reference=self.reference[cells]
+        )
 
     def raw(self, cells: Index | slice) -> Matrix:
         return regressors(self.levels, self.batch[cells], self.terms[cells])

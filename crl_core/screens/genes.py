@@ -7,11 +7,14 @@ from scipy import sparse
 from scipy.special import ndtri
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.blocks import pieces
 from crl_core.screens.design import VarianceTrend, orthonormal
 from crl_core.screens.normalisation import LARGEST_LOG, Block, Transform, dense, group_sums
 
-# Values made dense at a time: 32 MB in single precision.
-BLOCK_VALUES = 2**23
+# Values made dense at a time: 4 MB in single precision, which stays in the processor's cache.
+BLOCK_VALUES = 2**20
+# With fewer rows a matrix product spends its time on memory.
+FEWEST_CELLS = 32
 # Molecules added to both sides of a fold change, the usual half count.
 PSEUDO_COUNT = 0.5
 # In log rate for one standard deviation of depth or a covariate. A steeper slope is one wild cell's.
@@ -51,21 +54,21 @@ def gene_noise(values: Block, raw: Matrix, transform: Transform) -> GeneNoise:
     Expression gets one more cell at its gene's cap, so that a gene the sample missed has a variance.
     """
     n_cells, n_genes = values.shape
-    basis, centred = (x.astype(values.dtype) for x in (orthonormal(raw), raw - raw.mean(axis=0)))
-    extra = np.zeros(n_genes) if transform.scale == "continuous" else transform.cap
-    first, second, third = np.zeros((3, n_genes))
-    products = np.zeros((raw.shape[1], n_genes))
-    fit = (values.T @ basis).T
-    step = max(1, BLOCK_VALUES // n_genes)
-    for start in range(0, n_cells, step):
-        cells = slice(start, start + step)
-        block = dense(values[cells])
-        residual = block - basis[cells] @ fit
-        squares = residual**2
-        first += block.sum(axis=0)
-        second += squares.sum(axis=0)
+    continuous = transform.scale == "continuous"
+    dtype = np.float64 if continuous else values.dtype
+    centred = np.column_stack([np.ones(n_cells), raw - raw.mean(axis=0)]).astype(dtype)
+    basis, extra = orthonormal(raw).astype(dtype), np.zeros(n_genes) if continuous else transform.cap
+    parts = pieces(n_cells, max(FEWEST_CELLS, BLOCK_VALUES // n_genes))
+    fit = _products(basis, values, parts)
+    products, third = np.zeros((centred.shape[1], n_genes)), np.zeros(n_genes)
+    for cells in parts:
+        residual = basis[cells] @ fit
+        np.subtract(dense(values[cells]), residual, out=residual)
+        squares = residual * residual
         products += centred[cells].T @ squares
         third += np.einsum("cg,cg->g", squares, residual)
+    # The batches' indicators add up to one, so the fit has the values' own sum.
+    first, second, products = basis.sum(axis=0, dtype=float) @ fit, products[0], products[1:]
     freedom = max(n_cells - basis.shape[1], 1)
     variance = np.maximum((second + extra**2) / freedom, np.finfo(np.float32).tiny)
     return GeneNoise(
@@ -74,6 +77,16 @@ def gene_noise(values: Block, raw: Matrix, transform: Transform) -> GeneNoise:
         trend=VarianceTrend.fit(raw, products / variance),
         skewness=(third + extra**3) / freedom / variance**1.5,
     )
+
+
+def _products(basis: Matrix, values: Block, parts: list[slice]) -> Matrix:
+    """`basis.T @ values`, without ever widening all the values to the precision of the basis."""
+    if sparse.issparse(values):
+        return np.ascontiguousarray((values.T @ basis).T)
+    total = np.zeros((basis.shape[1], values.shape[1]), basis.dtype)
+    for cells in parts:
+        total += basis[cells].T @ values[cells]
+    return total
 
 
 def expression_z(

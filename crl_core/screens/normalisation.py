@@ -32,9 +32,13 @@ def dense(block: Block) -> Matrix:
 
 def group_sums(block: Block, group: Index, n_groups: int) -> Matrix:
     """Column sums within each group of rows. Returns (groups, genes)."""
-    cells = np.arange(len(group))
-    indicator = sparse.csr_array((np.ones(len(group), np.float32), (group, cells)), (n_groups, len(group)))
-    return dense(indicator @ block)
+    return dense(_indicator(group, n_groups) @ block)
+
+
+def _indicator(group: Index, n_groups: int) -> sparse.csr_array:
+    # With wider indices here, SciPy would widen those of the whole block to match.
+    entries = group.astype(np.int32), np.arange(len(group), dtype=np.int32)
+    return sparse.csr_array((np.ones(len(group), np.float32), entries), (n_groups, len(group)))
 
 
 def size_weights(counts: Block, condition: Index) -> Vector:
@@ -46,16 +50,16 @@ def size_weights(counts: Block, condition: Index) -> Vector:
     """
     n_cells = counts.shape[0]
     groups, group = np.unique(condition, return_inverse=True)
-    sums, freedom = group_sums(counts, group, len(groups)), len(groups) - 1
-    squares = counts.multiply(counts) if sparse.issparse(counts) else counts**2
+    sums, freedom = _indicator(group, len(groups)) @ counts, len(groups) - 1
     mean = np.maximum(sums.sum(axis=0), 1) / n_cells
+    squares, squared_sums = (_with_values(block, _values(block) ** 2) for block in (counts, sums))
     weights = _first_weights(mean)
     for _ in range(WEIGHT_ROUNDS):
         size = counts @ weights
         size /= size.mean()
         variance = squares.T @ (1 / size) / n_cells - mean**2
         within = np.maximum(variance, mean)
-        between = (sums**2).T @ (1 / np.bincount(group, size)) / n_cells - mean**2
+        between = squared_sums.T @ (1 / np.bincount(group, size)).astype(np.float32) / n_cells - mean**2
         chance = within * (freedom + 3 * np.sqrt(2 * freedom)) / n_cells
         weights = (mean / (within + BIAS_CELLS * np.maximum(between - chance, 0))).astype(np.float32)
     return weights / np.median(counts @ weights)
@@ -90,20 +94,37 @@ class Transform:
         """`min(log1p(counts / size), cap)` for counts, capped log values, or measurements as they are."""
         if self.scale == "continuous":
             return dense(block).astype(np.float64)
-        values = np.log1p(_values(self.linear(block, size))) if self.scale == "counts" else _values(block)
-        cap = self.cap[block.indices] if sparse.issparse(block) else self.cap
-        return _with_values(block, np.minimum(values, cap))
+        return self.capped(self.logged(block, size))
+
+    def logged(self, block: Block, size: Vector) -> Block:
+        """`log1p(counts / size)` for counts, and any other values as they are."""
+        if self.scale != "counts":
+            return block
+        values = _values(self.linear(block, size))
+        # NumPy vectorises log on every processor, and log1p only on some.
+        values += 1
+        return _with_values(block, np.log(values, out=values))
+
+    def capped(self, logged: Block) -> Block:
+        if np.isinf(self.cap).all():
+            return logged
+        cap = self.cap.take(logged.indices) if sparse.issparse(logged) else self.cap
+        return _with_values(logged, np.minimum(_values(logged), cap))
 
     def of_genes(self, genes: Index) -> "Transform":
         return Transform(self.scale, self.cap[genes])
 
 
+def uncapped(scale: Scale, n_genes: int) -> Transform:
+    return Transform(scale, np.full(n_genes, np.inf, np.float32))
+
+
 def fit_transform(sample: Block, size: Vector, scale: Scale) -> Transform:
     """Set each gene's cap from a sample of cells, whatever their labels."""
-    uncapped = Transform(scale, np.full(sample.shape[1], np.inf, np.float32))
+    plain = uncapped(scale, sample.shape[1])
     if scale == "continuous":
-        return uncapped
-    values = uncapped.tested(sample, size)
+        return plain
+    values = plain.logged(sample, size)
     share = np.full(len(size), 1 / len(size), np.float32)
     mean = values.T @ share
     variance = _with_values(values, _values(values) ** 2).T @ share - mean**2

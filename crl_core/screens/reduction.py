@@ -22,20 +22,16 @@ class Covariance:
     variances: Vector  # (components,)
     floor: float
 
-    def surprise(self, values: Matrix, gene: Index) -> Vector:
-        """What the other genes do not predict of one gene in each row: `(P x)_g / P_gg`, 0 where g is -1.
+    def surprise(self, values: Vector, scores: Matrix, gene: Index) -> Vector:
+        """What the other genes do not predict of one gene in each cell: `(P x)_g / P_gg`.
 
         P is the precision of probabilistic PCA, proportional to `I - V diag(1 - floor / variance) V'`.
-        Subtracting this from the gene treats it as unmeasured.
+        Subtracting this from the gene treats it as unmeasured. values: each cell's `x_g`. scores: `x V`.
         """
-        rows = np.flatnonzero(gene >= 0)
-        axes = self.axes[gene[rows]]
+        axes = self.axes[gene]
         explained = axes * (1 - self.floor / self.variances)
-        predicted = np.sum((values[rows] @ self.axes) * explained, axis=1)
-        surprise = np.zeros(len(values), values.dtype)
         remainder = np.maximum(1 - np.sum(axes * explained, axis=1), np.finfo(np.float32).eps)
-        surprise[rows] = (values[rows, gene[rows]] - predicted) / remainder
-        return surprise
+        return (values - np.sum(scores * explained, axis=1)) / remainder
 
 
 def principal_axes(residuals: Matrix, limit: int) -> Matrix:

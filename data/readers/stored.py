@@ -1,9 +1,10 @@
 """Dense and sparse matrices in HDF5 or Zarr, in the layout that AnnData and Cell Ranger share."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,10 @@ import zarr
 from scipy import sparse
 
 from crl_core.arrays import Index, Mask
+from crl_core.blocks import pieces
 from crl_core.errors import InputError
 from crlflow.data.limits import check_size
+from crlflow.data.readers.direct import Extents, locate
 from crlflow.data.readers.rows import SAMPLE_VALUES, Block, Entries, Rows, Scattered, block_rows, stack
 from crlflow.data.tables import readable
 
@@ -22,6 +25,8 @@ from crlflow.data.tables import readable
 SAMPLE_PLACES = 8
 # Values in a chunk of a converted matrix: 4 MB, so that a block of cells wastes little at its two ends.
 STORED_CHUNK = 2**20
+# Rows with this many values are quicker fetched one by one than read with all that lies between them.
+LONG_ROW = 500
 
 
 @contextmanager
@@ -75,6 +80,8 @@ class Stored:
     n_values: int
 
     def read(self, start: int, stop: int) -> Block:
+        if direct := self._direct():
+            return direct.read(np.array([start]), np.array([stop]))
         with opened(self.path) as root:
             node = root[self.key]
             if is_array(node):
@@ -82,20 +89,30 @@ class Stored:
             return _compressed(node, start, stop, self.shape[1])
 
     def take(self, rows: Index) -> Block:
-        """The given rows, in the given order, reading only the spans of the blocks that hold them."""
+        """The given rows, in the given order, reading little else."""
         wanted, back = np.unique(rows, return_inverse=True)
         if not len(wanted):
             return self.read(0, 0)
-        parts = []
-        for run in np.split(wanted, np.flatnonzero(np.diff(wanted // block_rows(self.shape[1]))) + 1):
-            span = self.read(int(run[0]), int(run[-1]) + 1)
-            parts.append(span if len(run) == span.shape[0] else span[run - run[0]])
-        block = parts[0] if len(parts) == 1 else stack(parts)
+        if self.n_values >= LONG_ROW * self.shape[0] and (direct := self._direct()):
+            gap = np.diff(wanted) > 1
+            block = direct.read(wanted[np.r_[True, gap]], wanted[np.r_[gap, True]] + 1)
+        else:
+            runs = np.split(wanted, np.flatnonzero(np.diff(wanted // block_rows(self.shape[1]))) + 1)
+            block = self._within_span(runs[0]) if len(runs) == 1 else stack([*map(self._within_span, runs)])
         return block if np.array_equal(wanted, rows) else block[back]
 
+    def _within_span(self, rows: Index) -> Block:
+        span = self.read(int(rows[0]), int(rows[-1]) + 1)
+        return span if len(rows) == span.shape[0] else span[rows - rows[0]]
+
+    def _direct(self) -> "_Direct | None":
+        with readable(self.path, "an HDF5 file"):
+            status = self.path.stat()
+        return _located(self, (status.st_ino, status.st_size, status.st_ctime_ns))
+
     def blocks(self) -> Iterator[Block]:
-        cells, step = self.shape[0], block_rows(self.shape[1])
-        return (self.read(start, min(start + step, cells)) for start in range(0, cells, step))
+        slices = pieces(self.shape[0], block_rows(self.shape[1]))
+        return _read_ahead([partial(self.read, rows.start, rows.stop) for rows in slices])
 
     def sample(self, keep: Mask) -> Block:
         run = max(16, SAMPLE_VALUES * self.shape[0] // max(1, self.n_values) // SAMPLE_PLACES)
@@ -105,20 +122,82 @@ class Stored:
         )
 
 
-def _compressed(node: Any, start: int, stop: int, width: int) -> sparse.csr_array:
-    """Rows of a CSR group, checked, since SciPy's kernels trust the indices."""
+@dataclass(frozen=True)
+class _Direct:
+    """A matrix that can be read without HDF5. A dense one has no `indices`."""
+
+    width: int
+    offsets: Index  # (rows + 1,)
+    data: Extents
+    indices: Extents | None
+
+    def read(self, starts: Index, stops: Index) -> Block:
+        """The rows of some ascending spans, one after another."""
+        with readable(self.data.path, "an HDF5 file"):
+            spans = self.offsets[starts], self.offsets[stops]
+            data = self.data.read(*spans)
+            if self.indices is None:
+                return data.reshape(-1, self.width).astype(np.float32, copy=False)
+            heights = stops - starts
+            rows = np.arange(heights.sum()) + np.repeat(stops - np.cumsum(heights), heights)
+            lengths = self.offsets[rows + 1] - self.offsets[rows]
+            return _checked(data, self.indices.read(*spans), np.r_[0, np.cumsum(lengths)], self.width)
+
+
+@lru_cache(maxsize=8)
+def _located(stored: Stored, version: tuple[int, ...]) -> _Direct | None:
+    """`version` tells a file from another that has taken its name."""
+    if stored.path.is_dir():
+        return None
+    (cells, width), path = stored.shape, stored.path
+    with opened(path) as root:
+        node = root[stored.key]
+        if is_array(node):
+            values = locate(path, node)
+            return _Direct(width, np.arange(cells + 1) * width, values, None) if values and width else None
+        data, indices = locate(path, node["data"]), locate(path, node["indices"])
+        return _Direct(width, _offsets(node, 0, cells), data, indices) if data and indices else None
+
+
+def _read_ahead(reads: Sequence[Callable[[], Block]]) -> Iterator[Block]:
+    """The blocks in order, each being read while the one before it is used."""
+    with ThreadPoolExecutor(1) as reader:
+        coming = [reader.submit(read) for read in reads[:1]]
+        for number in range(1, len(reads) + 1):
+            block = coming[0].result()
+            coming = [reader.submit(read) for read in reads[number : number + 1]]
+            yield block
+
+
+def _offsets(node: Any, start: int, stop: int) -> Index:
     offsets = np.asarray(node["indptr"][start : stop + 1], np.int64)
     if len(offsets) != stop - start + 1:
         raise ValueError("the sparse matrix has fewer rows than its header says")
+    if (np.diff(offsets) < 0).any():
+        raise ValueError("the rows of the sparse matrix are out of order")
+    return offsets
+
+
+def _compressed(node: Any, start: int, stop: int, width: int) -> sparse.csr_array:
+    """Rows of a CSR group."""
+    offsets = _offsets(node, start, stop)
     span = slice(int(offsets[0]), int(offsets[-1]))
-    indices = node["indices"][span].astype(np.int32, copy=False)
-    parts = (
-        node["data"][span].astype(np.float32, copy=False),
-        indices,
-        (offsets - offsets[0]).astype(np.int32),
-    )
-    block = sparse.csr_array(parts, shape=(stop - start, width))
-    block.check_format(full_check=True)
+    return _checked(node["data"][span], node["indices"][span], offsets - offsets[0], width)
+
+
+def _checked(data: np.ndarray, indices: np.ndarray, offsets: Index, width: int) -> sparse.csr_array:
+    """Canonical CSR rows, checked, since compiled loops trust the indices."""
+    indices = indices.astype(np.int32, copy=False)
+    # Read as unsigned, a negative index is too large.
+    if len(indices) and indices.view(np.uint32).max() >= width:
+        raise ValueError("the sparse matrix has indices outside its shape")
+    parts = data.astype(np.float32, copy=False), indices, offsets.astype(np.int32)
+    block = sparse.csr_array(parts, shape=(len(offsets) - 1, width))
+    rising = np.ones(len(indices) + 1, bool)
+    np.greater(indices[1:], indices[:-1], out=rising[1:-1])
+    rising[offsets] = True
+    if rising.all():
+        block.has_canonical_format = True
     block.sum_duplicates()
     return block
 
@@ -163,14 +242,14 @@ class ScreenMatrix:
 
     def slices(self) -> list[slice]:
         """The rows of each chunk."""
-        cells, step = self.shape[0], block_rows(self.shape[1])
-        return [slice(start, min(start + step, cells)) for start in range(0, cells, step)]
+        return pieces(self.shape[0], block_rows(self.shape[1]))
 
     def read(self, rows: slice) -> Block:
         return self.stored.take(self.rows[rows])
 
     def chunks(self) -> Iterator[tuple[slice, Block]]:
-        return ((rows, self.read(rows)) for rows in self.slices())
+        slices = self.slices()
+        return zip(slices, _read_ahead([partial(self.read, rows) for rows in slices]), strict=True)
 
     def take(self, rows: Index) -> Block:
         """The given rows, in the given order."""

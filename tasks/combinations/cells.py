@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from crl_core import progress
 from crl_core.arrays import Index, Matrix, Vector
-from crl_core.combinations.means import Sums, add_up
-from crl_core.screens.normalisation import Block, Transform
+from crl_core.combinations.means import Sums, add_up, no_sums
+from crl_core.screens import genes
+from crl_core.screens.normalisation import Block, uncapped
 from crlflow.data.matrices import CellMatrix
 from crlflow.data.screen import Scale
 from crlflow.tasks.preprocess import Prepared
+from crlflow.tasks.screening.passes import worth_compiling
 
 
 @dataclass(frozen=True)
@@ -38,9 +42,7 @@ class Cells:
 
     def scaled(self, block: Block, rows: Index | slice) -> Block:
         """log1p(counts / size) for counts, otherwise the values themselves. Sparse stays sparse."""
-        return Transform(self.scale, np.full(block.shape[1], np.inf, np.float32)).tested(
-            block, self.size[rows]
-        )
+        return uncapped(self.scale, block.shape[1]).tested(block, self.size[rows])
 
     def take(self, rows: Index) -> Block:
         return self.scaled(self.matrix.take(rows), rows)
@@ -54,12 +56,34 @@ class Cells:
 
     def sums(self, groups: Sequence[Index]) -> Sums:
         """One pass over the matrix."""
-        return add_up(
-            self._chunks(), self.conditions(groups), self.batch, (len(groups), self.matrix.shape[1])
-        )
+        condition, shape = self.conditions(groups), (len(groups), self.matrix.shape[1])
+        if not worth_compiling(self.matrix.shape, self.scale):
+            chunks = ((rows, self.scaled(block, rows)) for rows, block in self.matrix.chunks())
+            return add_up(chunks, condition, self.batch, shape)
+        from crlflow.tasks.screening import kernels
 
-    def _chunks(self) -> Iterator[tuple[slice, Block]]:
-        return ((rows, self.scaled(block, rows)) for rows, block in self.matrix.chunks())
+        sums = no_sums(condition, self.batch, shape, np.float32)
+        tables = genes.Sums(sums.values, sums.batches), genes.Sums(sums.squares, np.zeros_like(sums.batches))
+        for rows, block in self.matrix.chunks():
+            in_batch = (self.batch[rows, None] == np.arange(len(sums.batches))) & (condition[rows, None] >= 0)
+            transform = uncapped(self.scale, shape[1])
+            kernels.add_sums(
+                tables, transform, block, self.size[rows], condition[rows], in_batch, squared=True
+            )
+            progress.report("cells averaged", rows.stop, len(condition))
+        return sums
+
+    def copy(self, groups: Sequence[Index], folder: Path) -> tuple[Cells, list[Index]]:
+        """The cells of `groups` alone, stored in `folder`, and the groups' rows among them."""
+        rows = np.sort(np.concatenate(groups))
+        cells = replace(
+            self,
+            matrix=self.matrix.copy(rows, folder / "values"),
+            size=self.size[rows],
+            batch=self.batch[rows],
+            coordinates=self.coordinates.copy(rows, folder / "coordinates"),
+        )
+        return cells, [np.searchsorted(rows, group) for group in groups]
 
 
 def shuffled_rows(prepared: Prepared, labels: Sequence[str], rng: np.random.Generator) -> list[Index]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -25,6 +26,8 @@ PAIR_CELLS, SINGLE_CELLS = 500, 200
 HELD_CELLS = 10_000
 # Singles are checked if a half of their cells is at least this many, and at most this many are.
 FEWEST_HELD_OUT, MOST_CHECKED = 10, 120
+# If their cells are under this share of all, they are copied out, so that the rest are read only once.
+COPIED_SHARE = 0.25
 # Generated singles are poor if they keep this share of the controls' distance, where that is beyond noise.
 POOR_SHARE, CLEAR_MMD = 1 / 3, 0.01
 # What a report can show.
@@ -111,26 +114,32 @@ def check_singles(
     recipe: Recipe,
     sampler: Sampler,
     rng: np.random.Generator,
+    scratch: Path,
 ) -> tuple[pd.DataFrame, Forecast | None]:
     """The paper's Table 13: fit again without some cells of each single, and generate cells to meet them.
 
-    groups: the shuffled rows of the controls, then of each single in `names`.
+    groups: the shuffled rows of the controls, then of each single in `names`. scratch: an empty folder.
     """
     eligible = [single for single, rows in enumerate(groups[1:]) if len(rows) >= 2 * FEWEST_HELD_OUT]
     chosen = np.sort(rng.permutation(eligible)[:MOST_CHECKED]).astype(int)
     if not len(chosen):
         return pd.DataFrame(columns=COLUMNS["singles"]), None
-    sizes = [min(len(groups[1 + single]) // 2, len(groups[0]), SINGLE_CELLS) for single in chosen]
-    kept = [groups[1 + single][size:] for single, size in zip(chosen, sizes, strict=True)]
-    cells = replace(space.cells, own_gene=space.cells.own_gene[chosen])
+    cells, groups = (
+        replace(space.cells, own_gene=space.cells.own_gene[chosen]),
+        [groups[i] for i in (0, *chosen + 1)],
+    )
+    if sum(map(len, groups)) < COPIED_SHARE * len(cells.size):
+        cells, groups = cells.copy(groups, scratch)
+    space = replace(space, cells=cells)
+    sizes = [min(len(rows) // 2, len(groups[0]), SINGLE_CELLS) for rows in groups[1:]]
+    kept = [rows[size:] for rows, size in zip(groups[1:], sizes, strict=True)]
     trained = train(cells, [groups[0], *kept], replace(recipe, program=recipe.program[chosen]), rng)
     alone = [(single,) for single in range(len(chosen))]
     found = forecast(trained.predictor, alone, rng, SINGLE_CELLS, sampler, recipe.training.device)
     (control,) = space.measured([groups[0][:SINGLE_CELLS]])
     rows = []
-    for number, real in enumerate(
-        space.measured([groups[1 + s][: 2 * n] for s, n in zip(chosen, sizes, strict=True)])
-    ):
+    measured = space.measured([each[: 2 * size] for each, size in zip(groups[1:], sizes, strict=True)])
+    for number, real in enumerate(measured):
         held_out, seen = np.split(real, 2)
         ours = trained.decoder.draw_scaled(found.means[number], found.latents[number].values, len(seen), rng)
         generated, floor, unchanged = (space.distances(sample, held_out) for sample in (ours, seen, control))

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from crl_core.arrays import Index, Matrix, Vector
+from crl_core.blocks import pieces
 from crl_core.combinations.counts import fit_loadings
 from crl_core.combinations.decoding import Decoder, count_decoder, hurdle_decoder, normal_decoder
 from crl_core.combinations.denoising import Singles, denoise, raw_singles
@@ -27,8 +28,8 @@ from crlflow.tasks.parallel import fan_out
 MOST_CONTROLS, MOST_CELLS = 10_000, 2_000
 # The genes are regressed on the latents in this many controls and this many perturbed cells.
 REFERENCE_CONTROLS, REFERENCE_PERTURBED = 1_000, 4_000
-# The sizes of one parallel task.
-SINGLES_IN_TASK, GENES_IN_TASK = 250, 1_000
+# The sizes of one parallel task. Each task of cells reads all the coordinates.
+CELLS_IN_TASK, GENES_IN_TASK = 50_000, 250
 # Networks are trained together, so only the strongest singles get one; the rest keep their mixtures.
 MOST_NETWORKS = 40
 # With fewer cells, under five are left to tell when a network should stop learning.
@@ -78,20 +79,19 @@ class _Reference:
         latents = frame(self.coordinates)
         solver = np.linalg.pinv(latents - latents.mean(axis=0))
         by_batch = np.array([np.bincount(self.batch, row, len(self.offsets)) for row in solver])
-        return solver @ self.values - by_batch @ self.offsets
+        return solver.astype(self.values.dtype) @ self.values - by_batch @ self.offsets
 
 
 def train(cells: Cells, groups: Sequence[Index], recipe: Recipe, rng: np.random.Generator) -> Trained:
     """groups: the shuffled rows of the controls, then of each single. No other cell is used."""
-    sums = cells.sums(groups)
-    offsets = sums.batch_offsets()
-    measured = sums.means(offsets)
+    measured, offsets = _measure(cells, groups)
     reference = _reference(cells, groups, offsets, rng)
     singles, supports, frame = _singles(cells, groups, measured, reference, recipe)
 
     capped = [rows[:MOST_CELLS] for rows in groups[1:]]
-    tasks = [capped[first : first + SINGLES_IN_TASK] for first in range(0, len(capped), SINGLES_IN_TASK)]
-    parts = fan_out(partial(_responses, cells.coordinates, frame, recipe), tasks)
+    in_task = CELLS_IN_TASK * len(capped) // sum(map(len, capped))
+    tasks = [capped[part] for part in pieces(len(capped), in_task)]
+    parts = fan_out(partial(_responses, cells.coordinates, frame, recipe), tasks, "groups of singles fitted")
     fits = [fit for part in parts for fit in part]
     shift = np.array([fit.shift for fit in fits])
     responses = Responses(
@@ -110,6 +110,12 @@ def train(cells: Cells, groups: Sequence[Index], recipe: Recipe, rng: np.random.
     )
     predictor, refused = vet_networks(predictor, rng)
     return Trained(predictor, decoder, measured, offsets, refused)
+
+
+def _measure(cells: Cells, groups: Sequence[Index]) -> tuple[Means, Matrix]:
+    sums = cells.sums(groups)
+    offsets = sums.batch_offsets()
+    return sums.means(offsets), offsets
 
 
 def _reference(
@@ -144,11 +150,15 @@ def _singles(
     pooled = pool_escapers(controls, _take(cells.coordinates, [groups[i][:MOST_CELLS] for i in chosen]))
     if pooled is None:
         return singles, supports, frame
+    # On a genome-wide screen each of these tables is a gigabyte.
+    del raw, singles
     (frame, corrections), values = pooled, measured.values.copy()
     # A correction undoes the noise of the cells that were looked at, which in a large group are only some.
     looked = np.minimum(np.r_[MOST_CONTROLS, [MOST_CELLS] * len(chosen)] / sums.cells[np.r_[0, chosen], 0], 1)
     values[np.r_[0, chosen]] += looked[:, None] * corrections @ reference.slopes(frame)
-    return denoise(raw_singles(replace(measured, values=values), cells.own_gene)), supports, frame
+    raw = raw_singles(replace(measured, values=values), cells.own_gene)
+    del values
+    return denoise(raw), supports, frame
 
 
 def _take(coordinates: CellMatrix, groups: Sequence[Index]) -> list[Matrix]:
@@ -166,10 +176,11 @@ def _decoder(
     cells: Cells, reference: _Reference, frame: Frame, responses: Responses, measured: Means
 ) -> Decoder:
     assert measured.variances is not None
-    mean, variance = np.maximum(measured.values[0], 0), measured.variances[0]
+    mean, variance = np.maximum(measured.values[0], 0, dtype=float), measured.variances[0].astype(float)
     if cells.scale == "counts":
         counts, sizes = reference.block, cells.size[reference.rows]
-        blocks = [counts[:, first : first + GENES_IN_TASK] for first in range(0, len(mean), GENES_IN_TASK)]
+        by_gene = counts if isinstance(counts, np.ndarray) else counts.tocsc()
+        blocks = [by_gene[:, genes] for genes in pieces(len(mean), GENES_IN_TASK)]
         loadings = np.hstack(fan_out(partial(_loadings, sizes, frame(reference.coordinates)), blocks))
         return count_decoder(loadings, responses.noise, mean, variance, sizes[: reference.controls])
     if cells.scale == "log" and reference.values.min() >= 0:
@@ -179,7 +190,7 @@ def _decoder(
 
 
 def _loadings(sizes: Vector, latents: Matrix, counts: Block) -> Matrix:
-    return fit_loadings(dense(counts), sizes, latents)
+    return fit_loadings(np.ascontiguousarray(dense(counts)), sizes, latents)
 
 
 def _networks(

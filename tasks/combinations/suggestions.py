@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 
-import numpy as np
 import pandas as pd
 
 from crl_core.arrays import Vector
@@ -26,7 +25,7 @@ def suggest_pairs(
 ) -> pd.DataFrame:
     """pairs.csv. The best pair's score is 1."""
     ranking = rank_pairs(predictor, measured, MOST_PAIRS)
-    sizes = np.linalg.norm(predictor.singles.whitened(), axis=1)
+    sizes = predictor.singles.sizes()
     rows = []
     for pair, score, cosine, parts in zip(
         ranking.pairs, ranking.score, ranking.cosine, ranking.parts, strict=True
@@ -41,6 +40,10 @@ def suggest_pairs(
         else:
             reason = _reason(shared, weaker, cosine, parts)
         rows.append((spell([singles[single] for single in pair]), score, cosine, reason))
+    return pairs_table(rows)
+
+
+def pairs_table(rows: list[tuple[str, float, float, str]]) -> pd.DataFrame:
     table = pd.DataFrame(rows, columns=["combination", "score", "cosine", "reason"])
     table = table.astype({"combination": str, "score": float, "cosine": float, "reason": str})
     return table.assign(score=table["score"] / (table["score"].max() or 1.0))

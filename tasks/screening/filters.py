@@ -65,7 +65,7 @@ def filter_cells(screen: Screen, min_depth: float | None, max_mito: float | None
 
     counts = condition.value_counts()
     scarce = [name for name in screen.singles if counts.get(name, 0) < MIN_CELLS]
-    if counts.get(CONTROL, 0) < MIN_CELLS or len(scarce) == len(screen.singles):
+    if counts.get(CONTROL, 0) < MIN_CELLS or 0 < len(scarce) == len(screen.singles):
         lost = "; ".join(f"{count:,} cells: {reason}" for reason, count in dropped.items())
         raise InputError(
             f"The cell filters leave fewer than {MIN_CELLS} cells of the controls or of every perturbation "

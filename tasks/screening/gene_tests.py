@@ -1,17 +1,22 @@
 """One pass over all genes, which gives every cell's size and every perturbation's effect on every gene."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from crl_core import progress
 from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.blocks import pieces
 from crl_core.errors import InputError
 from crl_core.screens import genes
 from crl_core.screens.design import Design, batch_levels, make_design, regressors
-from crl_core.screens.normalisation import Block, Transform, fit_transform, size_weights
+from crl_core.screens.normalisation import Block, Transform, fit_transform, size_weights, uncapped
+from crlflow.data.readers.stored import ScreenMatrix
 from crlflow.data.screen import Screen
+from crlflow.tasks.screening.passes import worth_compiling
 
 # With fewer genes the sum of log values follows the perturbation more than the depth.
 WHOLE_CELL_GENES = 500
@@ -40,7 +45,9 @@ class GeneTests:
     fold_change: Matrix  # (singles, genes)
 
 
-def measure_genes(matrix: Any, screen: Screen, labels: Labels, sampled: Index, sample: Block) -> GeneTests:
+def measure_genes(
+    matrix: ScreenMatrix, screen: Screen, labels: Labels, sampled: Index, sample: Block
+) -> GeneTests:
     """`sample` holds the rows `sampled` of the matrix, and settles the size weights, caps and noise."""
     size, weights = np.ones(matrix.shape[0], np.float32), None
     depth = _relative_depth(screen, labels.kept, sampled)
@@ -54,36 +61,65 @@ def measure_genes(matrix: Any, screen: Screen, labels: Labels, sampled: Index, s
             )
         weights = size_weights(sample, labels.single[sampled])
         size[sampled], depth = sample @ weights, size
-    transform = fit_transform(sample, size[sampled], screen.scale)
-
     covariates = _standardised(screen.covariates.to_numpy(float), sampled)
     levels = batch_levels(labels.batch, labels.control)
-    n_regressors = levels.shape[1] + _terms(depth, covariates, slice(0)).shape[1]
-    dtype = np.float64 if screen.scale == "continuous" else np.float32
+    raw = regressors(levels, labels.batch[sampled], _terms(depth, covariates, sampled))
+    logged = uncapped(screen.scale, sample.shape[1]).logged(sample, size[sampled])
+    caps = fit_transform(logged, size[sampled], "log" if screen.scale == "counts" else screen.scale)
+    transform = replace(caps, scale=screen.scale)
+    terms = partial(_terms, depth, covariates)
+    # The pass can use little more than one core, and does not need the noise.
+    with ThreadPoolExecutor(1) as aside:
+        fitting = aside.submit(lambda: genes.gene_noise(transform.capped(logged), raw, transform))
+        tested, second = _sum_cells(matrix, labels, transform, size, weights, terms)
+        noise = fitting.result()
+    design = make_design(labels.batch, terms(slice(None)), labels.control)
+    z, fold_change = _compare(tested, second, design, labels, noise, transform)
+    return GeneTests(size, transform, design, noise, design.basis.T @ tested.by_regressor, z, fold_change)
+
+
+def _sum_cells(
+    matrix: ScreenMatrix,
+    labels: Labels,
+    transform: Transform,
+    size: Vector,
+    weights: Vector | None,
+    terms: Callable[[slice], Matrix],
+) -> tuple[genes.Sums, genes.Sums]:
+    """The pass. With `weights` it fills in `size`, from which the `terms` of the regression then follow."""
+    levels, n_genes = batch_levels(labels.batch, labels.control), matrix.shape[1]
+    n_regressors = levels.shape[1] + terms(slice(0)).shape[1]
+    dtype = np.float64 if transform.scale == "continuous" else np.float32
     tested, second = (
-        genes.Sums(
-            np.zeros((labels.single.max() + 1, matrix.shape[1]), dtype),
-            np.zeros((n_regressors, matrix.shape[1])),
-        )
+        genes.Sums(np.zeros((labels.single.max() + 1, n_genes), dtype), np.zeros((n_regressors, n_genes)))
         for _ in range(2)
     )
+    add: Callable[..., None] = _add
+    if worth_compiling(matrix.shape, transform.scale):
+        from crlflow.tasks.screening import kernels
+
+        add = kernels.add_sums
     for rows, block in matrix.chunks():
         if weights is not None:
             size[rows] = np.where(labels.kept[rows], block @ weights, 1)
-        x = regressors(levels, labels.batch[rows], _terms(depth, covariates, rows))
-        x *= labels.control[rows, None]
-        values = transform.tested(block, size[rows])
-        tested.add(values, labels.single[rows], x)
-        # Measurements need their own variances, and expression its means before the logarithm.
-        values = values**2 if screen.scale == "continuous" else transform.linear(block, size[rows])
-        second.add(values, labels.single[rows], x)
+        x = regressors(levels, labels.batch[rows], terms(rows)) * labels.control[rows, None]
+        add((tested, second), transform, block, size[rows], labels.single[rows], x)
         progress.report("cells summed", rows.stop, matrix.shape[0])
+    return tested, second
 
-    design = make_design(labels.batch, _terms(depth, covariates, slice(None)), labels.control)
-    values = transform.tested(sample, size[sampled])
-    noise = genes.gene_noise(values, design.raw(sampled), transform)
-    z, fold_change = _compare(tested, second, design, labels, noise, transform)
-    return GeneTests(size, transform, design, noise, design.basis.T @ tested.by_regressor, z, fold_change)
+
+def _add(
+    sums: tuple[genes.Sums, genes.Sums],
+    transform: Transform,
+    block: Block,
+    size: Vector,
+    single: Index,
+    x: Matrix,
+) -> None:
+    values = transform.tested(block, size)
+    sums[0].add(values, single, x)
+    # Measurements need their own variances, and expression its means before the logarithm.
+    sums[1].add(values**2 if transform.scale == "continuous" else transform.linear(block, size), single, x)
 
 
 def _compare(
@@ -105,9 +141,7 @@ def _compare(
     distance = np.linalg.norm(apart, axis=1, keepdims=True) * np.sqrt(per_batch.sum())
     shared = np.sum(q**2, axis=1, keepdims=True)
     fits = [design.basis.T @ sums.by_regressor for sums in (tested, second)]
-    step = max(1, genes.BLOCK_VALUES // 8 // len(noise.mean))
-    for start in range(0, len(own), step):
-        part = slice(start, start + step)
+    for part in pieces(len(own), genes.BLOCK_VALUES // 4 // len(noise.mean)):
         mean, other = (sums.by_perturbation[part] * own[part] for sums in (tested, second))
         expected = q[part] @ fits[0]
         if transform.scale == "continuous":
@@ -138,7 +172,7 @@ def _standardised(covariates: Matrix, sampled: Index) -> Matrix:
     return np.nan_to_num((covariates - covariates[sampled].mean(axis=0)) / np.where(sd > 0, sd, 1))
 
 
-def _terms(depth: Vector | None, covariates: Matrix, rows: slice) -> Matrix:
+def _terms(depth: Vector | None, covariates: Matrix, rows: Index | slice) -> Matrix:
     """A parabola in log depth, since the logarithm bends low counts, and the covariates."""
     if depth is None:
         return covariates[rows]

@@ -197,3 +197,10 @@ def test_few_controls_are_warned_of(stages):
     data = simulate("screen", n_programs=1, n_controls=25, n_cells=25, n_genes=60)
     (warning,) = stages(data, until="effects")["effects"].load(Effects).warnings
     assert "only 25 control cells" in warning
+
+
+@pytest.mark.parametrize("scale", ["counts", "continuous"])
+def test_a_screen_of_controls_alone_is_reduced_and_has_no_effects(stages, scale):
+    refs = stages(counted(labelled({"control": 100})), "factors", method="climb", scale=scale)
+    assert results(refs)[0].perturbations.empty
+    assert refs["factors"].matrix("coordinates").read(slice(None)).std(axis=0).all()

@@ -14,7 +14,8 @@ def test_surprise_is_the_residual_of_a_regression_on_the_other_genes():
     rng = np.random.default_rng(0)
     values = rng.normal(size=(30_000, 5)) @ rng.normal(size=(5, 5))
     residual = values[:, 0] - values[:, 1:] @ np.linalg.lstsq(values[:, 1:], values[:, 0])[0]
-    surprise = within_axes(values, np.eye(5)).surprise(values, np.zeros(len(values), int))
+    covariance = within_axes(values, np.eye(5))
+    surprise = covariance.surprise(values[:, 0], values @ covariance.axes, np.zeros(len(values), int))
     assert surprise == pytest.approx(residual, abs=0.1 * residual.std())
 
 

@@ -1,0 +1,84 @@
+"""UMAP (McInnes, Healy and Melville 2018) for the few thousand cells of a picture.
+
+All edges that are due in an epoch move their points at once, so the loop is a handful of array operations and
+nothing has to be compiled.
+"""
+
+import numpy as np
+from scipy import sparse
+from scipy.spatial.distance import cdist
+
+from crl_core.arrays import Index, Matrix
+from crl_core.blocks import pieces
+
+# umap-learn's defaults. The neighbours include the point itself.
+NEIGHBOURS, EPOCHS, NEGATIVE_SAMPLES = 15, 200, 5
+# Two points of the map are alike by 1 / (1 + A distance^2B), the curve for a least distance of 0.1.
+A, B = 1.577, 0.895
+# The longest move that one edge may cause, and the half width of the first layout.
+LONGEST_MOVE, START_WIDTH = 4.0, 5.0
+# Keeps the repulsion of coinciding points finite.
+SOFTENING = 1e-3
+BISECTIONS = 40
+# Rows of distances held at a time.
+BLOCK_CELLS = 500
+
+
+def umap(values: Matrix, rng: np.random.Generator) -> Matrix:
+    """A map (cells, 2) of values (cells, d), started from their first two principal components."""
+    graph = sparse.coo_array(fuzzy_graph(values))
+    head, tail, rate = graph.row.astype(np.intp), graph.col.astype(np.intp), graph.data / graph.data.max()
+    points = _start(values, rng)
+    for epoch in range(EPOCHS):
+        due = np.flatnonzero(np.floor((epoch + 1) * rate) > np.floor(epoch * rate))
+        step, pushed = 1 - epoch / EPOCHS, head[due]
+        gap = points[pushed] - points[tail[due]]
+        squares = np.maximum(gap.real**2 + gap.imag**2, np.float32(1e-12))
+        power = A * np.exp(B * np.log(squares))
+        pull = gap * (-2 * B * power / (squares * (1 + power)))
+        points += step * _summed(np.r_[pushed, tail[due]], np.r_[pull, -pull], len(points))
+        pushed = np.tile(pushed, NEGATIVE_SAMPLES)
+        gap = points[pushed] - points[rng.integers(len(points), size=len(pushed))]
+        squares = np.maximum(gap.real**2 + gap.imag**2, np.float32(1e-12))
+        push = gap * (2 * B / ((SOFTENING + squares) * (1 + A * np.exp(B * np.log(squares)))))
+        points += step * _summed(pushed, push, len(points))
+    return np.column_stack([points.real, points.imag])
+
+
+def fuzzy_graph(values: Matrix) -> sparse.csr_array:
+    """The fuzzy union `W + W' - W W'` of the memberships `exp(-(distance - nearest) / width)`.
+
+    Each cell's width makes its memberships add up to log2 of the number of neighbours.
+    """
+    cells, k = len(values), min(NEIGHBOURS, len(values)) - 1
+    neighbours, distances = np.empty((cells, k), int), np.empty((cells, k))
+    for rows in pieces(cells, BLOCK_CELLS):
+        apart = cdist(values[rows], values)
+        np.fill_diagonal(apart[:, rows], np.inf)
+        neighbours[rows] = np.argpartition(apart, k - 1, axis=1)[:, :k]
+        distances[rows] = np.take_along_axis(apart, neighbours[rows], axis=1)
+    beyond = distances - distances.min(axis=1, keepdims=True)
+    beyond /= np.maximum(beyond.max(axis=1, keepdims=True), np.finfo(float).tiny)
+    log_width, half = np.zeros((cells, 1)), 8.0
+    for _ in range(BISECTIONS):
+        excess = np.exp(-beyond / np.exp(log_width)).sum(axis=1, keepdims=True) - np.log2(k + 1)
+        log_width, half = log_width - half * np.sign(excess), half / 2
+    weights = np.exp(-beyond / np.exp(log_width)).ravel()
+    graph = sparse.csr_array((weights, neighbours.ravel(), k * np.arange(cells + 1)), (cells, cells))
+    return graph + graph.T - graph.multiply(graph.T)
+
+
+def _start(values: Matrix, rng: np.random.Generator) -> np.ndarray:
+    """Points of the plane as complex numbers, jittered so that none coincide."""
+    centred = np.pad(values - values.mean(axis=0), [(0, 0), (0, 1)])  # a line still needs a y
+    plane = centred @ np.linalg.eigh(centred.T @ centred)[1][:, :-3:-1]
+    plane *= START_WIDTH / max(np.abs(plane).max(), np.finfo(np.float32).tiny)
+    return ((plane + rng.normal(0, 1e-3, plane.shape)) @ np.array([1, 1j])).astype(np.complex64)
+
+
+def _summed(cells: Index, moves: np.ndarray, n_cells: int) -> np.ndarray:
+    x, y = (
+        np.bincount(cells, part.clip(-LONGEST_MOVE, LONGEST_MOVE), n_cells)
+        for part in (moves.real, moves.imag)
+    )
+    return x + 1j * y
