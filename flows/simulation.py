@@ -10,7 +10,7 @@ from anndata import AnnData
 from pydantic import ConfigDict, TypeAdapter, ValidationError, create_model
 
 from crl_core.errors import InputError
-from crlflow.data.simulated import balls, linear_mixing, pictures, screens
+from crlflow.data.simulated import balls, linear_mixing, mixtures, nonlinear_mixing, pictures, screens
 
 SCREENS = {
     "screen" if name == "reference" else f"screen-{name}": preset for name, preset in screens.PRESETS.items()
@@ -18,7 +18,9 @@ SCREENS = {
 # Each takes a seed, and its options as keywords.
 OTHERS: dict[str, Callable[..., AnnData]] = {
     **{name: partial(linear_mixing.simulate_preset, name) for name in linear_mixing.PRESETS},
+    **nonlinear_mixing.KINDS,
     **balls.KINDS,
+    **mixtures.KINDS,
     **pictures.KINDS,
 }
 KINDS = (*SCREENS, *OTHERS)

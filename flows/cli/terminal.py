@@ -26,7 +26,7 @@ class _Lines(Watcher):
         self._status.update(Text(f"{self._name}: {what} {done:,}/{total:,}"))
 
     def noted(self, text: str) -> None:
-        self._status.console.print(Text(text))
+        self._status.console.print(Text(text), soft_wrap=True)
 
     def finished(self, name: str, outcome: Outcome[Any]) -> None:
         took = "cached" if outcome.cached else f"{outcome.seconds:.1f} s"

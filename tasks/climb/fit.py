@@ -72,7 +72,7 @@ def run(
     values = features.standardised(screen, rows, block)
     del block
     data = Environments(values, environment, np.arange(len(labels) - 1), image=screen.image)
-    fitting = partial(_fit, data, options, device, draft.checkpoints)
+    fitting = partial(_fit, data, options, Training(seed, device, FolderCheckpoints(draft.checkpoints)))
     fit, *others = fan_out(fitting, range(1 + REFITS), neural=True)
     assert fit.network is not None
 
@@ -127,10 +127,7 @@ def _sample(
     return rows, environment[rows]
 
 
-def _fit(data: Environments, options: FitOptions, device: str, checkpoints: Path, number: int) -> Fit:
-    folder = checkpoints / str(number)
-    folder.mkdir(parents=True, exist_ok=True)
-    training = Training(options.seed, device, FolderCheckpoints(folder))
+def _fit(data: Environments, options: FitOptions, training: Training, number: int) -> Fit:
     return (
         agreement.refit(data, options, training, number)
         if number

@@ -7,9 +7,8 @@ It is stored as `crlflow.data.model` stores the predictor, and the same rule hol
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
 from crl_core.arrays import Matrix, Vector
+from crl_core.climb.counterfactuals import intervened
 from crl_core.fits import Fit
 from crlflow.data.screen import ImageShape, PixelRange
 from crlflow.tasks.climb.features import Features
@@ -31,12 +30,7 @@ class ClimbModel:
 
     def counterfactual(self, values: Matrix, held: Mapping[str, float | Vector]) -> tuple[Matrix, Matrix]:
         """The factors (rows, n) and mean features (rows, d) of `values` with the named factors held."""
-        chosen, targets = np.zeros((2, len(values), len(self.names)))
-        for name, value in held.items():
-            chosen[:, self.names.index(name)], targets[:, self.names.index(name)] = 1, value
-        fit = self.fit
-        assert fit.network is not None
-        factors = (
-            fit.network.call("intervene", values, chosen, fit.unscaled(targets)) - fit.offset
-        ) @ fit.encoder.T
-        return factors, fit.decode(factors, values)
+        factors = intervened(
+            self.fit, values, {self.names.index(name): value for name, value in held.items()}
+        )
+        return factors, self.fit.decode(factors, values)

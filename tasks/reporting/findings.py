@@ -22,7 +22,8 @@ class Finding:
 
 
 def findings(study: Study) -> list[Finding]:
-    return [_effects(study), _programs(study), _graph(study), _predictions(study)]
+    stated = [_effects(study), _programs(study), _graph(study)]
+    return [*stated, _predictions(study)] if len(study.perturbations) else stated
 
 
 def headline(study: Study) -> dict[str, Any]:

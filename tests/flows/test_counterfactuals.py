@@ -1,0 +1,127 @@
+"""CLIMB from the input file to counterfactuals. The fits are cut short: crl_core tests their quality."""
+
+import shutil
+from functools import partial
+
+import anndata
+import numpy as np
+import pytest
+from PIL import Image
+from typer.testing import CliRunner
+
+import crlflow
+from crl_core.training import Training
+from crlflow.cli.commands import application
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, cache):
+    def analyse(data, **settings):
+        folder = tmp_path_factory.mktemp("climb")
+        data.write_h5ad(folder / "input.h5ad")
+        quick = {"method": "climb", "no_track": True, "no_umap": True, "workers": 1, "cache": cache}
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("crlflow.tasks.climb.fit.Training", partial(Training, rounds=0))
+            patch.setattr("crlflow.tasks.climb.fit.REFITS", 1)
+            return crlflow.analyse(folder / "input.h5ad", folder / "out", progress=False, **quick | settings)
+
+    return analyse
+
+
+@pytest.fixture(scope="module")
+def unlabelled():
+    return crlflow.simulate("mixture-sparse", seed=1, samples=1500)
+
+
+@pytest.fixture(scope="module")
+def vectors(run, unlabelled):
+    return run(unlabelled, programs=3)
+
+
+def ask(result, *words):
+    answer = CliRunner().invoke(
+        application(["counterfactual"]), ["counterfactual", str(result.directory), *words]
+    )
+    if answer.exception:
+        raise answer.exception
+    return answer.stdout
+
+
+def test_unlabelled_input_gives_factors_noise_and_agreement(vectors):
+    assert list(vectors.programs.columns) == ["gene", "factor_1", "factor_2", "factor_3"]
+    assert vectors.cells.obsm["X_crl"].shape == vectors.cells.obsm["U_crl"].shape == (1500, 3)
+    assert np.allclose(vectors.cells.obsm["X_crl"].std(axis=0), 1, atol=0.05)
+    page = vectors.report.read_text()
+    assert "Agreement between fits" in page
+    assert 'id="perturbations"' not in page
+
+
+def test_without_labels_the_number_of_factors_is_asked_for(run, unlabelled):
+    with pytest.raises(crlflow.InputError, match="--programs"):
+        run(unlabelled)
+
+
+def test_holding_a_factor_at_its_own_value_changes_nothing(vectors, unlabelled):
+    own = vectors.cells["sample7"].obsm["X_crl"][0]
+    same = vectors.counterfactual({"factor_2": own[1]}, cells="sample7")
+    assert np.allclose(same.X, unlabelled["sample7", same.var_names].X, atol=1e-3)
+    assert np.allclose(same.obs[["factor_1", "factor_2", "factor_3"]], own, atol=1e-3)
+
+
+def test_a_raised_factor_moves_the_genes_as_the_programs_say(vectors):
+    low, high = (vectors.counterfactual({"factor_1": value}) for value in (-1, 1))
+    names = list(vectors.programs.columns[1:])
+    assert np.allclose(high.obs["factor_1"], 1, atol=1e-4)
+    expected = vectors.programs[names].to_numpy() @ (high.obs[names] - low.obs[names]).mean().to_numpy()
+    assert np.corrcoef((high.X - low.X).mean(axis=0), expected)[0, 1] > 0.9
+
+
+def test_moved_results_take_new_input_with_its_columns_in_any_order(vectors, unlabelled, tmp_path):
+    moved = crlflow.Result(shutil.copytree(vectors.directory, tmp_path / "moved"))
+    unlabelled[:50, ::-1].to_df().to_csv(tmp_path / "new.csv")
+    out = tmp_path / "changed.h5ad"
+    printed = ask(moved, "--set", "factor_1=4", "--input", str(tmp_path / "new.csv"), "--out", str(out))
+    assert "extrapolation" in printed
+    written, expected = anndata.read_h5ad(out), vectors.counterfactual({"factor_1": 4})[:50]
+    assert list(written.obs_names) == list(expected.obs_names)
+    assert np.allclose(written.X, expected.X, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--set", "factor1=1"], "Did you mean 'factor_1'"),
+        (["--set", "factor_1=high"], "cannot be 'high'"),
+        (["--set", "factor_1"], "NAME=VALUE"),
+        (["--set", "factor_1=1", "--cell", "sampel7"], "Did you mean 'sample7'"),
+    ],
+)
+def test_a_wrong_question_is_explained(vectors, tmp_path, words, message):
+    with pytest.raises(crlflow.InputError, match=message):
+        ask(vectors, *words, "--out", str(tmp_path / "changed.h5ad"))
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_input_is_never_replaced_by_its_counterfactuals(vectors):
+    with pytest.raises(crlflow.InputError, match="not a file of counterfactuals"):
+        ask(vectors, "--set", "factor_1=1", "--out", str(vectors.directory.parent / "input.h5ad"))
+
+
+def test_labels_name_the_components_and_combinations_are_not_fitted(run):
+    screen = crlflow.simulate(
+        "screen", seed=1, n_programs=2, n_genes=80, n_cells=100, n_controls=200, n_pairs=1
+    )
+    result = run(screen, programs=2)
+    singles = result.perturbations["perturbation"][result.perturbations["q_value"] < 0.01]
+    components = result.report.read_text().split("Mixture components")[1].split("</table>")[0]
+    assert len(singles) and all(f"<td>{name}</td>" in components for name in ["control", *singles])
+    assert "+" not in components
+    assert (result.counterfactual({"factor_1": 3}).X >= 0).all()
+
+
+def test_counterfactual_images_are_drawn(run, tmp_path):
+    result = run(crlflow.simulate("pendulum", seed=1, samples=200, size=16), programs=2)
+    assert "data:image/png" in result.report.read_text()
+    ask(result, "--set", "factor_1=1", "--out", str(tmp_path / "changed.h5ad"))
+    assert list(anndata.read_h5ad(tmp_path / "changed.h5ad").uns["image"][:2]) == [16, 16]
+    assert Image.open(tmp_path / "changed.png").width > 8 * 16
