@@ -56,7 +56,7 @@ def simulate(seed: int, balls: int, size: int, samples: int) -> Balls:
     model = CausalModel("linear", graph, weights[:, :, None], np.zeros((n, 1)), np.ones((n, 1)), variances)
     interventions = [Intervention(node, variance=factor) for node in range(n) for factor in VARIANCE_FACTORS]
     regimes = [[], *([change] for change in interventions)]
-    latents = np.concatenate([_inside_box(model, under, samples, rng) for under in regimes])
+    latents = np.concatenate([sample_in_box(model, under, samples, rng) for under in regimes])
     environment = np.repeat(np.arange(len(regimes)), samples)
     return Balls(render(latents, size), environment, latents, model, interventions)
 
@@ -81,7 +81,7 @@ def render(latents: Matrix, size: int) -> NDArray[np.uint8]:
     return pictures
 
 
-def _inside_box(
+def sample_in_box(
     model: CausalModel, under: list[Intervention], samples: int, rng: np.random.Generator
 ) -> Matrix:
     """Draws with a coordinate beyond -1 or 1 are discarded."""

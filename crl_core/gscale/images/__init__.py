@@ -1,0 +1,1 @@
+"""GSCALE-I on pictures."""

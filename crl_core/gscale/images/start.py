@@ -1,0 +1,68 @@
+"""A first guess at each latent of the pictures, in closed form."""
+
+from itertools import permutations
+
+import numpy as np
+from scipy.linalg import eigh
+from scipy.stats import differential_entropy
+
+from crl_core.arrays import Matrix, Vector
+from crl_core.environments import Environments
+
+# In units of the n-th component's variance. With too small a ridge the guess is a faint component that is
+# nearly the square of a latent, since a square changes its variance even more than the latent does.
+RIDGES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
+# Samples of each environment, enough for a covariance of 64 components.
+GUESS_SAMPLES = 3000
+# As a share of a guess's spread. It keeps an entropy finite where pictures repeat.
+JITTER = 1e-3
+
+
+def guess_latents(blurred: list[Environments]) -> Matrix:
+    """For each node, the most convincing direction over all blurs and ridges, as (pictures, n) of variance 1.
+
+    blurred: the same pictures as the principal components of each blur.
+    """
+    guesses = np.empty((len(blurred[0].values), blurred[0].nodes))
+    for node in range(len(guesses.T)):
+        candidates = [
+            (conviction([group @ row for group in groups]), data, row)
+            for data in blurred
+            for groups in [_compared(data, node)]
+            for row in ridged_rows(groups)
+        ]
+        _, data, row = max(candidates, key=lambda candidate: candidate[0])
+        guesses[:, node] = data.values @ row
+    return guesses / guesses.std(axis=0)
+
+
+def ridged_rows(groups: list[Matrix]) -> list[Vector]:
+    """For each of `RIDGES`, the direction w in which one group (samples, k) reaches farthest beyond another.
+
+    It maximises w'(A + d d' + ridge) w / w'(B + ridge) w, for covariances A and B whose means differ by d.
+    """
+    moments, rows = [(x.mean(axis=0), np.atleast_2d(np.cov(x.T))) for x in groups], []
+    for ridge in np.multiply.outer(RIDGES, np.eye(groups[0].shape[1])):
+        pairs = permutations(moments, 2)
+        solved = [eigh(a + np.outer(p - q, p - q) + ridge, b + ridge) for (p, a), (q, b) in pairs]
+        rows.append(max(solved, key=lambda solution: solution[0][-1])[1][:, -1])
+    return rows
+
+
+def conviction(groups: list[Vector]) -> float:
+    """The nats a sample by which a Gaussian for each group beats the best single density for all.
+
+    That is what a feature tells of the group, less its distance from a Gaussian within one. A mixture with
+    other latents tells less, and the absolute value of a latent tells as much but is far from Gaussian.
+    """
+    rng, size = np.random.default_rng(0), min(map(len, groups))
+    values = np.array([group[:size] for group in groups])
+    values += JITTER * (values.std() or 1) * rng.standard_normal(values.shape)
+    gaussian = np.log(2 * np.pi * np.e * values.var(axis=1)).mean() / 2
+    return float(differential_entropy(values.ravel()) - gaussian)
+
+
+def _compared(data: Environments, node: int) -> list[Matrix]:
+    """The node's environments, or its only one and the controls."""
+    own = np.flatnonzero(data.node == node) + 1
+    return [data.samples(m)[:GUESS_SAMPLES] for m in (own if len(own) > 1 else [own[0], 0])]
