@@ -13,22 +13,19 @@ import pandas as pd
 from anndata import AnnData
 
 from crl_core.arrays import Index, Matrix
-from crl_core.climb.counterfactuals import soundness
 from crl_core.errors import InputError
 from crlflow.data.model import load_stored
 from crlflow.data.outputs import read_summary, replacing
 from crlflow.data.predictions import Rows, check_replaceable, to_anndata, write_h5ad
 from crlflow.data.wording import listed, suggestion
 from crlflow.subjects import Subjects, open_subjects
-from crlflow.tasks.climb.figure import draw_counterfactuals, spelt
+from crlflow.tasks.climb.figure import COLUMNS, draw_counterfactuals, spelt
 from crlflow.tasks.climb.model import FILE_NAME, FORMAT_VERSION, ClimbModel
 from crlflow.tasks.exhibits import drawn
 
 MARK = "counterfactual"
 # Values handled at a time: 16 MB.
 BLOCK_VALUES = 2**22
-# Composition and reversibility are means, which this many rows settle.
-MEASURED_ROWS = 500
 # In standard deviations. The fit saw next to nothing further out.
 SUPPORTED = 3.0
 
@@ -57,7 +54,8 @@ def write_counterfactuals(
             with replacing(picture) as draft:
                 drawn(draw_counterfactuals(model, job.sample(), [job.held])).save(draft)
     return [
-        "Composition error {composition:.3g}, reversibility error {reversibility:.3g}.".format(**notes[MARK]),
+        f"On the fitted samples the error of composition is {model.composition:.2f} of their spread, and "
+        f"that of reversibility {model.reversibility:.2f}.",
         *(f"Warning: {caution}" for caution in notes["warnings"]),
         f"Counterfactuals: {out}" + f" and {picture}" * bool(model.image),
     ]
@@ -91,17 +89,20 @@ class _Job:
             )
 
     def sample(self) -> Matrix:
-        return self.subjects.read(self.rows[:: math.ceil(len(self.rows) / MEASURED_ROWS)])[1]
+        return self.subjects.read(self.rows[:: math.ceil(len(self.rows) / COLUMNS)])[1]
 
     def notes(self) -> dict[str, Any]:
-        composition, reversibility = soundness(self.model.fit, self.sample(), 0)
         warnings = [*self.model.cautions, *self.subjects.warnings]
         if far := [name for name, value in self.held.items() if abs(value) > SUPPORTED]:
             warnings.append(
                 f"The fit saw almost nothing more than {SUPPORTED:g} standard deviations out, so the result "
                 f"for {listed(far)} is an extrapolation."
             )
-        measures = {"held": self.held, "composition": composition, "reversibility": reversibility}
+        measures = {
+            "held": self.held,
+            "composition": self.model.composition,
+            "reversibility": self.model.reversibility,
+        }
         image = {"image": np.array(self.model.image)} if self.model.image else {}
         return {MARK: measures, "warnings": warnings, **image}
 

@@ -13,7 +13,7 @@ import xxhash
 
 from crlflow.data.store import FORMAT_VERSION
 
-NUMERICAL_LIBRARIES = ("anndata", "numpy", "pandas", "scipy", "torch", "umap-learn", "zarr")
+NUMERICAL_LIBRARIES = ("anndata", "numba", "numpy", "pandas", "scipy", "torch", "zarr", "zuko")
 # Longest first: in a checkout these are four separate folders.
 PACKAGES = ("crlflow.tasks", "crlflow.data", "crlflow", "crl_core")
 # Matching the text is ten times quicker than parsing it, which a cached run would notice.

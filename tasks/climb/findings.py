@@ -71,7 +71,7 @@ def cautions(fit: Fit, found: Programs) -> list[str]:
 def exhibits(
     model: ClimbModel, data: Environments, noise: Matrix, labels: list[str], agreed: list[Agreement]
 ) -> list[Exhibit]:
-    shown = [_agreement(model.names, agreed), _components(model, data, noise, labels)]
+    shown = [_agreement(model.names, agreed), _components(model, data, noise, labels), _soundness(model)]
     if model.image:
         interventions = [{name: DRAWN_VALUE} for name in model.names[:DRAWN_FACTORS]]
         shown.append(draw_counterfactuals(model, data.values, interventions))
@@ -92,6 +92,16 @@ def _agreement(names: list[str], agreed: list[Agreement]) -> Exhibit:
         "build on a factor. Agreement shows that a fit is reproducible, not that it is true."
     )
     return Exhibit("Agreement between fits", caption, table)
+
+
+def _soundness(model: ClimbModel) -> Exhibit:
+    errors = {"composition": model.composition, "reversibility": model.reversibility}
+    caption = (
+        "The distance from the observed sample after holding a factor at its own value (composition), and "
+        "after a change and its undoing (reversibility), as a share of the samples' spread. 0 is best, and "
+        "measurement noise counts as error. Neither shows that an intervention has its true effect."
+    )
+    return Exhibit("Errors of counterfactuals", caption, pd.DataFrame([errors]))
 
 
 def _components(model: ClimbModel, data: Environments, noise: Matrix, labels: list[str]) -> Exhibit:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from crl_core.arrays import Index, Matrix, Vector
 from crl_core.climb import agreement, method
+from crl_core.climb.counterfactuals import soundness
 from crl_core.counts.dimension import balanced_sample
 from crl_core.environments import Environments
 from crl_core.errors import InputError
@@ -98,8 +99,8 @@ def run(
         support=np.mean([again.edges for again in agreed], axis=0),
     )
     grouping = findings.grouping(names, shifts * sign, agreed)
-    cautions = findings.cautions(fit, grouping)
-    model = ClimbModel(names, fit, features, screen.image, screen.pixel_range, cautions)
+    cautions, errors = findings.cautions(fit, grouping), soundness(fit, values, seed)
+    model = ClimbModel(names, fit, features, screen.image, screen.pixel_range, cautions, *errors)
     save_file(draft.files / FILE_NAME, model, FORMAT_VERSION)
     loadings = pd.DataFrame({GENE_COLUMN: features.genes}).join(pd.DataFrame(slopes * sign, columns=names))
     return Fitted(

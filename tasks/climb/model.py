@@ -19,7 +19,10 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class ClimbModel:
-    """names: of the factors. cautions: what to say with every counterfactual."""
+    """names: of the factors. cautions: what to say with every counterfactual.
+
+    composition, reversibility: their errors on the fitted samples, as shares of those samples' spread.
+    """
 
     names: list[str]
     fit: Fit
@@ -27,6 +30,8 @@ class ClimbModel:
     image: ImageShape | None
     pixel_range: PixelRange | None
     cautions: list[str]
+    composition: float
+    reversibility: float
 
     def counterfactual(self, values: Matrix, held: Mapping[str, float | Vector]) -> tuple[Matrix, Matrix]:
         """The factors (rows, n) and mean features (rows, d) of `values` with the named factors held."""
