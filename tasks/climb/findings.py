@@ -22,8 +22,8 @@ LEAST_SHIFT = 0.25
 # The report draws interventions of this many standard deviations, on this many factors at most.
 DRAWN_VALUE, DRAWN_FACTORS = 1.5, 8
 NOT_IDENTIFIED = (
-    "The graph is not identified. Each factor stands for a source of noise, and an intervention on it is not "
-    "passed on to the others: this shows what the model draws, and is no causal claim."
+    "The graph is not identified, so an intervention on one factor is not passed on to the others. The "
+    "result shows what the model draws, and is no causal claim."
 )
 
 

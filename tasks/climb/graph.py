@@ -17,8 +17,8 @@ def run(draft: Draft, *, fit: Ref) -> Graph:
         return no_graph("There is only one factor, so there is no edge to find.")
     if not found.identified:
         return no_graph(
-            "The graph is not identified: these data do not fix the causal factors, and other factors with "
-            "other edges would explain them as well. This is not evidence that the factors are independent."
+            "The graph is not identified: a model with other edges would explain these data as well. That is "
+            "no evidence that the factors are independent."
         )
     if not found.edges.any():
         return no_graph("No factor clearly depends on another. A weak dependence can be missed.")
