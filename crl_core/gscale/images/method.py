@@ -58,15 +58,18 @@ def fit(data: Environments, options: FitOptions, training: Training, estimator: 
     )
 
 
+def pairing_views(album: Album, smooth: list[Components], seed: int) -> list[Environments]:
+    """The pictures as pairing should see them at each blur, the coarsest first."""
+    generator, nodes = torch.Generator().manual_seed(seed), (len(album.labels.node) + 1) // 2
+    leading = (blur.values[:, : PAIRING_COMPONENTS * nodes] for blur in smooth)
+    return [
+        album.labelled(y + PAIRING_NOISE**0.5 * torch.randn(y.shape, generator=generator)) for y in leading
+    ]
+
+
 def _pairings(album: Album, smooth: list[Components], seed: int) -> list[Index]:
     """The distinct pairings that the blurs give."""
-    generator, size = (
-        torch.Generator().manual_seed(seed),
-        PAIRING_COMPONENTS * ((len(album.labels.node) + 1) // 2),
-    )
-    leading = (blur.values[:, :size] for blur in smooth)
-    noisy = (y + PAIRING_NOISE**0.5 * torch.randn(y.shape, generator=generator) for y in leading)
-    return list(np.unique([pair(album.labelled(y)) for y in noisy], axis=0))
+    return list(np.unique([pair(view) for view in pairing_views(album, smooth, seed)], axis=0))
 
 
 def _refined(
