@@ -15,7 +15,7 @@ PRIOR_ROWS = 10.0
 FLOOR = 1e-3
 # Restarts run side by side for a few sweeps, on a sample, and the best is run on.
 RESTARTS, RESTART_SWEEPS, RESTART_ROWS = 8, 20, 1000
-SWEEPS, TOLERANCE = 40, 1e-3
+SWEEPS, TOLERANCE, MOST_ROWS = 60, 5e-4, 5000
 
 
 @dataclass(frozen=True)
@@ -67,15 +67,29 @@ def weighted_mixture(points: Matrix, memberships: Matrix) -> Mixture:
     return Mixture(weights, means, covariances + FLOOR * np.diag(points.var(axis=0)))
 
 
-def fit_mixture(points: Matrix, components: int, labels: Index | None, rng: np.random.Generator) -> Mixture:
-    """The labels' moments, or else the best of several runs of EM. The points should be roughly white."""
+def fit_mixture(
+    points: Matrix,
+    components: int,
+    labels: Index | None,
+    rng: np.random.Generator,
+    guess: Matrix | None = None,
+) -> Mixture:
+    """The labels' moments, or else the best of several runs of EM. The points should be roughly white.
+
+    guess: memberships (k, rows) from an earlier fit, which then competes with the restarts.
+    """
     if labels is not None:
         return weighted_mixture(points, _indicators(labels))
-    sample = rng.permutation(points)[:RESTART_ROWS]
-    starts = np.array([_scattered(sample, components, rng) for _ in range(RESTARTS)])
-    runs = _improve(weighted_mixture(sample, starts), sample, RESTART_SWEEPS)
+    sample = rng.permutation(points)[:MOST_ROWS]
+    few = sample[:RESTART_ROWS]
+    starts = np.array([_scattered(few, components, rng) for _ in range(RESTARTS)])
+    runs = _improve(weighted_mixture(few, starts), few, RESTART_SWEEPS)
     best = runs.log_likelihood(sample).argmax()
-    return _improve(Mixture(runs.weights[best], runs.means[best], runs.covariances[best]), points, SWEEPS)
+    rivals = [Mixture(runs.weights[best], runs.means[best], runs.covariances[best])]
+    rivals += [] if guess is None else [weighted_mixture(points, guess)]
+    return max(
+        (_improve(each, sample, SWEEPS) for each in rivals), key=lambda m: m.log_likelihood(sample).item()
+    )
 
 
 def _improve(mixture: Mixture, points: Matrix, sweeps: int) -> Mixture:

@@ -141,7 +141,9 @@ def train_bound(
     return train(name, learner, rows.objective(loss, model.coder.batch), schedule, training)
 
 
-def train_mechanisms(name: str, model: Climb, rows: Rows, training: Training, schedule: Schedule = MECHANISMS) -> list[float]:
+def train_mechanisms(
+    name: str, model: Climb, rows: Rows, training: Training, schedule: Schedule = MECHANISMS
+) -> list[float]:
     """Fit the flows on the model's graph, and the priors, to the encoded rows by maximum likelihood."""
     latents = replace(rows, values=on_device(centres(model, rows), model))
     learner = nn.ModuleList(part for part in (model.mechanisms, model.noise_prior, model.style_prior) if part)

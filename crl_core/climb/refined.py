@@ -8,7 +8,7 @@ from scipy.linalg import block_diag
 
 from crl_core.arrays import Matrix, Stack
 from crl_core.climb.coders import VectorCoder
-from crl_core.climb.mixtures import Mixture, fit_mixture, weighted_mixture
+from crl_core.climb.mixtures import fit_mixture, weighted_mixture
 from crl_core.climb.model import Climb
 from crl_core.climb.phases import (
     Rows,
@@ -38,7 +38,7 @@ from crl_core.training import Training
 # components, and more latents than this start from PCA instead.
 SURFACE_ROWS, SURFACE_COMPONENTS, SURFACE_LATENTS = 2000, 20, 10
 # Of the coder's rounds, the share for each of the three phases.
-PHASE_SHARE = 0.25
+PHASE_SHARE = 0.2
 # After the Gauss-Newton start the decoder is close already, and a full learning rate would lose that.
 GENTLY = 0.3
 # The decoder's slopes are averaged over about this many values.
@@ -51,15 +51,16 @@ def fit(data: Environments, options: FitOptions, training: Training) -> Fit:
     """The phased fit and the sparse rotation, with the coder that suits the data."""
     model, rows = assemble(data, *latent_counts(data, options), training, flow=options.flow)
     rng = np.random.default_rng(training.seed)
-    latents, mixture = find_noise(model, rows, training, rng)
-    noise = latents[:, : model.factors]
-    memberships = mixture.memberships(noise, rows.components)
+    latents, memberships = _find_noise(model, rows, training, rng)
+    errors = rotation_errors(weighted_mixture(latents[:, : model.factors], memberships), len(latents))
     rotation = sparse_rotation(_slope_grams(model, data, latents), rng)
     structure = None
     if rotation.supported:
         factors = turn(model, block_diag(rotation.rows, np.eye(model.width - model.factors)), latents)
-        structure = choose_graph(factors[:, : model.factors], memberships, options.fdr)
-    verdict = Verdict(rotation, structure, rotation_errors(mixture, len(noise)))
+        structure = choose_graph(
+            factors[:, : model.factors], memberships, options.fdr, labelled=bool(data.nodes)
+        )
+    verdict = Verdict(rotation, structure, errors)
     if structure:
         _install(model, factors[:, : model.factors], memberships, structure.weights * verdict.identified)
         train_mechanisms("climb-mechanisms", model, rows, training)
@@ -75,10 +76,10 @@ def fit(data: Environments, options: FitOptions, training: Training) -> Fit:
     )
 
 
-def find_noise(
+def _find_noise(
     model: Climb, rows: Rows, training: Training, rng: np.random.Generator
-) -> tuple[Matrix, Mixture]:
-    """Train until the latents are (u, z). Returns them, and the mixture of u with its full covariances."""
+) -> tuple[Matrix, Matrix]:
+    """Train until the latents are (u, z). Returns them, and each row's shares in the components of u."""
     coder = model.coder
     schedule = replace(coder.schedule, anneal=max(round(PHASE_SHARE * coder.schedule.anneal), 1))
     if isinstance(coder, VectorCoder) and model.width <= min(SURFACE_LATENTS, rows.values.shape[1] - 1):
@@ -87,11 +88,12 @@ def find_noise(
     else:
         train_bound("climb-autoencoder", model, rows, schedule, training, prior=standard_prior)
     model.mechanisms.requires_grad_(False)
+    memberships = None
     for phase in ("climb-mixture", "climb-mixture-again"):
-        _remix(model, rows, rng)
+        memberships = _remix(model, rows, rng, memberships)[1]
         train_bound(phase, model, rows, schedule, training)
     model.mechanisms.requires_grad_(True)
-    return _remix(model, rows, rng)
+    return _remix(model, rows, rng, memberships)
 
 
 def _start_from_surface(
@@ -118,21 +120,20 @@ def _start_from_surface(
     coder.decoder.requires_grad_(True)
 
 
-def _remix(model: Climb, rows: Rows, rng: np.random.Generator) -> tuple[Matrix, Mixture]:
+def _remix(model: Climb, rows: Rows, rng: np.random.Generator, guess: Matrix | None) -> tuple[Matrix, Matrix]:
     """Fit a mixture to the latents, turn them so that it is diagonal, and make it the prior.
 
     The latents that tell its components apart most are the noise, and the rest are style.
     """
     latents, n = centres(model, rows), model.factors
     latents = turn(model, _whitening(latents), latents)
-    mixture = fit_mixture(latents, len(model.noise_prior.logits), rows.components, rng)
+    mixture = fit_mixture(latents, len(model.noise_prior.logits), rows.components, rng, guess)
     memberships, unmixing = mixture.memberships(latents, rows.components), diagonalise(mixture)
     latents = turn(model, unmixing[np.argsort(-divergences(mixture.project(unmixing)))], latents)
-    mixture = weighted_mixture(latents[:, :n], memberships)
-    set_prior(model.noise_prior, mixture)
+    set_prior(model.noise_prior, weighted_mixture(latents[:, :n], memberships))
     if model.style_prior:
         set_prior(model.style_prior, fit_mixture(latents[:, n:], len(model.style_prior.logits), None, rng))
-    return latents, mixture
+    return latents, memberships
 
 
 def _whitening(latents: Matrix) -> Matrix:

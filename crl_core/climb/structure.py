@@ -1,18 +1,18 @@
 """The order and the edges of given factors, by the likelihood of the mixture.
 
 With each row's shares in the components fixed, the likelihood is a sum over the nodes. Node i costs
-rows * sum_k weight_k log var_k(c_i - f_i(parents)) / 2: one mechanism serves all components, and its noise has
-its own mean and variance in each. Those changing variances tell an edge from its reverse.
+rows * sum_k weight_k log var_k(c_i - w' parents) / 2: one linear mechanism serves all components, and its
+noise has its own mean and variance in each. Those changing variances tell an edge from its reverse.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import combinations
 
 import numpy as np
+from scipy.special import logsumexp, softmax
 
-from crl_core.arrays import Index, Mask, Matrix
-from crl_core.climb.mixtures import weighted_mixture
+from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.climb.mixtures import Mixture, weighted_mixture
 from crl_core.graphs import closure, complete_dag
 from crl_core.lscale.edges import EdgeTests, call_edges
 
@@ -21,15 +21,14 @@ from crl_core.lscale.edges import EdgeTests, call_edges
 LEAKAGE = 0.04
 # In nats, as for LSCALE-I: an edge that loses less than this when reversed has no clear direction.
 CLEAR_DIRECTION = 20.0
-REWEIGHTINGS = 4
-# A nonlinear mechanism has a hinge at these quantiles of each parent, and of each two parents' sum and
-# difference if there are few enough factors.
-KNOTS, MOST_PAIRED = (0.2, 0.5, 0.8), 8
+# A parent is dropped, and the others refitted, while its statistic is within two standard errors of 0.
+WEAK = 4.0
+REWEIGHTINGS, SWEEPS = 4, 40
 
 
 @dataclass(frozen=True)
 class Structure:
-    """tests: the called edges. weights: (n, n), their linear parts. doubtful: those as good reversed."""
+    """tests: the called edges. weights: theirs, (n, n). doubtful: the edges that fit as well reversed."""
 
     tests: EdgeTests
     weights: Matrix
@@ -38,27 +37,25 @@ class Structure:
 
 @dataclass(frozen=True)
 class _Mechanism:
-    """cost: in nats. left: the noise's variance within components. slopes: (n,). terms: how many were fitted."""
+    """cost: in nats. slopes: (n,), 0 off the parents."""
 
     cost: float
-    left: float
-    slopes: Matrix
-    terms: int
+    slopes: Vector
 
 
 class _Regressions:
-    """Each node on any set of parents, from the components' covariances of all the terms."""
+    """Each node on any set of parents, remembered."""
 
-    def __init__(self, factors: Matrix, memberships: Matrix, nonlinear: bool) -> None:
+    def __init__(self, factors: Matrix, memberships: Matrix) -> None:
         self.rows, self.nodes = factors.shape
-        terms, self.reads = _terms(factors) if nonlinear else (factors, np.eye(self.nodes, dtype=bool))
-        self.mixture = weighted_mixture(terms, memberships)
+        self.mixture = weighted_mixture(factors, memberships)
         self.known: dict[tuple[int, frozenset[int]], _Mechanism] = {}
 
     def __call__(self, node: int, parents: Iterable[int]) -> _Mechanism:
         key = node, frozenset(parents)
         if key not in self.known:
-            self.known[key] = self._fit(*key)
+            slopes, variances = _regress(self.mixture, node, sorted(key[1]))
+            self.known[key] = _Mechanism(self.rows * self.mixture.weights @ np.log(variances) / 2, slopes)
         return self.known[key]
 
     def swap_gain(self, first: int, second: int, earlier: list[int]) -> float:
@@ -66,37 +63,40 @@ class _Regressions:
         forward = self(first, earlier).cost + self(second, [*earlier, first]).cost
         return forward - self(second, earlier).cost - self(first, [*earlier, second]).cost
 
-    def _fit(self, node: int, parents: frozenset[int]) -> _Mechanism:
-        """Least squares, with each component weighted by the inverse of its variance, in turns."""
-        others = [other for other in range(self.nodes) if other not in parents]
-        chosen = np.r_[node, np.flatnonzero(~self.reads[:, others].any(axis=1))]
-        covariances, weights = self.mixture.covariances[:, chosen[:, None], chosen], self.mixture.weights
-        variances = np.ones(len(weights))
-        for _ in range(REWEIGHTINGS):
-            pooled = np.tensordot(weights / variances, covariances, 1)
-            contrast = np.r_[-1, np.linalg.solve(pooled[1:, 1:], pooled[1:, 0])]
-            variances = covariances @ contrast @ contrast
-        slopes = np.zeros(len(self.reads))
-        slopes[chosen[1:]] = contrast[1:]
-        cost = self.rows * weights @ np.log(variances) / 2
-        return _Mechanism(cost, weights @ variances, slopes[: self.nodes], len(chosen) - 1)
 
+def choose_graph(factors: Matrix, memberships: Matrix, fdr: float, labelled: bool = False) -> Structure:
+    """The graph of standardised factors (rows, n).
 
-def choose_graph(
-    factors: Matrix, memberships: Matrix, fdr: float, *, nonlinear: bool = False, leakage: float = LEAKAGE
-) -> Structure:
-    """The graph of standardised factors (rows, n). memberships: (components, rows), each row's shares."""
-    regress, n = _Regressions(factors, memberships, nonlinear), factors.shape[1]
+    memberships: (components, rows), each row's shares. labelled: they are known, not estimated.
+    """
+    regress, n = _Regressions(factors, memberships), factors.shape[1]
     allowed = complete_dag(_best_order(regress))
-    statistics = np.array([_statistics(regress, node, allowed[:, node], leakage) for node in range(n)]).T
+    statistics = np.array([_statistics(regress, node, allowed[:, node]) for node in range(n)]).T
     tests = call_edges(n, np.argwhere(allowed), statistics[allowed], np.ones(allowed.sum()), fdr)
     edges = tests.edges
     weights = np.array([regress(node, np.flatnonzero(edges[:, node])).slopes for node in range(n)]).T
-    doubtful = np.zeros_like(edges)
-    for pair in np.argwhere(edges & ~(edges @ closure(edges))):
-        earlier = np.setdiff1d(np.flatnonzero(edges[:, pair].any(axis=1)), pair).tolist()
-        doubtful[tuple(pair)] = regress.swap_gain(pair[0], pair[1], earlier) > -CLEAR_DIRECTION
-    return Structure(tests, weights, doubtful)
+    clear = edges & ~(edges @ closure(edges))  # A longer path implies the direction of the others.
+    for a, b in np.argwhere(clear):
+        if labelled:
+            earlier = np.setdiff1d(np.flatnonzero(edges[:, a] | edges[:, b]), a).tolist()
+            margin = -regress.swap_gain(a, b, earlier)
+        else:
+            margin = _margin(factors - factors @ weights, memberships, a, b, weights[a, b])
+        clear[a, b] = margin > CLEAR_DIRECTION
+    return Structure(tests, weights, edges & ~closure(clear))
+
+
+def _regress(mixture: Mixture, node: int, parents: list[int]) -> tuple[Vector, Vector]:
+    """The slopes (n,), and each component's variance around them: least squares, reweighted by those."""
+    chosen = np.array([node, *parents])
+    covariances, variances = mixture.covariances[:, chosen[:, None], chosen], np.ones(len(mixture.weights))
+    slopes = np.zeros(mixture.means.shape[1])
+    for _ in range(REWEIGHTINGS):
+        pooled = np.einsum("k,kij->ij", mixture.weights / variances, covariances)
+        slopes[parents] = np.linalg.solve(pooled[1:, 1:], pooled[1:, 0])
+        contrast = np.append(-1, slopes[parents])
+        variances = covariances @ contrast @ contrast
+    return slopes, variances
 
 
 def _best_order(regress: _Regressions) -> Index:
@@ -106,43 +106,56 @@ def _best_order(regress: _Regressions) -> Index:
         moved = False
         for node in range(regress.nodes):
             rest = [other for other in order if other != node]
-            gains = np.cumsum(
-                [0, *(regress.swap_gain(node, other, rest[:i]) for i, other in enumerate(rest))]
-            )
+            swaps = [regress.swap_gain(node, other, rest[:place]) for place, other in enumerate(rest)]
+            gains = np.cumsum([0, *swaps])
             if gains.max() > gains[order.index(node)] + 1:
                 order, moved = [*rest[: gains.argmax()], node, *rest[gains.argmax() :]], True
     return np.array(order)
 
 
-def _statistics(regress: _Regressions, node: int, candidates: Mask, leakage: float) -> Matrix:
-    """A chi-squared statistic for each parent, (n,), by backward elimination of those below 2 sigma."""
+def _statistics(regress: _Regressions, node: int, candidates: Mask) -> Vector:
+    """weight^2 / (standard error^2 + LEAKAGE^2) for each candidate parent, (n,), by backward elimination.
+
+    The likelihood ratio statistic stands for weight^2 / standard error^2.
+    """
     statistics, parents = np.zeros(regress.nodes), set(np.flatnonzero(candidates).tolist())
     while parents:
+        full = regress(node, parents)
         for parent in parents:
-            statistics[parent] = _statistic(regress, node, parent, parents - {parent}, leakage)
+            ratio, squared = (
+                2 * (regress(node, parents - {parent}).cost - full.cost),
+                full.slopes[parent] ** 2,
+            )
+            statistics[parent] = ratio * squared / (squared + ratio * LEAKAGE**2) if ratio > 0 else 0
         weakest = min(parents, key=lambda parent: statistics[parent])
-        if statistics[weakest] > 4:
+        if statistics[weakest] > WEAK:
             break
         parents.remove(weakest)
     return statistics
 
 
-def _statistic(regress: _Regressions, node: int, parent: int, others: set[int], leakage: float) -> float:
-    """weight^2 / (standard error^2 + leakage^2), where weight^2 / standard error^2 is the likelihood ratio's.
+def _margin(noise: Matrix, memberships: Matrix, a: int, b: int, weight: float) -> float:
+    """The nats by which a -> b beats b -> a, with the rows' components unknown.
 
-    The squared weight is the variance that the parent explains, over that which is its own.
+    Fixed shares would overstate it: they cut even one Gaussian into pieces that favour a direction. So the
+    pair is fitted by EM both ways, with the other noises' densities held.
     """
-    full, without = regress(node, others | {parent}), regress(node, others)
-    ratio = 2 * (without.cost - full.cost) - 2 * (full.terms - without.terms - 1)
-    squared = (without.left - full.left) / regress(parent, others).left
-    return 1 / (1 / ratio + leakage**2 / squared) if min(ratio, squared) > 0 else 0.0
+    mixture, others = weighted_mixture(noise, memberships), np.setdiff1d(np.arange(noise.shape[1]), [a, b])
+    held = np.log(mixture.weights)[:, None] + _log_densities(noise, mixture, others)
+    pair, likelihoods = np.c_[noise[:, a], noise[:, b] + weight * noise[:, a]], []
+    for ordered in (pair, pair[:, ::-1]):
+        shares = memberships
+        for _ in range(SWEEPS):
+            fitted = weighted_mixture(ordered, shares)
+            unmixing = np.eye(2) - np.outer([0, 1], _regress(fitted, 1, [0])[0])
+            joint = held + _log_densities(ordered @ unmixing.T, fitted.project(unmixing), np.arange(2))
+            shares = softmax(joint, axis=0)
+        likelihoods.append(logsumexp(joint, axis=0).sum())
+    return float(likelihoods[0] - likelihoods[1])
 
 
-def _terms(factors: Matrix) -> tuple[Matrix, Mask]:
-    """The factors and their hinges (rows, terms), and which factors each term reads (terms, n)."""
-    axes = np.eye(factors.shape[1])
-    pairs = combinations(axes, 2) if len(axes) <= MOST_PAIRED else ()
-    directions = np.array([*axes, *(a + sign * b for a, b in pairs for sign in (1, -1))])
-    along = factors @ directions.T
-    hinges = [np.maximum(along - knot, 0) for knot in np.quantile(along, KNOTS, axis=0)]
-    return np.hstack([factors, *hinges]), np.vstack([axes, *[directions] * len(KNOTS)]) != 0
+def _log_densities(points: Matrix, mixture: Mixture, columns: Index) -> Matrix:
+    """Of independent columns in each component, up to a constant: (components, rows)."""
+    x, means, variances = points[:, columns].T, mixture.means[:, columns], mixture.variances[:, columns]
+    constants = (np.log(variances) + means**2 / variances).sum(axis=1, keepdims=True)
+    return (means / variances) @ x - ((1 / variances) @ x**2 + constants) / 2

@@ -20,23 +20,26 @@ from torch import Tensor
 
 from crl_core.arrays import Index, Matrix
 from crl_core.climb.charts import unrolled
-from crl_core.climb.mixtures import Mixture, fit_mixture, weighted_mixture
+from crl_core.climb.mixtures import fit_mixture, weighted_mixture
 from crl_core.progress import report
 
 KINKS = 32
 # A kink is rounded over this distance, so that the loss has the curvature that Gauss-Newton supposes.
 ROUNDING = 0.15
 # Each start's `noise` in `unrolled`, in units of the smallest component's variance.
-STARTS = (3.0, 10.0, 1e4)
-# (penalty on the kinks in units of s^2, steps): for each start under a flat prior, then for the best one
-# under the mixture, which is fitted afresh at each change. A high penalty first keeps the surface from folding.
+STARTS = (3.0, 1e4)
+# The penalty on the kinks, in units of s^2, and the steps that each start gets under a flat prior.
 TRIAL = (0.8, 8)
-STAGES = ((0.35, 12), (0.2, 12), (0.2, 12), (0.1, 12))
+# The best goes on under the mixture, which is fitted afresh for each penalty. A high one first keeps the
+# surface from folding. It stops when a stage has bent no code by SETTLED standard deviations.
+PENALTIES, STEPS, SETTLED = (0.5, 0.3, 0.15, *[0.08] * 11), 10, 0.05
 # The least s^2, where the leading components have variance 1. Data without noise would switch off the prior.
 LEAST_NOISE = 1e-3
 # Levenberg-Marquardt's damping: of the weights at first, its range, and that of the codes.
 DAMPING, DAMPINGS, CODE_DAMPING = 1e-2, (1e-5, 1.0), 3e-3
 ATTEMPTS = 4
+# In standard deviations. A code that moves further crosses kinks, and one wild row would spoil a step.
+LONGEST_MOVE = 0.4
 
 
 @dataclass(frozen=True)
@@ -125,7 +128,23 @@ class Problem:
         h, normals = surface.codes, surface.kinks[:, :-1]
         force = _apply(surface.tangents, surface.misfit(self.y)) + self.pulls - _apply(self.precisions, h)
         force = force - self.penalty * h @ normals.T @ normals
-        return replace(surface, codes=h + torch.linalg.solve(self.curvatures(surface), force))
+        return replace(surface, codes=h + _short(torch.linalg.solve(self.curvatures(surface), force)))
+
+    def readout_force(self, surface: Surface) -> Tensor:
+        """Minus half the gradient in the readout of the squares and the penalty, shaped as the readout."""
+        return (
+            surface.features.T @ surface.misfit(self.y) / len(self.y) - self._ridge(surface) @ surface.readout
+        )
+
+    def refitted(self, surface: Surface, push: Tensor) -> Surface:
+        """With the best readout for these codes and kinks, if the log determinant's force is `push`."""
+        gram = surface.features.T @ surface.features / len(self.y) + self._ridge(surface)
+        return replace(
+            surface, readout=surface.readout + torch.linalg.solve(gram, self.readout_force(surface) + push)
+        )
+
+    def _ridge(self, surface: Surface) -> Tensor:
+        return self.penalty * (torch.arange(len(surface.readout)) > surface.codes.shape[1]).diag()
 
 
 def fit_surface(
@@ -134,13 +153,18 @@ def fit_surface(
     """The surface of `width` dimensions through y (rows, k), with white codes. k must exceed `width`."""
     values, least = torch.tensor(y, dtype=torch.float32), max(y.var(axis=0).min(), LEAST_NOISE)
     starts = (_started(values, unrolled(y, width, level * least, rng), rng) for level in STARTS)
-    trials = [_descend(values, start, *TRIAL, None, None) for start in starts]
-    surface = min(trials, key=lambda each: _noise(values, each))
-    for done, (penalty, steps) in enumerate(STAGES):
-        report("climb-start", done, len(STAGES))
-        mixture = fit_mixture(surface.codes.double().numpy(), components, labels, rng)
-        surface = _descend(values, surface, penalty, steps, mixture, labels)
-    report("climb-start", len(STAGES), len(STAGES))
+    trials = [_descend(values, start, *TRIAL, None, None)[0] for start in starts]
+    surface, shares = min(trials, key=lambda each: _noise(values, each)), None
+    for done, penalty in enumerate(PENALTIES):
+        report("climb-start", done, len(PENALTIES))
+        before = surface.codes
+        codes = before.double().numpy()
+        shares = fit_mixture(codes, components, labels, rng, shares).memberships(codes, labels)
+        surface, shares = _descend(values, surface, penalty, STEPS, shares, labels)
+        bend = surface.codes - before @ (before.T @ surface.codes) / (len(y) - 1)
+        if done and bend.std(dim=0).max() < SETTLED:
+            break
+    report("climb-start", len(PENALTIES), len(PENALTIES))
     return surface
 
 
@@ -158,19 +182,20 @@ def _noise(y: Tensor, surface: Surface) -> float:
 
 
 def _descend(
-    y: Tensor, surface: Surface, penalty: float, steps: int, mixture: Mixture | None, labels: Index | None
-) -> Surface:
-    """Levenberg-Marquardt steps, each after an EM sweep of the mixture."""
-    damping, (rows, n) = DAMPING if mixture is None else DAMPING / 30, surface.codes.shape
-    shares = None if mixture is None else mixture.memberships(surface.codes.double().numpy(), labels)
+    y: Tensor, surface: Surface, penalty: float, steps: int, shares: Matrix | None, labels: Index | None
+) -> tuple[Surface, Matrix | None]:
+    """Levenberg-Marquardt steps, each after an EM sweep from the rows' `shares` in a mixture, if any."""
+    damping, (rows, n) = DAMPING if shares is None else DAMPING / 30, surface.codes.shape
     for _ in range(steps):
         noise = max(_noise(y, surface), LEAST_NOISE)
         problem = Problem(y, noise, penalty * noise, torch.zeros(rows, n, n), torch.zeros(rows, n))
         if shares is not None:
             problem, shares = _with_prior(problem, surface, shares, labels)
-        surface, damping = _step(problem, surface, damping)
-        surface = surface.whitened()
-    return surface
+        moved, damping = _step(problem, surface, damping)
+        if moved is surface and damping == DAMPINGS[1]:
+            break
+        surface = moved.whitened()
+    return surface, shares
 
 
 def _with_prior(
@@ -198,6 +223,7 @@ def _step(problem: Problem, surface: Surface, damping: float) -> tuple[Surface, 
     rows, inverses = len(problem.y), problem.curvatures(surface).inverse()
     follow, drift = inverses @ surface.tangents, rows * _apply(inverses, on_codes)
     taken = _apply(surface.tangents.mT, drift) / rows
+    push = on_readout - problem.readout_force(surface)
     on_readout = on_readout - surface.features.T @ taken
     on_kinks = on_kinks - (taken @ surface.bends.T * surface.sides).T @ surface.inputs
     force = torch.cat([on_readout.flatten(), on_kinks.flatten()])[:, None]
@@ -208,9 +234,13 @@ def _step(problem: Problem, surface: Surface, damping: float) -> tuple[Surface, 
         readout, kinks = torch.cholesky_solve(force, root).split([on_readout.numel(), on_kinks.numel()])
         readout, kinks = readout.view_as(on_readout), kinks.view_as(on_kinks)
         change = surface.features @ readout + (surface.inputs @ kinks.T * surface.sides) @ surface.bends
-        codes = surface.codes + drift - _apply(follow, change)
+        codes = surface.codes + _short(drift - _apply(follow, change))
         moved = Surface(codes, surface.kinks + kinks, surface.readout + readout)
-        if not failed and problem.loss(moved := problem.settled(moved)) < before:
+        if (
+            not failed
+            and problem.loss(moved := problem.settled(problem.refitted(problem.settled(moved), push)))
+            < before
+        ):
             return moved, max(damping / 3, DAMPINGS[0])
         damping = min(4 * damping, DAMPINGS[1])
     return surface, damping
@@ -240,6 +270,10 @@ def _penalised(surface: Surface) -> Tensor:
     readout, kinks = torch.ones_like(surface.readout), torch.ones_like(surface.kinks)
     readout[: -len(kinks)] = kinks[:, -1] = 0
     return torch.cat([readout.flatten(), kinks.flatten()])
+
+
+def _short(moves: Tensor) -> Tensor:
+    return moves.renorm(p=2, dim=0, maxnorm=LONGEST_MOVE)
 
 
 def _outer(a: Tensor, b: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """One trial of the CLIMB benchmarks: fit simulated vectors or images, and compare with their truth."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -41,11 +42,17 @@ class Truth:
 
 
 def score_trial(
-    truth: Truth, name: str, seed: int, device: str = "cpu", again: bool = True
+    truth: Truth,
+    name: str,
+    seed: int,
+    device: str = "cpu",
+    again: bool = True,
+    extra: Callable[[Fit], dict[str, Any]] | None = None,
 ) -> dict[str, Any]:
     """The figures of one of MODELS, with its processor time.
 
     again: also fit a resample from another start, for the agreement between runs.
+    extra: gives further figures of the fit.
     """
     data, training = truth.data, Training(seed, device)
     if name == "iVAE":
@@ -53,7 +60,7 @@ def score_trial(
     start = time.process_time()
     fit = _fit(name, data, len(truth.graph), training)
     seconds = time.process_time() - start
-    figures = score_fit(truth, fit, seed) | {"seconds": seconds}
+    figures = score_fit(truth, fit, seed) | {"seconds": seconds} | (extra(fit) if extra else {})
     if again:
         sample, training = resampled(data, training, 0)
         between = agreement(fit, _fit(name, sample, len(truth.graph), training), data.values)

@@ -48,18 +48,20 @@ def best_rows(loss: Callable[[Matrix], tuple[float, Matrix]], start: Matrix) -> 
 
 
 def rotation_errors(mixture: Mixture, rows: int) -> Matrix:
-    """The standard error (n, n), in radians, of a rotation between each two coordinates of a diagonal mixture.
+    """A rough standard error (n, n), in radians, of the rotation between each two diagonalised coordinates.
 
-    It is infinite where their variances keep one ratio in all components, against the paper's assumption 4.
-    The information about mixing j into i and i into j is rows [[a_ij, 1], [1, a_ji]], with a_ij the mean
-    ratio of variances. Each ratio is first relieved of what sampling alone adds to it.
+    A row's information about it is a_ij a_ji - 1, with a_ij the mean over components of the ratio of their
+    variances. That is 0 if the ratio never changes, against the paper's assumption 4. Correlations that are
+    left in the components show noise or misfit, and count the rows down to as many as would leave them.
     """
-    ratios = np.einsum("k,ki,kj->ij", mixture.weights, 1 / mixture.variances, mixture.variances)
-    information = rows * (ratios * ratios.T - 1) - 4 * (len(mixture.weights) - 1)
-    with np.errstate(divide="ignore"):
-        errors = 1 / np.sqrt(information.clip(min=0))
-    np.fill_diagonal(errors, 0)
-    return errors
+    (k, n), variances = mixture.means.shape, mixture.variances
+    squares = np.tensordot(mixture.weights, mixture.covariances**2 / variances[:, None] / variances[..., None], 1)
+    left = (squares.sum() - n) / max(n * (n - 1) * (k - 2), 1)
+    ratios = np.einsum("k,ki,kj->ij", mixture.weights, 1 / variances, variances)
+    # Sampling alone gives each component's log ratio a variance of 4 k / rows.
+    information = (ratios * ratios.T - 1) / max(left, 1 / rows) - 4 * (k - 1)
+    errors = 1 / np.sqrt(information.clip(min=np.finfo(float).eps))
+    return errors * (1 - np.eye(n))
 
 
 def divergences(mixture: Mixture) -> Vector:
