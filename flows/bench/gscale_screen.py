@@ -1,0 +1,126 @@
+"""GSCALE-I on screens, through the whole pipeline, beside LSCALE-I on the same cells and programs."""
+
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.stats import mannwhitneyu, spearmanr
+
+from crl_core.metrics import mcc
+from crlflow.bench.runner import Bench, mean_and_error
+from crlflow.bench.screens import FIRST_SEED, INDUCED, INTERFERON, PAPALEXI
+from crlflow.data.screen import CONTROL
+from crlflow.data.simulated.screens import simulate_screen
+from crlflow.data.store import Ref
+from crlflow.pipeline import compute
+from crlflow.settings.job import Settings
+from crlflow.tasks.fit import Fitted
+from crlflow.tasks.graph import Graph
+from crlflow.tasks.gscale.interventions import TWO
+from crlflow.tasks.preprocess import Prepared
+from crlflow.tasks.programs import Programs
+
+METHODS = {"lscale": "LSCALE-I", "gscale": "GSCALE-I"}
+SEEDS = {"quick": 0, "default": 3, "full": 10}
+TWO_EACH = {"n_active": 10, "n_cells": 500, "strength": (0.7, 1.5)}
+SCREENS: dict[str, dict[str, Any]] = {
+    "screen, one perturbation a program": {},
+    "screen, two perturbations a program": TWO_EACH,
+    "screen, two pure shifts a program": TWO_EACH | {"intervention": "shift"},
+}
+LEADING_GENES = 50
+
+
+@dataclass(frozen=True)
+class _Run:
+    refs: dict[str, Ref]
+    latents: np.ndarray
+    seconds: float
+
+
+def run(bench: Bench) -> None:
+    """The rows of the suite `gscale` that are about screens."""
+    seeds = range(FIRST_SEED, FIRST_SEED + SEEDS[bench.size])
+    rows = [_row(bench, name, seeds) for name in SCREENS if seeds and bench.wants(name)]
+    bench.table("GSCALE-I on simulated screens", rows)
+    if not bench.wants("Papalexi"):
+        return
+    if bench.path is None:
+        bench.note(f"For the row on a real screen, give a folder that holds {PAPALEXI}.")
+        return
+    (figures,) = bench.trials(interferon, [{"path": bench.path / PAPALEXI, "device": bench.device}])
+    bench.table("The interferon-gamma latent of Papalexi et al.", figures["methods"])
+    bench.table("Agreement of the two latents", [figures["agreement"]])
+
+
+def _row(bench: Bench, name: str, seeds: range) -> dict[str, Any]:
+    cases = [{"seed": seed, "options": SCREENS[name], "device": bench.device} for seed in seeds]
+    trials = pd.DataFrame(bench.trials(simulated, cases))
+    scores = {f"MCC, {title}": mean_and_error(trials[method].tolist()) for method, title in METHODS.items()}
+    return {"data": name, "seeds": len(seeds), **scores, "edges called": int(trials["edges"].sum())}
+
+
+def simulated(seed: int, options: dict[str, Any], device: str) -> dict[str, Any]:
+    screen = simulate_screen(seed, **options)
+    with tempfile.TemporaryDirectory() as folder:
+        screen.write_h5ad(path := Path(folder, "screen.h5ad"))
+        runs = dict(_both(path, Path(folder), device=device, intervention="hard"))
+        edges = len(runs["gscale"].refs["graph"].load(Graph).edges)
+    return {method: mcc(screen.obsm["latents"], found.latents) for method, found in runs.items()} | {
+        "edges": edges
+    }
+
+
+def interferon(path: Path, device: str) -> dict[str, Any]:
+    """The latent of the program that holds the receptor's knockout, by both methods."""
+    with tempfile.TemporaryDirectory() as folder:
+        runs = dict(_both(path, Path(folder), device=device))
+        refs = runs["gscale"].refs
+        programs, condition = refs["programs"].load(Programs), refs["preprocess"].load(Prepared).condition
+        fits = {method: found.refs["fit"].load(Fitted) for method, found in runs.items()}
+    name = programs.members.set_index("perturbation")["program"][INTERFERON[0]]
+    controls, hit = condition == CONTROL, np.isin(condition, INTERFERON)
+    latent = {method: found.latents[:, programs.names.index(name)] for method, found in runs.items()}
+    loading = {method: fitted.loadings.set_index("gene")[name] for method, fitted in fits.items()}
+    ranks = {method: column.abs().rank(ascending=False) for method, column in loading.items()}
+    methods = [
+        {
+            "method": title,
+            "program": name,
+            "knockouts against controls, AUC": mannwhitneyu(
+                latent[method][hit], latent[method][controls]
+            ).statistic
+            / (hit.sum() * controls.sum()),
+            f"ranks of {' and '.join(INDUCED)}": ", ".join(f"{ranks[method][gene]:.0f}" for gene in INDUCED),
+            "seconds for fit and graph": round(runs[method].seconds),
+        }
+        for method, title in METHODS.items()
+    ]
+    pair, used = np.array(list(latent.values())), condition != ""
+    shared = (ranks["lscale"] <= LEADING_GENES) & (ranks["gscale"] <= LEADING_GENES)
+    standing = fits["gscale"].exhibits[0].table
+    assert standing is not None
+    agreement = {
+        "correlation, all cells": np.corrcoef(pair[:, used])[0, 1],
+        "rank correlation": spearmanr(*pair[:, used]).statistic,
+        "correlation, controls": np.corrcoef(pair[:, controls])[0, 1],
+        "correlation of loadings": loading["lscale"].corr(loading["gscale"]),
+        f"of the {LEADING_GENES} leading genes, shared": int(shared.sum()),
+        "programs with two interventions that differ": f"{(standing['has'] == TWO).sum()} of {len(standing)}",
+    }
+    return {"methods": methods, "agreement": agreement}
+
+
+def _both(path: Path, cache: Path, **options: Any) -> Iterator[tuple[str, _Run]]:
+    """Each method's stages up to the graph. They share those before the fit, which are not timed."""
+    for method in METHODS:
+        settings = Settings(inputs=(path,), no_track=True, workers=1, cache=cache, method=method, **options)
+        compute(settings, "factors")
+        start = time.process_time()
+        refs = compute(settings, "graph")
+        yield method, _Run(refs, refs["fit"].matrix("latents").read(slice(None)), time.process_time() - start)

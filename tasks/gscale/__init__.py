@@ -1,0 +1,1 @@
+"""The stages that GSCALE-I has its own modules for."""

@@ -1,0 +1,168 @@
+"""Stage `fit` of GSCALE-I: each program's latent variable, as a nonlinear function of the cell."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from crl_core.arrays import Matrix, Vector
+from crl_core.counts.dimension import balanced_sample
+from crl_core.counts.refinement import Refinement, refine
+from crl_core.environments import Environments
+from crl_core.errors import InputError
+from crl_core.fits import Fit
+from crl_core.methods import FitOptions, find_method
+from crl_core.scores.estimators import find_estimator
+from crl_core.training import Training
+from crlflow.data.checkpoints import FolderCheckpoints
+from crlflow.data.matrices import CellMatrix
+from crlflow.data.screen import Screen
+from crlflow.data.store import Draft, Ref
+from crlflow.tasks.factors import FITTED_CELLS, Factors, environments
+from crlflow.tasks.fit import UNMET, Fitted, responder_misfit, responders, turned
+from crlflow.tasks.gscale.interventions import choose_interventions, overview, shortfalls, standings
+from crlflow.tasks.gscale.pictures import reconstructions, traversals
+from crlflow.tasks.gscale.space import Measured, exact_scores, has_nuisance
+from crlflow.tasks.naming import GENE_COLUMN
+from crlflow.tasks.preprocess import Prepared
+from crlflow.tasks.programs import Programs
+
+UNADJUSTED = (
+    "GSCALE-I was fitted on the values as they are, so batches and covariates were not removed from its "
+    "latent variables."
+)
+BORROWED = (
+    "Counting noise and escaping cells would read as edges between GSCALE-I's latent variables, so edges and "
+    "responder fractions come from the responder model of LSCALE-I, which allows for both"
+)
+LINEAR_EDGES = (
+    "The edges are those of the responder model, as with --method lscale. They hold if each perturbation "
+    "acts on one program, and programs act linearly on each other and on the genes."
+)
+
+
+def run(
+    draft: Draft,
+    *,
+    inputs: tuple[Path, ...],
+    ingest: Ref,
+    preprocess: Ref,
+    programs: Ref,
+    factors: Ref,
+    variant: Literal["refined", "published"],
+    intervention: Literal["hard", "soft"],
+    chosen_scores: str | None,
+    fdr: float,
+    gscale_encoder: Literal["tanh", "mlp"] | None,
+    gscale_threshold: float | None,
+    device: str,
+    seed: int,
+) -> Fitted:
+    screen, prepared = ingest.load(Screen), preprocess.load(Prepared)
+    grouping, reduced = programs.load(Programs), factors.load(Factors)
+    options = FitOptions(variant, intervention, fdr, gscale_threshold, seed, gscale_encoder)
+    names, coordinates, cells = grouping.names, factors.matrix("coordinates"), len(prepared.condition)
+    stored, responder = draft.matrix("latents", (cells, len(names))), draft.matrix("responder", (cells, 1))
+    responder.write(slice(None), np.full((cells, 1), np.nan))
+    if not names:
+        genes = pd.DataFrame({GENE_COLUMN: np.array(screen.genes, object)[prepared.genes]})
+        return Fitted(genes, {}, "", [], None, None, options, [], "")
+
+    chosen = choose_interventions(grouping, prepared.condition, screen.cells["guide"].to_numpy(object))
+    is_raw = _takes_raw_values(screen, prepared, options, chosen_scores)
+    space = Measured.open(inputs, ingest, screen, prepared) if is_raw else coordinates
+    if isinstance(space, Measured):
+        rows, data = space.sample(chosen.environment, chosen.node, seed)
+    else:
+        rows = balanced_sample(np.random.default_rng(seed), chosen.environment, FITTED_CELLS)
+        # The published algorithm knows no measurement noise.
+        noise = reduced.noise if variant == "refined" else None
+        data = Environments(space.take(rows).astype(float), chosen.environment[rows], chosen.node, noise)
+    training = Training(seed, device, FolderCheckpoints(draft.checkpoints))
+    estimator = find_estimator(chosen_scores) if chosen_scores else None
+    if chosen_scores == "exact":
+        estimator = exact_scores(inputs[0], chosen.names, screen.cells.index[rows].tolist(), data.values)
+    fit = find_method("gscale")(data, options, training, estimator)
+
+    latents = fit.encode(data.values)
+    sign = _signs(latents, prepared.condition[rows], grouping)
+    fit, latents = turned(fit, sign), latents * sign
+    for span, block in space.chunks():
+        stored.write(span, fit.encode(block))
+    standing = standings(Environments(latents, data.environment, data.node))
+    misfit, exhibits = [*shortfalls(names, standing), *fit.warnings], [overview(names, chosen, standing)]
+    if data.image:
+        exhibits += [reconstructions(fit, data, latents), traversals(fit, data, latents, names)]
+
+    refined, fractions = None, dict[str, float]()
+    if reduced.full_noise and variant == "refined":
+        pooled = environments(factors)
+        refined = refine(pooled, reduced.full_noise.leading(pooled.values.shape[1]), options)
+        misfit += responder_misfit(pooled, refined, names, reduced.perturbations)
+        fractions, probability = responders(coordinates, refined, prepared, grouping)
+        responder.write(slice(None), probability[:, None])
+        fit = _with_edges_of(refined, fit)
+    return Fitted(
+        loadings=_loadings(screen, prepared, reduced, space, data.values, latents, names),
+        responder_fraction=fractions,
+        guarantee=f"{fit.guarantee} {UNMET}" if misfit else fit.guarantee,
+        misfit=misfit,
+        fit=fit,
+        refinement=refined,
+        options=options,
+        warnings=[UNADJUSTED] * (is_raw and has_nuisance(prepared)),
+        method=fit.method,
+        exhibits=exhibits,
+    )
+
+
+def _takes_raw_values(screen: Screen, prepared: Prepared, options: FitOptions, scores: str | None) -> bool:
+    """Whether to fit the input's own values. The factors are free of depth, batch and covariates."""
+    if options.encoder == "tanh" and screen.scale != "continuous":
+        raise InputError(
+            "The tanh encoder is for continuous values from -1 to 1. Leave `encoder` out of [gscale]."
+        )
+    needs_them = bool(screen.image) or options.encoder == "tanh" or scores == "exact"
+    return screen.scale == "continuous" and (needs_them or not has_nuisance(prepared))
+
+
+def _signs(latents: Matrix, condition: np.ndarray, grouping: Programs) -> Vector:
+    """What turns each latent so that its program's strongest perturbation raises it."""
+    strongest = grouping.members.groupby("program")["perturbation"].first()[grouping.names]
+    raised = [latents[condition == name, node].mean() for node, name in enumerate(strongest)]
+    return np.where(np.array(raised) < 0, -1.0, 1.0)
+
+
+def _with_edges_of(refined: Refinement, fit: Fit) -> Fit:
+    """GSCALE-I's latent variables under the responder model's graph. Both have one node for each program."""
+    graph = refined.fit
+    return replace(
+        graph,
+        encoder=fit.encoder,
+        offset=fit.offset,
+        network=fit.network,
+        recovery=fit.recovery,
+        guarantee=f"{fit.guarantee} {LINEAR_EDGES}",
+        method=f"{fit.method} {BORROWED}.",
+    )
+
+
+def _loadings(
+    screen: Screen,
+    prepared: Prepared,
+    reduced: Factors,
+    space: Measured | CellMatrix,
+    values: Matrix,
+    latents: Matrix,
+    names: list[str],
+) -> pd.DataFrame:
+    """Each gene's regression on the latents: the linear part of what the decoder does."""
+    slopes = (np.linalg.pinv(latents - latents.mean(axis=0)).astype(values.dtype) @ values).T
+    if isinstance(space, Measured):
+        genes = space.columns
+    else:
+        genes, slopes = prepared.genes, reduced.sensitivity[:, None] * reduced.loadings @ slopes
+    table = pd.DataFrame({GENE_COLUMN: np.array(screen.genes, object)[genes]})
+    return table.join(pd.DataFrame(slopes, columns=names, dtype=float))

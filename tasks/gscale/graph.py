@@ -1,0 +1,44 @@
+"""Stage `graph` of GSCALE-I: keep the fitted edges that survive resampling and the loss of a batch."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from crl_core.arrays import Matrix
+from crl_core.counts.dimension import balanced_sample
+from crl_core.environments import Environments
+from crl_core.gscale.edges import edge_weights
+from crlflow.data.store import Draft, Ref
+from crlflow.tasks import graph
+from crlflow.tasks.factors import Factors
+from crlflow.tasks.fit import Fitted
+from crlflow.tasks.programs import Programs
+
+# The edges are refitted on at most this many cells. Fewer only make an edge harder to keep.
+REFITTED_CELLS = 20_000
+HELD = "The encoder was held fixed in these refits."
+
+
+def run(draft: Draft, *, programs: Ref, factors: Ref, fit: Ref, seed: int) -> graph.Graph:
+    names, reduced, fitted = programs.load(Programs).names, factors.load(Factors), fit.load(Fitted)
+    if fitted.refinement:
+        return graph.run(draft, programs=programs, factors=factors, scores=None, fit=fit, seed=seed)
+    reason, found = graph.why_empty(len(names), reduced, fitted), fitted.fit
+    if found is not None and len(names) > 1 and not found.identified:
+        return graph.no_graph(f"Edges are not identified. {' '.join(found.warnings)}")
+    if reason or found is None:
+        return graph.no_graph(reason)
+
+    kept = balanced_sample(np.random.default_rng(seed), reduced.environment, REFITTED_CELLS)
+    values = fit.matrix("latents").take(reduced.rows[kept]).astype(float)
+    latents = Environments(values, reduced.environment[kept], reduced.node, batch=reduced.batch[kept])
+    total = found.confounded and fitted.options.variant == "refined"
+
+    def refit(data: Environments) -> Matrix:
+        # A nonlinear edge has a size but no sign to keep.
+        return np.copysign(edge_weights(data, found.edges, "ancestral" if total else "direct"), found.weights)
+
+    judged = graph.judged(
+        fitted, names, *graph.checked(found, latents, refit, [], seed), bool(reduced.full_noise)
+    )
+    return replace(judged, method=f"{judged.method} {HELD}")

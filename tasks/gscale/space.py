@@ -1,0 +1,71 @@
+"""The values that GSCALE-I is fitted on: the input's own where it can, else the factors' coordinates."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from crl_core.arrays import Index, Matrix
+from crl_core.counts.dimension import balanced_sample
+from crl_core.environments import Environments
+from crl_core.scores.exact import ExactEstimator
+from crlflow.data.readers.rows import dense
+from crlflow.data.readers.stored import ScreenMatrix
+from crlflow.data.screen import ImageShape, Screen
+from crlflow.data.simulated.linear_mixing import PRESETS as LINEAR_KINDS
+from crlflow.data.simulated.linear_mixing import read_truth, stored_truth
+from crlflow.data.simulated.nonlinear_mixing import PRESETS as LAYERED_KINDS
+from crlflow.data.simulated.nonlinear_mixing import read_layered_truth
+from crlflow.data.store import Ref
+from crlflow.tasks.ingest import open_matrix
+from crlflow.tasks.preprocess import Prepared
+
+# The most values in a fitted sample: 1 GB, or 20,000 colour images of 64 x 64.
+SAMPLE_VALUES = 2**28
+# The samples of an environment in the paper's experiments.
+ENVIRONMENT_CELLS = 30_000
+
+
+@dataclass(frozen=True)
+class Measured:
+    """Columns of continuous input as they are. A rotation or a scaling would hide a tanh, or a picture."""
+
+    matrix: ScreenMatrix
+    columns: Index
+    image: ImageShape | None
+
+    @classmethod
+    def open(cls, inputs: tuple[Path, ...], ingest: Ref, screen: Screen, prepared: Prepared) -> "Measured":
+        """Every pixel of images, and otherwise the selected columns."""
+        columns = np.arange(len(screen.genes)) if screen.image else np.sort(prepared.genes)
+        return cls(open_matrix(ingest, inputs), columns, screen.image)
+
+    def chunks(self) -> Iterator[tuple[slice, Matrix]]:
+        return ((rows, self._chosen(dense(block))) for rows, block in self.matrix.chunks())
+
+    def take(self, rows: Index) -> Matrix:
+        return self._chosen(dense(self.matrix.take(rows)))
+
+    def sample(
+        self, environment: Index, node: Index, seed: int, each: int = ENVIRONMENT_CELLS
+    ) -> tuple[Index, Environments]:
+        """About `each` cells an environment, and their values. environment: (cells,), -1 for one left out."""
+        size = min(SAMPLE_VALUES // len(self.columns), each * (len(node) + 1))
+        rows = balanced_sample(np.random.default_rng(seed), environment, size)
+        return rows, Environments(self.take(rows), environment[rows], node, image=self.image)
+
+    def _chosen(self, block: Matrix) -> Matrix:
+        return block if len(self.columns) == block.shape[1] else block[:, self.columns]
+
+
+def exact_scores(path: Path, interventions: list[str], cells: list[str], values: Matrix) -> ExactEstimator:
+    """The oracle of a simulated file whose mixing is layers of tanh, or linear. values: those of `cells`."""
+    if "layers" in stored_truth(path, "model", [*LINEAR_KINDS, *LAYERED_KINDS]):
+        return ExactEstimator(read_layered_truth(path, interventions))
+    return ExactEstimator(read_truth(path, interventions, cells, values, 0.0))
+
+
+def has_nuisance(prepared: Prepared) -> bool:
+    """Whether there are batches or covariates to adjust for."""
+    return prepared.design.basis.shape[1] > 1
