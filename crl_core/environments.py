@@ -40,7 +40,7 @@ class Environments:
     """One observational environment and m interventional ones, each acting on one of n nodes.
 
     values: (cells, d).
-    environment: (cells,), 0 for observational samples, else 1..m.
+    environment: (cells,), 0 for observational samples, else 1..m. Only GSCALE-I can do without the former.
     node: (m,), the node in 0..n-1 that each interventional environment acts on; several may share one.
     noise: (d, d), the covariance of the measurement error, where it is known.
     batch: (cells,), batch codes, where there are batches.
@@ -65,11 +65,13 @@ class Environments:
             )
         if self.image is not None and (len(self.image) != 3 or np.prod(self.image) != self.values.shape[1]):
             raise InputError(
-                f"Rows of {self.values.shape[1]} values are not pictures of (height, width, channels) {self.image}."
+                f"Rows of {self.values.shape[1]} values are not pictures whose height, width and channels "
+                f"are {self.image}."
             )
-        if not np.array_equal(np.unique(self.environment), np.arange(len(self.node) + 1)):
+        if not np.array_equal(np.union1d(self.environment, 0), np.arange(len(self.node) + 1)):
             raise InputError(
-                f"The environments must be numbered 0 (observational) to {len(self.node)}, each with samples."
+                f"The environments must be numbered 0 (observational) to {len(self.node)}, "
+                "each intervention with samples."
             )
         if not np.array_equal(np.unique(self.node), np.arange(self.nodes)):
             raise InputError("The nodes must be numbered from 0 without gaps, each with an environment.")
@@ -83,6 +85,17 @@ class Environments:
     def counts(self) -> Index:
         """The number of samples in each environment, (m + 1,)."""
         return np.bincount(self.environment)
+
+    @property
+    def present(self) -> Index:
+        """The environments that have samples: all, or all but the observational one."""
+        return np.flatnonzero(self.counts)
+
+    def referenced(self) -> Environments:
+        """The same samples, but if none is observational the first environment takes that place."""
+        if self.counts[0]:
+            return self
+        return replace(self, environment=self.environment - 1, node=np.arange(len(self.node) - 1))
 
     def samples(self, environment: int) -> Matrix:
         """The rows of one environment."""

@@ -47,7 +47,7 @@ def from_samples(
     data: Environments, options: FitOptions, training: Training, estimator: Estimator | None
 ) -> Fit:
     """Estimate the score differences, then `fit`."""
-    if not data.nodes or not np.ptp(data.samples(0), axis=0).any():
+    if not data.nodes or not data.counts[0] or not np.ptp(data.samples(0), axis=0).any():
         raise InputError("Give at least one intervention, and observational samples that are not all alike.")
     estimator = estimator or find_estimator(suitable_estimator(data))
     name = next(name for name in ESTIMATORS if find_estimator(name) is estimator)

@@ -132,7 +132,7 @@ def _score(mechanism: Mechanism, source: int, encoder: Matrix) -> tuple[Vector, 
     gram = features.T @ features + mechanism.basis.penalty
     coefficients = np.linalg.solve(gram, features.T @ z[:, [mechanism.node, source]])
     residual, fresh = (z[:, [mechanism.node, source]] - features @ coefficients).T
-    probes, probe_slopes = _probes(fresh, z[:, mechanism.parents])
+    probes, probe_slopes = dependence_probes(fresh, z[:, mechanism.parents])
     probes -= features @ np.linalg.solve(gram, features.T @ probes)
     sides = (
         (probes, mechanism.slopes(encoder, coefficients[:, 0])),
@@ -150,7 +150,7 @@ def _score(mechanism: Mechanism, source: int, encoder: Matrix) -> tuple[Vector, 
     return weighted.sum(axis=0), weighted.T @ weighted, jacobian.reshape(len(jacobian), -1)
 
 
-def _probes(fresh: Vector, inputs: Matrix) -> tuple[Matrix, Matrix]:
+def dependence_probes(fresh: Vector, inputs: Matrix) -> tuple[Matrix, Matrix]:
     """Functions of the source's unpredicted part, and their derivatives in it.
 
     They are the part itself, an even and an odd bend of it, and its product with each bounded input.

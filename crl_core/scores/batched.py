@@ -8,6 +8,7 @@ from crl_core.arrays import Stack
 from crl_core.descent import find_device
 from crl_core.environments import Environments, whitener
 from crl_core.errors import InputError
+from crl_core.memory import batch_size
 from crl_core.scores.networks import NetworkDifference
 from crl_core.training import Training
 
@@ -19,8 +20,30 @@ HELD_OUT, VALIDATION_SAMPLES = 0.1, 4000
 FEWEST_SAMPLES = 20
 
 
-class Batches:
-    """The whitened samples on the device. `validation` is (m + 1, cells, k); small environments repeat."""
+class Split:
+    """Samples on the device, some held out. A draw has a row for each environment that has samples.
+
+    validation: (environments, cells, k); the samples of small environments repeat.
+    """
+
+    def __init__(self, data: Environments, training: Training, held_out: float = HELD_OUT) -> None:
+        self.device, counts = find_device(training.device), data.counts[data.present]
+        shuffled = data.capped(len(data.values), np.random.default_rng(training.seed))
+        self.values = torch.as_tensor(shuffled.values, dtype=torch.float32, device=self.device)
+        held = np.minimum(held_out * counts, VALIDATION_SAMPLES).astype(int)[:, None]
+        starts = (np.cumsum(counts) - counts)[:, None]
+        self.validation = self.values[torch.as_tensor(starts + np.arange(held.max()) % held)]
+        self._starts = torch.as_tensor(starts + held)
+        self._sizes = torch.as_tensor(counts[:, None] - held)
+
+    def draw(self, generator: torch.Generator, size: int = BATCH) -> Tensor:
+        """(environments, size, k) training samples."""
+        draws = torch.randint(2**62, (len(self._sizes), batch_size(size)), generator=generator)
+        return self.values[self._starts + draws % self._sizes]
+
+
+class Batches(Split):
+    """The samples whitened on the controls."""
 
     def __init__(self, data: Environments, training: Training) -> None:
         if data.counts.min() < FEWEST_SAMPLES:
@@ -30,20 +53,8 @@ class Batches:
             )
         controls = data.samples(0)
         self.centre, self.whiten = controls.mean(axis=0), whitener(np.atleast_2d(np.cov(controls.T)))
-        self.device = find_device(training.device)
-        shuffled = data.capped(len(data.values), np.random.default_rng(training.seed))
-        white = (shuffled.values - self.centre) @ self.whiten.T
-        self.values = torch.as_tensor(white, dtype=torch.float32, device=self.device)
-        held = np.minimum(HELD_OUT * data.counts, VALIDATION_SAMPLES).astype(int)[:, None]
-        starts = (np.cumsum(data.counts) - data.counts)[:, None]
-        self.validation = self.values[torch.as_tensor(starts + np.arange(held.max()) % held)]
-        self._starts = torch.as_tensor(starts + held)
-        self._sizes = torch.as_tensor(data.counts[:, None] - held)
-
-    def draw(self, generator: torch.Generator) -> Tensor:
-        """(m + 1, BATCH, k) training samples."""
-        draws = torch.randint(2**62, (len(self._sizes), BATCH), generator=generator)
-        return self.values[self._starts + draws % self._sizes]
+        white = (data.values - self.centre) @ self.whiten.T
+        super().__init__(Environments(white, data.environment, data.node), training)
 
 
 class Networks(nn.Module):

@@ -1,6 +1,6 @@
 """The true score differences of a simulation, with the noise of the paper's Section 7.6 as an option."""
 
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, astuple, dataclass, field
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from crl_core.causal_models import CausalModel, Intervention
 from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.scores.estimators import Arrays
+from crl_core.squashing import slope, unsquash
 from crl_core.training import Training
 
 
@@ -18,6 +19,7 @@ class Truth:
 
     mixing: (d, n), G. interventions: one for each environment.
     noise: sigma^2 in equation 112: each entry of each score of G z is multiplied by 1 + N(0, sigma^2).
+    layers: if any, the observations are tanh(layers[-1] ... tanh(layers[0] x)) of those coordinates.
     """
 
     model: CausalModel
@@ -26,6 +28,7 @@ class Truth:
     encoder: Matrix
     offset: Vector
     noise: float = 0.0
+    layers: list[Matrix] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -37,15 +40,19 @@ class ExactDifference:
     seed: int
 
     def log_ratio(self, x: Matrix) -> Vector:
-        return self.truth.model.log_ratio(self._latents(x), self.truth.interventions[self.environment])[0]
+        z = self._unmixed(x)[0]
+        return self.truth.model.log_ratio(z, self.truth.interventions[self.environment])[0]
 
     def difference(self, x: Matrix) -> Matrix:
-        truth, z = self.truth, self._latents(x)
+        truth, (z, slopes) = self.truth, self._unmixed(x)
         difference = truth.model.log_ratio(z, truth.interventions[self.environment])[1]
         if truth.noise:
             control = truth.model.score(z)
             difference = self._noisy(control + difference, self.environment + 1) - self._noisy(control, 0)
-        return difference @ truth.encoder
+        difference = difference @ truth.encoder
+        for layer, gate in zip(truth.layers, slopes, strict=True):
+            difference = difference @ np.linalg.pinv(layer) / gate
+        return difference
 
     def arrays(self) -> Arrays:
         truth = self.truth
@@ -54,13 +61,18 @@ class ExactDifference:
             "encoder": truth.encoder,
             "offset": truth.offset,
             "noise": truth.noise,
-        }
+        } | {f"layer{depth}": layer for depth, layer in enumerate(truth.layers)}
         own = {"interventions": [astuple(change) for change in truth.interventions]}
         named = asdict(truth.model) | maps | own | {"environment": self.environment, "seed": self.seed}
         return {name: np.asarray(value) for name, value in named.items()}
 
-    def _latents(self, x: Matrix) -> Matrix:
-        return x @ self.truth.encoder.T + self.truth.offset
+    def _unmixed(self, x: Matrix) -> tuple[Matrix, list[Matrix]]:
+        """The latents, and the slope of each layer's tanh."""
+        slopes = []
+        for layer in reversed(self.truth.layers):
+            slopes.append(slope(x))
+            x = unsquash(x, layer.T)
+        return x @ self.truth.encoder.T + self.truth.offset, slopes[::-1]
 
     def _noisy(self, score: Matrix, stream: int) -> Matrix:
         """A latent score, disturbed as a score of the observations."""
@@ -93,6 +105,7 @@ class ExactEstimator:
             arrays["encoder"],
             arrays["offset"],
             float(arrays["noise"]),
+            [arrays[f"layer{depth}"] for depth in range(sum(name.startswith("layer") for name in arrays))],
         )
         return ExactDifference(truth, int(arrays["environment"]), int(arrays["seed"]))
 

@@ -11,6 +11,7 @@ from torch.nn.functional import softplus
 from crl_core.arrays import Stack
 from crl_core.descent import Objective, Schedule, train
 from crl_core.environments import Environments
+from crl_core.memory import explaining_memory
 from crl_core.scores.batched import Batches, Networks
 from crl_core.scores.networks import NetworkDifference
 from crl_core.training import Training
@@ -19,6 +20,7 @@ from crl_core.training import Training
 STRUCTURED_SCHEDULE = Schedule(learning_rate=0.005)
 
 
+@explaining_memory()
 def train_plain(data: Environments, training: Training) -> list[NetworkDifference]:
     """The logit is a network's output."""
     batches = Batches(data, training)
@@ -26,6 +28,7 @@ def train_plain(data: Environments, training: Training) -> list[NetworkDifferenc
     return _classify(networks, batches, np.ones((1, 1, 1)), np.zeros((1, 1, 1)), Schedule(), training)
 
 
+@explaining_memory()
 def train_structured(data: Environments, training: Training) -> list[NetworkDifference]:
     """The logit is (old^2 - new^2) / 2 + constant, for two outputs of a network.
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from crl_core.descent import Objective, Schedule, train
 from crl_core.environments import Environments
+from crl_core.memory import explaining_memory
 from crl_core.scores.batched import Batches, Networks
 from crl_core.scores.estimators import SUMMARY_SAMPLES
 from crl_core.scores.networks import NetworkDifference
@@ -27,6 +28,7 @@ def sliced_loss(networks: Networks, y: Tensor, generator: torch.Generator) -> Te
     return (curvature * slices + score**2 / 2).sum(dim=2).mean()
 
 
+@explaining_memory()
 def train_scores(data: Environments, training: Training) -> list[NetworkDifference]:
     """Each environment's score minus the observational one."""
     batches = Batches(data, training)

@@ -5,7 +5,7 @@ uns["truth"] holds `names`, `graph` ([source, target]), `mixing` (columns, laten
 (node, gain, variance factor and shift of each) and the `design`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, astuple, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,8 @@ import pandas as pd
 from crl_core.arrays import Matrix
 from crl_core.causal_models import CausalModel, Intervention
 from crl_core.errors import InputError
-from crl_core.linear_mixing import Design, simulate
+from crl_core.linear_mixing import Design, Simulation, simulate
+from crl_core.nonlinear_mixing import LayeredSimulation
 from crl_core.scores.exact import Truth
 from crlflow.data.screen import CONTROL
 
@@ -34,6 +35,10 @@ PRESETS = {
     "mlp-soft": Design("mlp", "soft", samples=50_000),
     "mlp-shift": Design("mlp", "shift", samples=50_000),
 }
+RELABELLED = (
+    "Exact scores need a simulation's ground truth, and its labels or cell names were changed. "
+    "Use the file as `crlflow simulate` wrote it, or choose another estimator."
+)
 
 
 def simulate_preset(
@@ -51,12 +56,19 @@ def simulate_preset(
     sizes: dict[str, Any] = {"nodes": nodes, "dimension": dimension, "samples": samples, "density": density}
     design = replace(PRESETS[kind], **{name: size for name, size in sizes.items() if size is not None})
     simulation = simulate(design, seed)
-    names = [f"Z{node + 1}" for node in range(design.nodes)]
-    labels = pd.Categorical.from_codes(simulation.data.environment, pd.Index([CONTROL, *names]))
+    adata = annotated(simulation, [f"Z{node + 1}" for node in range(design.nodes)], design, seed)
+    adata.uns["truth"]["mixing"] = simulation.mixing
+    return adata
+
+
+def annotated(
+    simulation: Simulation | LayeredSimulation, perturbations: list[str], design: Design, seed: int
+) -> ad.AnnData:
+    """The samples, labelled with the name of each environment, and all of the truth but the mixing."""
+    labels = pd.Categorical.from_codes(simulation.data.environment, pd.Index([CONTROL, *perturbations]))
     truth = {
-        "names": names,
+        "names": [f"Z{node + 1}" for node in range(design.nodes)],
         "graph": simulation.model.graph,
-        "mixing": simulation.mixing,
         "model": asdict(simulation.model),
         "interventions": np.array([astuple(change) for change in simulation.interventions]),
         "design": asdict(design) | {"seed": seed},
@@ -74,22 +86,35 @@ def read_truth(
     path: Path, perturbations: Sequence[str], cells: Sequence[str], coordinates: Matrix, noise: float
 ) -> Truth:
     """The oracle for some perturbations of a simulated file, in coordinates known for the named cells."""
-    refusal = InputError(
-        f"Exact scores need the ground truth that `crlflow simulate` writes for {', '.join(PRESETS)}, "
-        f"with its labels unchanged, and {path} has none. Choose another estimator."
-    )
-    if not h5py.is_hdf5(path):
-        raise refusal
+    truth = stored_truth(path, "mixing", PRESETS)
     with h5py.File(path) as file:
-        if "uns/truth/model" not in file:
-            raise refusal
-        truth, latents, obs = (ad.io.read_elem(file[key]) for key in ("uns/truth", "obsm/Z", "obs"))
-    changes = dict(zip(truth["names"], truth["interventions"], strict=True))
-    rows = obs.index.get_indexer(cells)
-    if not set(perturbations) <= set(changes) or (rows < 0).any():
-        raise refusal
+        latents, obs = (ad.io.read_elem(file[key]) for key in ("obsm/Z", "obs"))
+    if ((rows := obs.index.get_indexer(cells)) < 0).any():
+        raise InputError(RELABELLED)
     affine = np.linalg.lstsq(np.c_[coordinates, np.ones(len(rows))], latents[rows])[0]
-    interventions = [Intervention(int(changes[name][0]), *changes[name][1:]) for name in perturbations]
+    interventions = stored_interventions(truth, truth["names"], perturbations)
     return Truth(
         CausalModel(**truth["model"]), interventions, truth["mixing"], affine[:-1].T, affine[-1], noise
     )
+
+
+def stored_truth(path: Path, mixing: str, kinds: Iterable[str]) -> dict[str, Any]:
+    """uns["truth"] of a file of one of these `kinds`, which keep their mixing under the key `mixing`."""
+    if h5py.is_hdf5(path):
+        with h5py.File(path) as file:
+            if "uns/truth/model" in file and f"uns/truth/{mixing}" in file:
+                return dict(ad.io.read_elem(file["uns/truth"]))
+    raise InputError(
+        f"Exact scores need the ground truth that `crlflow simulate` writes for {', '.join(kinds)}, "
+        f"and {path} has none. Choose another estimator."
+    )
+
+
+def stored_interventions(
+    truth: dict[str, Any], names: Sequence[str], perturbations: Sequence[str]
+) -> list[Intervention]:
+    """Those of `perturbations`, among the truth's interventions, which have these `names`."""
+    changes = dict(zip(names, truth["interventions"], strict=True))
+    if not set(perturbations) <= set(changes):
+        raise InputError(RELABELLED)
+    return [Intervention(int(changes[name][0]), *changes[name][1:]) for name in perturbations]

@@ -26,7 +26,7 @@ def test_rank_ignores_rounding_and_constants_but_not_small_units():
     ("values", "environment", "node", "message"),
     [
         (np.zeros((3, 2)), [0, 1], [0], "one row"),
-        (np.zeros((2, 2)), [1, 1], [0], "numbered 0"),
+        (np.zeros((2, 2)), [0, 2], [0], "numbered 0"),
         (np.zeros((2, 2)), [0, 1], [1], "without gaps"),
         (np.full((2, 2), np.nan), [0, 1], [0], "NaN"),
         (np.zeros((2, 0)), [0, 1], [0], "one row"),

@@ -1,0 +1,127 @@
+"""GSCALE-I behind the interface of `crl_core.methods`: what it accepts, and which algorithm runs."""
+
+from dataclasses import replace
+from pkgutil import resolve_name
+
+import numpy as np
+
+from crl_core.environments import Environments
+from crl_core.errors import InputError
+from crl_core.fits import Fit
+from crl_core.gscale import published
+from crl_core.gscale.chart import Chart, find_chart
+from crl_core.gscale.checks import complete
+from crl_core.gscale.coders import WIDTH
+from crl_core.gscale.differences import estimate_scores
+from crl_core.gscale.pairing import pair
+from crl_core.gscale.refined import MOST_HIDDEN, Learned, learn
+from crl_core.gscale.start import score_rows, starting_rows
+from crl_core.gscale.verdict import Evidence, conclude
+from crl_core.memory import explaining_memory
+from crl_core.methods import FitOptions, Method
+from crl_core.scores.batched import FEWEST_SAMPLES
+from crl_core.scores.estimators import Estimator, find_estimator
+from crl_core.scores.exact import ExactEstimator
+from crl_core.training import Training
+
+# Named, not imported, since the fit of images builds on this one.
+IMAGE_METHOD = "crl_core.gscale.images.method:fit"
+# With fewer samples of a node for each coordinate, a trained direction tells them apart by chance alone.
+SAMPLES_PER_COORDINATE = 10
+
+SCARCE = (
+    "Some variable has too few samples for {0} coordinates, so its latent values may be mostly noise. "
+    "Use more samples, or fewer columns."
+)
+
+
+@explaining_memory()
+def fit(data: Environments, options: FitOptions, training: Training, estimator: Estimator | None) -> Fit:
+    """Latent variables and their graph, from vectors or images.
+
+    The default needs no `estimator`; one that is given sets its start. The published variant's is "ssm".
+    """
+    _check(data, options)
+    if data.image is not None:
+        from_images: Method = resolve_name(IMAGE_METHOD)
+        return from_images(data, options, training, estimator)
+    if not options.coupled:
+        data = replace(data, node=np.arange(len(data.node)) // 2)
+    chart = find_chart(data, None if options.encoder is None else options.encoder == "tanh")
+    located = chart.locate(data)
+    if not options.coupled:
+        node = pair(located)
+        data, located = replace(data, node=node), replace(located, node=node)
+    run = _published if options.variant == "published" else _refined
+    result = run(data, located, chart, options, training, estimator)
+    if np.bincount(data.node, data.counts[1:]).min() < SAMPLES_PER_COORDINATE * len(chart.axes):
+        result = replace(result, warnings=[SCARCE.format(len(chart.axes)), *result.warnings])
+    if options.coupled:
+        return result
+    paired = "The environments were paired by how nearly they differ along one direction."
+    return replace(result, node=data.node, method=f"{paired} {result.method}")
+
+
+def _check(data: Environments, options: FitOptions) -> None:
+    if not data.nodes:
+        raise InputError("GSCALE-I needs interventions, best two on each variable, and there is none.")
+    if (fewest := data.counts[data.present].min()) < FEWEST_SAMPLES:
+        raise InputError(
+            f"An environment has only {fewest} samples, and GSCALE-I needs {FEWEST_SAMPLES} in each. "
+            "Leave it out, or join it to another."
+        )
+    if not data.counts[0] and (not options.coupled or np.bincount(data.node).min() < 2):
+        raise InputError(
+            "Without observational samples, GSCALE-I needs two interventions on each variable, and must be "
+            "told which they are. Add observational samples as environment 0."
+        )
+
+
+def _refined(
+    data: Environments,
+    located: Environments,
+    chart: Chart,
+    options: FitOptions,
+    training: Training,
+    estimator: Estimator | None,
+) -> Fit:
+    if estimator is None:
+        rows = starting_rows(located)
+    else:
+        rows = score_rows(located, estimate_scores(data, located, chart, estimator, training).changes)
+    noisy = data.noise is not None
+    learned = learn(chart, located, rows, options.encoder, noisy, training)
+    latents = learned.coder.finished(located)
+    return conclude(
+        latents, learned.coder.frozen(), options, Evidence(_method(learned), learned.complete, noisy)
+    )
+
+
+def _method(learned: Learned) -> str:
+    coder = learned.coder
+    if coder.width or len(coder.finish.bends):
+        encoder = "a neural encoder, the best of several starts on held-out samples"
+    else:
+        encoder = "one tanh layer" if coder.squashed else "a linear encoder"
+    return (
+        f"Latent variables were estimated after GSCALE-I (Varici et al.) with {encoder}, trained through "
+        f"structured density ratios{' and finished by maximum likelihood' * learned.finished}."
+    )
+
+
+def _published(
+    data: Environments,
+    located: Environments,
+    chart: Chart,
+    options: FitOptions,
+    training: Training,
+    estimator: Estimator | None,
+) -> Fit:
+    n, (rank, columns) = data.nodes, chart.axes.shape
+    scores = estimate_scores(data, located, chart, estimator or find_estimator("ssm"), training)
+    single = options.encoder == "tanh" or (chart.squashed and rank < columns)
+    whole = complete(located, located)
+    hidden = 0 if whole else rank - n if single else min(rank - n, MOST_HIDDEN)
+    coder = published.estimate_encoder(chart, scores, hidden, 0 if single else WIDTH, training)
+    exact, noisy = isinstance(estimator, ExactEstimator), data.noise is not None
+    return published.conclude(coder, scores, coder.finished(located), options, exact, noisy)

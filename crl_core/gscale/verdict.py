@@ -1,0 +1,121 @@
+"""From learned latents to a `Fit`: the edges that may be called, and what is guaranteed of it all."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from crl_core.arrays import Matrix
+from crl_core.environments import Environments
+from crl_core.fits import EdgeKind, Fit, state_guarantee
+from crl_core.gscale.checks import departures, discrepant
+from crl_core.gscale.edges import LEAST_MARGIN, ancestral_edges, direct_edges, edge_weights
+from crl_core.lscale.edges import EdgeTests
+from crl_core.methods import FitOptions
+from crl_core.networks.frozen import Frozen
+
+# A larger departure is a misfit: it would hide the weakest edges of the paper's experiments.
+MISFIT = 0.02
+
+CONDITIONS = (
+    "each variable has two hard interventions that differ, no intervention acts on anything else, and the "
+    "measurements are a smooth invertible function of the variables, free of noise"
+)
+NOISY = (
+    "The theory does not cover noisy measurements, nor cells that escape their perturbation. Each latent "
+    "variable is the function of the data that best tells its perturbations from the others. It may be mixed "
+    "with its causes, and GSCALE-I calls no edge from it."
+)
+UNPROVEN = (
+    "GSCALE-I's theorems need two hard interventions that differ on each variable, and {lack}. So a latent "
+    "variable may be mixed with its causes, and an edge means at most that its source is an ancestor of its "
+    "target."
+)
+WITHHELD = "The latent variables do not behave as hard interventions would make them, so no edge is called."
+MISFITTING = (
+    "The latent variables do not quite behave as hard interventions on one at a time would make them. They "
+    "may be mixed, weak edges are missed, and the false-discovery rate may be higher than stated."
+)
+INCOMPLETE = (
+    "The data vary in ways that the latent variables do not account for: noise, or variables that no "
+    "intervention reaches. So ancestors were tested, and not direct effects."
+)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """method: a sentence on how the latents were found. complete: they account for the data.
+
+    noisy: the samples are cells of a screen, with measurement noise.
+    """
+
+    method: str
+    complete: bool = True
+    noisy: bool = False
+
+
+def conclude(latents: Environments, network: Frozen, options: FitOptions, evidence: Evidence) -> Fit:
+    """Test the edges that the evidence allows. latents: (cells, n), as `network` encodes the samples."""
+    n, hard = latents.nodes, options.intervention == "hard"
+    if evidence.noisy:
+        return _without_edges(latents, network, NOISY, evidence.method)
+    found, lacking = departures(latents), int((~discrepant(latents)).sum())
+    departure = max(found.leak, found.drift * evidence.complete)
+    proven, guarantee = hard and not lacking, _unproven(hard, lacking, n)
+    if departure > MISFIT and not proven:
+        return replace(_without_edges(latents, network, guarantee, evidence.method), warnings=[WITHHELD])
+    margin = max(departure, LEAST_MARGIN)
+    tests = (direct_edges if evidence.complete else ancestral_edges)(latents, margin, options.fdr)
+    kind: EdgeKind = "direct" if proven and evidence.complete else "ancestral"
+    method = (
+        f"{evidence.method} Edges were tested against a margin of {margin:.2g} for the encoder's error, at a "
+        f"false-discovery rate of {options.fdr:g}."
+    )
+    fit = assemble(latents, network, tests, "direct" if evidence.complete else "ancestral", method)
+    flags = {MISFITTING: departure > MISFIT, INCOMPLETE: not evidence.complete and n > 1}
+    return replace(
+        fit,
+        kind=kind,
+        recovery="componentwise" if proven else "parents",
+        guarantee=state_guarantee("componentwise", kind, CONDITIONS) if proven else guarantee,
+        confounded=not evidence.complete,
+        warnings=[warning for warning, raised in flags.items() if raised],
+    )
+
+
+def assemble(latents: Environments, network: Frozen, tests: EdgeTests, kind: EdgeKind, method: str) -> Fit:
+    """Standardise on the observational samples, or on all if there are none, and weigh the edges."""
+    reference = latents.samples(0) if latents.counts[0] else latents.values
+    offset, scale = reference.mean(axis=0), reference.std(axis=0).clip(min=np.finfo(np.float32).eps)
+    return Fit(
+        encoder=np.diag(1 / scale),
+        offset=offset,
+        edges=tests.edges,
+        weights=edge_weights(replace(latents, values=(latents.values - offset) / scale), tests.edges, kind),
+        p_values=tests.p_values,
+        q_values=tests.q_values,
+        support=tests.support,
+        kind=kind,
+        recovery="componentwise",
+        guarantee=state_guarantee("componentwise", kind, CONDITIONS),
+        method=method,
+        nonlinear=True,
+        network=network,
+    )
+
+
+def refit(latents: Environments, fit: Fit) -> Matrix:
+    """The weights (n, n) of `fit`'s edges on other samples of its latents, as `fit.encode` gives them."""
+    return edge_weights(latents, fit.edges, "ancestral" if fit.confounded else "direct")
+
+
+def _unproven(hard: bool, lacking: int, nodes: int) -> str:
+    lacks = [] if hard else ["these are not known to be hard"]
+    lacks += [f"{lacking} of the {nodes} variables had no two that differ"] if lacking else []
+    return UNPROVEN.format(lack=", and ".join(lacks))
+
+
+def _without_edges(latents: Environments, network: Frozen, guarantee: str, method: str) -> Fit:
+    untested = np.full((latents.nodes, latents.nodes), np.nan)
+    tests = EdgeTests(np.zeros(untested.shape, dtype=bool), untested, untested, untested)
+    fit = assemble(latents, network, tests, "ancestral", method)
+    return replace(fit, recovery="parents", guarantee=guarantee, identified=False)
