@@ -35,7 +35,7 @@ def read_digits(path: Path | None) -> Stack:
     peaks = digits.max(axis=(1, 2))
     if len(odd := np.flatnonzero(digits[:, 0].mean(axis=1) >= peaks / 2)):
         raise InputError(
-            f"Digit {odd[0] + 1} of {path} is blank or has no dark background. Remove it, or invert the pixels."
+            f"Digit {odd[0] + 1} of {path} is blank or has no dark background. Remove or invert it."
         )
     return digits
 
@@ -53,13 +53,13 @@ def _idx(path: Path) -> Stack:
 
 
 def _table(path: Path) -> Stack:
-    """A digit to a line, after any header. A label may stand first or last: the corner pixel is the dark one."""
+    """A digit to a line. A label may stand first or last: at the other end is a dark corner."""
     lines = list(_lines(path))
     width = Counter(len(values) for _, values in lines).most_common(1)[0][0] if lines else PIXELS
     for number, values in lines:
         if len(values) != width or width not in (PIXELS, PIXELS + 1):
             raise InputError(
-                f"{path}, line {number}, has {len(values)} numbers. Give each digit a line of {PIXELS} pixels, "
+                f"{path}, line {number}, has {len(values)} numbers. A digit needs {PIXELS} pixels, "
                 "with a label before or after them on every line or on none."
             )
     table = np.array([values for _, values in lines]).reshape(-1, width)

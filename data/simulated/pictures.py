@@ -1,8 +1,8 @@
 """The CLIMB paper's pictures, as AnnData with their ground truth.
 
-X holds flat pictures in 0..1, and uns["image"] their height, width and channels. There are no labels. obsm["Z"]
-holds the true factors and obsm["U"] their noise. uns["truth"] holds `names`, `graph` ([source, target]) and the
-`design`.
+X holds flat pictures in 0..1, and uns["image"] their height, width and channels. There are no labels.
+obsm["Z"] holds the true factors and obsm["U"] their noise. uns["truth"] holds `names`, `graph`
+([source, target]) and the `design`.
 """
 
 from collections.abc import Callable

@@ -31,7 +31,7 @@ SETTINGS = (
     Setting("morphomnist", "0.94, 0.84", "0.95, 0.85", (60_000, 32)),
     Setting("colour-morphomnist", "0.92, 0.86", "0.95, 0.87", (60_000, 32)),
 )
-SIZES = {"quick": (1500, 20), "default": (5000, 32)}
+SIZES = {"quick": (1500, 20), "default": (3000, 32)}
 QUICK_MODELS = ("default", "PCA", "untrained")
 # For the default and for every other model. The paper has five runs of each.
 SEEDS = {"quick": (1, 1), "default": (3, 1), "full": (5, 5)}
@@ -56,10 +56,10 @@ def _row(bench: Bench, setting: Setting, model: str) -> dict[str, Any]:
         "mnist": None if setting.kind == "pendulum" else bench.path,
         "model": model,
         "device": bench.device,
-        "again": bench.size == "full" or (bench.size, model) == ("default", "default"),
     }
     seeds = range(FIRST_SEED, FIRST_SEED + SEEDS[bench.size][model != "default"])
-    trials = bench.trials(image_trial, [shared | {"seed": seed} for seed in seeds])
+    twice = seeds if bench.size == "full" else seeds[:1] if len(seeds) > 1 else ()
+    trials = bench.trials(image_trial, [shared | {"seed": seed, "again": seed in twice} for seed in seeds])
     if model == "default":
         pictures = np.asarray(trials[0]["pictures"])
         grid = picture_grid("", "", pictures, (size, size, pictures.shape[2] // size**2), trials[0]["rows"])

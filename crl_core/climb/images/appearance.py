@@ -16,7 +16,7 @@ from crl_core.arrays import Matrix, Vector
 from crl_core.climb.images.poses import isomap
 from crl_core.climb.images.readers import BLOCK, COLOUR_UNITS, AppearanceReader
 
-# As a share of a feature's mean variance. Less lets in curved functions of a factor that is read without error.
+# As a share of a feature's mean variance. Less lets in curved functions of an exactly read factor.
 RIDGE = 0.01
 # The usual bar for the split-half reliability of a measurement.
 RELIABLE = 0.8
@@ -104,8 +104,10 @@ def _reliability(view: Halves) -> float:
 
 
 def _dependent(view: Halves, others: Sequence[Vector]) -> Vector:
-    """Halves also share some style, such as a taste for curves. But CLIMB's style is independent of the factors,
-    so whatever the other factors predict is free of it."""
+    """The function that the halves agree on and, above all, that the other factors predict.
+
+    Halves also share some style, such as a taste for curves. But CLIMB's style is independent of the factors.
+    """
     total = view.mean.T @ view.mean
     powers = [np.vander(other / other.std(), DEGREE + 1)[:, :-1] for other in others]
     predicted = np.linalg.qr(np.column_stack([np.ones(len(view.mean)), *powers])).Q.T @ view.mean
@@ -114,7 +116,7 @@ def _dependent(view: Halves, others: Sequence[Vector]) -> Vector:
 
 
 def _unrolled(colours: Matrix) -> Vector | None:
-    """Hues lie on an arc, along which no linear function rises all the way. None if they are a few swatches."""
+    """Hues lie on an arc, along which no linear function keeps rising. None for a few swatches."""
     path = isomap(colours[:, :-COLOUR_UNITS], 1)
     return None if path is None else np.linalg.lstsq(colours, path[:, 0], rcond=ROUNDING)[0]
 

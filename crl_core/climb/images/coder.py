@@ -23,7 +23,7 @@ class ImageCoder(Coder):
     """
 
     batch, style = 64, 24
-    schedule = Schedule(learning_rate=0.004, anneal=30, clip=1000.0)
+    schedule = Schedule(learning_rate=0.004, anneal=12, clip=1000.0)
     centre: Tensor
 
     def __init__(
@@ -58,7 +58,7 @@ class ImageCoder(Coder):
     def infer(self, y: Tensor) -> Tensor:
         pixels, readings = y[:, : len(self.centre)], y[:, len(self.centre) :]
         if self.reader.looks:
-            pixels = self.reader.remainder(pixels + self.centre)
+            pixels = self.reader.layout((pixels + self.centre).unflatten(1, self.reader.image)).flatten(1)
         return torch.cat([readings, self.encoder(pixels)[:, self.reader.count :]], dim=1)
 
     def generate(self, code: Tensor) -> Tensor:

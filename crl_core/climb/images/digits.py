@@ -1,7 +1,7 @@
 """MorphoMNIST (Kori et al., Appendix C): a digit's thickness causes its intensity, which causes its colour.
 
-The paper gives the graphs alone. Strokes are thickened as in Castro et al. (Morpho-MNIST, 2019), and the first
-two mechanisms are those of Pawlowski et al. (Deep structural causal models, 2020). The handwriting is the style.
+The paper gives the graphs alone. Strokes are thickened as in Castro et al. (Morpho-MNIST, 2019), and the
+first two mechanisms are those of Pawlowski et al. (2020). The handwriting is the style.
 """
 
 from functools import partial

@@ -1,8 +1,8 @@
 """The graph of factors that are read from pictures.
 
-A reading is some rising function of its factor, and a direction that rests on that function is an artefact: with
-additive noise on the true scales, MorphoMNIST's edge fits far better reversed. So orders are compared on normal
-scores, which no such function changes.
+A reading is some rising function of its factor, and a direction that rests on that function is an artefact:
+with additive noise on the true scales, MorphoMNIST's edge fits better reversed. So orders are compared on
+normal scores, which no such function changes.
 """
 
 from functools import cache

@@ -1,7 +1,7 @@
 """CLIMB's default for pictures: read the factors, choose their graph, then learn the style and the decoder.
 
-The likelihood cannot tell the factors from mixtures of them, nor from style. The further assumption here is that
-a factor either moves a part of its own, or is an appearance that a whole object shares.
+The likelihood cannot tell the factors from mixtures of them, nor from style. The further assumption here is
+that a factor either moves a part of its own, or is an appearance that a whole object shares.
 """
 
 from dataclasses import replace
@@ -12,15 +12,17 @@ from torch import Tensor, nn
 
 from crl_core.climb import refined
 from crl_core.climb.images.coder import ImageCoder
+from crl_core.climb.images.collages import collages
 from crl_core.climb.images.graph import MOST_ORDERED, find_graph
 from crl_core.climb.images.start import FEWEST, Start, find_start
-from crl_core.climb.mixtures import fit_mixture
+from crl_core.climb.mixtures import fit_mixture, weighted_mixture
 from crl_core.climb.model import Climb
 from crl_core.climb.phases import (
     BLOCK,
     MECHANISM_BATCH,
     Rows,
     assemble,
+    centres,
     in_blocks,
     latent_counts,
     on_device,
@@ -40,8 +42,8 @@ from crl_core.training import Training
 MECHANISMS = Schedule(learning_rate=0.05, anneal=15, clip=10.0)
 
 ASSUMPTION = (
-    "each factor either moves a part of the picture that no other part overlaps, uncorrelated with that part's "
-    "other movements, or is the contrast, colour or local pattern of a whole object"
+    "each factor either moves a part of the picture that no other part overlaps, uncorrelated with that "
+    "part's other movements, or is the contrast, colour or local pattern of a whole object"
 )
 IDENTIFIED = state_guarantee(
     "componentwise", "direct", f"{ASSUMPTION}; and no hidden factor drives two of them"
@@ -61,20 +63,22 @@ def fit(data: Environments, options: FitOptions, training: Training) -> Fit:
         return replace(result, warnings=[*result.warnings, _shortfall(start, factors, len(data.values))])
     if options.style is None and start.whole and len(start.names) == factors:
         style = 0
-    model, rows = _assemble(data, start, style, options, training)
-    readings = replace(rows, values=rows.values[:, -factors:].contiguous())
+    model, readings, rows = _assemble(data, start, style, options, training)
     tests, doubt = _judge(start, readings, options.fdr)
     if tests:
         model.graph.copy_(on_device(tests.edges, model))
     _fit_mechanisms(model, readings, training)
-    train_bound("climb-decoder", model, rows, model.coder.schedule, training)
+    _fit_decoder(model, rows, training)
+    if style:
+        _free_style(model, rows)
+    names = "; ".join(start.names[:factors])
     return as_fit(
         model,
         data,
         identified=tests is not None,
         recovery="componentwise",
         guarantee=IDENTIFIED if tests else NOT_IDENTIFIED.format(doubt),
-        method=f"CLIMB with {options.flow} flows. The factors are, in order: {'; '.join(start.names[:factors])}.",
+        method=f"CLIMB with {options.flow} flows. The factors are, in order: {names}.",
         tests=tests,
         warnings=[doubt] if tests and doubt else [],
     )
@@ -82,19 +86,51 @@ def fit(data: Environments, options: FitOptions, training: Training) -> Fit:
 
 def _assemble(
     data: Environments, start: Start, style: int, options: FitOptions, training: Training
-) -> tuple[Climb, Rows]:
-    """The model with the start's reader in its coder, and rows that end in their readings."""
-    model, rows = assemble(data, start.reader.count, style, training, flow=options.flow, posterior="diagonal")
-    coder = model.coder
-    assert isinstance(coder, ImageCoder)
-    coder.reader = start.reader.to(rows.values.device)
-    model.sizes["coder_sizes"] = start.reader.sizes
-    readings = torch.cat([coder.reader(coder.restore(block)) for block in rows.values.split(BLOCK)])
-    return model, replace(rows, values=torch.cat([rows.values, readings], dim=1))
+) -> tuple[Climb, Rows, Rows]:
+    """The model with the start's reader in its coder, the pictures' readings, and collages to train on."""
+    reader, rng = start.reader, np.random.default_rng(training.seed)
+    model, rows = assemble(data, reader.count, style, training, flow=options.flow, posterior="diagonal")
+    assert isinstance(model.coder, ImageCoder)
+    model.coder.reader, model.sizes["coder_sizes"] = reader, reader.sizes
+    device, model = rows.values.device, model.cpu()
+    blocks = np.split(rows.order, range(BLOCK, len(rows.order), BLOCK))
+    readings = torch.cat([reader(torch.as_tensor(data.values[block]).float()) for block in blocks])
+    rows = replace(rows, values=readings.to(device))
+    mixed = (collages(data.values, len(block), reader, start.cells, rng) for block in blocks)
+    prepared = torch.cat([model.coder.prepare(block) for block in mixed])
+    return model.to(device), rows, replace(rows, values=prepared.to(device), labels=None)
+
+
+def _fit_decoder(model: Climb, rows: Rows, training: Training) -> None:
+    """Maximise the bound. The factors of a collage are independent, so their prior is a plain one."""
+
+    def prior(latents: Tensor, labels: Tensor | None, generator: torch.Generator) -> Tensor:
+        density = standard_log_density(latents[:, : model.factors])
+        return (
+            density + model.style_prior.log_density(latents[:, model.factors :])
+            if model.style_prior
+            else density
+        )
+
+    train_bound("climb-decoder", model, rows, model.coder.schedule, training, prior=prior)
+
+
+def _free_style(model: Climb, rows: Rows) -> None:
+    """Take out of the style what the factors predict of it, so that an intervention moves that part too."""
+    assert model.style_prior
+    latents, n = centres(model, rows), model.factors
+    with torch.no_grad():
+        memberships = model.style_prior.log_joint(on_device(latents[:, n:], model)).softmax(dim=1)
+    matrix = np.eye(model.width)
+    matrix[n:, :n] = -np.linalg.lstsq(latents[:, :n] - latents[:, :n].mean(axis=0), latents[:, n:])[0].T
+    model.turn(on_device(matrix, model), on_device(np.zeros(model.width), model))
+    set_prior(
+        model.style_prior, weighted_mixture(latents @ matrix[n:].T, memberships.cpu().double().numpy().T)
+    )
 
 
 def _fit_mechanisms(model: Climb, readings: Rows, training: Training) -> None:
-    """Fit the flows, then the mixture, and freeze both. A mixture fitted with them would take over their work."""
+    """Fit the flows, then the mixture. A mixture fitted with them would take over their work."""
 
     def loss(c: Tensor, labels: Tensor | None, generator: torch.Generator) -> Tensor:
         u, log_determinant = model.mechanisms.abduct(c, model.graph)
@@ -103,7 +139,6 @@ def _fit_mechanisms(model: Climb, readings: Rows, training: Training) -> None:
 
     learner = nn.ModuleList([model.mechanisms, model.noise_prior])
     train("climb-mechanisms", learner, readings.objective(loss, MECHANISM_BATCH), MECHANISMS, training)
-    learner.requires_grad_(False)
     noise = in_blocks(lambda c: model.mechanisms.abduct(c, model.graph)[0], readings.values)
     components, rng = len(model.noise_prior.logits), np.random.default_rng(training.seed)
     set_prior(model.noise_prior, fit_mixture(noise, components, readings.components, rng))

@@ -1,7 +1,7 @@
-"""Pendulum (Kori et al., Appendix C): its angle and the light's position cause a shadow's position and length.
+"""Pendulum (Kori et al., Appendix C): its angle and the light cause a shadow's position and length.
 
-The paper gives the graph alone. The geometry is that of Yang et al. (CausalVAE, 2021), in their units, with the
-origin under the pivot. Their shadow has no noise and can leave the frame. This one has noise and stays inside.
+The paper gives the graph alone. The geometry is that of Yang et al. (CausalVAE, 2021), in their units, with
+the origin under the pivot. Unlike theirs, this shadow has noise of its own and stays inside the frame.
 """
 
 from functools import partial
@@ -48,7 +48,7 @@ NODES = (
 
 
 def pendulum(seed: int, samples: int, size: int) -> Scenes:
-    """Colour pictures without style. The roots' noise is uniform on -1..1, and the shadow's standard normal."""
+    """In colour, without style. The roots' noise is uniform on -1..1, and the shadow's standard normal."""
     check_sizes(samples, (size, size, 3))
     rng = np.random.default_rng(seed)
     noise = np.c_[rng.uniform(-1, 1, (samples, 2)), rng.standard_normal((samples, 2))]

@@ -1,7 +1,8 @@
 """The parts of a picture, and coordinates for those that have only a few degrees of freedom.
 
-The pictures of an object that moves or stretches, and covers no other, form a manifold that is locally isometric
-to its parameters (Donoho and Grimes 2005), so Isomap (Tenenbaum et al. 2000) returns them up to a rotation.
+The pictures of an object that moves or stretches, and covers no other, form a manifold that is locally
+isometric to its parameters (Donoho and Grimes 2005). Isomap (Tenenbaum et al. 2000) finds them up to a
+rotation.
 """
 
 from dataclasses import dataclass
@@ -27,7 +28,7 @@ BLUR = 0.6
 NEIGHBOURS = (12, 24, 48, 96)
 # A few thousand poses fill no more dimensions than this.
 MOST_COORDINATES = 4
-# A part is simple if its coordinates predict this share of its variance, and one more adds less than the next.
+# The share of its variance that a simple part's coordinates predict, and the most that one more may add.
 EXPLAINED, NEGLIGIBLE = 0.9, 0.02
 # A pose is predicted by the mean of this many others with the nearest coordinates.
 PREDICTORS = 3
@@ -35,7 +36,7 @@ PREDICTORS = 3
 
 @dataclass(frozen=True)
 class Poses:
-    """part: (height, width). projection: (*shape, COMPONENTS). points: (rows, COMPONENTS), each picture's pose.
+    """part: (height, width). projection: (*shape, COMPONENTS). points: (rows, COMPONENTS), the poses.
 
     rows: the distinct poses. coordinates: theirs, (len(rows), k), along principal axes, the longest first.
     """

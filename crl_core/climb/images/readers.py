@@ -37,8 +37,14 @@ def shrunk(x: Tensor, image: Sequence[int]) -> Tensor:
     return nn.functional.adaptive_avg_pool2d(planes, small_shape(image)[:2]).permute(0, 2, 3, 1)
 
 
+def enlarged(mask: Tensor, image: Sequence[int]) -> Tensor:
+    """A mask of shrunk pictures at their full height and width."""
+    down, across = (torch.arange(image[axis]) * mask.shape[axis] // image[axis] for axis in (0, 1))
+    return mask[down][:, across]
+
+
 class PoseReader(nn.Module):
-    """The coordinates of one part: a linear function of its distances to the landmarks, which are its poses."""
+    """The coordinates of one part: a linear function of its distances to some landmark poses."""
 
     projection: Tensor
     landmarks: Tensor
@@ -153,14 +159,16 @@ class Reader(nn.Module):
         parts = [*self.parts, self.appearance] if self.appearance else self.parts
         return torch.cat([torch.cat([part(block) for part in parts], dim=1) for block in blocks])
 
-    def remainder(self, x: Tensor) -> Tensor:
-        """Flat pictures without their background, nor the colour and contrast that are read from them.
-
-        A style that is encoded from these cannot hold either, so it survives an intervention on them.
-        """
+    def ink(self, pictures: Tensor) -> Tensor:
+        """Pictures (rows, *image) less their background, and blank in the cells of the simple parts."""
         assert self.appearance
-        ink = x.unflatten(1, self.image) - self.appearance.background
+        return (pictures - self.appearance.background) * enlarged(self.appearance.region, self.image)
+
+    def layout(self, pictures: Tensor) -> Tensor:
+        """The ink without the colour and contrast that are read from it, so that no style can hold them."""
+        ink = self.ink(pictures)
         if "colour" in self.looks:
             ink = ink.abs().amax(dim=3, keepdim=True).expand_as(ink)
-        ink = ink.flatten(1)
-        return ink / ink.abs().amax(dim=1, keepdim=True).clamp(min=BLANK) if "contrast" in self.looks else ink
+        if "contrast" in self.looks:
+            ink = ink / ink.abs().amax(dim=(1, 2, 3), keepdim=True).clamp(min=BLANK)
+        return ink

@@ -8,7 +8,7 @@ import torch
 from scipy import ndimage
 from torch import Tensor, nn
 
-from crl_core.arrays import Matrix, Vector
+from crl_core.arrays import Mask, Matrix, Vector
 from crl_core.climb.images.appearance import ROUNDING, cut_in_halves, find_appearance, scatter_features
 from crl_core.climb.images.poses import Poses, find_parts, find_poses
 from crl_core.climb.images.readers import (
@@ -32,11 +32,12 @@ DISTINCT = 1.5
 class Start:
     """reader: gives the first of the factors found, standardised; at most as many as were asked for.
 
-    names: of all that were found. distinct: no part has two principal axes of like length.
-    whole: every part is simple, so the factors found leave no style.
+    cells: the pixels around each simple part, shrunk. names: of all the factors found.
+    distinct: no part has two principal axes of like length. whole: every part is simple.
     """
 
     reader: Reader
+    cells: list[Mask]
     names: list[str]
     distinct: bool
     whole: bool
@@ -50,8 +51,8 @@ def find_start(values: Matrix, image: Sequence[int], factors: int, seed: int) ->
     with seeded(seed), torch.no_grad():
         parts = find_parts(pictures.numpy()) if len(rows) >= FEWEST else []
         simple = [poses for part in parts if (poses := find_poses(pictures.numpy(), part))]
-        probe = AppearanceReader(small_shape(image), 1)
-        looks = _looks(probe, pictures, simple) if len(simple) < len(parts) else {}
+        cells, probe = _cells(parts, simple), AppearanceReader(small_shape(image), 1)
+        looks = _looks(probe, pictures, cells) if len(simple) < len(parts) else {}
         ends = np.cumsum([0, *(poses.coordinates.shape[1] for poses in simple)]).clip(max=factors)
         reader = Reader(image, np.trim_zeros(np.diff(ends)).tolist(), list(looks)[: factors - ends[-1]])
         for part, poses in zip(reader.parts, simple, strict=False):
@@ -62,14 +63,20 @@ def find_start(values: Matrix, image: Sequence[int], factors: int, seed: int) ->
     names = [name for poses in simple for name in _pose_names(poses)] + list(looks)
     variances = [poses.coordinates.var(axis=0) for poses in simple]
     distinct = all((each[:-1] >= DISTINCT * each[1:]).all() for each in variances)
-    return Start(reader, names, distinct, 0 < len(simple) == len(parts))
+    return Start(reader, cells, names, distinct, 0 < len(simple) == len(parts))
 
 
-def _looks(probe: AppearanceReader, pictures: Tensor, simple: list[Poses]) -> dict[str, Vector]:
-    """The appearance of what lies outside the simple parts and their faint rims, against the median colour."""
+def _cells(parts: list[Mask], simple: list[Poses]) -> list[Mask]:
+    """The pixels that lie nearer to each simple part than to any other part."""
+    distances = [ndimage.distance_transform_edt(~part) for part in parts]
+    return [ndimage.distance_transform_edt(~poses.part) <= np.min(distances, axis=0) for poses in simple]
+
+
+def _looks(probe: AppearanceReader, pictures: Tensor, cells: list[Mask]) -> dict[str, Vector]:
+    """The appearance of what lies outside the cells, against the median colour."""
     probe.background.copy_(pictures[:BLOCK].flatten(0, 2).median(dim=0).values)
-    for poses in simple:
-        probe.region[torch.from_numpy(ndimage.binary_dilation(poses.part))] = 0
+    for cell in cells:
+        probe.region[torch.from_numpy(cell)] = 0
     scatter_features(probe, pictures)
     return find_appearance(cut_in_halves(probe, pictures), probe.views)
 
