@@ -23,7 +23,7 @@ __all__ = ["as_flow", "run_flow", "server", "sign_run"]
 Value = TypeVar("Value")
 
 # Tasks' states travel as events, which take a moment to be written.
-DELIVERY_SECONDS = 10
+DELIVERY_SECONDS, POLL_SECONDS = 10, 0.25
 
 # What the next flow or task calls. As a parameter, Prefect would copy it and send it to the server.
 _call: ContextVar[Callable[[], Any]] = ContextVar("call")
@@ -125,6 +125,6 @@ def _await_delivery(found: Server, tasks: list[UUID]) -> None:
     with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
         while time.monotonic() < deadline:
             with suppress(ObjectNotFound):
-                if client.read_task_run(tasks[-1]).state.is_final():
+                if client.read_task_run(tasks[-1]).end_time:
                     return
-            time.sleep(0.1)
+            time.sleep(POLL_SECONDS)

@@ -63,4 +63,4 @@ def _files(paths: Iterable[Path]) -> set[Path]:
 
 def _hash(settings: Settings, files: Any) -> str:
     chosen = settings.model_dump(mode="json", exclude=PLACES)
-    return xxhash.xxh3_64_hexdigest(json.dumps([metadata.version("crlflow"), chosen, files]))
+    return xxhash.xxh3_64_hexdigest(json.dumps([metadata.version("crlflow"), chosen, files]).encode())

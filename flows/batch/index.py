@@ -9,7 +9,6 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from crl_core.errors import InputError
-from crlflow.data.disks import OUT_REMEDY, explaining_space
 from crlflow.data.outputs import replacing
 
 FORMAT_VERSION = 1
@@ -105,5 +104,5 @@ def write_index(index: Index, folder: Path) -> None:
         PAGE: templates.get_template(PAGE).render(index=index),
     }
     for name, text in texts.items():
-        with explaining_space(folder, OUT_REMEDY), replacing(folder / name) as draft:
+        with replacing(folder / name) as draft:
             draft.write_text(text, encoding="utf-8", errors="replace")

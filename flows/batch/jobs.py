@@ -16,8 +16,8 @@ from crlflow.settings.loading import load
 
 # Someone who types the command has finished copying. A schedule cannot know, and networks stall.
 BATCH_SETTLE_SECONDS, SCHEDULE_SETTLE_SECONDS = 1, 60
-# What Linux, macOS or a Windows share would refuse in a folder's name, hide, or take for a path.
-UNSAFE_NAME = re.compile(r'^\.|[/\\<>:"|?*\x00-\x1f]')
+# What would hide a folder, or be taken for a path.
+UNSAFE_NAME = re.compile(r"^\.|[/\\\x00-\x1f]")
 LONGEST_NAME = 255
 
 
@@ -82,7 +82,7 @@ def _check_name(name: str) -> None:
     if UNSAFE_NAME.search(name) or len(name.encode(errors="replace")) > LONGEST_NAME:
         raise InputError(
             f"{name!r} cannot be the name of a folder of results. Use a name of up to {LONGEST_NAME} letters "
-            'that has none of / \\ < > : " | ? * and does not start with a dot.'
+            "that has no slash and does not start with a dot."
         )
     if folded(name) in INDEX_FILES:
         raise InputError(f"The name {name!r} is taken by the batch's index. Choose another.")

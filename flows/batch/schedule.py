@@ -108,7 +108,7 @@ async def _deploy(runner: Any, batch: Batch, cron: str, zone: ZoneInfo) -> None:
     except ValueError:
         raise InputError(f"Prefect cannot read the cron line {cron!r}. {CRON_FORM}") from None
     # The same source and results are the same deployment, whose schedule is then replaced.
-    places = xxhash.xxh32_hexdigest(ascii((str(batch.source), str(batch.out))))
+    places = xxhash.xxh32_hexdigest(bytes(batch.source) + b"\0" + bytes(batch.out))
     await runner.aadd_flow(
         deployment.batch,
         name=f"{re.sub(r'[^A-Za-z0-9.]+', '-', batch.source.name)}-{places}",

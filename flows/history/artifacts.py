@@ -1,6 +1,7 @@
 """What a run shows in the Prefect UI: its progress, its findings and its graph."""
 
 import json
+import os
 import re
 import time
 from collections.abc import Iterable, Sequence
@@ -27,12 +28,12 @@ class Artifacts:
 
         context = FlowRunContext.get()
         self._client, self._run = context.client, context.flow_run.id
-        self._slug = _slug(subject)
+        self._subject = subject
         self._progress: UUID | None = None
         self._lost = False
 
     def markdown(self, topic: str, text: str) -> None:
-        self._create(topic, "markdown", text, None)
+        self._create(topic, "markdown", text, f"The {topic} of {escaped(self._subject)}")
 
     def progress(self, share: float, description: str) -> None:
         from prefect.client.schemas.actions import ArtifactUpdate
@@ -44,12 +45,13 @@ class Artifacts:
             update = ArtifactUpdate(data=percent, description=description)
             self._send(self._client.update_artifact, self._progress, update)
 
-    def _create(self, topic: str, kind: str, data: Any, description: str | None) -> UUID | None:
+    def _create(self, topic: str, kind: str, data: Any, description: str) -> UUID | None:
         from prefect.client.schemas.actions import ArtifactCreate
 
         # Under one key, the UI keeps the versions from every run of the subject.
+        key = f"{_slug(self._subject)}-{topic}"
         artifact = ArtifactCreate(
-            key=f"{self._slug}-{topic}", type=kind, data=data, description=description, flow_run_id=self._run
+            key=key, type=kind, data=data, description=description, flow_run_id=self._run
         )
         created = self._send(self._client.create_artifact, artifact)
         return created and created.id
@@ -122,10 +124,8 @@ def graph_text(path: Path) -> str:
     names = dict.fromkeys(name for source, target, _ in edges for name in (source, target))
     ids = {name: f"n{at}" for at, name in enumerate(names)}
     boxes = [f'{ids[name]}["{_mermaid(name)}"]' for name in names]
-    arrows = [
-        f'{ids[source]} {"-->" if edge["kind"] == "direct" else "-.->"}|"{edge["weight"]:+.2f}"| {ids[target]}'
-        for source, target, edge in edges
-    ]
+    lines = {"direct": "-->", "ancestral": "-.->"}
+    arrows = [f'{ids[a]} {lines[edge["kind"]]}|"{edge["weight"]:+.2f}"| {ids[b]}' for a, b, edge in edges]
     rows = [(a, b, f"{edge['weight']:+.2f}", f"{edge['support']:.2f}", edge["kind"]) for a, b, edge in edges]
     parts = [
         "\n".join(["```mermaid", "flowchart LR", *boxes, *arrows, "```"]),
@@ -154,4 +154,6 @@ def _mermaid(name: str) -> str:
 def _slug(subject: str) -> str:
     """A key takes only lower-case letters, digits and dashes. A digest keeps other names apart."""
     slug = "-".join(re.findall(r"[a-z0-9]+", subject.lower()))[:60]
-    return slug if slug == subject else f"{slug}-{xxhash.xxh32_hexdigest(ascii(subject))[:4]}".lstrip("-")
+    return (
+        slug if slug == subject else f"{slug}-{xxhash.xxh32_hexdigest(os.fsencode(subject))[:4]}".lstrip("-")
+    )

@@ -33,7 +33,7 @@ def close_abandoned(client: "SyncPrefectClient") -> None:
     for run in client.read_flow_runs(flow_filter=ours, flow_run_filter=unfinished):
         if _is_abandoned(client, run):
             for task in client.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [run.id]})):
-                if not task.state.is_final():
+                if task.end_time is None:
                     client.set_task_run_state(task.id, Crashed(message=MESSAGE), force=True)
             client.set_flow_run_state(run.id, Crashed(message=MESSAGE), force=True)
 

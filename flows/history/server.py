@@ -8,10 +8,10 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Coroutine, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
@@ -30,14 +30,22 @@ CLIENT_DEFAULTS = {
     "PREFECT_LOGGING_INTERNAL_LEVEL": "CRITICAL",
     # Prefect's five retries would wait a minute for each call to a server that has gone.
     "PREFECT_CLIENT_MAX_RETRIES": "2",
+    "PREFECT_API_REQUEST_TIMEOUT": "30",
 }
 SERVER_DEFAULTS = {
     "PREFECT_SERVER_LOGGING_LEVEL": "CRITICAL",
     "PREFECT_SERVER_DATABASE_TIMEOUT": "60",
-    # The process migrates under a lock of its own, and crlflow uses no blocks.
+    # The process migrates under a lock of its own.
     "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",
-    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+    # Tasks' states are written once a second, not each in a transaction of its own.
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "100",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+}
+# Blocks serve only the UI's notifications, and even asking whether they are registered loads every plug-in.
+NO_BLOCKS = {
+    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+    "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",
 }
 # Our server needs seconds, but a loaded machine or a cold network disk can make that minutes.
 START_SECONDS = 300
@@ -53,6 +61,8 @@ class Server:
     process: "subprocess.Popen[bytes] | None" = None
     log: IO[bytes] | None = None
     answered: bool = False
+    # Undoes, before the server stops, what was set up when it first answered.
+    closing: ExitStack = field(default_factory=ExitStack)
 
     @property
     def address(self) -> str:
@@ -93,6 +103,7 @@ def server(cache: Path, *, lasting: bool = False, port: int = 0) -> Iterator[Ser
         stack.enter_context(_environment(_unset(defaults) | NO_TELEMETRY | _past_proxies()))
         found = Server(url) if url else stack.enter_context(_embedded(lasting, port))
         stack.callback(_current.reset, _current.set(found))
+        stack.enter_context(found.closing)
         if url:
             stack.enter_context(connected())
         else:
@@ -130,6 +141,25 @@ def _greet(found: Server) -> None:
     except (httpx.InvalidURL, httpx.HTTPError, RuntimeError, ValueError) as error:
         raise found.unreachable(str(error).partition("\n")[0]) from None
     found.answered = True
+    found.closing.enter_context(_events_sent_to(found))
+
+
+@contextmanager
+def _events_sent_to(found: Server) -> Iterator[None]:
+    """Tasks' states travel as events. For a lost server, Prefect would hold up the exit by 7 s for each."""
+    from prefect.events.clients import PrefectEventsClient
+    from prefect.events.worker import EventsWorker, emit_events_to_cloud
+
+    if not emit_events_to_cloud():
+        # What is not delivered goes with the next event that is.
+        EventsWorker.set_client_override(PrefectEventsClient, api_url=found.url, reconnection_attempts=2)
+    try:
+        yield
+    finally:
+        EventsWorker.set_client_override(None)
+        # In a notebook's event loop this only starts the draining, and gives a coroutine.
+        if isinstance(draining := EventsWorker.drain_all(timeout=ANSWER_SECONDS), Coroutine):
+            draining.close()
 
 
 @contextmanager
@@ -149,7 +179,7 @@ def _embedded(lasting: bool, port: int) -> Iterator[Server]:
             mode = "lasting" if lasting else "brief"
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "crlflow.history.process", str(listener.fileno()), mode],
-                env=SERVER_DEFAULTS | own | dict(os.environ),
+                env=SERVER_DEFAULTS | own | ({} if lasting else NO_BLOCKS) | dict(os.environ),
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,

@@ -1,0 +1,165 @@
+"""Batches of real screens, on one real worker process that all these tests share."""
+
+import json
+import os
+import shutil
+from contextlib import nullcontext
+from datetime import timedelta
+
+import numpy as np
+import psutil
+import pytest
+from anndata import AnnData
+from typer.testing import CliRunner
+
+import crlflow
+from crlflow import execution
+from crlflow.batch import screens
+from crlflow.batch.index import now
+from crlflow.batch.jobs import Batch
+from crlflow.batch.runner import Busy, opened
+from crlflow.cli.commands import application
+from crlflow.execution import Watcher
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_cluster():
+    with execution.shared(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(execution, "shared", nullcontext)
+        yield
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A watched folder with one condition summary, the quickest kind of screen."""
+    names = ["control", *"ABCDEF"]
+    values = np.random.default_rng(0).gamma(4, 0.3, (len(names), 60)).astype("float32")
+    (tmp_path / "in").mkdir()
+    AnnData(values, obs={"perturbation": names}).write_h5ad(tmp_path / "in" / "good.h5ad")
+    return tmp_path / "in"
+
+
+@pytest.fixture
+def tick(folder, cache):
+    """Run the folder's batch, and give the entries by name."""
+
+    def run(scheduled=True, settle=0, watcher=None, **flags):
+        flags = {"cache": cache, "no_track": True, "workers": 1} | flags
+        with opened(Batch(folder, folder / "results", None, flags, settle), scheduled) as batch:
+            batch.work(watcher or Watcher())
+            return {entry.name: entry for entry in batch.index.screens}
+
+    return run
+
+
+class Hook(Watcher):
+    """Calls `action` as the first stage starts."""
+
+    def __init__(self, action):
+        self.actions = [action]
+
+    def started(self, name):
+        if self.actions:
+            self.actions.pop()()
+
+
+def test_one_failure_does_not_stop_the_rest_and_the_index_lists_each(folder, cache, tmp_path):
+    sheet, out = folder / "sheet.csv", tmp_path / "out"
+    command = ["batch", sheet, "--out", out, "--cache", cache, "--no-track", "--workers", 1, "--settle", 0]
+    invoke = lambda: CliRunner().invoke(application(["batch"]), list(map(str, command)))  # noqa: E731
+    good = "<i>50% & #1,good.h5ad,0.05\n"
+    sheet.write_text(f"name,input,fdr\nlost,<script>.h5ad,\n../up,good.h5ad,\n{good}")
+    done = invoke()
+    assert done.exit_code == 1, done.output
+    assert "Screens: 2 failed, 1 done" in done.stdout
+    assert crlflow.Result(out / "<i>50% & #1").summary["settings"]["fdr"] == 0.05
+    assert not (tmp_path / "up").exists()
+
+    twin, page = json.loads((out / "index.json").read_text()), (out / "index.html").read_text()
+    assert twin["format_version"] == 1
+    assert [entry["status"] for entry in twin["screens"]] == ["failed", "failed", "done"]
+    assert "There is no file" in twin["screens"][0]["message"]
+    assert "<script>" not in page and "<i>" not in page
+    assert 'href="./%3Ci%3E50%25%20%26%20%231/report.html"' in page
+
+    sheet.write_text(f"name,input,fdr\n{good}")
+    done = invoke()
+    assert (done.exit_code, "1 unchanged" in done.stdout) == (0, True)
+
+
+def test_only_what_has_changed_is_analysed_even_without_the_cache(folder, tick, tmp_path):
+    assert tick()["good"].outcome == "done"
+    (folder / "good.h5ad").touch()
+    assert tick(cache=tmp_path / "empty")["good"].outcome == "unchanged"
+    assert not (tmp_path / "empty" / "stores").exists()
+
+    (folder / "results" / "good" / "genes.csv").unlink()
+    assert tick()["good"].outcome == "done"
+    assert tick(fdr=0.05)["good"].outcome == "done"
+    (folder / "good.h5ad").write_text("replaced")
+    assert tick(fdr=0.05)["good"].outcome == "failed"
+    assert "from an earlier input" in (folder / "results" / "index.html").read_text()
+    (folder / "good.h5ad").unlink()
+    assert tick()["good"].outcome == "kept"
+
+
+def test_a_schedule_tries_a_broken_screen_ever_more_rarely(folder, tick, monkeypatch):
+    (folder / "good.h5ad").rename(folder.parent / "good.h5ad")
+    (folder / "a.h5ad").write_text("not HDF5")
+    attempts = []
+    for hours in (0, 0.9, 1.1, 4, 5.2):
+        monkeypatch.setattr(screens, "now", lambda hours=hours: now() + timedelta(hours=hours))
+        attempts.append(tick()["a"].attempts)
+    assert attempts == [1, 1, 2, 2, 3]
+    assert tick(scheduled=False)["a"].attempts == 4
+    shutil.copy(folder.parent / "good.h5ad", folder / "a.h5ad")
+    assert tick()["a"].outcome == "done"
+
+
+def test_a_copy_in_progress_is_left_for_the_next_time(folder, tick):
+    path = folder / "good.h5ad"
+    os.utime(path, (0, 0))
+    assert "less than 60 s ago" in tick(settle=60)["good"].message
+    if psutil.LINUX:
+        with path.open("ab"):
+            assert "open for writing" in tick()["good"].message
+    assert (
+        tick(watcher=Hook(lambda: path.write_bytes(path.read_bytes() + b"more")))["good"].status == "waiting"
+    )
+    assert tick()["good"].outcome == "done"
+
+
+def test_a_batch_that_was_killed_in_a_screen_does_not_walk_into_it_again(folder, tick, tmp_path):
+    twin = folder / "results" / "index.json"
+    tick(watcher=Hook(lambda: shutil.copy(twin, tmp_path / "as it was")))
+    shutil.copy(tmp_path / "as it was", twin)
+    assert tick()["good"].message == screens.KILLED
+
+
+def test_an_interrupt_in_disguise_stops_the_batch(folder, tick):
+    def interrupt():
+        try:
+            raise KeyboardInterrupt
+        except KeyboardInterrupt as error:
+            raise RuntimeError from error
+
+    with pytest.raises(KeyboardInterrupt):
+        tick(watcher=Hook(interrupt))
+    assert json.loads((folder / "results" / "index.json").read_text())["screens"][0]["status"] == "pending"
+
+
+def test_two_batches_never_share_a_folder(folder, cache, tick):
+    with opened(Batch(folder, folder / "results", None, {"cache": cache}), True), pytest.raises(Busy):
+        tick()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [("index.html", "ours", "would be replaced"), ("index.json", '{"format_version": 2}', "newer crlflow")],
+)
+def test_an_index_that_is_not_ours_is_kept(folder, tick, name, text, message):
+    (folder / "results").mkdir()
+    (folder / "results" / name).write_text(text)
+    with pytest.raises(crlflow.InputError, match=message):
+        tick()
+    assert (folder / "results" / name).read_text() == text
