@@ -17,6 +17,7 @@ from crl_core.climb.phases import (
     assemble,
     centres,
     latent_counts,
+    mixture_prior,
     set_prior,
     standard_prior,
     train_bound,
@@ -50,7 +51,14 @@ def _vade(data: Environments, width: int, training: Training) -> Climb:
     train_bound("vade-start", model, rows, replace(schedule, anneal=first), training, prior=standard_prior)
     rng = np.random.default_rng(training.seed)
     set_prior(model.noise_prior, fit_mixture(centres(model, rows), width + 1, None, rng))
-    train_bound("vade", model, rows, replace(schedule, anneal=max(schedule.anneal - first, 1)), training)
+    train_bound(
+        "vade",
+        model,
+        rows,
+        replace(schedule, anneal=max(schedule.anneal - first, 1)),
+        training,
+        prior=mixture_prior(model),
+    )
     return model
 
 
@@ -58,7 +66,14 @@ def _ivae(data: Environments, width: int, training: Training) -> Climb:
     """A Gaussian prior for each environment. The encoder does not see the label, so it works on new rows."""
     model, rows = _independent(data, width, training)
     labels = torch.as_tensor(data.environment[rows.order], device=rows.values.device)
-    train_bound("ivae", model, replace(rows, labels=labels), model.coder.schedule, training)
+    train_bound(
+        "ivae",
+        model,
+        replace(rows, labels=labels),
+        model.coder.schedule,
+        training,
+        prior=mixture_prior(model),
+    )
     return model
 
 
@@ -79,10 +94,7 @@ def _untrained(data: Environments, width: int, training: Training) -> Climb:
 
 
 def _independent(data: Environments, width: int, training: Training) -> tuple[Climb, Rows]:
-    """A model whose flows stay the identity."""
-    model, rows = assemble(data, width, 0, training, posterior="diagonal")
-    model.mechanisms.requires_grad_(False)
-    return model, rows
+    return assemble(data, width, 0, training, posterior="diagonal")
 
 
 BASELINES: dict[str, Callable[[Environments, int, Training], Climb]] = {

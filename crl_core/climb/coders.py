@@ -94,7 +94,7 @@ class SkipNetwork(nn.Module):
 class VectorCoder(Coder):
     """Skip networks on the leading `kept` principal components of the standardised columns."""
 
-    batch, schedule, style = 128, Schedule(learning_rate=0.01, anneal=20, clip=100.0), 0
+    batch, schedule, style = 192, Schedule(learning_rate=0.015, anneal=12, clip=100.0), 0
     centre: Tensor
     scale: Tensor
     axes: Tensor
@@ -119,7 +119,7 @@ class VectorCoder(Coder):
         self.scale = spread * (singular[: self.latents].square().mean() / len(x)).sqrt()
 
     def start(self, y: Tensor) -> None:
-        """Whitened PCA with the columns weighted at random, then rotated at random: each seed starts apart."""
+        """Whitened PCA of randomly weighted columns, rotated at random, so that seeds start apart."""
         loadings = self.axes * y.std(dim=0) * torch.empty(len(self.axes), 1).exponential_().sqrt()
         leading = torch.linalg.svd(loadings, full_matrices=False).Vh[: self.latents]
         self.project(y, torch.linalg.qr(torch.randn(self.latents, self.latents)).Q @ leading)

@@ -23,7 +23,7 @@ ROWS = 300
 class Soundness(NamedTuple):
     """Root mean square distances from the observations, as shares of their spread. 0 is best.
 
-    composition: after setting a factor to the value that it has. reversibility: after a change and its undoing.
+    composition: after setting a factor to its own value. reversibility: after a change and its undoing.
     """
 
     composition: float
@@ -62,8 +62,8 @@ def soundness(fit: Fit, values: Matrix, seed: int, nodes: Index | None = None) -
 def effectiveness(fit: Fit, values: Matrix, factors: Matrix, truth: TrueCounterfactual, seed: int) -> float:
     """The share of the true change in the observations that the fit predicts: 1 - |error|^2 / |change|^2.
 
-    1 is perfect, and predicting no change scores 0. Each true factor (`factors`: (rows, n)) is set to its value
-    in another row, and the matching latent to its own value in that row, so neither needs the other's units.
+    1 is perfect, and predicting no change scores 0. Each true factor (`factors`: (rows, n)) is set to its
+    value in another row, and the matching latent to its own value in that row, so their units need not agree.
     """
     rows, latents = _some_rows(len(values), seed), fit.encode(values)
     x, donors, shares = values[rows], np.roll(rows, 1), []

@@ -1,7 +1,7 @@
 """A flow for each node, conditioned on other nodes: c_i = g_i(f_i(c), u_i) (equations 3 and 4).
 
 g_i(u) = shift + scale * u, and for a spline flow shift + scale * spline(u), with a monotone
-rational-quadratic spline (Durkan et al. 2019). The piecewise-linear network f_i gives all of g_i's parameters.
+rational-quadratic spline (Durkan et al. 2019). The piecewise-linear network f_i gives g_i's parameters.
 """
 
 from typing import Any, Literal

@@ -2,8 +2,8 @@
 
     u ~ mixture,  c_i = g_i(f_i(parents), u_i),  z ~ mixture,  x ~ N(decoder(c, z), sigma^2 I)
 
-The coder works on a code h. The latents (c, z) = frame (h - origin) are an affine function of it, so that they
-can be rotated without touching the coder.
+The coder works on a code h. The latents (c, z) = frame (h - origin) are an affine function of it, so that
+they can be rotated without touching the coder.
 """
 
 from dataclasses import dataclass
@@ -148,7 +148,11 @@ class Climb(nn.Module):
         """log p(c | graph) + log p(z), (rows,), by default on the model's own graph."""
         factors, style = latents[:, : self.factors], latents[:, self.factors :]
         noise, log_determinant = self.mechanisms.abduct(factors, self.graph if graph is None else graph)
-        density = self.noise_prior.log_density(noise, labels) + log_determinant
+        return self.log_mixtures(noise, style, labels) + log_determinant
+
+    def log_mixtures(self, noise: Tensor, style: Tensor, labels: Tensor | None) -> Tensor:
+        """log p(u) + log p(z), (rows,)."""
+        density = self.noise_prior.log_density(noise, labels)
         return density + self.style_prior.log_density(style) if self.style_prior else density
 
     @torch.no_grad()

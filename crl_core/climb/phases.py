@@ -16,15 +16,19 @@ from crl_core.climb.model import Climb, Posterior
 from crl_core.climb.priors import MixturePrior, standard_log_density
 from crl_core.descent import Objective, Schedule, find_device, seeded, train
 from crl_core.environments import Environments
+from crl_core.errors import InputError
 from crl_core.memory import batch_size
 from crl_core.methods import FitOptions
 from crl_core.training import Training
 
 # The validation rows only choose among rounds, for which a few hundred are enough.
 HELD_SHARE, MOST_HELD = 0.1, 500
-# Vectors are reduced to this many principal components, as is usual for single cells, or to twice the latents.
+# Vectors are reduced to this many principal components, as single cells usually are, or twice the latents.
 KEPT = 50
+# Units in each hidden layer of the vector coder.
 HIDDEN = 64
+# A principal component with this share of the leading ones' spread is rounding error.
+FLAT = 1e-4
 # Rows passed through a network at a time, outside training.
 BLOCK = 1000
 # The mechanisms start at the best linear ones, so a round that finds nothing better soon ends their fit.
@@ -103,6 +107,11 @@ def assemble(
         model = Climb(factors, style, components, style + 1, flow, posterior, coder, sizes)
         model.coder.adapt(x)
         y = model.coder.prepare(x)
+        if not data.image and y[:, model.width - 1].std() < FLAT:
+            raise InputError(
+                f"The columns span fewer than {model.width} dimensions, so they cannot hold that many "
+                "factors and style latents. Ask for fewer."
+            )
         if started:
             model.coder.start(y)
         misfit = y[:BLOCK] - model.generate(model.latents(y[:BLOCK]))
@@ -115,6 +124,12 @@ def assemble(
 def standard_prior(latents: Tensor, labels: Tensor | None, generator: torch.Generator) -> Tensor:
     """The prior of a plain VAE."""
     return standard_log_density(latents)
+
+
+def mixture_prior(model: Climb) -> Prior:
+    """The model's mixtures on the latents themselves, without the flows."""
+    n = model.factors
+    return lambda latents, labels, _: model.log_mixtures(latents[:, :n], latents[:, n:], labels)
 
 
 def train_bound(

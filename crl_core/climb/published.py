@@ -118,6 +118,6 @@ def fit(data: Environments, options: FitOptions, training: Training) -> Fit:
         identified=True,
         recovery="noise",
         guarantee=GUARANTEE,
-        method=f"CLIMB as Kori et al. state it, with {options.flow} flows and the graph read from their Jacobian.",
+        method=f"CLIMB as Kori et al. state it, with {options.flow} flows and their Jacobian's graph.",
         warnings=[WARNING],
     )

@@ -1,6 +1,6 @@
 """CLIMB's default: find the noise in phases, then let a sparse decoder fix the factors, if it can."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,10 +11,12 @@ from crl_core.climb.coders import VectorCoder
 from crl_core.climb.mixtures import fit_mixture, weighted_mixture
 from crl_core.climb.model import Climb
 from crl_core.climb.phases import (
+    FLAT,
     Rows,
     assemble,
     centres,
     latent_counts,
+    mixture_prior,
     on_device,
     set_prior,
     standard_prior,
@@ -24,8 +26,8 @@ from crl_core.climb.phases import (
 )
 from crl_core.climb.results import as_fit
 from crl_core.climb.rotation import slopes, sparse_rotation
+from crl_core.climb.start import fit_surface
 from crl_core.climb.structure import choose_graph
-from crl_core.climb.surface import fit_surface
 from crl_core.climb.unmixing import diagonalise, divergences, rotation_errors
 from crl_core.climb.verdicts import Verdict
 from crl_core.descent import Schedule
@@ -37,21 +39,31 @@ from crl_core.training import Training
 # The Gauss-Newton start costs the square of its weights for each row, so it sees this many rows and leading
 # components, and more latents than this start from PCA instead.
 SURFACE_ROWS, SURFACE_COMPONENTS, SURFACE_LATENTS = 2000, 20, 10
-# Of the coder's rounds, the share for each of the three phases.
-PHASE_SHARE = 0.2
+# The phases share the rounds of an end-to-end fit equally.
+PHASES = 3
 # After the Gauss-Newton start the decoder is close already, and a full learning rate would lose that.
-GENTLY = 0.3
+GENTLY = 0.2
 # The decoder's slopes are averaged over about this many values.
 SLOPE_VALUES = 2**21
 # A feature is evidence of sparsity only if the factors explain this share of its variance.
 LEAST_EXPLAINED = 0.1
 
 
+@dataclass(frozen=True)
+class _Noise:
+    """latents: (u, z) of each row. memberships: (components, rows). settled: the start, if any, converged."""
+
+    latents: Matrix
+    memberships: Matrix
+    settled: bool
+
+
 def fit(data: Environments, options: FitOptions, training: Training) -> Fit:
     """The phased fit and the sparse rotation, with the coder that suits the data."""
     model, rows = assemble(data, *latent_counts(data, options), training, flow=options.flow)
     rng = np.random.default_rng(training.seed)
-    latents, memberships = _find_noise(model, rows, training, rng)
+    noise = _find_noise(model, rows, training, rng)
+    latents, memberships = noise.latents, noise.memberships
     errors = rotation_errors(weighted_mixture(latents[:, : model.factors], memberships), len(latents))
     rotation = sparse_rotation(_slope_grams(model, data, latents), rng)
     structure = None
@@ -60,7 +72,7 @@ def fit(data: Environments, options: FitOptions, training: Training) -> Fit:
         structure = choose_graph(
             factors[:, : model.factors], memberships, options.fdr, labelled=bool(data.nodes)
         )
-    verdict = Verdict(rotation, structure, errors)
+    verdict = Verdict(rotation, structure, errors, noise.settled)
     if structure:
         _install(model, factors[:, : model.factors], memberships, structure.weights * verdict.identified)
         train_mechanisms("climb-mechanisms", model, rows, training)
@@ -76,54 +88,49 @@ def fit(data: Environments, options: FitOptions, training: Training) -> Fit:
     )
 
 
-def _find_noise(
-    model: Climb, rows: Rows, training: Training, rng: np.random.Generator
-) -> tuple[Matrix, Matrix]:
-    """Train until the latents are (u, z). Returns them, and each row's shares in the components of u."""
-    coder = model.coder
-    schedule = replace(coder.schedule, anneal=max(round(PHASE_SHARE * coder.schedule.anneal), 1))
-    if isinstance(coder, VectorCoder) and model.width <= min(SURFACE_LATENTS, rows.values.shape[1] - 1):
-        _start_from_surface(model, coder, rows, schedule, training, rng)
+def _find_noise(model: Climb, rows: Rows, training: Training, rng: np.random.Generator) -> _Noise:
+    """Train until the latents are (u, z)."""
+    coder, settled = model.coder, True
+    schedule = replace(coder.schedule, anneal=max(coder.schedule.anneal // PHASES, 1))
+    # Components that are only rounding error would hide the size of the noise.
+    leading = int((rows.values[:, :SURFACE_COMPONENTS].std(dim=0) > FLAT).sum())
+    if isinstance(coder, VectorCoder) and model.width <= min(SURFACE_LATENTS, leading - 1):
+        settled = _imitate_surface(model, coder, rows, leading, rng)
+        coder.decoder.requires_grad_(False)
+        train_bound("climb-encoder", model, rows, schedule, training, prior=standard_prior)
+        coder.decoder.requires_grad_(True)
         schedule = replace(schedule, learning_rate=GENTLY * schedule.learning_rate)
     else:
         train_bound("climb-autoencoder", model, rows, schedule, training, prior=standard_prior)
-    model.mechanisms.requires_grad_(False)
     memberships = None
     for phase in ("climb-mixture", "climb-mixture-again"):
         memberships = _remix(model, rows, rng, memberships)[1]
-        train_bound(phase, model, rows, schedule, training)
-    model.mechanisms.requires_grad_(True)
-    return _remix(model, rows, rng, memberships)
+        train_bound(phase, model, rows, schedule, training, prior=mixture_prior(model))
+    return _Noise(*_remix(model, rows, rng, memberships), settled)
 
 
-def _start_from_surface(
-    model: Climb,
-    coder: VectorCoder,
-    rows: Rows,
-    schedule: Schedule,
-    training: Training,
-    rng: np.random.Generator,
-) -> None:
-    """Give the decoder the fitted surface, and train the encoder to invert it."""
+def _imitate_surface(
+    model: Climb, coder: VectorCoder, rows: Rows, leading: int, rng: np.random.Generator
+) -> bool:
+    """Start the coder at a surface through the `leading` components. True if the surface settled."""
     part = slice(rows.held, rows.held + SURFACE_ROWS)
     y, labels = rows.values[part], rows.components
     labels = None if labels is None else np.unique(labels[part], return_inverse=True)[1]
-    leading = y[:, :SURFACE_COMPONENTS].cpu().double().numpy()
-    surface = fit_surface(leading, model.width, len(model.noise_prior.logits), labels, rng)
+    points = y[:, :leading].cpu().double().numpy()
+    surface, settled = fit_surface(points, model.width, len(model.noise_prior.logits), labels, rng)
     coder.imitate(y, surface.codes.to(y), surface.kinks.to(y))
     with torch.no_grad():
         model.log_sigma.copy_(
             (y - coder.generate(surface.codes.to(y))).square().mean().clamp(min=1e-6).log() / 2
         )
-    coder.decoder.requires_grad_(False)
-    train_bound("climb-encoder", model, rows, schedule, training, prior=standard_prior)
-    coder.decoder.requires_grad_(True)
+    return settled
 
 
 def _remix(model: Climb, rows: Rows, rng: np.random.Generator, guess: Matrix | None) -> tuple[Matrix, Matrix]:
     """Fit a mixture to the latents, turn them so that it is diagonal, and make it the prior.
 
-    The latents that tell its components apart most are the noise, and the rest are style.
+    The latents that tell its components apart most are the noise, and the rest are style. Returns the new
+    latents, and each row's shares in the components.
     """
     latents, n = centres(model, rows), model.factors
     latents = turn(model, _whitening(latents), latents)

@@ -1,8 +1,8 @@
 """The sparse rotation: the factors are the directions of the latent space that each feature reads few of.
 
-A decoder can absorb any linear mechanism, so the likelihood cannot tell the factors from other mixtures of the
-noise. Sparsity can, if the data have it. Everything here works on each feature's mean outer product of slopes,
-G_j = mean grad x_j grad x_j', so that feature j reads direction m with strength sqrt(m' G_j m).
+A decoder can absorb any linear mechanism, so the likelihood cannot tell the factors from other mixtures of
+the noise. Sparsity can, if the data have it. Everything here works on each feature's mean outer product of
+slopes, G_j = mean grad x_j grad x_j', so that feature j reads direction m with strength sqrt(m' G_j m).
 """
 
 from collections.abc import Callable
@@ -13,35 +13,38 @@ import torch
 from scipy.stats import ortho_group
 from torch import Tensor
 
-from crl_core.arrays import Matrix, Stack
+from crl_core.arrays import Mask, Matrix, Stack
 from crl_core.climb.unmixing import best_rows
 
 # Slopes are central differences over this many standard deviations, which also smooths a ReLU's kinks.
 STEP = 0.15
-# Strengths under this share of the feature's whole count as alike. It falls, so that the search starts smooth.
+# Strengths under this share of a typical one count as alike. It falls, so that the search starts smooth.
 SOFTNESS = (0.3, 0.05)
+# Random starts of the search, and rounds of `_balanced`, which is near its fixed point after so many.
 STARTS, BALANCINGS = 6, 4
 # A feature does not read a factor if the strength is under this share of its largest.
 NEAR_ZERO = 0.15
-# The share of such entries that supports the rotation.
-ENOUGH_ZEROS = 0.35
+# The share of such entries must exceed by this that of a dense linear decoder, found from so many features.
+EXCESS_ZEROS, DENSE_FEATURES = 0.15, 10_000
 
 
 @dataclass(frozen=True)
 class Rotation:
     """factors = rows @ latents. zeros: the share of (feature, factor) pairs that are not read.
 
-    separated: for every two factors, some features read each without the other.
+    needed: the share that supports the rotation. separated: for every two factors, some features read each
+    without the other.
     """
 
     rows: Matrix
     zeros: float
+    needed: float
     separated: bool
 
     @property
     def supported(self) -> bool:
         """Whether the decoder is sparse enough to fix the factors."""
-        return self.separated and self.zeros >= ENOUGH_ZEROS
+        return self.separated and self.zeros >= self.needed
 
 
 @torch.no_grad()
@@ -54,18 +57,18 @@ def slopes(function: Callable[[Tensor], Tensor], latents: Tensor, count: int) ->
 def sparse_rotation(grams: Stack, rng: np.random.Generator) -> Rotation:
     """The best of several starts. grams: (features, n, n)."""
     features, n, _ = grams.shape
+    needed = float(_unread(rng.standard_normal((DENSE_FEATURES, n)) ** 2).mean()) + EXCESS_ZEROS
     if features <= n or n == 1:
-        return Rotation(np.eye(n), 0.0, False)
+        return Rotation(np.eye(n), 0.0, needed, False)
     grams, basis = _balanced(grams)
     found = [_descend(ortho_group.rvs(n, random_state=rng), grams, SOFTNESS[0]) for _ in range(STARTS)]
     steps = min(found, key=lambda each: sparsity_loss(each, grams, SOFTNESS[0])[0])
     steps = _descend(steps, grams, SOFTNESS[1])
-    energies = (steps @ grams * steps).sum(axis=2)
-    unread = energies < NEAR_ZERO**2 * energies.max(axis=1, keepdims=True)
+    unread = _unread((steps @ grams * steps).sum(axis=2))
     # Any rotation can hide each factor from n - 1 features, so those are no evidence.
     zeros = (unread.sum(axis=0) - (n - 1)).clip(min=0).mean() / (features - (n - 1))
     apart = unread.T @ ~unread | np.eye(n, dtype=bool)
-    return Rotation(np.linalg.inv(basis @ steps.T), float(zeros), bool(apart.all()))
+    return Rotation(np.linalg.inv(basis @ steps.T), float(zeros), needed, bool(apart.all()))
 
 
 def sparsity_loss(steps: Matrix, grams: Stack, softness: float) -> tuple[float, Matrix]:
@@ -92,6 +95,10 @@ def _balanced(grams: Stack) -> tuple[Stack, Matrix]:
         whiten = np.linalg.inv(np.linalg.cholesky(grams.mean(axis=0) + 1e-6 * identity))
         grams, basis = whiten @ grams @ whiten.T, basis @ whiten.T
     return grams, basis
+
+
+def _unread(squared_strengths: Matrix) -> Mask:
+    return squared_strengths < NEAR_ZERO**2 * squared_strengths.max(axis=1, keepdims=True)
 
 
 def _descend(steps: Matrix, grams: Stack, softness: float) -> Matrix:

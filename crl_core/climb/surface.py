@@ -1,8 +1,8 @@
-"""The default's start on vectors: a one-layer decoder and each row's code, fitted together by Gauss-Newton.
+"""A one-layer decoder and each row's code, fitted together by Gauss-Newton.
 
 A decoder fits almost as well if its codes are bent, so the true codes lie far along a flat, curved valley,
-which Adam hardly descends. Two things slope it: the true decoder has the fewest kinks, and the true codes follow
-a Gaussian mixture. With y ~ N(f(h), s^2 I), T = df/dh and a prior of precision P about m, a row's loss is
+which Adam hardly descends. Two things slope it: bent codes need more kinks, and they fit a Gaussian mixture
+worse. With y ~ N(f(h), s^2 I), T = df/dh and a prior of precision P about m, a row's loss is
 
     |y - f(h)|^2  +  s^2 (h - m)' P (h - m)  +  s^2 log det(T T' + s^2 P),
 
@@ -14,29 +14,14 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from crl_core.arrays import Index, Matrix
-from crl_core.climb.charts import unrolled
-from crl_core.climb.mixtures import fit_mixture, weighted_mixture
-from crl_core.progress import report
-
-KINKS = 32
 # A kink is rounded over this distance, so that the loss has the curvature that Gauss-Newton supposes.
 ROUNDING = 0.15
-# Each start's `noise` in `unrolled`, in units of the smallest component's variance.
-STARTS = (3.0, 1e4)
-# The penalty on the kinks, in units of s^2, and the steps that each start gets under a flat prior.
-TRIAL = (0.8, 8)
-# The best goes on under the mixture, which is fitted afresh for each penalty. A high one first keeps the
-# surface from folding. It stops when a stage has bent no code by SETTLED standard deviations.
-PENALTIES, STEPS, SETTLED = (0.5, 0.3, 0.15, *[0.08] * 11), 10, 0.05
-# The least s^2, where the leading components have variance 1. Data without noise would switch off the prior.
-LEAST_NOISE = 1e-3
-# Levenberg-Marquardt's damping: of the weights at first, its range, and that of the codes.
-DAMPING, DAMPINGS, CODE_DAMPING = 1e-2, (1e-5, 1.0), 3e-3
+# Levenberg-Marquardt's damping: its range for the weights, and that of the codes.
+DAMPINGS, CODE_DAMPING = (1e-5, 1.0), 3e-3
+# Dampings tried for one Hessian.
 ATTEMPTS = 4
 # In standard deviations. A code that moves further crosses kinks, and one wild row would spoil a step.
 LONGEST_MOVE = 0.4
@@ -147,75 +132,12 @@ class Problem:
         return self.penalty * (torch.arange(len(surface.readout)) > surface.codes.shape[1]).diag()
 
 
-def fit_surface(
-    y: Matrix, width: int, components: int, labels: Index | None, rng: np.random.Generator
-) -> Surface:
-    """The surface of `width` dimensions through y (rows, k), with white codes. k must exceed `width`."""
-    values, least = torch.tensor(y, dtype=torch.float32), max(y.var(axis=0).min(), LEAST_NOISE)
-    starts = (_started(values, unrolled(y, width, level * least, rng), rng) for level in STARTS)
-    trials = [_descend(values, start, *TRIAL, None, None)[0] for start in starts]
-    surface, shares = min(trials, key=lambda each: _noise(values, each)), None
-    for done, penalty in enumerate(PENALTIES):
-        report("climb-start", done, len(PENALTIES))
-        before = surface.codes
-        codes = before.double().numpy()
-        shares = fit_mixture(codes, components, labels, rng, shares).memberships(codes, labels)
-        surface, shares = _descend(values, surface, penalty, STEPS, shares, labels)
-        bend = surface.codes - before @ (before.T @ surface.codes) / (len(y) - 1)
-        if done and bend.std(dim=0).max() < SETTLED:
-            break
-    report("climb-start", len(PENALTIES), len(PENALTIES))
-    return surface
+def step(problem: Problem, surface: Surface, damping: float) -> tuple[Surface, float]:
+    """One step of weights and codes together, with the codes eliminated by their Schur complement.
 
-
-def _started(y: Tensor, chart: Matrix, rng: np.random.Generator) -> Surface:
-    """Random kinks, and the readout by ridge regression."""
-    n = chart.shape[1]
-    kinks = torch.tensor(rng.standard_normal((KINKS, n + 1)) / np.sqrt(n)).to(y)
-    bare = Surface(torch.tensor(chart).to(y), kinks, torch.zeros(0))
-    gram = bare.features.T @ bare.features + DAMPING * len(y) * torch.eye(n + 1 + KINKS)
-    return replace(bare, readout=torch.linalg.solve(gram, bare.features.T @ y))
-
-
-def _noise(y: Tensor, surface: Surface) -> float:
-    return float(surface.misfit(y).square().sum()) / len(y) / (y.shape[1] - surface.codes.shape[1])
-
-
-def _descend(
-    y: Tensor, surface: Surface, penalty: float, steps: int, shares: Matrix | None, labels: Index | None
-) -> tuple[Surface, Matrix | None]:
-    """Levenberg-Marquardt steps, each after an EM sweep from the rows' `shares` in a mixture, if any."""
-    damping, (rows, n) = DAMPING if shares is None else DAMPING / 30, surface.codes.shape
-    for _ in range(steps):
-        noise = max(_noise(y, surface), LEAST_NOISE)
-        problem = Problem(y, noise, penalty * noise, torch.zeros(rows, n, n), torch.zeros(rows, n))
-        if shares is not None:
-            problem, shares = _with_prior(problem, surface, shares, labels)
-        moved, damping = _step(problem, surface, damping)
-        if moved is surface and damping == DAMPINGS[1]:
-            break
-        surface = moved.whitened()
-    return surface, shares
-
-
-def _with_prior(
-    problem: Problem, surface: Surface, shares: Matrix, labels: Index | None
-) -> tuple[Problem, Matrix]:
-    """Each row's prior is the components' average by its shares in them, which bounds the mixture as in EM."""
-    codes = surface.codes.double().numpy()
-    shares = weighted_mixture(codes, shares).memberships(codes, labels)
-    mixture = weighted_mixture(codes, shares)
-    metric = problem.curvatures(surface) + problem.noise * torch.eye(codes.shape[1])
-    precisions = np.linalg.inv(mixture.covariances + problem.noise * metric.inverse().mean(dim=0).numpy())
-    pulls = (precisions @ mixture.means[..., None])[..., 0]
-    by_row = (
-        torch.tensor(problem.noise * np.tensordot(shares.T, part, 1)).float() for part in (precisions, pulls)
-    )
-    return Problem(problem.y, problem.noise, problem.penalty, *by_row), shares
-
-
-def _step(problem: Problem, surface: Surface, damping: float) -> tuple[Surface, float]:
-    """One step of weights and codes together, with the codes eliminated by their Schur complement."""
+    The readout and the codes are then refitted, which follows the valley's curve. Returns the new damping
+    too, and the same surface if no attempt lowered the loss.
+    """
     parts = [part.clone().requires_grad_() for part in (surface.codes, surface.kinks, surface.readout)]
     with torch.enable_grad():
         before = problem.loss(Surface(*parts))

@@ -69,7 +69,7 @@ def score_trial(
 
 
 def score_fit(truth: Truth, fit: Fit, seed: int) -> dict[str, Any]:
-    """MCC of noise and factors, SHD and the three measures, on the latents that best match the true factors."""
+    """MCC of noise and factors, SHD and the three measures, on the latents that match the true factors."""
     assert fit.network
     values = truth.data.values
     latents = fit.encode(values)

@@ -9,6 +9,7 @@ from scipy.optimize import minimize
 from crl_core.arrays import Matrix, Vector
 from crl_core.climb.mixtures import Mixture
 
+# Of L-BFGS, which needs a few tens here.
 MOST_STEPS = 200
 
 
@@ -36,7 +37,7 @@ def diagonality_loss(rows: Matrix, mixture: Mixture) -> tuple[float, Matrix]:
 
 
 def best_rows(loss: Callable[[Matrix], tuple[float, Matrix]], start: Matrix) -> Matrix:
-    """A local minimum, with rows of unit length, of a loss that gives its gradient and ignores their lengths."""
+    """A local minimum, with unit rows, of a loss that gives its gradient and ignores the rows' lengths."""
 
     def flat_loss(flat: Vector) -> tuple[float, Vector]:
         value, gradient = loss(flat.reshape(start.shape))
@@ -55,7 +56,9 @@ def rotation_errors(mixture: Mixture, rows: int) -> Matrix:
     left in the components show noise or misfit, and count the rows down to as many as would leave them.
     """
     (k, n), variances = mixture.means.shape, mixture.variances
-    squares = np.tensordot(mixture.weights, mixture.covariances**2 / variances[:, None] / variances[..., None], 1)
+    squares = np.tensordot(
+        mixture.weights, mixture.covariances**2 / variances[:, None] / variances[..., None], 1
+    )
     left = (squares.sum() - n) / max(n * (n - 1) * (k - 2), 1)
     ratios = np.einsum("k,ki,kj->ij", mixture.weights, 1 / variances, variances)
     # Sampling alone gives each component's log ratio a variance of 4 k / rows.

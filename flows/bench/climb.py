@@ -11,7 +11,7 @@ from crlflow.bench.runner import Bench
 
 @dataclass(frozen=True)
 class Setting:
-    """compared: the published model and the baselines run too. Otherwise only under --full."""
+    """compared: the other models and the refits run too. Otherwise they do only under --full."""
 
     name: str
     design: MixtureDesign
@@ -34,20 +34,21 @@ SEEDS = {"quick": (1, 1), "default": (3, 1), "full": (5, 5)}
 
 def run(bench: Bench) -> None:
     for setting in [QUICK_SETTING] if bench.size == "quick" else SETTINGS:
-        everything = setting.compared or bench.size == "full"
-        models = QUICK_MODELS if bench.size == "quick" else MODELS if everything else ("default",)
-        rows = [_row(bench, setting, model) for model in models if bench.wants(f"{setting.name}: {model}")]
+        compared = setting.compared or bench.size == "full"
+        models = QUICK_MODELS if bench.size == "quick" else MODELS if compared else ("default",)
+        wanted = [model for model in models if bench.wants(f"{setting.name}: {model}")]
+        rows = [_row(bench, setting.design, model, compared) for model in wanted]
         bench.table(f"{setting.name} (target: {setting.target})", rows)
 
 
-def _row(bench: Bench, setting: Setting, model: str) -> dict[str, Any]:
+def _row(bench: Bench, design: MixtureDesign, model: str, again: bool) -> dict[str, Any]:
     seeds = range(FIRST_SEED, FIRST_SEED + SEEDS[bench.size][model != "default"])
-    shared = {"design": asdict(setting.design), "model": model, "device": bench.device}
+    shared = {"design": asdict(design), "model": model, "again": again, "device": bench.device}
     return table_row(model, bench.trials(vector_trial, [shared | {"seed": seed} for seed in seeds]))
 
 
-def vector_trial(design: dict[str, Any], model: str, seed: int, device: str) -> dict[str, Any]:
+def vector_trial(design: dict[str, Any], model: str, seed: int, device: str, again: bool) -> dict[str, Any]:
     """One model on one simulation. iVAE is told each row's true mixture component."""
     sim = simulate_mixture(MixtureDesign(**design), seed)
     truth = Truth(sim.data, sim.factors, sim.noise, sim.model.graph, sim.counterfactual, sim.component)
-    return score_trial(truth, model, seed, device)
+    return score_trial(truth, model, seed, device, again)
