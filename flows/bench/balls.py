@@ -32,7 +32,7 @@ class Protocol:
 
 PROTOCOLS = {
     "quick": Protocol(16, 300, rounds=1),
-    "default": Protocol(32, 2000),
+    "default": Protocol(32, 1000),
     "full": Protocol(64, 10_000),
 }
 RUNS = {"quick": 1, "default": 2, "full": 5}
