@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
-from distributed import Client, KilledWorker
+from distributed import Client, Future, KilledWorker
 from distributed.client import ClosedClientError
 
 from crl_core.progress import Listener
@@ -71,7 +71,7 @@ class Cluster:
     def run(self, name: str, call: Callable[[], Value], gpu: bool) -> Value:
         """Have a worker make the call. Dask repeats it, up to three times, if the worker dies."""
         try:
-            future = self.client.submit(call, pure=False, resources={GPU: 1} if gpu else None)
+            future = self._submit(call, gpu)
         except ClosedClientError:
             raise self._lost() from None
         try:
@@ -101,6 +101,9 @@ class Cluster:
         except OSError:
             raise self._lost() from None
 
+    def _submit(self, call: Callable[[], Any], gpu: bool) -> Future:
+        return self.client.submit(call, pure=False, resources={GPU: 1} if gpu else None)
+
     def _lost(self) -> ConnectionError:
         self._failed = True
         return ConnectionError(
@@ -113,8 +116,23 @@ class OwnCluster(Cluster):
 
     local = True
 
+    def __init__(self, client: Client) -> None:
+        super().__init__(client, "The local Dask cluster")
+        self._anchor = client.submit(int, pure=False)
+
     def evidence(self) -> str:
         return "The system's log says whether it ended them."
+
+    def _submit(self, call: Callable[[], Any], gpu: bool) -> Future:
+        """Dask runs a task where its arguments lie, so one worker loads the stages' libraries for all.
+
+        A task that named that worker instead would wait for ever once it died.
+        """
+        return self.client.submit(_beside, self._anchor, call, pure=False)
+
+
+def _beside(anchor: object, call: Callable[[], Value]) -> Value:
+    return call()
 
 
 def _is_stuck(worker: dict[str, Any]) -> bool:

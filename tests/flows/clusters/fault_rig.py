@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from crl_core import progress
 from crlflow import execution, keys, pipeline
 from crlflow.execution import Outcome, Task, Watcher
 from crlflow.tasks.parallel import fan_out
@@ -130,7 +131,7 @@ class Gate:
     def _run(self, run, draft, **arguments):
         record = run(draft, **arguments) if self.after else None
         (self.folder / f"{os.getpid()}.held").touch()
-        eventually((self.folder / "open").exists)
+        eventually(lambda: progress.report("waiting", 0, 1) or (self.folder / "open").exists())
         return record or run(draft, **arguments)
 
     def held(self, count=1):
@@ -166,9 +167,9 @@ def files_limited(size):
 
 
 def impatient():
-    from crlflow.clusters import cluster, opening
+    from crlflow.clusters import cluster, connection
 
-    opening.CONNECT_SECONDS = opening.CLOSE_SECONDS = cluster.WORKERLESS_SECONDS = 1
+    connection.CONNECT_SECONDS = connection.CLOSE_SECONDS = cluster.WORKERLESS_SECONDS = 1
     cluster.POLL_SECONDS, cluster.ANSWER_SECONDS = 0.2, 5
 
 

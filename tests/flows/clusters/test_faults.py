@@ -286,6 +286,19 @@ def test_an_existing_cluster_gives_the_same_stores_and_says_that_it_has_no_gpu(l
         assert lab.content(stage) == reference.content(stage)
 
 
+def test_ctrl_c_stops_the_stage_on_an_existing_cluster_and_leaves_the_cluster(lab):
+    lab.forget("scores")
+    gate, (_, address) = lab.gate("scores"), lab.scheduler()
+    lab.worker(address, "only", gate)
+    child = lab.run("--scheduler", address)
+    gate.held()
+    os.kill(child.pid, signal.SIGINT)
+    fails(child, 130, "Interrupted")
+    rig.eventually(lambda: not list(lab.cache.glob("stores/scores-*")))
+    gate.open()
+    succeeds(lab.run("--scheduler", address))
+
+
 def test_neural_work_goes_to_the_gpu_worker(lab):
     _, address = lab.scheduler()
     lab.worker(address, "plain")
@@ -326,8 +339,11 @@ def test_a_scheduler_that_is_down_or_has_no_workers_is_named(lab):
     lab.forget("scores")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        down = lab.run("--scheduler", f"127.0.0.1:{closed.getsockname()[1]}", faults=[rig.impatient])
-        fails(down, 2, "Cannot reach a Dask scheduler")
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        fails(lab.run("--scheduler", address, faults=[rig.impatient]), 2, "Cannot reach a Dask scheduler")
+        closed.listen()
+        fails(lab.run("--scheduler", address, faults=[rig.impatient]), 2, "no answer")
+    fails(lab.run("--scheduler", "ftp://127.0.0.1"), 2, "unknown address scheme")
     _, address = lab.scheduler()
     fails(lab.run("--scheduler", address, faults=[rig.impatient]), 1, "has had no worker")
     lab.worker(address, "paused", memory_limit="1MB")
