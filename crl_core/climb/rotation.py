@@ -23,9 +23,9 @@ SOFTNESS = (0.3, 0.05)
 # Random starts of the search, and rounds of `_balanced`, which is near its fixed point after so many.
 STARTS, BALANCINGS = 6, 4
 # A feature does not read a factor if the strength is under this share of its largest.
-NEAR_ZERO = 0.15
-# The share of such entries must exceed by this that of a dense linear decoder, found from so many features.
-EXCESS_ZEROS, DENSE_FEATURES = 0.15, 10_000
+NEAR_ZERO = 0.2
+# The share of such entries must exceed by this what chance gives, as found from so many turned features.
+EXCESS_ZEROS, CHANCE_FEATURES = 0.15, 2000
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,8 @@ def slopes(function: Callable[[Tensor], Tensor], latents: Tensor, count: int) ->
 def sparse_rotation(grams: Stack, rng: np.random.Generator) -> Rotation:
     """The best of several starts. grams: (features, n, n)."""
     features, n, _ = grams.shape
-    needed = float(_unread(rng.standard_normal((DENSE_FEATURES, n)) ** 2).mean()) + EXCESS_ZEROS
     if features <= n or n == 1:
-        return Rotation(np.eye(n), 0.0, needed, False)
+        return Rotation(np.eye(n), 0.0, EXCESS_ZEROS, False)
     grams, basis = _balanced(grams)
     found = [_descend(ortho_group.rvs(n, random_state=rng), grams, SOFTNESS[0]) for _ in range(STARTS)]
     steps = min(found, key=lambda each: sparsity_loss(each, grams, SOFTNESS[0])[0])
@@ -67,6 +66,7 @@ def sparse_rotation(grams: Stack, rng: np.random.Generator) -> Rotation:
     unread = _unread((steps @ grams * steps).sum(axis=2))
     # Any rotation can hide each factor from n - 1 features, so those are no evidence.
     zeros = (unread.sum(axis=0) - (n - 1)).clip(min=0).mean() / (features - (n - 1))
+    needed = _chance_zeros(grams, rng) + EXCESS_ZEROS
     apart = unread.T @ ~unread | np.eye(n, dtype=bool)
     return Rotation(np.linalg.inv(basis @ steps.T), float(zeros), needed, bool(apart.all()))
 
@@ -95,6 +95,13 @@ def _balanced(grams: Stack) -> tuple[Stack, Matrix]:
         whiten = np.linalg.inv(np.linalg.cholesky(grams.mean(axis=0) + 1e-6 * identity))
         grams, basis = whiten @ grams @ whiten.T, basis @ whiten.T
     return grams, basis
+
+
+def _chance_zeros(grams: Stack, rng: np.random.Generator) -> float:
+    """The share of unread entries if each feature is turned at random, which keeps how nonlinear it is."""
+    spectra = np.linalg.eigvalsh(rng.choice(grams, CHANCE_FEATURES))
+    turns = np.linalg.qr(rng.standard_normal((CHANCE_FEATURES, *grams.shape[1:]))).Q
+    return float(_unread((turns**2 * spectra[:, None]).sum(axis=2)).mean())
 
 
 def _unread(squared_strengths: Matrix) -> Mask:

@@ -34,8 +34,8 @@ def brief():
 
 
 def truth_of(mixing, samples=1200):
-    dimension = 14 if mixing == "dense" else 21
-    sim = simulate_mixture(MixtureDesign(mixing, dimension=dimension, samples=samples, density=0.7), seed=3)
+    dimension, seed = (14, 3) if mixing == "dense" else (20, 0)
+    sim = simulate_mixture(MixtureDesign(mixing, dimension=dimension, samples=samples, density=0.7), seed)
     return Truth(sim.data, sim.factors, sim.noise, sim.model.graph, sim.counterfactual, sim.component)
 
 
