@@ -10,11 +10,11 @@ from crl_core.gscale.chart import find_chart
 from crl_core.gscale.images import method as images
 from crl_core.gscale.images.album import Album
 from crl_core.gscale.images.smooth import smooth_components
-from crl_core.gscale.pairing import pair, pairing_costs
+from crl_core.gscale.pairing import match, pairing_costs
 from crl_core.training import Training
 
 # In simulations, true pairs cost up to 0.13 behind three tanh layers and in pictures. With one intervention
-# on each node, the cheapest false pair cost 0.19.
+# on each node, a false pair mostly cost over 0.19, but a parent and its close child as little as 0.05.
 PLAUSIBLE = 0.17
 
 
@@ -23,8 +23,8 @@ def group_in_pairs(data: Environments, nodes: int | None, seed: int) -> Index:
 
     Returns the node (m,) of each environment, numbered in order of appearance. It ignores `data.node`.
     """
-    view = _view(replace(data, node=np.arange(len(data.node)) // 2), seed)
-    node, costs = pair(view), pairing_costs(view)
+    costs = pairing_costs(_view(replace(data, node=np.arange(len(data.node)) // 2), seed))
+    node = match(costs)
     first, second = np.nonzero(np.triu(node[:, None] == node, 1))
     cheapest = np.argsort(costs[first, second], kind="stable")
     n_pairs = (costs[first, second] < PLAUSIBLE).sum() if nodes is None else max(len(node) - nodes, 0)

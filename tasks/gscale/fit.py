@@ -20,6 +20,7 @@ from crlflow.data.checkpoints import FolderCheckpoints
 from crlflow.data.matrices import CellMatrix
 from crlflow.data.screen import Screen
 from crlflow.data.store import Draft, Ref
+from crlflow.data.wording import listed
 from crlflow.tasks.factors import FITTED_CELLS, Factors, environments
 from crlflow.tasks.fit import UNMET, Fitted, responder_misfit, responders, turned
 from crlflow.tasks.gscale.interventions import choose_interventions, overview, shortfalls, standings
@@ -29,6 +30,12 @@ from crlflow.tasks.naming import GENE_COLUMN
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.programs import Programs
 
+# In the perturbed cells' own standard deviations. A bend in the encoder alone moves a mean by up to this.
+LEAST_SHIFT = 0.15
+UNSIGNED = (
+    "The strongest perturbation hardly moves the mean of {0}. Which way is up for them is arbitrary, and "
+    "so is whether their edges raise or lower."
+)
 UNADJUSTED = (
     "GSCALE-I was fitted on the values as they are, so batches and covariates were not removed from its "
     "latent variables."
@@ -87,7 +94,7 @@ def run(
     fit = find_method("gscale")(data, options, training, estimator)
 
     latents = fit.encode(data.values)
-    sign = _signs(latents, prepared.condition[rows], grouping)
+    sign, arbitrary = _signs(latents, prepared.condition[rows], grouping)
     fit, latents = turned(fit, sign), latents * sign
     for span, block in space.chunks():
         stored.write(span, fit.encode(block))
@@ -112,7 +119,8 @@ def run(
         fit=fit,
         refinement=refined,
         options=options,
-        warnings=[UNADJUSTED] * (is_raw and has_nuisance(prepared)),
+        warnings=[UNADJUSTED] * (is_raw and has_nuisance(prepared))
+        + [UNSIGNED.format(listed(arbitrary))] * bool(arbitrary and fit.edges.any()),
         method=fit.method,
         exhibits=exhibits,
     )
@@ -128,11 +136,12 @@ def _takes_raw_values(screen: Screen, prepared: Prepared, options: FitOptions, s
     return screen.scale == "continuous" and (needs_them or not has_nuisance(prepared))
 
 
-def _signs(latents: Matrix, condition: np.ndarray, grouping: Programs) -> Vector:
-    """What turns each latent so that its program's strongest perturbation raises it."""
+def _signs(latents: Matrix, condition: np.ndarray, grouping: Programs) -> tuple[Vector, list[str]]:
+    """What turns each latent so that its strongest perturbation raises it, and where it hardly does."""
     strongest = grouping.members.groupby("program")["perturbation"].first()[grouping.names]
-    raised = [latents[condition == name, node].mean() for node, name in enumerate(strongest)]
-    return np.where(np.array(raised) < 0, -1.0, 1.0)
+    own = [latents[condition == name, node] for node, name in enumerate(strongest)]
+    raised, spread = np.array([(z.mean(), z.std()) for z in own]).T
+    return np.where(raised < 0, -1.0, 1.0), list(strongest.index[np.abs(raised) < LEAST_SHIFT * spread])
 
 
 def _with_edges_of(refined: Refinement, fit: Fit) -> Fit:

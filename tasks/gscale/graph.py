@@ -7,7 +7,7 @@ import numpy as np
 from crl_core.arrays import Matrix
 from crl_core.counts.dimension import balanced_sample
 from crl_core.environments import Environments
-from crl_core.gscale.edges import edge_weights
+from crl_core.gscale import verdict
 from crlflow.data.store import Draft, Ref
 from crlflow.tasks import graph
 from crlflow.tasks.factors import Factors
@@ -32,11 +32,10 @@ def run(draft: Draft, *, programs: Ref, factors: Ref, fit: Ref, seed: int) -> gr
     kept = balanced_sample(np.random.default_rng(seed), reduced.environment, REFITTED_CELLS)
     values = fit.matrix("latents").take(reduced.rows[kept]).astype(float)
     latents = Environments(values, reduced.environment[kept], reduced.node, batch=reduced.batch[kept])
-    total = found.confounded and fitted.options.variant == "refined"
 
     def refit(data: Environments) -> Matrix:
         # A nonlinear edge has a size but no sign to keep.
-        return np.copysign(edge_weights(data, found.edges, "ancestral" if total else "direct"), found.weights)
+        return np.copysign(verdict.refit(data, found), found.weights)
 
     judged = graph.judged(
         fitted, names, *graph.checked(found, latents, refit, [], seed), bool(reduced.full_noise)

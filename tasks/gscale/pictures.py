@@ -39,5 +39,5 @@ def traversals(fit: Fit, data: Environments, latents: Matrix, names: list[str]) 
         "the controls. The others are held still, so nothing passes along the edges."
     )
     return picture_grid(
-        "Latent traversals", caption, grid, data.image, names, [f"{step:+g}" for step in STEPS]
+        "Latent traversals", caption, grid, data.image, names, [f"{step:g}" for step in STEPS]
     )

@@ -22,6 +22,10 @@ from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.programs import MOST_PROGRAMS, UNSTABLE, Programs
 from crlflow.tasks.screening.profiles import profile
 
+GUESSED = (
+    "The programs are pairs of perturbations that were matched from the data, which can join a variable with "
+    "its close child. If you know which belong together, give --groups."
+)
 METHOD = (
     "Their mean shifts did not group the active perturbations, so they were matched in pairs that differ "
     "along one direction, as two hard interventions on one variable do (GSCALE-I, uncoupled). "
@@ -90,7 +94,6 @@ def _paired(members: pd.DataFrame, node: Index, checks: pd.DataFrame) -> Program
         members=table.iloc[np.argsort(node, kind="stable")].reset_index(drop=True),
         stability=stable,
         checks=checks[checks["check"] == "guides disagree"],
-        warnings=[f"Half of the samples do not give these pairs: {listed(shaky)}. --groups sets them."]
-        * bool(shaky),
+        warnings=[GUESSED] + [f"Half of the samples give other pairs than {listed(shaky)}."] * bool(shaky),
         method=METHOD,
     )
