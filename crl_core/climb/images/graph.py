@@ -27,7 +27,7 @@ MISFIT = 0.02
 KNOTS = (0.1, 0.3, 0.5, 0.7, 0.9)
 # Readings have errors, through which a grandparent shows. They look like a partial correlation of about this
 # size, so it is added to every standard error.
-LEAKAGE = 0.08
+LEAKAGE = 0.1
 
 
 def find_graph(factors: Matrix, labels: Index | None, fdr: float) -> tuple[EdgeTests, Mask]:

@@ -76,5 +76,6 @@ def check_sizes(samples: int, image: tuple[int, int, int]) -> None:
     """Refuse pictures too small to show the factors, and sets too large to hold."""
     if not SMALLEST <= image[0] <= LARGEST:
         raise InputError(f"The size is {image[0]}. Give {SMALLEST} to {LARGEST} pixels a side.")
-    if not 1 <= samples <= (most := MOST_VALUES // int(np.prod(image))):
+    most = MOST_VALUES // int(np.prod(image))
+    if not 1 <= samples <= most:
         raise InputError(f"There are {samples:,} samples. Give 1 to {most:,} for pictures of this size.")

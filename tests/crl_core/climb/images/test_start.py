@@ -1,0 +1,37 @@
+import numpy as np
+import torch
+
+from crl_core.climb.images.collages import collages
+from crl_core.climb.images.digits import morphomnist
+from crl_core.climb.images.start import find_start
+from crl_core.metrics import match_latents
+
+
+def test_appearance_is_read_whatever_the_layout_and_collages_shuffle_it(strokes):
+    scenes = morphomnist(0, strokes, 600, 24, colour=True)
+    start = find_start(scenes.values, scenes.image, 3, seed=0)
+    _, partners, correlations = match_latents(
+        scenes.factors, start.reader(torch.tensor(scenes.values)).numpy()
+    )
+    assert [start.names[i] for i in partners] == ["pattern", "contrast", "colour"] and not start.whole
+    assert correlations.min() > 0.94
+    mixed = start.reader(collages(scenes.values, 200, start.reader, start.cells, np.random.default_rng(0)))
+    assert abs(np.corrcoef(mixed.T)[0, 2]) < 0.3
+
+
+def test_contrast_that_only_repeats_the_pattern_is_no_second_factor(strokes):
+    power = np.random.default_rng(0).uniform(-1.5, 1.5, (len(strokes), 1, 1))
+    pictures = strokes[:, 2:-2, 2:-2] ** np.exp(power)
+    assert find_start(pictures.reshape(len(strokes), -1), (24, 24, 1), 2, seed=0).names == ["pattern"]
+
+
+def test_a_spot_that_moves_alike_both_ways_has_no_distinct_axes():
+    down, across = np.random.default_rng(0).uniform(3, 9, (2, 600, 1, 1))
+    y, x = np.mgrid[:12, :12]
+    pictures = np.exp(-((y - down) ** 2 + (x - across) ** 2) / 4)
+    start = find_start(pictures.reshape(600, -1), (12, 12, 1), 2, seed=0)
+    assert start.reader.count == 2 and not start.distinct
+
+
+def test_noise_shows_no_factor():
+    assert find_start(np.random.default_rng(0).random((500, 64)), (8, 8, 1), 2, seed=0).names == []
