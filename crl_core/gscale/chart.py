@@ -31,8 +31,10 @@ class Chart:
         return (x - self.centre) @ np.linalg.pinv(self.axes)
 
     def locate(self, data: Environments) -> Environments:
-        """The same samples in these coordinates, without their noise."""
-        return replace(data, values=self(data.values), noise=None, image=None)
+        """The same samples in these coordinates. Their noise has no one covariance behind an arctanh."""
+        rows = np.linalg.pinv(self.axes).T
+        noise = None if self.squashed or data.noise is None else rows @ data.noise @ rows.T
+        return replace(data, values=self(data.values), noise=noise, image=None)
 
     def pull_back(self, x: Matrix, difference: Matrix) -> Matrix:
         """A score difference (cells, d) of the observations x, as one (cells, k) of y (Lemma 2)."""

@@ -1,6 +1,7 @@
 """Encoders and decoders of vectors: one linear or tanh layer, or a general network beside it."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -97,6 +98,14 @@ class Coder(nn.Module):
         coder.centre, coder.axes = torch.tensor(chart.centre), torch.tensor(chart.axes)
         coder.encoder.set_linear(rows)
         coder.decoder.set_linear(np.linalg.pinv(rows))
+        return coder
+
+    def widened(self, width: int) -> "Coder":
+        """A linear coder's map, with networks beside it to train."""
+        coder = deepcopy(self)
+        coder.width = width
+        for part in (coder.encoder, coder.decoder):
+            part.layers = Map(part.linear.in_features, part.linear.out_features, width).layers
         return coder
 
     def encode(self, x: Tensor) -> Tensor:

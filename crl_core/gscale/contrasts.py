@@ -14,7 +14,7 @@ FLOOR = 1e-6
 MOST_DIRECTIONS, SAMPLES_PER_TERM = 10, 20
 # Newton's steps of that logistic regression, and its penalty in nats, which matters if the samples separate.
 STEPS, PENALTY = 6, 1.0
-# The curvature's direction is kept unless a mean's gains this much more: a close child can gain nearly as much.
+# The curvature's direction is kept unless another gains this much more: a close child gains nearly as much.
 PREFERENCE = 1.1
 
 

@@ -27,7 +27,7 @@ class Scores:
 
     @property
     def couples(self) -> Index:
-        """(2, n): each node's first two environments. The observational one stands in for a missing second."""
+        """(2, n): each node's first two environments, or its only one and the observational one."""
         owned = (np.flatnonzero(self.node == node) + 1 for node in range(self.node.max() + 1))
         return np.array([np.r_[own, 0][:2] for own in owned]).T
 
@@ -40,8 +40,10 @@ class Scores:
 def estimate_scores(
     data: Environments, located: Environments, chart: Chart, estimator: Estimator, training: Training
 ) -> Scores:
-    """In the chart's coordinates. An oracle, or any other estimator that comes with knowledge of its own, is
-    asked about the observations themselves, and its answers are pulled back.
+    """The scores in the chart's coordinates.
+
+    An oracle, or another estimator that brings knowledge of its own, is asked about the observations
+    themselves, and its answers are pulled back.
     """
     rows = np.random.default_rng(training.seed).permutation(
         np.flatnonzero(data.environment == data.present[0])

@@ -15,7 +15,7 @@ from crl_core.gscale.coders import WIDTH
 from crl_core.gscale.differences import estimate_scores
 from crl_core.gscale.pairing import pair
 from crl_core.gscale.refined import MOST_HIDDEN, Learned, learn
-from crl_core.gscale.start import score_rows, starting_rows
+from crl_core.gscale.start import responder_rows, score_rows, starting_rows
 from crl_core.gscale.verdict import Evidence, conclude
 from crl_core.memory import explaining_memory
 from crl_core.methods import FitOptions, Method
@@ -85,10 +85,12 @@ def _refined(
     training: Training,
     estimator: Estimator | None,
 ) -> Fit:
-    if estimator is None:
-        rows = starting_rows(located)
-    else:
+    if estimator is not None:
         rows = score_rows(located, estimate_scores(data, located, chart, estimator, training).changes)
+    elif located.noise is not None and data.counts[0]:
+        rows = responder_rows(located, options)
+    else:
+        rows = starting_rows(located)
     noisy = data.noise is not None
     learned = learn(chart, located, rows, options.encoder, noisy, training)
     latents = learned.coder.finished(located)

@@ -113,7 +113,7 @@ class Ratios(nn.Module):
 
     @torch.no_grad()
     def release(self) -> None:
-        """Let every mechanism read all other latents. Ratios need no order: only parents help to predict them."""
+        """Let every mechanism read all other latents. A ratio needs no order: only parents enter it."""
         self.first *= self.reads[..., None]
         self.linear *= self.reads
         self.reads = 1 - torch.eye(*self.reads.shape).to(self.reads)

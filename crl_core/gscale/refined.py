@@ -26,8 +26,8 @@ from crl_core.training import Training
 MOST_HIDDEN = 4
 RESTARTS = 2
 LINEAR = Schedule(learning_rate=0.005, steps=60, anneal=5, clip=1.0)
-TRIAL = replace(LINEAR, steps=100)
-FINAL = replace(TRIAL, steps=300, anneal=8)
+TRIAL = replace(LINEAR, steps=80)
+FINAL = replace(TRIAL, steps=200, anneal=8)
 # A network replaces the linear map if it lowers the held-out cross-entropy by this many standard errors.
 CONVINCING = 3.0
 # Of the share of variance that reconstruction misses, against the cross-entropy. It only has to stop folds.
@@ -65,10 +65,9 @@ def learn(
     """Train an encoder from its starting `rows` (n, k). `noisy`: cells of a screen, of which some escape."""
     n, spare = located.nodes, len(chart.axes) - located.nodes
     samples, rows = Samples(located, training), with_hidden(rows, 0 if noisy else min(spare, MOST_HIDDEN))
-    best = _classify("ratios", *_starting(chart, rows, 0, noisy, samples), samples, LINEAR)
-    _fit_decoder(best.coder, samples.few)
+    best = _classify("ratios", *_starting(chart, rows, noisy, samples), samples, LINEAR)
     if encoder != "tanh" and (spare or noisy):
-        best = _deepened(best, chart, noisy, samples, encoder == "mlp")
+        best = _deepened(best, samples, encoder == "mlp")
     latents = best.coder.latents(located).project(np.eye(n, len(rows)))
     covered = not noisy and complete(latents, located)
     if finished := bool(covered and n > 1 and located.counts[located.present].min() >= LIKELIHOOD_SAMPLES):
@@ -76,29 +75,29 @@ def learn(
     return Learned(best.coder, covered, finished)
 
 
-def _deepened(linear: _Trial, chart: Chart, noisy: bool, samples: Samples, asked: bool) -> _Trial:
-    """The best of some networks that start from the linear fit, if it is `asked` for or does better."""
+def _deepened(linear: _Trial, samples: Samples, asked: bool) -> _Trial:
+    """The best of some networks that start from the linear fit, if it is `asked` for or does better.
+
+    The linear fit is trained as much longer, or a network would win by its mechanisms' extra steps.
+    """
     trials = []
     for restart in range(RESTARTS):
         with seeded(samples.training.seed + restart):
-            coder = Coder.starting(
-                chart, linear.coder.encoder.linear.weight.detach().numpy(), linear.coder.nodes, WIDTH
-            )
-        coder.encoder.linear.load_state_dict(linear.coder.encoder.linear.state_dict())
-        coder.decoder.linear.load_state_dict(linear.coder.decoder.linear.state_dict())
+            coder = linear.coder.widened(WIDTH)
         trials.append(_classify(f"network {restart + 1}", coder, deepcopy(linear.ratios), samples, TRIAL))
     best = min(trials, key=lambda trial: trial.losses.mean().item())
+    linear = _classify("ratios, continued", linear.coder, linear.ratios, samples, TRIAL)
     gains = linear.losses - best.losses
-    if gains.mean() > CONVINCING * gains.std() / len(gains) ** 0.5:
+    if gains.mean() > CONVINCING * gains.std() / samples.held_out**0.5:
         return _classify("network", best.coder, best.ratios, samples, FINAL)
     return best if asked else linear
 
 
-def _starting(chart: Chart, rows: Matrix, width: int, noisy: bool, samples: Samples) -> tuple[Coder, Ratios]:
+def _starting(chart: Chart, rows: Matrix, noisy: bool, samples: Samples) -> tuple[Coder, Ratios]:
     """The mechanisms start as regressions on the latents before them, and may then come to read any."""
     n, seed = samples.few.nodes, samples.training.seed
     with seeded(seed):
-        coder = Coder.starting(chart, rows, n, width)
+        coder = Coder.starting(chart, rows, n, 0)
     latents = coder.latents(samples.few)
     parents = np.pad(complete_dag(causal_order(latents)), ((0, len(rows) - n), (0, 0)))
     ratios = Ratios.starting(latents, parents, seed, escapes=noisy)
@@ -118,6 +117,8 @@ def _classify(name: str, coder: Coder, ratios: Ratios, samples: Samples, schedul
         return total
 
     samples.fit(name, [coder, ratios], loss, schedule)
+    if not coder.width:
+        _fit_decoder(coder, samples.few)
     with torch.no_grad():
         return _Trial(coder, ratios, ratios.entropies(coder.encoder(samples.validation.cpu())))
 

@@ -20,12 +20,16 @@ FEW = 2000
 
 
 class Samples:
-    """few: a subsample. validation: (environments, cells, k), on the device; small environments repeat."""
+    """few: a subsample. validation: (environments, cells, k), on the device.
+
+    held_out: the number of distinct ones in the smallest environment, whose samples repeat.
+    """
 
     def __init__(self, data: Environments, training: Training) -> None:
         self.training, self.few = training, data.capped(FEW, np.random.default_rng(training.seed))
         self._split = Split(data, training, HELD_OUT)
         self.validation = self._split.validation[:, : VALIDATION // len(data.present) + 1]
+        self.held_out = min(int(HELD_OUT * data.counts[data.present].min()), self.validation.shape[1])
 
     def fit(
         self,
@@ -35,7 +39,7 @@ class Samples:
         schedule: Schedule,
         fewest: int = FEWEST_ROWS,
     ) -> list[float]:
-        """Minimise `loss` of (environments, cells, k) on the device, and bring the modules back to the CPU.
+        """Minimise `loss` of (environments, cells, k) on the device; the modules end on the CPU.
 
         fewest: rows of each environment in a minibatch. Returns the held-out loss before and after each round.
         """

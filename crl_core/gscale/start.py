@@ -6,8 +6,11 @@ import numpy as np
 from scipy.linalg import null_space
 
 from crl_core.arrays import Matrix, Stack
+from crl_core.counts.ancestry import Noise
+from crl_core.counts.refinement import refine
 from crl_core.environments import Environments
 from crl_core.gscale.contrasts import contrast
+from crl_core.methods import FitOptions
 
 # Two environments differ if they gain this many nats for each coordinate; sampling alone gains about one.
 CLEAR_GAIN = 10.0
@@ -36,6 +39,16 @@ def starting_rows(data: Environments) -> Matrix:
 def score_rows(data: Environments, changes: Stack) -> Matrix:
     """The same from each node's score change (cells, n, k), which lies along the node's row."""
     return _scaled(data, np.linalg.eigh(np.einsum("cnk,cnl->nkl", changes, changes))[1][..., -1])
+
+
+def responder_rows(data: Environments, options: FitOptions) -> Matrix:
+    """The same from the linear model of screens, for data with `noise`.
+
+    Its likelihood allows for noise and for cells that escape, which mislead a contrast of two samples.
+    """
+    assert data.noise is not None
+    noise = Noise(data.noise, np.zeros((data.nodes, *data.noise.shape)))
+    return _scaled(data, refine(data, noise, options).fit.encoder)
 
 
 def with_hidden(rows: Matrix, hidden: int) -> Matrix:
