@@ -42,10 +42,12 @@ class Frozen:
         """A new copy of the network, in evaluation mode."""
         import torch
 
+        from crl_core.descent import seeded
+
         if self.kind not in KINDS:
             raise InputError(f"A network of kind {self.kind!r} needs a newer crlflow. Upgrade to use it.")
         # Building draws starting weights, which must not disturb the caller's random numbers.
-        with torch.random.fork_rng(devices=[]):
+        with seeded(0):
             module: nn.Module = resolve_name(KINDS[self.kind])(**self.sizes)
         module.load_state_dict({name: torch.tensor(weight) for name, weight in self.weights.items()})
         return module.to(device).eval()
