@@ -20,13 +20,14 @@ SHEET_TYPES = (".csv", ".tsv", ".txt")
 # Ten thousand rows of long paths. A larger file is a screen that was given by mistake.
 LARGEST_SHEET_BYTES = 10_000_000
 # Columns for people, like those whose name starts with #.
-REMARKS = {"note", "notes", "comment", "comments"}
+REMARKS = {"note", "notes", "comment", "comments", "remark", "remarks"}
 # Settings that take a list, whose items may hold commas.
 SPLIT_AT_SEMICOLONS = {"inputs", "labels", "where"}
 # A blank cell sets nothing, so this stands for the empty value, as in --batch "".
 EMPTY = '""'
-# 0,05 is a fraction wherever it was typed. 1,500 might not be, and is left to be refused.
-DECIMAL_COMMA = re.compile(r"(?![1-9]\d{0,2},\d{3}$)\d+,\d+([eE][-+]?\d+)?")
+# 0,05 is a fraction wherever it was typed, but 1,500 and 1.500 are each 1500 in some countries.
+DECIMAL_COMMA = re.compile(r"\d+,\d+([eE][-+]?\d+)?")
+MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 
 
 def read_sheet(batch: Batch) -> list[Job]:
@@ -69,7 +70,7 @@ def _columns(sheet: Path, header: list[str]) -> dict[str, str]:
 
 def _annotations() -> dict[str, Any]:
     """The type of every setting."""
-    types = {}
+    types: dict[str, Any] = {}
     for name, field in Settings.model_fields.items():
         kinds = (field.annotation, *get_args(field.annotation))
         if sections := [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)]:
@@ -83,13 +84,15 @@ def _job(batch: Batch, number: int, cells: dict[str, str]) -> Job:
     folder, types = batch.source.parent, _annotations()
     name, config = cells.pop("name", ""), cells.pop("config", None)
     own: dict[str, Any] = {}
-    for setting, text in cells.items():
-        section, _, inner = setting.rpartition(".")
-        (own.setdefault(section, {}) if section else own)[inner] = _value(setting, text, types, folder)
-    if own.get("inputs"):
+    try:
+        for setting, text in cells.items():
+            section, _, inner = setting.rpartition(".")
+            (own.setdefault(section, {}) if section else own)[inner] = _value(setting, text, types, folder)
+        if not own.get("inputs"):
+            raise InputError("The screen has no input. Fill it in.")
         job = batch.job(name, own, _path(config, folder) if config else None)
-    else:
-        job = Job(name, (), problem="The screen has no input. Fill it in.")
+    except InputError as error:
+        job = Job(name, (), problem=str(error))
     return replace(job, problem=f"{batch.source.name}, line {number}: {job.problem}") if job.problem else job
 
 
@@ -100,8 +103,10 @@ def _value(setting: str, text: str, types: Mapping[str, Any], folder: Path) -> A
         return [_path(part, folder) for part in parts] if holds_paths(kind) else parts
     if text == EMPTY:
         return ""
-    if float in (kind, *get_args(kind)) and DECIMAL_COMMA.fullmatch(text):
-        return text.replace(",", ".")
+    if {int, float} & {kind, *get_args(kind)}:
+        if MAYBE_THOUSANDS.fullmatch(text):
+            raise InputError(f"The {setting} {text!r} is unclear. Write it without a thousands separator.")
+        return text.replace(",", ".") if DECIMAL_COMMA.fullmatch(text) else text
     return _path(text, folder) if holds_paths(kind) else text
 
 

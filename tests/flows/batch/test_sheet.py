@@ -59,7 +59,9 @@ def test_lanes_and_other_lists(jobs, tmp_path):
         ("Index.HTML,x,", "taken by the batch's index"),
         (",x,", "no name"),
         ("b,,", "no input"),
-        ('b,x,"1,500"', "'min_depth' cannot be '1,500'"),
+        ('b,x,"1,500"', "min_depth '1,500' is unclear"),
+        ("b,x,1.500", "min_depth '1.500' is unclear"),
+        ("b,x,n/a", "'min_depth' cannot be 'n/a'"),
     ],
 )
 def test_a_bad_row_fails_alone(jobs, row, problem):
