@@ -43,13 +43,7 @@ def reachable(module: str) -> dict[str, Path]:
     waiting = [module]
     while waiting:
         name = waiting.pop()
-        # The top packages only export other modules' names, and would make everything depend on everything.
-        if (
-            name not in found
-            and name not in PACKAGES
-            and name.startswith(PACKAGES)
-            and _locate(name).exists()
-        ):
+        if name not in found and _is_module(name):
             found[name] = _locate(name)
             waiting.extend(_imports(found[name]))
     return found
@@ -78,13 +72,21 @@ def installation() -> dict[str, str]:
 
 @cache
 def _source_digest(module: str) -> str:
-    digest = xxhash.xxh3_128()
-    for name, path in sorted(reachable(module).items()):
-        # A template counts as source of the module whose name it shares.
-        for file in (path, *(path.with_suffix(suffix) for suffix in ASSETS)):
-            if file.exists():
-                digest.update(name.encode() + file.read_bytes())
-    return digest.hexdigest()
+    parts = [(name, _file_digest(path)) for name, path in sorted(reachable(module).items())]
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
+
+
+@cache
+def _file_digest(path: Path) -> str:
+    """A template counts as source of the module whose name it shares."""
+    files = (path, *(path.with_suffix(suffix) for suffix in ASSETS))
+    return xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files if file.exists()))
+
+
+@cache
+def _is_module(name: str) -> bool:
+    # The top packages only export other modules' names, and would make everything depend on everything.
+    return name not in PACKAGES and name.startswith(PACKAGES) and _locate(name).exists()
 
 
 @cache
@@ -98,9 +100,11 @@ def _locate(module: str) -> Path:
 
 @cache
 def _imports(path: Path) -> list[str]:
-    """Names that may be modules. Those that are not have no file."""
+    """The project's modules that a file names."""
     text = path.read_text(encoding="utf-8")
     names = NAMED_MODULE.findall(text)
     for module, members in FROM_IMPORT.findall(text):
-        names += [module, *(f"{module}.{member}" for member in re.findall(r"\w+", members))]
-    return names
+        names.append(module)
+        if module in PACKAGES or _locate(module).name == "__init__.py":
+            names += [f"{module}.{member}" for member in re.findall(r"\w+", members)]
+    return list(filter(_is_module, dict.fromkeys(names)))

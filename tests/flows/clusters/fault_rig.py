@@ -23,7 +23,8 @@ PATIENCE = 180
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     [
-        *("pytest", "psutil", "distributed", "filelock", "anndata", "pyarrow.parquet", "rich.status"),
+        *("pytest", "psutil", "distributed", "filelock", "anndata", "pyarrow.dataset", "rich.status"),
+        *("anndata.experimental", "pandas.io.formats.csvs", "crlflow.cli.commands"),
         *("crlflow.cli.analysing", "crlflow.cli.upkeep", "crlflow.analysis", "crlflow.data.records"),
         *(module for name, module in pipeline.CELL_STAGES.items() if name != "umap"),
     ]

@@ -122,7 +122,7 @@ def test_a_run_killed_in_every_stage_in_turn_gives_the_same_results(lab, referen
     shutil.rmtree(lab.cache)
     shutil.rmtree(lab.out)
     for number, stage in enumerate(STAGES):
-        gate = lab.gate(stage, after=True)
+        gate = lab.gate(stage, after=stage in ("preprocess", "factors"))
         child = lab.run(faults=[gate])
         os.kill(*gate.held(), signal.SIGKILL)
         assert child.wait()[1].count("cached") == max(number - 1, 0)
