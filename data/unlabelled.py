@@ -34,7 +34,7 @@ def without_controls(found: Labelling, mapping: Mapping[str, str]) -> tuple[Labe
         reason = f"No label in the column {found.column!r} has {MIN_CELLS} cells."
         return without_labels(found.labels.index), f"{reason} {UNLABELLED}"
     baseline = sizes.idxmax()
-    targets = {
+    targets: dict[str, tuple[str, ...] | None] = {
         label: None if not kind else () if kind == baseline else (kind,) for label, kind in kinds.items()
     }
     parsed = Parsed(targets, dict.fromkeys(kinds, 1), {}, {}, [], [])

@@ -14,7 +14,7 @@ from scipy.stats import mannwhitneyu, spearmanr
 from crl_core.metrics import mcc
 from crlflow.bench.runner import Bench, mean_and_error
 from crlflow.bench.screens import FIRST_SEED, INDUCED, INTERFERON, PAPALEXI
-from crlflow.data.screen import CONTROL
+from crlflow.data.screen import CONTROL, Screen
 from crlflow.data.simulated.screens import simulate_screen
 from crlflow.data.store import Ref
 from crlflow.pipeline import compute
@@ -82,12 +82,18 @@ def interferon(path: Path, device: str) -> dict[str, Any]:
         runs = dict(_both(path, Path(folder), device=device))
         refs = runs["gscale"].refs
         programs, condition = refs["programs"].load(Programs), refs["preprocess"].load(Prepared).condition
-        fits = {method: found.refs["fit"].load(Fitted) for method, found in runs.items()}
+        screen, prepared = refs["ingest"].load(Screen), refs["preprocess"].load(Prepared)
+        counts, fitted = refs["preprocess"].matrix("values").read(slice(None)), refs["fit"].load(Fitted)
     name = programs.members.set_index("perturbation")["program"][INTERFERON[0]]
-    controls, hit = condition == CONTROL, np.isin(condition, INTERFERON)
+    controls, hit, used = condition == CONTROL, np.isin(condition, INTERFERON), condition != ""
     latent = {method: found.latents[:, programs.names.index(name)] for method, found in runs.items()}
-    loading = {method: fitted.loadings.set_index("gene")[name] for method, fitted in fits.items()}
-    ranks = {method: column.abs().rank(ascending=False) for method, column in loading.items()}
+    # Both methods report the responder model's loadings, so the genes are ranked by correlation instead.
+    genes = pd.DataFrame(
+        np.log1p(counts[used] / prepared.size[used, None]), columns=np.array(screen.genes)[prepared.genes]
+    )
+    ranks = {
+        method: genes.corrwith(pd.Series(z[used])).abs().rank(ascending=False) for method, z in latent.items()
+    }
     methods = [
         {
             "method": title,
@@ -101,16 +107,21 @@ def interferon(path: Path, device: str) -> dict[str, Any]:
         }
         for method, title in METHODS.items()
     ]
-    pair, used = np.array(list(latent.values())), condition != ""
+    pair = np.array(list(latent.values()))
     shared = (ranks["lscale"] <= LEADING_GENES) & (ranks["gscale"] <= LEADING_GENES)
-    standing = fits["gscale"].exhibits[0].table
+    others = [
+        np.corrcoef([found.latents[used, node] for found in runs.values()])[0, 1]
+        for node, other in enumerate(programs.names)
+        if other != name
+    ]
+    standing = fitted.exhibits[0].table
     assert standing is not None
     agreement = {
         "correlation, all cells": np.corrcoef(pair[:, used])[0, 1],
         "rank correlation": spearmanr(*pair[:, used]).statistic,
         "correlation, controls": np.corrcoef(pair[:, controls])[0, 1],
-        "correlation of loadings": loading["lscale"].corr(loading["gscale"]),
         f"of the {LEADING_GENES} leading genes, shared": int(shared.sum()),
+        "correlation of the other programs": f"{min(others):.2f} to {max(others):.2f}",
         "programs with two interventions that differ": f"{(standing['has'] == TWO).sum()} of {len(standing)}",
     }
     return {"methods": methods, "agreement": agreement}
@@ -119,7 +130,9 @@ def interferon(path: Path, device: str) -> dict[str, Any]:
 def _both(path: Path, cache: Path, **options: Any) -> Iterator[tuple[str, _Run]]:
     """Each method's stages up to the graph. They share those before the fit, which are not timed."""
     for method in METHODS:
-        settings = Settings(inputs=(path,), no_track=True, workers=1, cache=cache, method=method, **options)
+        settings = Settings(
+            inputs=(path,), no_track=True, workers=1, cache=cache, **options | {"method": method}
+        )
         compute(settings, "factors")
         start = time.process_time()
         refs = compute(settings, "graph")

@@ -9,10 +9,8 @@ import pandas as pd
 
 from crl_core.arrays import Matrix, Vector
 from crl_core.counts.dimension import balanced_sample
-from crl_core.counts.refinement import Refinement, refine
 from crl_core.environments import Environments
 from crl_core.errors import InputError
-from crl_core.fits import Fit
 from crl_core.methods import FitOptions, find_method
 from crl_core.scores.estimators import find_estimator
 from crl_core.training import Training
@@ -21,9 +19,10 @@ from crlflow.data.matrices import CellMatrix
 from crlflow.data.screen import Screen
 from crlflow.data.store import Draft, Ref
 from crlflow.data.wording import listed
-from crlflow.tasks.factors import FITTED_CELLS, Factors, environments
-from crlflow.tasks.fit import UNMET, Fitted, responder_misfit, responders, turned
+from crlflow.tasks.factors import FITTED_CELLS, Factors
+from crlflow.tasks.fit import UNMET, Fitted, responders, turned
 from crlflow.tasks.gscale.interventions import choose_interventions, overview, shortfalls, standings
+from crlflow.tasks.gscale.noisy import with_responder_model
 from crlflow.tasks.gscale.pictures import reconstructions, traversals
 from crlflow.tasks.gscale.space import Measured, exact_scores, has_nuisance
 from crlflow.tasks.naming import GENE_COLUMN
@@ -39,14 +38,6 @@ UNSIGNED = (
 UNADJUSTED = (
     "GSCALE-I was fitted on the values as they are, so batches and covariates were not removed from its "
     "latent variables."
-)
-BORROWED = (
-    "Counting noise and escaping cells would read as edges between GSCALE-I's latent variables, so edges and "
-    "responder fractions come from the responder model of LSCALE-I, which allows for both"
-)
-LINEAR_EDGES = (
-    "The edges are those of the responder model, as with --method lscale. They hold if each perturbation "
-    "acts on one program, and programs act linearly on each other and on the genes."
 )
 
 
@@ -103,27 +94,24 @@ def run(
     if data.image:
         exhibits += [reconstructions(fit, data, latents), traversals(fit, data, latents, names)]
 
-    refined, fractions = None, dict[str, float]()
-    if reduced.full_noise and variant == "refined":
-        pooled = environments(factors)
-        refined = refine(pooled, reduced.full_noise.leading(pooled.values.shape[1]), options)
-        misfit += responder_misfit(pooled, refined, names, reduced.perturbations)
-        fractions, probability = responders(coordinates, refined, prepared, grouping)
+    warnings = [UNADJUSTED] * (is_raw and has_nuisance(prepared))
+    warnings += [UNSIGNED.format(listed(arbitrary))] * bool(arbitrary and fit.edges.any())
+    loadings = _loadings(screen, prepared, reduced, space, data.values, latents, names)
+    fitted = Fitted(loadings, {}, "", misfit, fit, None, options, warnings, "", exhibits)
+    if data.noise is not None:
+        fitted = with_responder_model(fitted, factors, names)
+    if fitted.refinement:
+        fractions, probability = responders(coordinates, fitted.refinement, prepared, grouping)
         responder.write(slice(None), probability[:, None])
-        fit = _with_edges_of(refined, fit)
-    return Fitted(
-        loadings=_loadings(screen, prepared, reduced, space, data.values, latents, names),
-        responder_fraction=fractions,
-        guarantee=f"{fit.guarantee} {UNMET}" if misfit else fit.guarantee,
-        misfit=misfit,
-        fit=fit,
-        refinement=refined,
-        options=options,
-        warnings=[UNADJUSTED] * (is_raw and has_nuisance(prepared))
-        + [UNSIGNED.format(listed(arbitrary))] * bool(arbitrary and fit.edges.any()),
-        method=fit.method,
-        exhibits=exhibits,
-    )
+        fitted = replace(fitted, responder_fraction=fractions)
+    return _described(fitted)
+
+
+def _described(fitted: Fitted) -> Fitted:
+    """With its fit's method and guarantee."""
+    assert fitted.fit
+    guarantee = f"{fitted.fit.guarantee} {UNMET}" if fitted.misfit else fitted.fit.guarantee
+    return replace(fitted, guarantee=guarantee, method=fitted.fit.method)
 
 
 def _takes_raw_values(screen: Screen, prepared: Prepared, options: FitOptions, scores: str | None) -> bool:
@@ -142,20 +130,6 @@ def _signs(latents: Matrix, condition: np.ndarray, grouping: Programs) -> tuple[
     own = [latents[condition == name, node] for node, name in enumerate(strongest)]
     raised, spread = np.array([(z.mean(), z.std()) for z in own]).T
     return np.where(raised < 0, -1.0, 1.0), list(strongest.index[np.abs(raised) < LEAST_SHIFT * spread])
-
-
-def _with_edges_of(refined: Refinement, fit: Fit) -> Fit:
-    """GSCALE-I's latent variables under the responder model's graph. Both have one node for each program."""
-    graph = refined.fit
-    return replace(
-        graph,
-        encoder=fit.encoder,
-        offset=fit.offset,
-        network=fit.network,
-        recovery=fit.recovery,
-        guarantee=f"{fit.guarantee} {LINEAR_EDGES}",
-        method=f"{fit.method} {BORROWED}.",
-    )
 
 
 def _loadings(

@@ -38,7 +38,7 @@ def choose_interventions(grouping: Programs, condition: np.ndarray, guide: np.nd
         members = grouping.members["perturbation"][grouping.members["program"] == program]
         arms = {member: cells_of[member] for member in members.head(MOST_INTERVENTIONS)}
         if len(arms) == 1:
-            arms = _by_guide(*arms.values(), guide=guide) or arms
+            arms = _by_guide(cells_of[members.iloc[0]], guide) or arms
         for name, cells in arms.items():
             names.append(name)
             node.append(number)

@@ -8,8 +8,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from crl_core.counts import stability
+from crl_core.descent import Schedule
 from crl_core.errors import InputError
-from crl_core.gscale import refined
+from crl_core.gscale import likelihood, refined
 from crl_core.gscale.images import refined as pictures
 from crl_core.metrics import mcc
 from crl_core.training import Training
@@ -23,13 +25,14 @@ from crlflow.tasks.programs import Programs
 HARD = {"method": "gscale", "intervention": "hard"}
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def brief(monkeypatch):
-    """One short round of every training."""
+    """One short round of every training, and few resamples."""
+    monkeypatch.setattr(stability, "RESAMPLES", 5)
     monkeypatch.setattr(fit, "Training", partial(Training, rounds=1))
-    for module in (refined, pictures):
+    for module in (refined, likelihood, pictures):
         for name, schedule in vars(module).items():
-            if isinstance(schedule, refined.Schedule):
+            if isinstance(schedule, Schedule):
                 monkeypatch.setattr(module, name, replace(schedule, steps=10))
 
 
@@ -67,7 +70,7 @@ def test_one_intervention_a_node_is_not_paired(stages):
     assert len(pairs(stages(data, until="programs", programs=3, **HARD))) == 3
 
 
-def test_groups_and_exact_scores_are_used_and_a_lone_program_is_named(stages, tanh, brief, tmp_path):
+def test_groups_and_exact_scores_are_used_and_a_lone_program_is_named(stages, tanh, tmp_path):
     (groups := tmp_path / "groups.csv").write_text(
         "perturbation,program\nZ1a,x\nZ1b,x\nZ2a,y\nZ2b,y\nZ3b,lone\n"
     )
@@ -78,7 +81,7 @@ def test_groups_and_exact_scores_are_used_and_a_lone_program_is_named(stages, ta
     assert mcc(tanh.obsm["Z"][:, :2], latents(refs)[:, :2]) > 0.95
 
 
-def test_an_edge_that_one_batch_carries_is_not_called(stages, brief, tmp_path):
+def test_an_edge_that_one_batch_carries_is_not_called(stages, tmp_path):
     rng = np.random.default_rng(0)
     labels = np.repeat(["control", "Z1a", "Z1b", "Z2a", "Z2b"], 1500)
     batch, z = rng.integers(2, size=len(labels)), rng.normal(size=(len(labels), 2))
@@ -92,12 +95,20 @@ def test_an_edge_that_one_batch_carries_is_not_called(stages, brief, tmp_path):
     assert "leaving out a batch" in graph.rejected["reason"][0]
 
 
-def test_a_screen_has_the_responder_models_edges_and_latents_of_its_own(stages, brief, tmp_path):
+def test_a_screen_has_the_responder_models_edges_and_latents_of_its_own(stages, tmp_path):
     screen = simulate(
-        "screen", seed=0, n_programs=2, edge_probability=1, n_guides=2, n_genes=200, n_cells=600
+        "screen",
+        seed=0,
+        n_programs=2,
+        edge_probability=1,
+        n_guides=2,
+        n_genes=150,
+        n_cells=500,
+        n_controls=500,
     )
     screen.write_h5ad(path := tmp_path / "screen.h5ad")
     ours, theirs = (stages(path, until="graph", **HARD | {"method": name}) for name in ("gscale", "lscale"))
+    assert ours["fit"].load(Fitted).loadings.equals(theirs["fit"].load(Fitted).loadings)
     assert ours["factors"] == theirs["factors"]
     fitted, called = ours["fit"].load(Fitted), ours["graph"].load(Graph).edges
     assert len(called) == 1 and called.equals(theirs["graph"].load(Graph).edges)
@@ -109,7 +120,7 @@ def test_a_screen_has_the_responder_models_edges_and_latents_of_its_own(stages, 
         stages(path, until="fit", gscale={"encoder": "tanh"}, **HARD)
 
 
-def test_images_are_paired_decoded_and_traversed(stages, brief):
+def test_images_are_paired_decoded_and_traversed(stages):
     balls = simulate("balls", seed=0, balls=1, size=12, samples=250)
     refs = stages(balls, until="fit", **HARD)
     assert pairs(refs) == {frozenset({"Z1a", "Z1b"}), frozenset({"Z2a", "Z2b"})}
