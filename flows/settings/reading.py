@@ -13,7 +13,8 @@ class Reading(Section):
 
     inputs: tuple[Path, ...] = Field(min_length=1, description="The screen, or its lanes.")
     perturbation: str | None = Field(
-        None, description="The column that holds each cell's perturbation, or several joined by commas."
+        None,
+        description='The column that holds each cell\'s perturbation, or several joined by commas; "" for none.',
     )
     control: str | None = Field(
         None, description="The label of the control cells, or several joined by commas."
@@ -30,7 +31,9 @@ class Reading(Section):
     )
     mapping: Path | None = Field(None, description="A table with the columns label,target: what labels mean.")
     ignore: tuple[str, ...] = Field((), description="Numeric columns of a table that are not genes.")
-    layer: str | None = Field(None, description="The matrix to read: X, raw or the name of a layer.")
+    layer: str | None = Field(
+        None, description="The matrix to read: X, raw, or the name of a layer or array."
+    )
     where: tuple[str, ...] = Field((), description="COLUMN=VALUE: take only these cells. May be repeated.")
     scale: Literal["counts", "log", "continuous"] | None = Field(
         None, description="Raw counts, log-normalised values, or measurements to use as they are."
