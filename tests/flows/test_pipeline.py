@@ -154,9 +154,9 @@ def test_moved_results_are_enough_to_predict(result, command, tmp_path):
 )
 def test_a_wrong_call_exits_2_and_keeps_the_results(result, home, command, monkeypatch, words, shown):
     monkeypatch.chdir(home)
-    monkeypatch.delattr(pipeline, "execute")
     before = {path: path.read_bytes() for path in [home / "screen.h5ad", *result.directory.iterdir()]}
-    status, out, error = command("run", *words, "--out", result.directory, "--cache", home / "cache")
+    flags = ["--out", result.directory, "--cache", home / "cache", "--no-track"]
+    status, out, error = command("run", *words, *flags)
     assert (status, out) == (2, "")
     assert shown in error
     assert all(path.read_bytes() == content for path, content in before.items())
