@@ -67,7 +67,7 @@ def render(latents: Matrix, size: int) -> NDArray[np.uint8]:
     Columns 2 i and 2 i + 1 place ball i to the right and up. At -1 and 1 it touches the border.
     """
     balls, radius = latents.shape[1] // 2, RADIUS * size
-    colours = np.float32([hsv_to_rgb(ball / balls, SATURATION, BRIGHTNESS) for ball in range(balls)])
+    colours = np.array([hsv_to_rgb(i / balls, SATURATION, BRIGHTNESS) for i in range(balls)], np.float32)
     pixels = np.arange(size, dtype=np.float32) + (1 - size) / 2
     centres = (latents * (size / 2 - radius)).astype(np.float32).reshape(-1, balls, 2, 1)
     pictures, step = np.empty((len(latents), size, size, 3), np.uint8), BLOCK_PIXELS // size**2

@@ -35,7 +35,10 @@ PROTOCOLS = {
     "default": Protocol(32, 1000),
     "full": Protocol(64, 10_000),
 }
-RUNS = {"quick": 1, "default": 2, "full": 5}
+RUNS = {
+    "refined": {"quick": 1, "default": 2, "full": 5},
+    "published": {"quick": 1, "default": 1, "full": 5},
+}
 
 
 def run(bench: Bench) -> None:
@@ -81,7 +84,9 @@ def trial(
 
 def _measured(bench: Bench, balls: int, method: str, variant: str) -> dict[str, Any]:
     case = asdict(PROTOCOLS[bench.size]) | {"balls": balls, "variant": variant, "device": bench.device}
-    trials = bench.trials(trial, [case | {"seed": FIRST_SEED + number} for number in range(RUNS[bench.size])])
+    trials = bench.trials(
+        trial, [case | {"seed": FIRST_SEED + number} for number in range(RUNS[variant][bench.size])]
+    )
     return {
         "method": method,
         "MCC": f"{np.mean([t['mcc'] for t in trials]):.3f}",

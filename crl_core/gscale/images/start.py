@@ -64,5 +64,5 @@ def conviction(groups: list[Vector]) -> float:
 
 def _compared(data: Environments, node: int) -> list[Matrix]:
     """The node's environments, or its only one and the controls."""
-    own = np.flatnonzero(data.node == node) + 1
-    return [data.samples(m)[:GUESS_SAMPLES] for m in (own if len(own) > 1 else [own[0], 0])]
+    own = (np.flatnonzero(data.node == node) + 1).tolist()
+    return [data.samples(m)[:GUESS_SAMPLES] for m in (own if len(own) > 1 else [*own, 0])]
