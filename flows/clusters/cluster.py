@@ -26,6 +26,8 @@ class Cluster:
 
     # Workers on this machine see the same files, source and GPU as this process.
     local = False
+    # How many times `WORKERLESS_SECONDS` to wait for a worker.
+    patience = 1
 
     def __init__(self, client: Client, name: str) -> None:
         self.client, self.name = client, name
@@ -56,13 +58,13 @@ class Cluster:
 
     def await_workers(self, gpu: bool = False) -> None:
         """Return as soon as there is a worker, and raise if none is there or on its way."""
-        since = time.monotonic()
+        since, limit = time.monotonic(), self.patience * WORKERLESS_SECONDS
         while not self.workers(gpu):
-            if time.monotonic() - since > WORKERLESS_SECONDS:
+            if time.monotonic() - since > limit:
                 if not self.expects(gpu):
                     self._failed = True
                     raise ConnectionError(
-                        f"{self.name} has had no {'GPU ' * gpu}worker for {WORKERLESS_SECONDS} s. "
+                        f"{self.name} has had no {'GPU ' * gpu}worker for {limit} s. "
                         f"{self.evidence()} The same command goes on from the last finished stage."
                     )
                 since = time.monotonic()
@@ -115,6 +117,8 @@ class OwnCluster(Cluster):
     """Worker processes on this machine, which Dask starts again when they die."""
 
     local = True
+    # A new process is on its way, but a machine that has just run out of memory is slow to start it.
+    patience = 5
 
     def __init__(self, client: Client) -> None:
         super().__init__(client, "The local Dask cluster")
