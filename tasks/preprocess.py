@@ -1,6 +1,7 @@
 """Stage `preprocess`: filter the cells, remove depth and batch, select genes and reduce."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from crlflow.data.wording import listed
 from crlflow.tasks.ingest import open_matrix
 from crlflow.tasks.screening.filters import filter_cells
 from crlflow.tasks.screening.gene_tests import GeneTests, Labels, measure_genes
+from crlflow.tasks.screening.passes import load_compiled, worth_compiling
 from crlflow.tasks.screening.projection import Projection, project
 
 # The customary numbers of genes and components in single-cell work.
@@ -94,8 +96,12 @@ def run(
     n_sampled = int(np.clip(SAMPLE_VALUES // len(screen.genes), *SAMPLE_CELLS))
     eligible = np.flatnonzero(labels.control | (single >= 0))
     sampled = np.sort(np.random.default_rng(seed).permutation(eligible)[:n_sampled])
-    sample = matrix.take(sampled)
-    tests = measure_genes(matrix, screen, labels, sampled, sample)
+    # The work on the sample leaves a core idle.
+    with ThreadPoolExecutor(1) as aside:
+        if worth_compiling(matrix.shape, screen.scale):
+            aside.submit(load_compiled)
+        sample = matrix.take(sampled)
+        tests = measure_genes(matrix, screen, labels, sampled, sample)
     draft.matrix("gene_z", tests.z.shape).write(slice(None), tests.z)
     draft.matrix("gene_fold_change", tests.z.shape).write(slice(None), tests.fold_change)
 

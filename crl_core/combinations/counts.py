@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import gammaln, ndtri, softmax
 
 from crl_core.arrays import Index, Matrix, Vector
+from crl_core.counts.factor_model import triangles, weighted_sums
 
 # var = rate + dispersion rate^2, from nearly Poisson to bursting. Stored models index into this.
 DISPERSIONS = np.geomspace(0.005, 8, 20)
@@ -20,6 +21,8 @@ WORKING_DISPERSION = 0.2
 # A normal prior of standard deviation 0.5 on each loading keeps a rare gene's finite.
 LOADING_PRECISION = 4.0
 NEWTON_STEPS = 6
+# A gene is done after a step that moved no cell's log rate by more. The next would be about a tenth of it.
+SETTLED = 0.05
 # Each round of `Link.intercepts` removes about nine tenths of the remaining error.
 CALIBRATION_ROUNDS = 4
 
@@ -85,26 +88,26 @@ def fit_loadings(counts: Matrix, sizes: Vector, latents: Matrix) -> Matrix:
     """w (k, genes) in count ~ NB(size exp(b + latents w)), for all genes at once by Fisher scoring."""
     design = np.column_stack([np.ones(len(latents)), latents - latents.mean(axis=0)]).astype(np.float32)
     k, sizes = design.shape[1], sizes.astype(np.float32)
-    left, right = np.triu_indices(k)
-    products, prior = design[:, left] * design[:, right], np.r_[1e-3, np.full(k - 1, LOADING_PRECISION)]
-    weights, information = np.zeros((counts.shape[1], k)), np.empty((counts.shape[1], k, k))
+    products, prior = triangles(design), np.r_[1e-3, np.full(k - 1, LOADING_PRECISION)]
+    weights, moving = np.zeros((counts.shape[1], k)), np.arange(counts.shape[1])
     weights[:, 0] = np.log((counts.sum(axis=0) + 0.1) / sizes.sum())
+    by_gene = np.ascontiguousarray(counts.T)
     for _ in range(NEWTON_STEPS):
-        rates = design @ weights.T.astype(np.float32)
+        rates = weights[moving].astype(np.float32) @ design.T
         np.exp(np.clip(rates, -20, 15, out=rates), out=rates)
-        rates *= sizes[:, None]
+        rates *= sizes
         inflation = WORKING_DISPERSION * rates
         inflation += 1
-        residual = counts - rates
+        residual = by_gene[moving] - rates
         residual /= inflation
         rates /= inflation
-        information[:, left, right] = information[:, right, left] = rates.T @ products
-        gradient = residual.T @ design - prior * weights
-        step = np.linalg.solve(information + np.diag(prior), gradient[..., None])[..., 0]
+        information = weighted_sums(rates, products, k) + np.diag(prior)
+        step = np.linalg.solve(information, (residual @ design - prior * weights[moving])[..., None])[..., 0]
         # A full step overshoots on a gene that a few cells switch on, so no log rate moves by more than 2.
-        change = np.matmul(design, step.T.astype(np.float32), out=rates)
-        reach = np.abs(change, out=change).max(axis=0)
-        weights += step / np.maximum(reach / 2, 1)[:, None]
+        change = np.matmul(step.astype(np.float32), design.T, out=rates)
+        reach = np.abs(change, out=change).max(axis=1)
+        weights[moving] += step / np.maximum(reach / 2, 1)[:, None]
+        moving = moving[reach > SETTLED]
     return weights[:, 1:].T
 
 

@@ -1,6 +1,7 @@
 """Group perturbations whose signatures lie on one line, whichever way along it they push."""
 
 from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import numpy as np
 from scipy.cluster.hierarchy import fcluster, linkage
@@ -8,6 +9,8 @@ from scipy.spatial.distance import squareform
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.screens.signatures import Signatures
+
+Resample = TypeVar("Resample")
 
 # In simulated screens cosines were above 0.85 within a program, and seldom above 0.7 between a program and
 # its child, which counting noise keeps from being orthogonal.
@@ -86,9 +89,7 @@ def fit_to_program(signatures: Signatures, labels: Index) -> Vector:
     return cosine
 
 
-def stability(
-    labels: Index, resamples: Iterable[Signatures], regroup: Callable[[Signatures], Index]
-) -> Vector:
+def stability(labels: Index, resamples: Iterable[Resample], regroup: Callable[[Resample], Index]) -> Vector:
     """For each perturbation, the mean Jaccard index of its program with its program in a resample."""
     overlaps = []
     for resample in resamples:

@@ -1,5 +1,6 @@
 """Principal components, followed by the directions in which only a perturbation varies."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,7 +38,10 @@ class Covariance:
 def principal_axes(residuals: Matrix, limit: int) -> Matrix:
     """At most `limit` principal axes of (cells, genes) residuals, within their rank: (genes, axes)."""
     n_genes = residuals.shape[1]
-    variances, axes = eigh(residuals.T @ residuals, subset_by_index=(max(n_genes - limit, 0), n_genes - 1))
+    # Stages keep BLAS to one thread, so that sums have one order. Two fixed halves have one order too.
+    with ThreadPoolExecutor(2) as threads:
+        first, second = threads.map(lambda half: half.T @ half, np.array_split(residuals, 2))
+    variances, axes = eigh(first + second, subset_by_index=(max(n_genes - limit, 0), n_genes - 1))
     tolerance = RANK_TOLERANCE if residuals.dtype == np.float64 else SINGLE_TOLERANCE
     return axes[:, np.flatnonzero(variances >= tolerance * variances[-1])[::-1]]
 

@@ -72,7 +72,7 @@ def _start(values: Matrix, rng: np.random.Generator) -> np.ndarray:
     """Points of the plane as complex numbers, jittered so that none coincide."""
     centred = np.pad(values - values.mean(axis=0), [(0, 0), (0, 1)])  # a line still needs a y
     plane = centred @ np.linalg.eigh(centred.T @ centred)[1][:, :-3:-1]
-    plane *= START_WIDTH / max(np.abs(plane).max(), np.finfo(np.float32).tiny)
+    plane *= START_WIDTH / max(np.abs(plane).max(), np.finfo(np.float32).eps)
     return ((plane + rng.normal(0, 1e-3, plane.shape)) @ np.array([1, 1j])).astype(np.complex64)
 
 

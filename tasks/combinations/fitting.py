@@ -190,7 +190,7 @@ def _decoder(
 
 
 def _loadings(sizes: Vector, latents: Matrix, counts: Block) -> Matrix:
-    return fit_loadings(np.ascontiguousarray(dense(counts)), sizes, latents)
+    return fit_loadings(dense(counts), sizes, latents)
 
 
 def _networks(

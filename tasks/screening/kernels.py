@@ -37,10 +37,11 @@ def add_sums(
     squared: bool = False,
 ) -> None:
     """Add expression as tested to the first sums, and its linear values or its squares to the second."""
-    cells, (reference, regressor) = np.flatnonzero(group >= 0), np.nonzero(regressors)
+    # Taken row by row of the tables, which then stays in the processor's cache.
+    cells, (regressor, reference) = np.argsort(group, kind="stable"), np.nonzero(regressors.T)
+    cells, weights = cells[group[cells] >= 0], regressors[reference, regressor].astype(float)
     add = partial(_add, *_entries(block), *_scaling(transform, size), squared)
     add(cells, group[cells].astype(np.intp), np.ones(len(cells)), *(each.by_perturbation for each in sums))
-    weights = regressors[reference, regressor].astype(float)
     add(reference.copy(), regressor.copy(), weights, *(each.by_regressor for each in sums))
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from crl_core.screens.normalisation import Scale
+from crl_core.screens.normalisation import Scale, uncapped
 
 # Cells times genes from which the compiled loops save more time than loading them takes. It depends on the
 # shape alone, so that every format of one screen gives the same digits.
@@ -13,6 +13,13 @@ MOST_TASKS = 64
 
 def worth_compiling(shape: tuple[int, int], scale: Scale) -> bool:
     return scale != "continuous" and shape[0] * shape[1] >= COMPILED_FROM
+
+
+def load_compiled() -> None:
+    """Load Numba and the loops ahead of their use, by running one on a single value."""
+    from crlflow.tasks.screening import kernels
+
+    kernels.select(np.ones((1, 1), np.float32), np.zeros(1, int), uncapped("counts", 1), np.ones(1))
 
 
 def spans(chunks: list[slice]) -> list[slice]:

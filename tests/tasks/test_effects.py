@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from anndata import AnnData
-from scipy import sparse
+from scipy import sparse, stats
 
 from crl_core.errors import InputError
 from crlflow import simulate
@@ -204,3 +204,14 @@ def test_a_screen_of_controls_alone_is_reduced_and_has_no_effects(stages, scale)
     refs = stages(counted(labelled({"control": 100})), "factors", method="climb", scale=scale)
     assert results(refs)[0].perturbations.empty
     assert refs["factors"].matrix("coordinates").read(slice(None)).std(axis=0).all()
+
+
+def test_gene_calls_are_those_of_benjamini_and_hochberg(stages):
+    obs = labelled({"control": 300, "A": 200})
+    refs = stages(counted(obs, where(obs, "A") * np.linspace(-0.15, 0.15, 40)), until="effects")
+    z = refs["preprocess"].matrix("gene_z").read(slice(None))[0].astype(float)
+    q = pd.Series(stats.false_discovery_control(2 * stats.norm.sf(np.abs(z)))).rename(lambda gene: f"G{gene}")
+    called = results(refs)[0].genes.set_index("gene")["q_value"]
+    assert 5 < len(called) < 35
+    assert called.to_dict() == pytest.approx(q[q <= 0.01].to_dict())
+    assert called.is_monotonic_increasing

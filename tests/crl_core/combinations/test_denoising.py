@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import sparse
@@ -66,3 +68,18 @@ def test_batch_effects_are_removed_even_from_a_batch_without_controls(form):
     means = sums.means(sums.batch_offsets())
     np.testing.assert_allclose(means.values[:, 0], [1, 2, 4], atol=0.1)
     np.testing.assert_allclose(means.variances[:, 0], 1, atol=0.15)
+
+
+def test_single_precision_changes_little_and_a_lone_batch_gets_no_offset(monkeypatch):
+    rng = np.random.default_rng(5)
+    batch = np.r_[rng.integers(2, size=900), np.full(100, 2)]
+    condition = np.arange(1000) // 100
+    values = rng.normal(3, 1, (1000, 200)) + np.outer(condition % 3, rng.normal(0, 0.3, 200))
+    sums = add_up([(slice(None), values)], condition, batch, (10, 200))
+    offsets = sums.batch_offsets()
+    rounded = replace(sums, values=sums.values.astype(np.float32))
+    np.testing.assert_allclose(rounded.batch_offsets(), offsets, atol=1e-4)
+    raw = raw_singles(sums.means(offsets), np.full(9, -1))
+    double = denoise(raw)
+    monkeypatch.setattr("crl_core.combinations.denoising.SINGLE_FROM", 0)
+    np.testing.assert_allclose(denoise(raw).changes, double.changes, atol=1e-4)

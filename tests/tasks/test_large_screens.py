@@ -1,0 +1,66 @@
+"""What only large screens do, made to happen on a small one: compiled loops, many tasks, copied cells."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+
+from crl_core.screens.genes import Sums
+from crl_core.screens.normalisation import dense, fit_transform
+from crlflow import simulate
+from crlflow.data.model import load_model
+from crlflow.tasks.combinations import distributions
+from crlflow.tasks.combinations.scorecard import Evaluation
+from crlflow.tasks.preprocess import Prepared
+from crlflow.tasks.screening import kernels, passes
+
+
+@pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("scale", ["counts", "log"])
+def test_compiled_loops_agree_with_the_array_code(scale, container):
+    rng = np.random.default_rng(0)
+    # Hundreds of different values in a cell, so that they take each other's slots.
+    values = rng.poisson(rng.lognormal(1, 3, 600), (50, 600)) * rng.choice([1, 1.001], 600)
+    values[0, :20] *= 1000
+    block = container((values if scale == "counts" else np.log1p(values)).astype(np.float32))
+    size, group = rng.uniform(0.5, 2, 50), rng.integers(-1, 3, 50)
+    regressors, transform = rng.normal(size=(50, 2)) * (group < 1)[:, None], fit_transform(block, size, scale)
+    ours, theirs = ([Sums(np.zeros((3, 600), "f"), np.zeros((2, 600))) for _ in range(2)] for _ in range(2))
+    kernels.add_sums(ours, transform, block, size, group, regressors)
+    for found, sums, form in zip(ours, theirs, (transform.tested, transform.linear), strict=True):
+        sums.add(form(block, size), group, regressors)
+        for name, table in vars(sums).items():
+            assert (np.abs(getattr(found, name) - table) <= 1e-4 * np.abs(table).max(axis=0)).all()
+    genes = np.arange(0, 600, 7)
+    selected, tested = kernels.select(block, genes, transform.of_genes(genes), size)
+    assert np.array_equal(selected, dense(block)[:, genes])
+    np.testing.assert_allclose(tested, dense(transform.tested(block, size))[:, genes], rtol=1e-5)
+
+
+def test_the_large_screens_way_gives_the_same_results_with_any_workers(stages, monkeypatch, tmp_path):
+    options = {"n_cells": 80, "n_controls": 200, "n_genes": 60, "n_nuisance": 1, "n_batches": 2}
+    simulate("screen", n_programs=1, n_inert=1, knockdown=0.8, **options).write_h5ad(tmp_path / "x.h5ad")
+
+    def run(name, until="evaluate", workers=1):
+        return stages(tmp_path / "x.h5ad", until, cache=tmp_path / name, workers=workers)
+
+    def coordinates(refs):
+        return refs["factors"].matrix("coordinates").read(slice(None))
+
+    def results(refs):
+        singles = load_model(refs["extrapolate"].files).predictor.singles
+        z, prepared = refs["preprocess"].matrix("gene_z").read(slice(None)), refs["preprocess"].load(Prepared)
+        return z, prepared.own_surprise, np.abs(coordinates(refs)), singles.changes, singles.gene_noise
+
+    small = run("small")
+    monkeypatch.setattr(passes, "COMPILED_FROM", 0)
+    monkeypatch.setattr(distributions, "COPIED_SHARE", 2)
+    monkeypatch.setattr("crlflow.data.matrices.CHUNK_VALUES", 9000)
+    monkeypatch.setattr("crlflow.data.readers.rows.BLOCK_VALUES", 6000)
+    large = run("large")
+    for expected, found in zip(results(small), results(large), strict=True):
+        np.testing.assert_allclose(found, expected, atol=2e-3 * np.abs(expected).max())
+    assert np.array_equal(coordinates(run("parallel", "factors", workers=3)), coordinates(large))
+    checked, checked_large = (refs["evaluate"].load(Evaluation).singles for refs in (small, large))
+    measured = ["perturbation", "mmd_floor", "mmd_control"]
+    pd.testing.assert_frame_equal(checked_large[measured], checked[measured], atol=1e-3)
