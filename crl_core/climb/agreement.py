@@ -69,5 +69,5 @@ def agreement(first: Fit, second: Fit, values: Matrix) -> Agreement:
     n, networks = len(first.edges), (first.network, second.network)
     latents, noises = ([network.call(part, values) for network in networks] for part in ("embed", "noise"))
     _, partners, correlations = match_latents(latents[0][:, :n], latents[1][:, :n])
-    noise = np.abs(np.nan_to_num(np.corrcoef(*noises, rowvar=False)[np.arange(n), n + partners]))
+    noise = np.abs(np.nan_to_num(np.corrcoef(noises[0], noises[1], rowvar=False)[np.arange(n), n + partners]))
     return Agreement(correlations, noise, second.edges[np.ix_(partners, partners)], mcc(*latents))

@@ -30,7 +30,6 @@ from crl_core.climb.start import fit_surface
 from crl_core.climb.structure import choose_graph
 from crl_core.climb.unmixing import diagonalise, divergences, rotation_errors
 from crl_core.climb.verdicts import Verdict
-from crl_core.descent import Schedule
 from crl_core.environments import Environments
 from crl_core.fits import Fit
 from crl_core.methods import FitOptions

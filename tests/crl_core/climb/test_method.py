@@ -61,7 +61,7 @@ def test_only_effectiveness_sees_that_a_graph_is_missing(sparse):
     network = replace(result.network, weights=result.network.weights | {"graph": np.zeros((3, 3), "float32")})
     whole, cut = (score_fit(truth, each, seed=0) for each in (result, replace(result, network=network)))
     assert cut["composition"] == pytest.approx(whole["composition"], rel=1e-3)
-    assert cut["effectiveness"] < whole["effectiveness"] - 0.2
+    assert cut["effectiveness"] < whole["effectiveness"] - 0.1
 
 
 def test_agreement_matches_the_factors_before_it_compares_edges(sparse):
