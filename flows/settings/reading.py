@@ -14,7 +14,7 @@ class Reading(Section):
     inputs: tuple[Path, ...] = Field(min_length=1, description="The screen, or its lanes.")
     perturbation: str | None = Field(
         None,
-        description='The column that holds each cell\'s perturbation, or several joined by commas; "" for none.',
+        description='The column of each cell\'s perturbation, or several joined by commas; "" for none.',
     )
     control: str | None = Field(
         None, description="The label of the control cells, or several joined by commas."
