@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
+from zipfile import BadZipFile
 
 import pandas as pd
 
@@ -34,7 +35,16 @@ def readable(path: Path, kind: str) -> Iterator[None]:
         raise InputError(f"{path} is not UTF-8 text. Save it as CSV in the UTF-8 encoding.") from None
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise InputError(f"Cannot open {error.filename or path}: {error.strerror}.") from None
-    except (OSError, EOFError, ValueError, KeyError, RuntimeError, zlib.error, csv.Error) as error:
+    except (
+        OSError,
+        EOFError,
+        ValueError,
+        KeyError,
+        RuntimeError,
+        zlib.error,
+        csv.Error,
+        BadZipFile,
+    ) as error:
         cause = str(error).strip().partition("\n")[0][:200]
         raise InputError(
             f"Cannot read {path} as {kind} ({cause}). It may be truncated, still being copied, or another "

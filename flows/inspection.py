@@ -19,8 +19,11 @@ from crlflow.settings.reading import Reading
 SCANNED_VALUES = 10_000_000
 SHOWN_ROWS = 30
 
-# Fitted to five runs with --no-track and --no-umap on one core, from 3,000 cells to 100,000 x 20,000.
-FIXED_SECONDS, SECONDS_A_VALUE, SECONDS_A_CELL, SECONDS_A_CONDITION = 10.0, 3.5e-7, 1.5e-4, 0.1
+# From the stages' processor times with --no-track, on up to 100,000 cells x 20,000 genes.
+FIXED_SECONDS, SECONDS_A_VALUE, SECONDS_A_CELL = 10.0, 8e-8, 2.5e-4
+SECONDS_A_CONDITION, SECONDS_A_GENE_TEST = 0.012, 8e-7
+# The fits work on samples, so their time grows with the input only up to a ceiling.
+SECONDS_A_FITTED_VALUE, MOST_SECONDS_OF_FITS = 2.7e-7, 70
 # Values are held a block at a time, so what they add to the memory has a ceiling.
 FIXED_BYTES, BYTES_A_CELL, BYTES_A_VALUE, MOST_BYTES_OF_VALUES = 4e8, 1e3, 12, 6e8
 
@@ -37,7 +40,9 @@ def estimate(receipt: Receipt) -> dict[str, float]:
     """Roughly what the default analysis costs."""
     cells = sum(receipt.conditions.values())
     seconds = FIXED_SECONDS + SECONDS_A_VALUE * receipt.n_values + SECONDS_A_CELL * cells
-    seconds += 0 if receipt.summary else SECONDS_A_CONDITION * len(receipt.conditions)
+    seconds += min(SECONDS_A_FITTED_VALUE * receipt.n_values, MOST_SECONDS_OF_FITS)
+    if not receipt.summary:
+        seconds += (SECONDS_A_CONDITION + SECONDS_A_GENE_TEST * receipt.n_genes) * len(receipt.conditions)
     memory = FIXED_BYTES + BYTES_A_CELL * receipt.n_cells
     memory += min(BYTES_A_VALUE * receipt.n_values, MOST_BYTES_OF_VALUES)
     return {"seconds": round(seconds), "memory_gb": round(memory / 1e9, 1)}
@@ -79,7 +84,7 @@ def as_text(receipt: Receipt, settings: Settings) -> str:
             for role in ("guide", "batch", "depth", "covariates")
         },
         "Estimate": f"about {_duration(cost['seconds'])} and {cost['memory_gb']:g} GB on one core, "
-        "without Prefect and the UMAP" + ", plus the training of a network" * (settings.method != "lscale"),
+        "without Prefect" + ", plus the training of a network" * (settings.method != "lscale"),
     }
     sections = {
         f"Conditions ({len(receipt.conditions):,})": list(_conditions(receipt)),

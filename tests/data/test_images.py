@@ -157,6 +157,13 @@ def test_unusable_arrays_are_explained(tmp_path, arrays, message):
         read(tmp_path / "x.npz")
 
 
+def test_a_damaged_archive_is_explained(tmp_path):
+    np.savez(path := tmp_path / "x.npz", x=IMAGES, y=LABELS)
+    path.write_bytes(path.read_bytes().replace(IMAGES[3].tobytes(), IMAGES[4].tobytes()))
+    with pytest.raises(InputError, match="export it again"):
+        read(path)
+
+
 def test_new_images_are_scaled_as_the_fitted_ones_were(tmp_path):
     np.savez(tmp_path / "x.npz", x=GREY.astype(np.uint16) * 16, y=LABELS)
     screen, fitted = read(tmp_path / "x.npz")
