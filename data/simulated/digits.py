@@ -63,7 +63,13 @@ def _table(path: Path) -> Stack:
                 "with a label before or after them on every line or on none."
             )
     table = np.array([values for _, values in lines]).reshape(-1, width)
-    return table[:, -PIXELS:] if table[:, 0].sum() > table[:, -1].sum() else table[:, :PIXELS]
+    table = table[:, -PIXELS:] if table[:, 0].sum() > table[:, -1].sum() else table[:, :PIXELS]
+    if 2 * table[:, [0, -1]].any(axis=1).sum() > len(table):
+        raise InputError(
+            f"In {path} most digits have a lit corner, which looks like a label in place of a pixel. "
+            f"Give all {PIXELS} pixels, light on dark."
+        )
+    return table
 
 
 def _lines(path: Path) -> Iterator[tuple[int, Vector]]:

@@ -67,7 +67,8 @@ def cut_in_halves(reader: AppearanceReader, pictures: Tensor) -> Halves:
 
 def find_appearance(halves: Halves, views: dict[str, slice]) -> dict[str, Vector]:
     """The weights on all features of each view that holds a factor."""
-    pattern, found = halves.view(views["pattern"]), {}
+    pattern = halves.view(views["pattern"])
+    found: dict[str, Vector] = {}
     for name, columns in views.items():
         view = halves.view(columns)
         if view.mean.var(axis=0).sum() < VARYING or _reliability(view) < RELIABLE:

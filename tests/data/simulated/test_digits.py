@@ -50,6 +50,7 @@ def test_every_form_of_file_gives_the_same_digits(tmp_path, name, content):
         ("cut.csv", text([*LINES, LINES[0][:300]]), "line 4"),
         ("hole.csv", text([LINES[0], "NA" + LINES[1][1:]]), "line 2"),
         ("blank.csv", text([LINES[0], ",".join("0" * 784)]), "Digit 2"),
+        ("short.csv", text("7" + line[1:] for line in LINES), "lit corner"),
         ("words.csv", b"gene,count\nA,B\n", "no digits"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
