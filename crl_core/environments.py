@@ -97,7 +97,7 @@ class Environments:
             return self
         return replace(self, environment=self.environment - 1, node=np.arange(len(self.node) - 1))
 
-    def samples(self, environment: int) -> Matrix:
+    def samples(self, environment: int | np.integer) -> Matrix:
         """The rows of one environment."""
         return np.asarray(self.values[self.environment == environment], dtype=float)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import torch
@@ -51,7 +52,7 @@ class Map(nn.Module):
         output, jacobian = self.linear(y), self.linear.weight.T[None]
         if not self.layers:
             return output, jacobian
-        first, second, last = self.layers
+        first, second, last = cast(list[nn.Linear], self.layers)
         hidden, gate = _silu(first(y))
         tangents = (gate[:, None] * first.weight.T) @ second.weight.T
         hidden, gate = _silu(second(hidden))

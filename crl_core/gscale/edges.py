@@ -7,6 +7,7 @@ test calls every pair. Each test here is therefore of whether a dependence excee
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.special import chdtri
 from scipy.stats import ncx2
 
@@ -48,7 +49,7 @@ def direct_edges(latents: Environments, margin: float, fdr: float) -> EdgeTests:
 def ancestral_edges(latents: Environments, margin: float, fdr: float) -> EdgeTests:
     """Test whether intervening on one node changes the mean or spread of another: only a descendant's can.
 
-    margin: the share of the source's own change, plus one, that a leak between the latents could pass on.
+    margin: the share of the source's own change that a leak between the latents could pass on.
     Of a pair's two directions, the one with the larger change is tested.
     """
     n = latents.nodes
@@ -56,10 +57,11 @@ def ancestral_edges(latents: Environments, margin: float, fdr: float) -> EdgeTes
     for source in range(n):
         groups = [latents.samples(m) for m in latents.present if not m or latents.node[m - 1] == source]
         statistics, size = heterogeneity(groups), sum(map(len, groups))
-        p_values[source] = ncx2.sf(statistics, 2 * (len(groups) - 1), margin * (size + statistics[source]))
+        feigned = LEAST_MARGIN * size + margin * statistics[source]
+        p_values[source] = ncx2.sf(statistics, 2 * (len(groups) - 1), feigned)
         changes[source] = statistics / size
     pairs = np.argwhere(changes > changes.T)
-    tests = _called(n, pairs.tolist(), p_values[tuple(pairs.T)].tolist(), fdr)
+    tests = _called(n, pairs, p_values[tuple(pairs.T)], fdr)
     return replace(tests, edges=select_acyclic(tests.edges, changes))
 
 
@@ -71,7 +73,7 @@ def edge_weights(latents: Environments, edges: Mask, kind: EdgeKind) -> Matrix:
     rng, weights = np.random.default_rng(0), np.zeros(edges.shape)
     if kind == "direct":
         for target in np.flatnonzero(edges.any(axis=0)):
-            z = _left_alone(latents, target, rng)
+            z = _left_alone(latents, int(target), rng)
             weights[edges[:, target], target] = _slopes(
                 z[:, np.flatnonzero(edges[:, target])], z[:, target], rng
             )
@@ -82,7 +84,7 @@ def edge_weights(latents: Environments, edges: Mask, kind: EdgeKind) -> Matrix:
     return weights
 
 
-def _called(nodes: int, pairs: list[tuple[int, int]], p_values: list[float], fdr: float) -> EdgeTests:
+def _called(nodes: int, pairs: ArrayLike, p_values: ArrayLike, fdr: float) -> EdgeTests:
     """`call_edges` on the statistics of one degree of freedom that have these p-values."""
     statistics = chdtri(1, np.maximum(p_values, np.finfo(float).tiny))
     index = np.array(pairs, dtype=int).reshape(-1, 2)

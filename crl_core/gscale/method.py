@@ -5,12 +5,13 @@ from pkgutil import resolve_name
 
 import numpy as np
 
+from crl_core.arrays import Matrix
 from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.fits import Fit
 from crl_core.gscale import published
 from crl_core.gscale.chart import Chart, find_chart
-from crl_core.gscale.checks import complete
+from crl_core.gscale.checks import on_surface
 from crl_core.gscale.coders import WIDTH
 from crl_core.gscale.differences import estimate_scores
 from crl_core.gscale.pairing import pair
@@ -50,7 +51,7 @@ def fit(data: Environments, options: FitOptions, training: Training, estimator: 
     chart = find_chart(data, None if options.encoder is None else options.encoder == "tanh")
     located = chart.locate(data)
     if not options.coupled:
-        node = pair(located)
+        node = pair(located.project(_telling_axes(located, chart)))
         data, located = replace(data, node=node), replace(located, node=node)
     run = _published if options.variant == "published" else _refined
     result = run(data, located, chart, options, training, estimator)
@@ -90,13 +91,22 @@ def _refined(
     elif located.noise is not None and data.counts[0]:
         rows = responder_rows(located, options)
     else:
-        rows = starting_rows(located)
+        rows = starting_rows(located.project(leading := _telling_axes(located, chart))) @ leading
     noisy = data.noise is not None
     learned = learn(chart, located, rows, options.encoder, noisy, training)
     latents = learned.coder.finished(located)
     return conclude(
         latents, learned.coder.frozen(), options, Evidence(_method(learned), learned.complete, noisy)
     )
+
+
+def _telling_axes(located: Environments, chart: Chart) -> Matrix:
+    """All coordinates or, on a curved surface, the leading n.
+
+    The others hold its curvature. A latent's square is among them, and would be taken for the latent.
+    """
+    rank = len(chart.axes)
+    return np.eye(located.nodes if on_surface(located, chart) else rank, rank)
 
 
 def _method(learned: Learned) -> str:
@@ -122,8 +132,7 @@ def _published(
     n, (rank, columns) = data.nodes, chart.axes.shape
     scores = estimate_scores(data, located, chart, estimator or find_estimator("ssm"), training)
     single = options.encoder == "tanh" or (chart.squashed and rank < columns)
-    whole = complete(located, located)
-    hidden = 0 if whole else rank - n if single else min(rank - n, MOST_HIDDEN)
+    hidden = 0 if on_surface(located, chart) else rank - n if single else min(rank - n, MOST_HIDDEN)
     coder = published.estimate_encoder(chart, scores, hidden, 0 if single else WIDTH, training)
     exact, noisy = isinstance(estimator, ExactEstimator), data.noise is not None
     return published.conclude(coder, scores, coder.finished(located), options, exact, noisy)

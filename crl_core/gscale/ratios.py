@@ -93,7 +93,7 @@ class Ratios(nn.Module):
         few = latents.capped(START_SAMPLES, np.random.default_rng(0))
         z, acts = torch.as_tensor(few.values).to(self.centre), np.r_[-1, few.node][few.environment]
         self.centre, self.spread, self.reads = z.mean(dim=0), z.std(dim=0), torch.as_tensor(parents).to(z)
-        self.first /= self.reads.sum(dim=0).clamp(min=1).sqrt()[:, None]
+        self.first.div_(self.reads.sum(dim=0).clamp(min=1).sqrt()[:, None])
         for m, node in enumerate(few.node):
             own = z[few.environment == m + 1, node]
             self.new[:, m] = torch.stack([own.mean(), _log_deviation(own, self.spread[node])])
@@ -114,8 +114,8 @@ class Ratios(nn.Module):
     @torch.no_grad()
     def release(self) -> None:
         """Let every mechanism read all other latents. A ratio needs no order: only parents enter it."""
-        self.first *= self.reads[..., None]
-        self.linear *= self.reads
+        self.first.mul_(self.reads[..., None])
+        self.linear.mul_(self.reads)
         self.reads = 1 - torch.eye(*self.reads.shape).to(self.reads)
 
     def _features(self, z: Tensor) -> tuple[Tensor, Tensor]:

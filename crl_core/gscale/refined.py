@@ -13,7 +13,7 @@ from crl_core.descent import Schedule, seeded
 from crl_core.environments import Environments
 from crl_core.graphs import complete_dag
 from crl_core.gscale.chart import Chart
-from crl_core.gscale.checks import complete
+from crl_core.gscale.checks import complete, on_surface
 from crl_core.gscale.coders import WIDTH, Coder
 from crl_core.gscale.likelihood import straighten
 from crl_core.gscale.order import causal_order
@@ -28,8 +28,9 @@ RESTARTS = 2
 LINEAR = Schedule(learning_rate=0.005, steps=60, anneal=5, clip=1.0)
 TRIAL = replace(LINEAR, steps=80)
 FINAL = replace(TRIAL, steps=200, anneal=8)
-# A network replaces the linear map if it lowers the held-out cross-entropy by this many standard errors.
-CONVINCING = 3.0
+# A network replaces the linear map if it lowers the held-out cross-entropy by so many standard errors,
+# and by so many nats: more freedom gains up to about that much where the mixing is linear.
+CONVINCING, LEAST_GAIN = 3.0, 0.03
 # Of the share of variance that reconstruction misses, against the cross-entropy. It only has to stop folds.
 RECONSTRUCTION = 1.0
 # With fewer samples an environment, a likelihood with nonlinear mechanisms cannot be trusted.
@@ -46,12 +47,17 @@ class Learned:
 
 
 @dataclass(frozen=True)
-class _Trial:
-    """losses: the held-out cross-entropy of each draw of one sample from every environment."""
+class _Model:
+    """loss: on held-out samples, once trained."""
 
     coder: Coder
     ratios: Ratios
-    losses: Tensor
+    loss: float = np.inf
+
+    @torch.no_grad()
+    def entropies(self, samples: Samples) -> Tensor:
+        """The cross-entropy of each held-out draw of one sample from every environment."""
+        return self.ratios.entropies(self.coder.encoder(samples.validation.cpu()))
 
 
 def learn(
@@ -63,11 +69,14 @@ def learn(
     training: Training,
 ) -> Learned:
     """Train an encoder from its starting `rows` (n, k). `noisy`: cells of a screen, of which some escape."""
-    n, spare = located.nodes, len(chart.axes) - located.nodes
-    samples, rows = Samples(located, training), with_hidden(rows, 0 if noisy else min(spare, MOST_HIDDEN))
-    best = _classify("ratios", *_starting(chart, rows, noisy, samples), samples, LINEAR)
-    if encoder != "tanh" and (spare or noisy):
-        best = _deepened(best, samples, encoder == "mlp")
+    n, spare, samples = located.nodes, len(chart.axes) - located.nodes, Samples(located, training)
+    if encoder != "tanh" and not noisy and on_surface(located, chart):
+        best = _continued(_restarted(_starting(chart, rows, False, samples), samples), samples)
+    else:
+        rows = with_hidden(rows, 0 if noisy else min(spare, MOST_HIDDEN))
+        best = _classify("ratios", _starting(chart, rows, noisy, samples), samples, LINEAR)
+        if encoder != "tanh" and (spare or noisy):
+            best = _challenged(best, samples, encoder == "mlp")
     latents = best.coder.latents(located).project(np.eye(n, len(rows)))
     covered = not noisy and complete(latents, located)
     if finished := bool(covered and n > 1 and located.counts[located.present].min() >= LIKELIHOOD_SAMPLES):
@@ -75,25 +84,34 @@ def learn(
     return Learned(best.coder, covered, finished)
 
 
-def _deepened(linear: _Trial, samples: Samples, asked: bool) -> _Trial:
-    """The best of some networks that start from the linear fit, if it is `asked` for or does better.
+def _challenged(linear: _Model, samples: Samples, asked: bool) -> _Model:
+    """A network that starts from the linear fit, if it is `asked` for or does better on held-out samples.
 
     The linear fit is trained as much longer, or a network would win by its mechanisms' extra steps.
     """
+    network = _restarted(linear, samples)
+    _classify("ratios, continued", linear, samples, TRIAL)
+    gains = linear.entropies(samples) - network.entropies(samples)
+    if gains.mean() > max(CONVINCING * gains.std().item() / samples.held_out**0.5, LEAST_GAIN):
+        return _continued(network, samples)
+    return network if asked else linear
+
+
+def _restarted(linear: _Model, samples: Samples) -> _Model:
+    """The best on held-out samples of some networks that start from `linear`, which is left as it was."""
     trials = []
     for restart in range(RESTARTS):
         with seeded(samples.training.seed + restart):
-            coder = linear.coder.widened(WIDTH)
-        trials.append(_classify(f"network {restart + 1}", coder, deepcopy(linear.ratios), samples, TRIAL))
-    best = min(trials, key=lambda trial: trial.losses.mean().item())
-    linear = _classify("ratios, continued", linear.coder, linear.ratios, samples, TRIAL)
-    gains = linear.losses - best.losses
-    if gains.mean() > CONVINCING * gains.std() / samples.held_out**0.5:
-        return _classify("network", best.coder, best.ratios, samples, FINAL)
-    return best if asked else linear
+            model = _Model(linear.coder.widened(WIDTH), deepcopy(linear.ratios))
+        trials.append(_classify(f"network {restart + 1}", model, samples, TRIAL))
+    return min(trials, key=lambda trial: trial.loss)
 
 
-def _starting(chart: Chart, rows: Matrix, noisy: bool, samples: Samples) -> tuple[Coder, Ratios]:
+def _continued(network: _Model, samples: Samples) -> _Model:
+    return _classify("network", network, samples, FINAL)
+
+
+def _starting(chart: Chart, rows: Matrix, noisy: bool, samples: Samples) -> _Model:
     """The mechanisms start as regressions on the latents before them, and may then come to read any."""
     n, seed = samples.few.nodes, samples.training.seed
     with seeded(seed):
@@ -102,13 +120,15 @@ def _starting(chart: Chart, rows: Matrix, noisy: bool, samples: Samples) -> tupl
     parents = np.pad(complete_dag(causal_order(latents)), ((0, len(rows) - n), (0, 0)))
     ratios = Ratios.starting(latents, parents, seed, escapes=noisy)
     ratios.release()
-    return coder, ratios
+    _fit_decoder(coder, samples.few)
+    return _Model(coder, ratios)
 
 
-def _classify(name: str, coder: Coder, ratios: Ratios, samples: Samples, schedule: Schedule) -> _Trial:
+def _classify(name: str, model: _Model, samples: Samples, schedule: Schedule) -> _Model:
     """Train the encoder to tell the environments apart through the ratios; a network also to reconstruct."""
+    coder, ratios = model.coder, model.ratios
     shares = coder.axes.square().sum(dim=1).float()
-    shares = shares.to(samples.validation) / shares.sum()
+    shares = (shares / shares.sum()).to(samples.validation)
 
     def loss(y: Tensor) -> Tensor:
         z = coder.encoder(y)
@@ -116,11 +136,10 @@ def _classify(name: str, coder: Coder, ratios: Ratios, samples: Samples, schedul
         total: Tensor = ratios(z) + RECONSTRUCTION * missed
         return total
 
-    samples.fit(name, [coder, ratios], loss, schedule)
+    losses = samples.fit(name, [coder, ratios], loss, schedule)
     if not coder.width:
         _fit_decoder(coder, samples.few)
-    with torch.no_grad():
-        return _Trial(coder, ratios, ratios.entropies(coder.encoder(samples.validation.cpu())))
+    return replace(model, loss=min(losses))
 
 
 def _fit_decoder(coder: Coder, few: Environments) -> None:

@@ -41,7 +41,7 @@ class Samples:
     ) -> list[float]:
         """Minimise `loss` of (environments, cells, k) on the device; the modules end on the CPU.
 
-        fewest: rows of each environment in a minibatch. Returns the held-out loss before and after each round.
+        fewest: rows of each environment in a minibatch. Returns the held-out losses, as `train` does.
         """
         model, rows = (
             nn.ModuleList(modules).to(self._split.device),

@@ -15,6 +15,9 @@ from crl_core.networks.frozen import Frozen
 
 # A larger departure is a misfit: it would hide the weakest edges of the paper's experiments.
 MISFIT = 0.02
+# In units of `Departures.sampling`. The strongest false edge seen in simulations, in which the errors of two
+# latents added up, had 16.
+SAMPLING_ALLOWANCE = 25.0
 
 CONDITIONS = (
     "each variable has two hard interventions that differ, no intervention acts on anything else, and the "
@@ -63,7 +66,7 @@ def conclude(latents: Environments, network: Frozen, options: FitOptions, eviden
     proven, guarantee = hard and not lacking, _unproven(hard, lacking, n)
     if departure > MISFIT and not proven:
         return replace(_without_edges(latents, network, guarantee, evidence.method), warnings=[WITHHELD])
-    margin = max(departure, LEAST_MARGIN)
+    margin = max(departure, SAMPLING_ALLOWANCE * found.sampling, LEAST_MARGIN)
     tests = (direct_edges if evidence.complete else ancestral_edges)(latents, margin, options.fdr)
     kind: EdgeKind = "direct" if proven and evidence.complete else "ancestral"
     method = (
