@@ -29,7 +29,7 @@ DESIGNS = {
     "default": ((45, 32, 2000, 10_000), (2000, 500, 500, 40_000), (10_000, 2500, 100, 40_000)),
 }
 # Genes beside scanpy, and in the rows on growth. A million cells of 20,000 genes are a file of 21 GB.
-GENES = {"quick": (2500, 1000), "default": (20_000, 5000), "full": (20_000, 20_000)}
+GENES = {"quick": (1000, 400), "default": (20_000, 5000), "full": (20_000, 20_000)}
 # The first round pays for what a contender compiles and keeps. The ratios are those of the last.
 ROUNDS = {"quick": 1, "default": 2, "full": 4}
 
