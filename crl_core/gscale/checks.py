@@ -85,7 +85,7 @@ def discrepant(latents: Environments) -> Mask:
 
 
 def on_surface(located: Environments, chart: Chart) -> bool:
-    """Whether the samples span more directions than there are nodes only because they lie on a curved surface.
+    """Whether the samples have more directions than nodes only because they lie on a curved surface.
 
     Seen from close by, such a surface is flat: near neighbours span just the nodes' directions.
     """

@@ -14,7 +14,7 @@ from crl_core.gscale.chart import Chart, find_chart
 from crl_core.gscale.checks import on_surface
 from crl_core.gscale.coders import WIDTH
 from crl_core.gscale.differences import estimate_scores
-from crl_core.gscale.pairing import pair
+from crl_core.gscale.pairing import has_rival, match, pairing_costs
 from crl_core.gscale.refined import MOST_HIDDEN, Learned, learn
 from crl_core.gscale.start import responder_rows, score_rows, starting_rows
 from crl_core.gscale.verdict import Evidence, conclude
@@ -30,6 +30,11 @@ IMAGE_METHOD = "crl_core.gscale.images.method:fit"
 # With fewer samples of a node for each coordinate, a trained direction tells them apart by chance alone.
 SAMPLES_PER_COORDINATE = 10
 
+PAIRED = "The environments were paired by how nearly they differ along one direction."
+AMBIGUOUS = (
+    "Another pairing of the environments fits about as well. If this one is wrong, so are its latent "
+    "variables and their edges. Say which environments act on the same variable, or use more samples."
+)
 SCARCE = (
     "Some variable has too few samples for {0} coordinates, so its latent values may be mostly noise. "
     "Use more samples, or fewer columns."
@@ -50,17 +55,16 @@ def fit(data: Environments, options: FitOptions, training: Training, estimator: 
         data = replace(data, node=np.arange(len(data.node)) // 2)
     chart = find_chart(data, None if options.encoder is None else options.encoder == "tanh")
     located = chart.locate(data)
+    scarce = np.bincount(data.node, data.counts[1:]).min() < SAMPLES_PER_COORDINATE * len(chart.axes)
+    warnings = [SCARCE.format(len(chart.axes))] if scarce else []
     if not options.coupled:
-        node = pair(located.project(_telling_axes(located, chart)))
+        node = match(costs := pairing_costs(located.project(_telling_axes(located, chart))))
         data, located = replace(data, node=node), replace(located, node=node)
+        warnings += [AMBIGUOUS] if has_rival(costs, node) else []
     run = _published if options.variant == "published" else _refined
     result = run(data, located, chart, options, training, estimator)
-    if np.bincount(data.node, data.counts[1:]).min() < SAMPLES_PER_COORDINATE * len(chart.axes):
-        result = replace(result, warnings=[SCARCE.format(len(chart.axes)), *result.warnings])
-    if options.coupled:
-        return result
-    paired = "The environments were paired by how nearly they differ along one direction."
-    return replace(result, node=data.node, method=f"{paired} {result.method}")
+    result = replace(result, warnings=warnings + result.warnings)
+    return result if options.coupled else replace(result, node=data.node, method=f"{PAIRED} {result.method}")
 
 
 def _check(data: Environments, options: FitOptions) -> None:

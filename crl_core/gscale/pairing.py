@@ -9,12 +9,14 @@ from itertools import combinations
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 
-from crl_core.arrays import Index, Matrix
+from crl_core.arrays import Index, Mask, Matrix
 from crl_core.environments import Environments, whitener
 from crl_core.gscale.contrasts import FLOOR, contrast
 
 # Samples of each environment. A wrong pair is then off by hundreds of nats in the paper's experiments.
 PAIRING_SAMPLES = 4000
+# A true pair can cost this much by sampling error alone.
+CLOSE = 0.02
 # By default the solver may stop a share short of the optimum, and the rewards dwarf the costs.
 EXACT = {"mip_rel_gap": 0.0}
 
@@ -43,6 +45,21 @@ def match(costs: Matrix) -> Index:
         )
         partner[second[solution.x > 0.5]] = first[solution.x > 0.5]
     return np.unique(partner, return_inverse=True)[1]
+
+
+def has_rival(costs: Matrix, node: Index) -> bool:
+    """Whether a pairing that parts one of these pairs costs hardly more."""
+
+    def together(nodes: Index) -> Mask:
+        return np.triu(nodes[:, None] == nodes, 1)
+
+    for first, second in np.argwhere(together(node)):
+        parted = costs.copy()
+        parted[first, second] = 1
+        rival = together(match(parted))
+        if not rival[first, second] and costs[rival].sum() < costs[together(node)].sum() + CLOSE:
+            return True
+    return False
 
 
 def pairing_costs(data: Environments) -> Matrix:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from crl_core.arrays import Matrix
 from crl_core.descent import Schedule, seeded
-from crl_core.environments import Environments
+from crl_core.environments import Environments, whitener
 from crl_core.graphs import complete_dag
 from crl_core.gscale.chart import Chart
 from crl_core.gscale.checks import complete, on_surface
@@ -35,6 +35,8 @@ CONVINCING, LEAST_GAIN = 3.0, 0.03
 RECONSTRUCTION = 1.0
 # With fewer samples an environment, a likelihood with nonlinear mechanisms cannot be trusted.
 LIKELIHOOD_SAMPLES = 200
+# A Newton step on that likelihood costs as the fifth power of the nodes, and beyond this would take minutes.
+LIKELIHOOD_NODES = 12
 
 
 @dataclass(frozen=True)
@@ -79,9 +81,17 @@ def learn(
             best = _challenged(best, samples, encoder == "mlp")
     latents = best.coder.latents(located).project(np.eye(n, len(rows)))
     covered = not noisy and complete(latents, located)
-    if finished := bool(covered and n > 1 and located.counts[located.present].min() >= LIKELIHOOD_SAMPLES):
+    if finished := covered and _has_likelihood(located):
         best.coder.finish = straighten(latents, encoder != "tanh", training)
     return Learned(best.coder, covered, finished)
+
+
+def _has_likelihood(located: Environments) -> bool:
+    """Whether it is worth maximising. Where an intervention holds its variable constant, it has no bound."""
+    n, groups = located.nodes, (located.samples(m)[:LIKELIHOOD_SAMPLES] for m in located.present)
+    return 1 < n <= LIKELIHOOD_NODES and all(
+        len(group) == LIKELIHOOD_SAMPLES and len(whitener(np.cov(group.T))) >= n for group in groups
+    )
 
 
 def _challenged(linear: _Model, samples: Samples, asked: bool) -> _Model:

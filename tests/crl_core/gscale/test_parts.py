@@ -13,7 +13,7 @@ from crl_core.gscale.checks import complete, departures, discrepant, on_surface
 from crl_core.gscale.coders import Map
 from crl_core.gscale.edges import ancestral_edges, direct_edges, edge_weights
 from crl_core.gscale.invertible import Invertible
-from crl_core.gscale.pairing import match, pair
+from crl_core.gscale.pairing import has_rival, match, pair
 from crl_core.gscale.ratios import Ratios
 from crl_core.gscale.start import starting_rows
 from crl_core.metrics import mcc
@@ -105,6 +105,9 @@ def test_matching_is_not_greedy_and_leaves_an_odd_one_alone():
     costs = np.ones((5, 5))
     costs[0, 1], costs[0, 2], costs[1, 3] = 0, 0.1, 0.1
     assert match(costs).tolist() == [0, 1, 0, 1, 2]
+    assert not has_rival(costs, match(costs))
+    costs[3, 4] = 0.21
+    assert has_rival(costs, match(costs))
 
 
 def test_edges_of_true_latents_and_their_weights():
@@ -122,7 +125,7 @@ def test_the_margin_keeps_a_small_leak_from_becoming_an_edge():
 
 
 def test_checks_see_mixed_latents_and_twin_interventions():
-    data = draw(HARD[:5] + [HARD[2]])
+    data = draw([*HARD[:5], HARD[2]])
     assert discrepant(data).tolist() == [True, True, False]
     found = departures(data)
     assert max(found.leak, found.drift) < 0.005

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from crl_core import Environments, FitOptions, InputError, mcc, recover
+from crl_core.causal_models import Intervention
 from crl_core.gscale import likelihood, published, refined, verdict
 from crl_core.gscale.method import fit
 from crl_core.gscale.verdict import Evidence, conclude
@@ -69,6 +70,13 @@ def test_no_observational_samples_are_needed(simulation):
 def test_one_node_is_recovered_from_its_own_pair(simulation):
     found = recover(only(simulation.data, [0, 1, 4]), HARD, method="gscale")
     assert accuracy(simulation, found) > 0.95
+
+
+def test_an_intervention_may_hold_its_variable_constant(simulation):
+    rng, changes = np.random.default_rng(0), [Intervention(i, 0, 0, at) for at in (-1, 2) for i in range(3)]
+    z = np.concatenate([simulation.model.sample(200, rng, under) for under in [[], *zip(changes)]])
+    data = Environments(z @ rng.standard_normal((3, 3)), np.repeat(range(7), 200), simulation.data.node)
+    assert mcc(z, recover(data, HARD, method="gscale").encode(data.values)) > 0.95
 
 
 def test_bends_undo_three_layers_better_than_any_linear_map():
