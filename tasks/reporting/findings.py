@@ -88,10 +88,11 @@ def _programs(study: Study) -> Finding:
 def _factors(study: Study) -> Finding:
     names, agreement = study.programs.names, study.programs.stability.values()
     assert study.fitted and study.fitted.fit
-    kind = "causal factor" if study.fitted.fit.identified else "factor"
+    fit = study.fitted.fit
+    kind = "causal factor" if fit.identified and fit.recovery != "noise" else "factor"
     trust = (
         f"Each correlates at {min(agreement):.2f} or more with its match in fits from other starts. "
-        "They were found without interventions, so they rest on the conditions stated with the graph."
+        "What they mean rests on the conditions stated with the graph."
     )
     return Finding("programs", f"{count(len(names), kind)}: {_listed(names)}.", trust)
 
