@@ -54,8 +54,11 @@ def find_chart(data: Environments, squashed: bool | None) -> Chart:
     values = few.values.astype(float)
     chart = _spanning(values, False)
     if bounded and len(chart.axes) and squashed is not False:
-        bent = _spanning(np.arctanh(_unsaturated(values)), True)
-        fewer, same = len(bent.axes) < len(chart.axes), len(bent.axes) == len(chart.axes) == values.shape[1]
+        precise = _unsaturated(values)
+        bent = _spanning(np.arctanh(precise), True)
+        # Leaving out rows, and faint axes, can lose a dimension too. That must not count for the arctanh.
+        fewer = len(bent.axes) < min(len(chart.axes), len(_spanning(precise, True).axes))
+        same = len(bent.axes) == len(chart.axes) == values.shape[1]
         if squashed or (data.nodes <= len(bent.axes) and (fewer or (same and _straightens(few)))):
             chart = bent
     if len(chart.axes) < data.nodes:
@@ -87,5 +90,6 @@ def _straightens(data: Environments) -> bool:
     for m in data.present:
         x = data.samples(m).clip(-EDGE, EDGE)
         plain, bent = (np.linalg.slogdet(np.atleast_2d(np.cov(u.T)))[1] for u in (x, np.arctanh(x)))
-        gain += len(x) * (plain - bent) / 2 - np.log(slope(x)).sum()
+        if np.isfinite([plain, bent]).all():
+            gain += len(x) * (plain - bent) / 2 - np.log(slope(x)).sum()
     return gain > 0

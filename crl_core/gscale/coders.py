@@ -76,7 +76,8 @@ class Coder(nn.Module):
 
     With `squashed` and a `width` of 0 it is the paper's single layer, z = H arctanh(x) (equation 109).
     The `hidden` further latents stand for variables that no intervention reaches. The nodes' own pass
-    last through an invertible network with `depth` bends.
+    last through an invertible network with `depth` bends. The chart is in double precision, which some
+    devices lack, so only `encoder` and `decoder` are moved there for training.
     """
 
     centre: Tensor

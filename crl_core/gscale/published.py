@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from crl_core.arrays import Mask, Matrix, Stack
 from crl_core.descent import Objective, Schedule, find_device, seeded, train
@@ -72,7 +72,8 @@ def estimate_encoder(chart: Chart, scores: Scores, hidden: int, width: int, trai
     n, device = scores.changes.shape[1], find_device(training.device)
     rotation = np.linalg.qr(np.random.default_rng(training.seed).standard_normal((n + hidden,) * 2)).Q
     with seeded(training.seed):
-        coder = Coder.starting(chart, rotation @ np.eye(n + hidden, len(chart.axes)), n, width).to(device)
+        coder = Coder.starting(chart, rotation @ np.eye(n + hidden, len(chart.axes)), n, width)
+    trained = nn.ModuleList([coder.encoder, coder.decoder]).to(device)
     points, changes = (
         torch.tensor(a, dtype=torch.float32, device=device) for a in (scores.points, scores.changes)
     )
@@ -85,8 +86,9 @@ def estimate_encoder(chart: Chart, scores: Scores, hidden: int, width: int, trai
         lambda generator: loss(torch.randint(held, len(points), (batch_size(BATCH),), generator=generator)),
         lambda: loss(torch.arange(held)),
     )
-    train("score changes", coder, objective, SCHEDULE, training)
-    if not coder.cpu().width:
+    train("score changes", trained, objective, SCHEDULE, training)
+    trained.cpu()
+    if not width:
         coder.encoder.set_linear(np.linalg.pinv(coder.decoder.linear.weight.detach().numpy()))
     return coder
 
@@ -109,13 +111,18 @@ def conclude(
     untested = np.full(edges.shape, np.nan)
     fit = assemble(latents, coder.frozen(), EdgeTests(edges, untested, untested, untested), "direct", method)
     if options.intervention == "soft" or noisy or np.bincount(latents.node).min() < 2:
-        return replace(fit, kind="ancestral", recovery="parents", guarantee=UNCOVERED)
+        return uncovered(fit)
     condition = f"the scores are accurate, the loss reached zero, the threshold suits the data, {CONDITIONS}"
     if coder.hidden:
         condition += (
             ", and no variable that the interventions miss lies between two latent ones or drives both"
         )
     return replace(fit, guarantee=state_guarantee("componentwise", "direct", condition))
+
+
+def uncovered(fit: Fit) -> Fit:
+    """The same fit, with nothing claimed of it."""
+    return replace(fit, kind="ancestral", recovery="parents", guarantee=UNCOVERED)
 
 
 def estimate_graph(coder: Coder, scores: Scores, latents: Environments, threshold: float, fdr: float) -> Mask:

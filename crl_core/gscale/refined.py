@@ -72,16 +72,18 @@ def learn(
 ) -> Learned:
     """Train an encoder from its starting `rows` (n, k). `noisy`: cells of a screen, of which some escape."""
     n, spare, samples = located.nodes, len(chart.axes) - located.nodes, Samples(located, training)
+    has_likelihood = not noisy and _has_likelihood(located)
     if encoder != "tanh" and not noisy and on_surface(located, chart):
         best = _continued(_restarted(_starting(chart, rows, False, samples), samples), samples)
     else:
         rows = with_hidden(rows, 0 if noisy else min(spare, MOST_HIDDEN))
         best = _classify("ratios", _starting(chart, rows, noisy, samples), samples, LINEAR)
-        if encoder != "tanh" and (spare or noisy):
+        # With no spare direction it is the likelihood that bends the encoder, if there is one.
+        if encoder != "tanh" and (spare or not has_likelihood):
             best = _challenged(best, samples, encoder == "mlp")
     latents = best.coder.latents(located).project(np.eye(n, len(rows)))
     covered = not noisy and complete(latents, located)
-    if finished := covered and _has_likelihood(located):
+    if finished := covered and has_likelihood:
         best.coder.finish = straighten(latents, encoder != "tanh", training)
     return Learned(best.coder, covered, finished)
 
@@ -146,7 +148,7 @@ def _classify(name: str, model: _Model, samples: Samples, schedule: Schedule) ->
         total: Tensor = ratios(z) + RECONSTRUCTION * missed
         return total
 
-    losses = samples.fit(name, [coder, ratios], loss, schedule)
+    losses = samples.fit(name, [coder.encoder, coder.decoder, ratios], loss, schedule)
     if not coder.width:
         _fit_decoder(coder, samples.few)
     return replace(model, loss=min(losses))

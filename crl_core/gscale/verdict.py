@@ -23,6 +23,11 @@ CONDITIONS = (
     "each variable has two hard interventions that differ, no intervention acts on anything else, and the "
     "measurements are a smooth invertible function of the variables, free of noise"
 )
+# The theorems ask no more. The default's ratios and likelihood do.
+MODELLED = (
+    f"{CONDITIONS}. The fit also takes the interventions as Gaussian and each mechanism's noise as additive "
+    "and Gaussian, on some scale of each variable, and it may have missed its optimum"
+)
 NOISY = (
     "The theory does not cover noisy measurements, nor cells that escape their perturbation. Each latent "
     "variable is the function of the data that best tells its perturbations from the others. It may be mixed "
@@ -79,7 +84,7 @@ def conclude(latents: Environments, network: Frozen, options: FitOptions, eviden
         fit,
         kind=kind,
         recovery="componentwise" if proven else "parents",
-        guarantee=state_guarantee("componentwise", kind, CONDITIONS) if proven else guarantee,
+        guarantee=state_guarantee("componentwise", kind, MODELLED) if proven else guarantee,
         confounded=not evidence.complete,
         warnings=[warning for warning, raised in flags.items() if raised],
     )

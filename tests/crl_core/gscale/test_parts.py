@@ -50,6 +50,13 @@ def test_the_chart_takes_an_arctanh_only_where_the_data_show_one():
         assert not find_chart(replace(data, values=mixed / np.abs(mixed).max()), None).squashed
 
 
+def test_a_column_that_is_faint_or_rarely_1_is_not_lost_to_an_arctanh():
+    data = draw(cells=50)
+    x = data.values / (1.1 * np.abs(data.values).max())
+    for column in (np.arange(len(x)) % 50 == 0, 1e-5 * np.random.default_rng(0).random(len(x))):
+        assert len(find_chart(replace(data, values=np.c_[x, column]), None).axes) == 4
+
+
 def test_exact_scores_through_layers_are_the_gradient_of_the_exact_ratio():
     simulation = simulate_layers(replace(THREE_LAYERS, nodes=3, dimension=3, samples=50), 1)
     estimator, x = ExactEstimator(simulation.truth()), simulation.data.samples(0)[:5]

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,10 +7,12 @@ import torch
 
 from crl_core import Environments, FitOptions, InputError, mcc, recover
 from crl_core.causal_models import Intervention
-from crl_core.gscale import likelihood, published, refined, verdict
+from crl_core.descent import train
+from crl_core.gscale import likelihood, published, refined, samples, verdict
 from crl_core.gscale.method import fit
 from crl_core.gscale.verdict import Evidence, conclude
 from crl_core.nonlinear_mixing import THREE_LAYERS, LayeredDesign, simulate_layers
+from crl_core.scores.estimators import find_estimator
 from crl_core.scores.exact import ExactEstimator
 from crl_core.training import Training
 
@@ -95,6 +98,27 @@ def test_the_published_algorithm_is_exact_with_exact_scores(simulation, first):
     assert accuracy(simulation, found) > 0.995
 
 
+@pytest.mark.parametrize("variant", ["refined", "published"])
+def test_a_network_is_trained_when_asked_for_and_resumes_in_single_precision(variant, monkeypatch):
+    """Two columns for two nodes, and too few samples for the likelihood. Apple's GPUs have no float64."""
+    tiny, names = simulate_layers(replace(THREE_LAYERS, nodes=2, dimension=2, samples=40), 0), []
+
+    def checked(name, model, *rest):
+        assert all(weight.dtype == torch.float32 for weight in model.state_dict().values())
+        names.append(name)
+        return train(name, model, *rest)
+
+    for module, name in ((refined, "FINAL"), (published, "SCHEDULE")):
+        monkeypatch.setattr(module, name, replace(getattr(module, name), steps=3, anneal=1))
+    for module in (samples, published):
+        monkeypatch.setattr(module, "train", checked)
+    saved, options = {}, replace(HARD, variant=variant, encoder="mlp")
+    training = Training(checkpoints=SimpleNamespace(save=saved.__setitem__, load=saved.get))
+    first, again = (fit(tiny.data, options, training, find_estimator("gaussian")) for _ in range(2))
+    assert first.network.sizes["width"] and len(names) == 2 * len(saved) > 0
+    np.testing.assert_array_equal(first.encode(tiny.data.values), again.encode(tiny.data.values))
+
+
 def test_noisy_cells_get_latents_but_no_edge(simulation):
     data = replace(only(simulation.data, [0, 1, 2, 3, 4]), noise=0.01 * np.eye(3))
     z = simulation.latents[: len(data.values)]
@@ -110,6 +134,7 @@ def test_no_more_is_claimed_than_the_interventions_give(simulation):
         found = conclude(data, None, options, Evidence(""))
         assert (found.kind, found.recovery) == ("ancestral", "parents") and found.edges.any()
         assert "theorems need two hard interventions" in found.guarantee
+    assert "additive and Gaussian" in conclude(latents, None, HARD, Evidence("")).guarantee
     mixed = latents.project(np.eye(3) + 0.4)
     assert verdict.MISFITTING in conclude(mixed, None, HARD, Evidence("")).warnings
     withheld = conclude(mixed, None, FitOptions(), Evidence(""))
