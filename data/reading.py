@@ -118,7 +118,7 @@ def finish(reading: Reading, found: Survey | None) -> Screen:
     labelling, lanes, genes = reading.labelling, reading.lanes, reading.joined.genes
     n_cells, n_genes = reading.shape
     seen = found or Survey(np.ones(n_cells), np.zeros(n_cells), np.ones(n_genes, bool), [])
-    if not seen.varies.any():
+    if n_cells > 1 and not seen.varies.any():
         raise InputError(
             "No gene varies between the labelled cells. Check the matrix, or name another with --layer."
         )
@@ -219,12 +219,12 @@ def _sizes(
     )
     design = f" {MANY_GUIDES}" * (MANY_GUIDES in warnings)
     controls = sizes.get(CONTROL, 0)
-    if controls < MIN_CELLS and labelling.column == NO_LABELS:
+    if controls < request.fewest_cells and labelling.column == NO_LABELS:
         raise InputError(
-            f"There are {controls:.0f} usable cells, and at least {MIN_CELLS} are needed. Check that the "
-            "input has a row for each cell, and check --where."
+            f"There are {controls:.0f} usable cells, and at least {request.fewest_cells} are needed. Check "
+            "that the input has a row for each cell, and check --where."
         )
-    if controls < MIN_CELLS:
+    if controls < MIN_CELLS and labelling.column != NO_LABELS:
         raise InputError(
             f"There are {controls:.0f} usable control cells, labelled "
             f"{listed(labelling.parsed.controls, 5)}, and at least {MIN_CELLS} are needed. Check --control "

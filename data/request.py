@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from crlflow.data.screen import Scale
+from crlflow.data.screen import MIN_CELLS, Scale
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Request:
     where: tuple[str, ...] = ()
     scale: Scale | None = None
     labels_optional: bool = False  # the method needs neither labels nor controls
+    fewest_cells: int = MIN_CELLS  # of unlabelled input; a model that is fitted already needs only one
 
     @property
     def label_columns(self) -> list[str]:

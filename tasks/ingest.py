@@ -34,25 +34,28 @@ def run(
     scale: Scale | None,
     labels_optional: bool,
 ) -> Screen:
-    """Read the screen in one pass, converting its matrix on the way unless it can stay where it is."""
-    reading = open_screen(
-        Request(
-            inputs=inputs,
-            labels=labels,
-            mapping=mapping,
-            perturbation=perturbation,
-            control=control,
-            batch=batch,
-            guide=guide,
-            depth=depth,
-            covariates=covariates,
-            ignore=ignore,
-            layer=layer,
-            where=where,
-            scale=scale,
-            labels_optional=labels_optional,
-        )
+    request = Request(
+        inputs=inputs,
+        labels=labels,
+        mapping=mapping,
+        perturbation=perturbation,
+        control=control,
+        batch=batch,
+        guide=guide,
+        depth=depth,
+        covariates=covariates,
+        ignore=ignore,
+        layer=layer,
+        where=where,
+        scale=scale,
+        labels_optional=labels_optional,
     )
+    return read(draft, request)
+
+
+def read(draft: Draft, request: Request) -> Screen:
+    """Read the screen in one pass, converting its matrix on the way unless it can stay where it is."""
+    reading = open_screen(request)
     blocks = reading.joined.blocks()
     if reading.place is None and reading.joined.pixel_range:
         blocks = _copied_whole(blocks, draft.matrix(CONVERTED, reading.shape))
