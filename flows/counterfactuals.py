@@ -28,6 +28,8 @@ MARK = "counterfactual"
 BLOCK_VALUES = 2**22
 # In standard deviations. The fit saw next to nothing further out.
 SUPPORTED = 3.0
+# Subjects that the model redraws this many times worse than the fitted ones get a warning. So many are tried.
+UNLIKE, CHECKED = 2.0, 100
 
 
 def counterfactuals(
@@ -52,7 +54,7 @@ def write_counterfactuals(
         write_h5ad(out, model.features.genes, job.blocks(), lambda: notes)
         if model.image:
             with replacing(picture) as draft:
-                drawn(draw_counterfactuals(model, job.sample(), [job.held])).save(draft)
+                drawn(draw_counterfactuals(model, job.sample(COLUMNS), [job.held])).save(draft)
     return [
         f"On the fitted samples the error of composition is {model.composition:.2f} of their spread, and "
         f"that of reversibility {model.reversibility:.2f}.",
@@ -88,8 +90,8 @@ class _Job:
                 {"change": change},
             )
 
-    def sample(self) -> Matrix:
-        return self.subjects.read(self.rows[:: math.ceil(len(self.rows) / COLUMNS)])[1]
+    def sample(self, most: int) -> Matrix:
+        return self.subjects.read(self.rows[:: math.ceil(len(self.rows) / most)])[1]
 
     def notes(self) -> dict[str, Any]:
         warnings = [*self.model.cautions, *self.subjects.warnings]
@@ -98,6 +100,11 @@ class _Job:
                 f"The fit saw almost nothing more than {SUPPORTED:g} standard deviations out, so the result "
                 f"for {listed(far)} is an extrapolation."
             )
+        if (error := self._composition()) > UNLIKE * self.model.composition:
+            warnings.append(
+                f"These samples are unlike the fitted ones: their error of composition is {error:.2f}, "
+                f"against {self.model.composition:.2f}. Check that they have the scale of the run's input."
+            )
         measures = {
             "held": self.held,
             "composition": self.model.composition,
@@ -105,6 +112,12 @@ class _Job:
         }
         image = {"image": np.array(self.model.image)} if self.model.image else {}
         return {MARK: measures, "warnings": warnings, **image}
+
+    def _composition(self) -> float:
+        """That of a typical subject, as a share of the fitted samples' spread."""
+        fit, values = self.model.fit, self.sample(CHECKED)
+        squares = np.square(fit.decode(fit.encode(values), values) - values).mean(axis=1)
+        return float(np.sqrt(np.median(squares))) / self.model.spread
 
     def _shown(self, levels: Matrix, changed: Matrix, change: Matrix) -> Matrix:
         """An image is drawn afresh. A cell keeps what the model does not explain of it, which is most."""
@@ -127,7 +140,7 @@ def _job(
     model = load_stored(directory / FILE_NAME, ClimbModel, FORMAT_VERSION)
     values = _checked(held, model.names)
     with tempfile.TemporaryDirectory(prefix="crlflow-") as scratch:
-        subjects = open_subjects(model, summary["settings"], source, Path(scratch))
+        subjects = open_subjects(model, summary, source, Path(scratch))
         yield _Job(model, values, subjects, subjects.find(cells))
 
 

@@ -1,6 +1,7 @@
 """From a cell's values to what CLIMB sees. It needs no other cell, so it also serves new input."""
 
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,9 @@ from crl_core.arrays import Index, Matrix, Vector
 from crl_core.screens.normalisation import CAP_SD
 from crlflow.data.screen import Scale, Screen
 from crlflow.tasks.preprocess import LEAST_SD
+
+# A measurement with no more than this share of its size left over is constant, and is left out.
+ROUNDING = 1e-7
 
 
 @dataclass(frozen=True)
@@ -55,8 +59,13 @@ class Features:
         return np.hstack([*terms, centred.fillna(0).to_numpy(float)], dtype=np.float32)
 
 
-def fit_features(screen: Screen, genes: Index, rows: Index, block: Matrix, reference: Index) -> Features:
-    """Fit the terms on the `reference` rows of a sample, which should be free of perturbations."""
+def fit_features(
+    screen: Screen, genes: Index, rows: Index, block: Matrix, reference: Index, batched: bool
+) -> Features:
+    """Fit the terms on the `reference` rows of a sample, which should be free of perturbations.
+
+    batched: whether the batches hold enough controls for their effects to be removed.
+    """
     names = [screen.genes[gene] for gene in genes]
     pixels = Features(
         names, screen.scale, 1.0, [], {}, np.zeros((0, len(names)), "f"), np.ones(len(names), "f")
@@ -67,11 +76,18 @@ def fit_features(screen: Screen, genes: Index, rows: Index, block: Matrix, refer
     found = replace(
         pixels,
         depth=max(float(screen.cells["depth"].iloc[rows].median()), 1.0),
-        batches=sorted(set(screen.cells["batch"].iloc[fitted])),
+        batches=sorted(set(screen.cells["batch"].iloc[fitted])) if batched else [""],
         covariates=screen.covariates.iloc[fitted].mean().fillna(0).to_dict(),
     )
     levels, terms = found.levels(screen, rows, block), found._terms(screen, rows)
     coefficients = np.linalg.lstsq(terms[reference].astype(float), levels[reference])[0]
     deviation = (levels - terms @ coefficients).std(axis=0)
-    least = np.finfo(np.float32).tiny if screen.scale == "continuous" else LEAST_SD
-    return replace(found, coefficients=coefficients, deviation=np.maximum(deviation, least))
+    if screen.scale != "continuous":
+        return replace(found, coefficients=coefficients, deviation=np.maximum(deviation, LEAST_SD))
+    varies = deviation > ROUNDING * np.abs(levels).max(axis=0)
+    return replace(
+        found,
+        genes=list(compress(names, varies)),
+        coefficients=coefficients[:, varies],
+        deviation=deviation[varies],
+    )

@@ -5,6 +5,7 @@ import pandas as pd
 
 from crl_core.arrays import Matrix, Vector
 from crl_core.climb.agreement import Agreement
+from crl_core.climb.images.start import FEWEST
 from crl_core.environments import Environments
 from crl_core.fits import Fit
 from crlflow.data.screen import CONTROL
@@ -21,6 +22,8 @@ AGREED = 0.8
 LEAST_SHIFT = 0.25
 # The report draws interventions of this many standard deviations, on this many factors at most.
 DRAWN_VALUE, DRAWN_FACTORS = 1.5, 8
+# A bootstrap resample holds 1 - 1/e of the rows, and by chance a little less.
+RESAMPLED_SHARE = 0.6
 NOT_IDENTIFIED = (
     "The graph is not identified, so an intervention on one factor is not passed on to the others. The "
     "result shows what the model draws, and is no causal claim."
@@ -63,9 +66,28 @@ def grouping(names: list[str], shifted: pd.DataFrame, agreed: list[Agreement]) -
     )
 
 
+def support(agreed: list[Agreement]) -> Matrix:
+    """The share of refits that find both factors of each edge again, and call it. (n, n)."""
+    found = [again.factors >= AGREED for again in agreed]
+    return np.mean([a.edges & np.outer(both, both) for a, both in zip(agreed, found, strict=True)], axis=0)
+
+
 def cautions(fit: Fit, found: Programs) -> list[str]:
     """What a user of counterfactuals must know."""
-    return [*[NOT_IDENTIFIED] * (not fit.identified), *found.warnings, *fit.warnings]
+    names = found.names
+    lost = [f"{names[i]} -> {names[j]}" for i, j in np.argwhere(fit.edges & (fit.support < 1))]
+    passed = f"Interventions are passed along edges that other fits did not call again: {listed(lost)}."
+    return [*[NOT_IDENTIFIED] * (not fit.identified), *[passed] * bool(lost), *found.warnings, *fit.warnings]
+
+
+def resampling_warnings(data: Environments) -> list[str]:
+    """Pictures may be enough for reading factors off them, while a resample of them is not."""
+    enough = round(FEWEST / RESAMPLED_SHARE, -2)
+    warning = (
+        f"With under {enough:.0f} pictures a resample has too few for the default fit, so the refits may "
+        "disagree with a sound result, and its edges be lost. Give more pictures."
+    )
+    return [warning] * bool(data.image and FEWEST <= len(data.values) < enough)
 
 
 def exhibits(

@@ -23,7 +23,7 @@ from crlflow.data.screen import CONTROL, Screen
 from crlflow.data.store import Draft, Ref, save_file
 from crlflow.tasks.climb import findings
 from crlflow.tasks.climb.features import fit_features
-from crlflow.tasks.climb.model import FILE_NAME, FORMAT_VERSION, ClimbModel
+from crlflow.tasks.climb.model import FILE_NAME, FORMAT_VERSION, ClimbModel, fingerprint
 from crlflow.tasks.effects import Effects
 from crlflow.tasks.fit import Fitted
 from crlflow.tasks.ingest import open_matrix
@@ -69,8 +69,11 @@ def run(
 
     rows, environment = _sample(prepared, labels, list(active["perturbation"]), len(genes), seed)
     block = dense(matrix.take(rows))
-    features = fit_features(screen, genes, rows, block, np.flatnonzero(environment == 0))
-    values = features.standardised(screen, rows, block)
+    batched = prepared.design.levels.shape[1] > 1
+    features = fit_features(screen, genes, rows, block, np.flatnonzero(environment == 0), batched)
+    varying = np.isin(np.array(screen.genes)[genes], features.genes)
+    columns = slice(None) if varying.all() else varying
+    values = features.standardised(screen, rows, block[:, columns])
     del block
     data = Environments(values, environment, np.arange(len(labels) - 1), image=screen.image)
     fitting = partial(_fit, data, options, Training(seed, device, FolderCheckpoints(draft.checkpoints)))
@@ -80,7 +83,7 @@ def run(
     names = [f"factor_{number + 1}" for number in range(factors)]
     latents, noise = (draft.matrix(name, (matrix.shape[0], factors)) for name in ("latents", "noise"))
     found = [
-        _encoded(fit, features.standardised(screen, np.r_[part], dense(chunk)))
+        _encoded(fit, features.standardised(screen, np.r_[part], dense(chunk)[:, columns]))
         for part, chunk in matrix.chunks()
     ]
     every_factor, every_noise = (np.concatenate(parts) for parts in zip(*found, strict=True))
@@ -96,11 +99,14 @@ def run(
         fit,
         encoder=sign[:, None] * fit.encoder,
         weights=fit.weights * np.outer(sign, sign),
-        support=np.mean([again.edges for again in agreed], axis=0),
+        support=findings.support(agreed),
     )
     grouping = findings.grouping(names, shifts * sign, agreed)
     cautions, errors = findings.cautions(fit, grouping), soundness(fit, values, seed)
-    model = ClimbModel(names, fit, features, screen.image, screen.pixel_range, cautions, *errors)
+    spread = float(np.sqrt(values.var(axis=0).mean()))
+    model = ClimbModel(
+        names, fit, features, screen.image, screen.pixel_range, cautions, *errors, spread, fingerprint(screen)
+    )
     save_file(draft.files / FILE_NAME, model, FORMAT_VERSION)
     loadings = pd.DataFrame({GENE_COLUMN: features.genes}).join(pd.DataFrame(slopes * sign, columns=names))
     return Fitted(
@@ -111,7 +117,7 @@ def run(
         fit=fit,
         refinement=None,
         options=options,
-        warnings=[],
+        warnings=findings.resampling_warnings(data) if variant == "refined" else [],
         method=fit.method,
         exhibits=findings.exhibits(model, data, every_noise[rows] * sign, _written(screen, labels), agreed),
         grouping=grouping,

@@ -23,4 +23,8 @@ def run(draft: Draft, *, fit: Ref) -> Graph:
     if not found.edges.any():
         return no_graph("No factor clearly depends on another. A weak dependence can be missed.")
     graph = judged(fitted, grouping.names, found.support, {REFITTING: found.support == 1}, noisy=False)
-    return replace(graph, method=f"An edge was kept if it was called again in all {REFITTING}.")
+    verdict = f"All {REFITTING} agree on {len(graph.edges)} of the {found.edges.sum()} edges of the fit."
+    if len(graph.edges):
+        verdict += f" Take each as a hypothesis to test. {found.guarantee}"
+    method = f"An edge was kept if all {REFITTING} found both its factors again, and called it."
+    return replace(graph, verdict=verdict, method=method)

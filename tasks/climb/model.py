@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from crl_core.arrays import Matrix, Vector
 from crl_core.climb.counterfactuals import intervened
 from crl_core.fits import Fit
-from crlflow.data.screen import ImageShape, PixelRange
+from crlflow.data.screen import ImageShape, PixelRange, Screen
 from crlflow.tasks.climb.features import Features
 
 FILE_NAME = "climb.zarr.zip"
@@ -21,7 +21,8 @@ FORMAT_VERSION = 1
 class ClimbModel:
     """names: of the factors. cautions: what to say with every counterfactual.
 
-    composition, reversibility: their errors on the fitted samples, as shares of those samples' spread.
+    composition, reversibility: their errors on the fitted samples, as shares of `spread`, which is the root
+    mean variance of those samples' features. fingerprint: that of the run's input.
     """
 
     names: list[str]
@@ -32,6 +33,8 @@ class ClimbModel:
     cautions: list[str]
     composition: float
     reversibility: float
+    spread: float
+    fingerprint: float
 
     def counterfactual(self, values: Matrix, held: Mapping[str, float | Vector]) -> tuple[Matrix, Matrix]:
         """The factors (rows, n) and mean features (rows, d) of `values` with the named factors held."""
@@ -39,3 +42,8 @@ class ClimbModel:
             self.fit, values, {self.names.index(name): value for name, value in held.items()}
         )
         return factors, self.fit.decode(factors, values)
+
+
+def fingerprint(screen: Screen) -> float:
+    """A number that changes with the values, and not with a file's format or its other columns."""
+    return float(screen.cells["total"].abs().sum())

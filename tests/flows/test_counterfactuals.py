@@ -23,6 +23,7 @@ def run(tmp_path_factory, cache):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("crlflow.tasks.climb.fit.Training", partial(Training, rounds=0))
             patch.setattr("crlflow.tasks.climb.fit.REFITS", 1)
+            patch.setattr("crl_core.climb.refined.SURFACE_LATENTS", 0)
             return crlflow.analyse(folder / "input.h5ad", folder / "out", progress=False, **quick | settings)
 
     return analyse
@@ -30,7 +31,22 @@ def run(tmp_path_factory, cache):
 
 @pytest.fixture(scope="module")
 def unlabelled():
-    return crlflow.simulate("mixture-sparse", seed=1, samples=1500)
+    return crlflow.simulate("mixture-sparse", seed=1, samples=400)
+
+
+@pytest.fixture(scope="module")
+def adjusted(unlabelled):
+    """Two batches and a covariate of text, each with an effect, and a column that only restates the batch."""
+    data, rows = unlabelled.copy(), np.arange(len(unlabelled))
+    data.obs["batch"], data.obs["sex"] = np.where(rows % 2, "a", "b"), np.where(rows % 3, "f", "m")
+    data.X += (3 * (rows % 2) + 2 * (rows % 3 == 0))[:, None]
+    data.X[:, 0] = 0.1 + rows % 2
+    return data
+
+
+@pytest.fixture(scope="module")
+def published(run, adjusted):
+    return run(adjusted, programs=2, covariates="sex", variant="published", climb={"flow": "spline"})
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +65,7 @@ def ask(result, *words):
 
 def test_unlabelled_input_gives_factors_noise_and_agreement(vectors):
     assert list(vectors.programs.columns) == ["gene", "factor_1", "factor_2", "factor_3"]
-    assert vectors.cells.obsm["X_crl"].shape == vectors.cells.obsm["U_crl"].shape == (1500, 3)
+    assert vectors.cells.obsm["X_crl"].shape == vectors.cells.obsm["U_crl"].shape == (400, 3)
     assert np.allclose(vectors.cells.obsm["X_crl"].std(axis=0), 1, atol=0.05)
     page = vectors.report.read_text()
     assert "Agreement between fits" in page
@@ -87,6 +103,38 @@ def test_moved_results_take_new_input_with_its_columns_in_any_order(vectors, unl
     assert np.allclose(written.X, expected.X, atol=1e-3)
 
 
+@pytest.mark.parametrize("name", ["one.h5ad", "one.csv"])
+def test_a_single_new_cell_is_adjusted_as_it_was_in_the_run(published, adjusted, tmp_path, name):
+    cell = adjusted["sample3"].copy()
+    cell.write_h5ad(tmp_path / "one.h5ad")
+    cell.obs.join(cell.to_df()).to_csv(tmp_path / "one.csv")
+    found = published.counterfactual({"factor_1": 1}, input=tmp_path / name)
+    observed = found.obs[["factor_1_observed", "factor_2_observed"]]
+    assert np.allclose(observed, published.cells["sample3"].obsm["X_crl"], atol=1e-3)
+    assert not any("batch" in warning or "unlike" in warning for warning in found.uns["warnings"])
+
+
+def test_a_column_that_the_batches_explain_is_left_out(published):
+    assert list(published.programs["gene"][:2]) == ["X2", "X3"]
+
+
+def test_the_published_variant_s_factors_are_not_called_causal(published):
+    assert published.summary["findings"]["programs"].startswith("2 factors")
+
+
+def test_input_on_another_scale_gets_a_warning(vectors, unlabelled, tmp_path):
+    (100 * unlabelled[:30].to_df()).to_csv(tmp_path / "percent.csv")
+    warnings = vectors.counterfactual({"factor_1": 1}, input=tmp_path / "percent.csv").uns["warnings"]
+    assert "unlike the fitted ones" in warnings[-1]
+
+
+def test_an_input_that_was_replaced_since_the_run_is_refused(run, unlabelled):
+    result = run(unlabelled, programs=1)
+    unlabelled[:300].copy().write_h5ad(result.directory.parent / "input.h5ad")
+    with pytest.raises(crlflow.InputError, match="has changed since the run"):
+        result.counterfactual({"factor_1": 1})
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -107,7 +155,7 @@ def test_the_input_is_never_replaced_by_its_counterfactuals(vectors):
         ask(vectors, "--set", "factor_1=1", "--out", str(vectors.directory.parent / "input.h5ad"))
 
 
-def test_labels_name_the_components_and_combinations_are_not_fitted(run):
+def test_labels_name_the_components_and_combinations_are_not_fitted(run, tmp_path):
     screen = crlflow.simulate(
         "screen", seed=1, n_programs=2, n_genes=80, n_cells=100, n_controls=200, n_pairs=1
     )
@@ -116,7 +164,12 @@ def test_labels_name_the_components_and_combinations_are_not_fitted(run):
     components = result.report.read_text().split("Mixture components")[1].split("</table>")[0]
     assert len(singles) and all(f"<td>{name}</td>" in components for name in ["control", *singles])
     assert "+" not in components
-    assert (result.counterfactual({"factor_1": 3}).X >= 0).all()
+    every = result.counterfactual({"factor_1": 3})
+    assert (every.X >= 0).all()
+    screen[:1].copy().write_h5ad(tmp_path / "one.h5ad")
+    assert np.allclose(
+        result.counterfactual({"factor_1": 3}, input=tmp_path / "one.h5ad").X, every.X[:1], atol=1e-4
+    )
 
 
 def test_counterfactual_images_are_drawn(run, tmp_path):
@@ -125,3 +178,8 @@ def test_counterfactual_images_are_drawn(run, tmp_path):
     ask(result, "--set", "factor_1=1", "--out", str(tmp_path / "changed.h5ad"))
     assert list(anndata.read_h5ad(tmp_path / "changed.h5ad").uns["image"][:2]) == [16, 16]
     assert Image.open(tmp_path / "changed.png").width > 8 * 16
+    Image.new("RGB", (16, 16), "white").save(tmp_path / "one.png")
+    ask(
+        result, "--set", "factor_1=1", "--input", str(tmp_path / "one.png"), "--out", str(tmp_path / "1.h5ad")
+    )
+    assert list(anndata.read_h5ad(tmp_path / "1.h5ad").obs_names) == ["one.png"]
