@@ -11,8 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import anndata as ad
+import h5py
 
 from crl_core.causal_models import CausalModel
+from crl_core.errors import InputError
 from crl_core.nonlinear_mixing import THREE_LAYERS, LayeredDesign, layered_truth, simulate_layers
 from crl_core.scores.exact import Truth
 from crlflow.data.simulated.linear_mixing import annotated, stored_interventions, stored_truth
@@ -54,9 +56,18 @@ def _simulated(design: LayeredDesign, seed: int) -> ad.AnnData:
     return adata
 
 
-def read_layered_truth(path: Path, perturbations: Sequence[str]) -> Truth:
-    """The oracle for some perturbations of a simulated file, on its own columns."""
+def read_layered_truth(path: Path, perturbations: Sequence[str], columns: Sequence[str]) -> Truth:
+    """The oracle for some perturbations of a simulated file, on some of its columns."""
     truth = stored_truth(path, "layers", PRESETS)
     layers = [truth["layers"][str(depth)] for depth in range(len(truth["layers"]))]
+    with h5py.File(path) as file:
+        names = ad.io.read_elem(file["var"]).index
+    rows = names.get_indexer(columns)
+    if len(names) != len(layers[-1]) or (rows < 0).any() or len(rows) < len(truth["names"]):
+        raise InputError(
+            "Exact scores need the columns as they were simulated, and one selected for each variable at "
+            "least. Analyse the file as it was written, or choose another estimator."
+        )
+    layers[-1] = layers[-1][rows]
     interventions = stored_interventions(truth, truth["perturbations"], perturbations)
     return layered_truth(CausalModel(**truth["model"]), interventions, layers)

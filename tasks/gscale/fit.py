@@ -11,6 +11,7 @@ from crl_core.arrays import Matrix, Vector
 from crl_core.counts.dimension import balanced_sample
 from crl_core.environments import Environments
 from crl_core.errors import InputError
+from crl_core.gscale.published import uncovered
 from crl_core.methods import FitOptions, find_method
 from crl_core.scores.estimators import find_estimator
 from crl_core.training import Training
@@ -81,8 +82,12 @@ def run(
     training = Training(seed, device, FolderCheckpoints(draft.checkpoints))
     estimator = find_estimator(chosen_scores) if chosen_scores else None
     if chosen_scores == "exact":
-        estimator = exact_scores(inputs[0], chosen.names, screen.cells.index[rows].tolist(), data.values)
+        columns = [screen.genes[column] for column in space.columns] if isinstance(space, Measured) else []
+        sampled = screen.cells.index[rows].tolist()
+        estimator = exact_scores(inputs[0], chosen.names, sampled, columns, data.values)
     fit = find_method("gscale")(data, options, training, estimator)
+    if variant == "published" and screen.scale != "continuous":
+        fit = uncovered(fit)
 
     latents = fit.encode(data.values)
     sign, arbitrary = _signs(latents, prepared.condition[rows], grouping)
@@ -95,6 +100,8 @@ def run(
         exhibits += [reconstructions(fit, data, latents), traversals(fit, data, latents, names)]
 
     warnings = [UNADJUSTED] * (is_raw and has_nuisance(prepared))
+    if isinstance(space, Measured):
+        warnings += space.cut_short(chosen.environment)
     warnings += [UNSIGNED.format(listed(arbitrary))] * bool(arbitrary and fit.edges.any())
     loadings = _loadings(screen, prepared, reduced, space, data.values, latents, names)
     fitted = Fitted(loadings, {}, "", misfit, fit, None, options, warnings, "", exhibits)

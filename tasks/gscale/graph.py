@@ -17,6 +17,10 @@ from crlflow.tasks.programs import Programs
 # The edges are refitted on at most this many cells. Fewer only make an edge harder to keep.
 REFITTED_CELLS = 20_000
 HELD = "The encoder was held fixed in these refits."
+NO_EDGE = (
+    "No latent variable was seen to explain more of another than the encoder's own error could. This is not "
+    "evidence that the programs are independent: weaker edges need more samples."
+)
 
 
 def run(draft: Draft, *, programs: Ref, factors: Ref, fit: Ref, seed: int) -> graph.Graph:
@@ -26,6 +30,8 @@ def run(draft: Draft, *, programs: Ref, factors: Ref, fit: Ref, seed: int) -> gr
     reason, found = graph.why_empty(len(names), reduced, fitted), fitted.fit
     if found is not None and len(names) > 1 and not found.identified:
         return graph.no_graph(f"Edges are not identified. {' '.join(found.warnings)}")
+    if found is not None and len(names) > 1 and not found.edges.any() and fitted.options.variant == "refined":
+        return graph.no_graph(NO_EDGE)
     if reason or found is None:
         return graph.no_graph(reason)
 

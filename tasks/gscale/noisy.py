@@ -21,8 +21,8 @@ METHOD = (
     "LSCALE-I."
 )
 GUARANTEE = (
-    "The edges and each program's genes are those of the responder model, as with --method lscale. They hold "
-    "if each perturbation acts on one program, and programs act linearly on each other and on the genes."
+    "The edges and each program's genes are those of the responder model, as with --method lscale. What "
+    "follows is that model's guarantee, and is not about the latent values given here."
 )
 
 
@@ -56,6 +56,6 @@ def _under_graph(ours: Fit, graph: Fit) -> Fit:
         offset=ours.offset,
         network=ours.network,
         recovery=ours.recovery,
-        guarantee=f"{ours.guarantee} {GUARANTEE}",
+        guarantee=f"{ours.guarantee} {GUARANTEE} {graph.guarantee}",
         method=f"{ours.method} {METHOD}",
     )

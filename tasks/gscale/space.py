@@ -25,6 +25,7 @@ from crlflow.tasks.preprocess import Prepared
 SAMPLE_VALUES = 2**28
 # The samples of an environment in the paper's experiments.
 ENVIRONMENT_CELLS = 30_000
+CUT_SHORT = "To bound its memory, GSCALE-I was fitted on only about {0:,} of the {1:,} {2}."
 
 
 @dataclass(frozen=True)
@@ -51,18 +52,32 @@ class Measured:
         self, environment: Index, node: Index, seed: int, each: int = ENVIRONMENT_CELLS
     ) -> tuple[Index, Environments]:
         """About `each` cells an environment, and their values. environment: (cells,), -1 for one left out."""
-        size = min(SAMPLE_VALUES // len(self.columns), each * (len(node) + 1))
+        size = min(self._capacity, each * (len(node) + 1))
         rows = balanced_sample(np.random.default_rng(seed), environment, size)
         return rows, Environments(self.take(rows), environment[rows], node, image=self.image)
+
+    def cut_short(self, environment: Index) -> list[str]:
+        """A warning if memory, and not the method's needs, limits the `sample` of these environments."""
+        offered = int((environment >= 0).sum())
+        if self._capacity >= min(offered, ENVIRONMENT_CELLS * (environment.max() + 1)):
+            return []
+        what = "images. Smaller images" if self.image else "cells. Fewer columns"
+        return [CUT_SHORT.format(self._capacity, offered, f"{what} would let it use more")]
+
+    @property
+    def _capacity(self) -> int:
+        return SAMPLE_VALUES // len(self.columns)
 
     def _chosen(self, block: Matrix) -> Matrix:
         return block if len(self.columns) == block.shape[1] else block[:, self.columns]
 
 
-def exact_scores(path: Path, interventions: list[str], cells: list[str], values: Matrix) -> ExactEstimator:
-    """The oracle of a simulated file whose mixing is layers of tanh, or linear. values: those of `cells`."""
+def exact_scores(
+    path: Path, interventions: list[str], cells: list[str], columns: list[str], values: Matrix
+) -> ExactEstimator:
+    """The oracle of a simulated file whose mixing is layers of tanh, or linear. values: (cells, columns)."""
     if "layers" in stored_truth(path, "model", [*LINEAR_KINDS, *LAYERED_KINDS]):
-        return ExactEstimator(read_layered_truth(path, interventions))
+        return ExactEstimator(read_layered_truth(path, interventions, columns))
     return ExactEstimator(read_truth(path, interventions, cells, values, 0.0))
 
 

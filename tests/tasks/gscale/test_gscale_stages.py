@@ -11,14 +11,15 @@ import pytest
 from crl_core.counts import stability
 from crl_core.descent import Schedule
 from crl_core.errors import InputError
-from crl_core.gscale import likelihood, refined
+from crl_core.gscale import likelihood, published, refined
 from crl_core.gscale.images import refined as pictures
 from crl_core.metrics import mcc
 from crl_core.training import Training
 from crlflow.simulation import simulate
 from crlflow.tasks.fit import Fitted
 from crlflow.tasks.graph import Graph
-from crlflow.tasks.gscale import fit
+from crlflow.tasks.gscale import fit, space
+from crlflow.tasks.gscale.graph import NO_EDGE
 from crlflow.tasks.gscale.interventions import choose_interventions
 from crlflow.tasks.programs import Programs
 
@@ -30,7 +31,7 @@ def brief(monkeypatch):
     """One short round of every training, and few resamples."""
     monkeypatch.setattr(stability, "RESAMPLES", 5)
     monkeypatch.setattr(fit, "Training", partial(Training, rounds=1))
-    for module in (refined, likelihood, pictures):
+    for module in (refined, likelihood, published, pictures):
         for name, schedule in vars(module).items():
             if isinstance(schedule, Schedule):
                 monkeypatch.setattr(module, name, replace(schedule, steps=10))
@@ -51,12 +52,9 @@ def edges(table):
     return {(source[:2], target[:2]) for source, target in zip(table["source"], table["target"], strict=True)}
 
 
-@pytest.fixture(scope="module")
-def tanh():
-    return simulate("tanh", seed=1, nodes=3, dimension=8, samples=1000)
-
-
-def test_changes_of_variance_are_paired_and_the_truth_recovered(stages, tanh):
+def test_changes_of_variance_are_paired_and_the_truth_recovered(stages):
+    # With fewer samples these edges lie within the margin for the encoder's error.
+    tanh = simulate("tanh", seed=1, nodes=3, dimension=8, samples=6000)
     refs = stages(tanh, until="graph", **HARD)
     assert pairs(refs) == {frozenset({f"Z{node}a", f"Z{node}b"}) for node in (1, 2, 3)}
     assert mcc(tanh.obsm["Z"], latents(refs)) > 0.98
@@ -70,13 +68,15 @@ def test_one_intervention_a_node_is_not_paired(stages):
     assert len(pairs(stages(data, until="programs", programs=3, **HARD))) == 3
 
 
-def test_groups_and_exact_scores_are_used_and_a_lone_program_is_named(stages, tanh, tmp_path):
+def test_groups_and_exact_scores_are_used_and_a_lone_program_is_named(stages, tmp_path):
+    tanh = simulate("tanh", seed=1, nodes=3, dimension=8, samples=1000)
     (groups := tmp_path / "groups.csv").write_text(
         "perturbation,program\nZ1a,x\nZ1b,x\nZ2a,y\nZ2b,y\nZ3b,lone\n"
     )
-    refs = stages(tanh, until="fit", groups=groups, scores="exact", gscale={"encoder": "tanh"}, **HARD)
+    refs = stages(tanh, until="graph", groups=groups, scores="exact", gscale={"encoder": "tanh"}, **HARD)
     fitted = refs["fit"].load(Fitted)
     assert "only one intervention" in fitted.misfit[0] and "'lone'" in fitted.misfit[0]
+    assert refs["graph"].load(Graph).verdict == NO_EDGE
     assert "'x'" not in fitted.misfit[0]
     assert mcc(tanh.obsm["Z"][:, :2], latents(refs)[:, :2]) > 0.95
 
@@ -116,19 +116,24 @@ def test_a_screen_has_the_responder_models_edges_and_latents_of_its_own(stages, 
     assert fitted.fit.network and mcc(screen.obsm["latents"], latents(ours)) > 0.8
     assert (np.diag(np.corrcoef(latents(ours).T, latents(theirs).T), 2) > 0.7).all()
     assert (fitted.exhibits[0].table["interventions (cells)"].str.count(r"\(") == 2).all()
+    assert theirs["fit"].load(Fitted).fit.guarantee in fitted.guarantee
+    plain = stages(path, until="fit", variant="published", scores="gaussian", **HARD)["fit"].load(Fitted)
+    assert plain.fit.guarantee == published.UNCOVERED and plain.fit.kind == "ancestral"
     with pytest.raises(InputError, match="tanh encoder"):
         stages(path, until="fit", gscale={"encoder": "tanh"}, **HARD)
 
 
-def test_images_are_paired_decoded_and_traversed(stages):
+def test_images_are_paired_decoded_and_traversed(stages, monkeypatch):
+    monkeypatch.setattr(space, "SAMPLE_VALUES", 1200 * 12 * 12 * 3)
     balls = simulate("balls", seed=0, balls=1, size=12, samples=250)
     refs = stages(balls, until="fit", **HARD)
     assert pairs(refs) == {frozenset({"Z1a", "Z1b"}), frozenset({"Z2a", "Z2b"})}
     fitted = refs["fit"].load(Fitted)
     assert mcc(balls.obsm["Z"], latents(refs)) > 0.8 and len(fitted.loadings) == balls.n_vars
+    assert any("only about 1,200 of the 1,250 images" in warning for warning in fitted.warnings)
     rebuilt, moved = (exhibit.pictures for exhibit in fitted.exhibits[1:])
     assert rebuilt.shape == (2, 8, 12, 12, 3) and moved.shape == (2, 9, 12, 12, 3)
-    assert (rebuilt[0, 0].ravel() == balls.X[0]).all() and (moved[:, 0] != moved[:, -1]).any()
+    assert (rebuilt[0, 0].ravel() == balls.X).all(axis=1).any() and (moved[:, 0] != moved[:, -1]).any()
 
 
 def test_guides_stand_in_only_for_a_missing_second_perturbation():
