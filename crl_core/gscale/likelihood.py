@@ -40,7 +40,7 @@ SEARCH_SAMPLES, SHARPENING_SAMPLES = 20_000, (40_000, 150_000)
 POSSIBLE = 0.2
 # Newton's method stops within this many nats, and the order is mended at most this often.
 TOLERANCE, STEPS, SWEEPS = 5.0, 10, 2
-# Bends are tried if a linear map leaves this large a departure, and kept if they gain these nats a sample.
+# Bends are tried if a linear map leaves this large a leak, and kept if they gain these nats a sample.
 BENT, LEAST_GAIN = 0.005, 0.05
 
 
@@ -48,8 +48,8 @@ def straighten(latents: Environments, bends: bool, training: Training) -> Invert
     """The invertible map that makes rough latents (cells, n) likeliest; a linear one unless `bends` help."""
     network, rng = Invertible.around(latents.values), np.random.default_rng(training.seed)
     order = _reorder(network, latents, bool(np.bincount(latents.node).min() < 2), rng)
-    found = departures(_through(network, latents))
-    if bends and max(found.leak, found.drift) > BENT:
+    # Drift is no reason: a steep mechanism that its basis misses gives it too, and bends would warp to help.
+    if bends and departures(_through(network, latents)).leak > BENT:
         samples = Samples(latents, training)
         bar = _maximise("linear likelihood", network.deepened(0), order, samples, BASELINE) - LEAST_GAIN
         bent = min((_restart(restart, network, samples) for restart in range(RESTARTS)), key=itemgetter(0))[1]
