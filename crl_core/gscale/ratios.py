@@ -31,7 +31,7 @@ class Ratios(nn.Module):
     """q_m is Gaussian, and p_i is Gaussian around a small network of the other latents.
 
     node: (m,). latents: the nodes, then any hidden ones, which mechanisms may read too.
-    escapes: only some share of an environment's samples may have responded. units: 0 for linear p_i.
+    escapes: only some share of an environment's samples may have responded.
     Latents z have the shape (environments, cells, latents), with the observational row first, if any.
     """
 
@@ -40,16 +40,16 @@ class Ratios(nn.Module):
     centre: Tensor
     spread: Tensor
 
-    def __init__(self, node: Index, latents: int, escapes: bool = False, units: int = UNITS) -> None:
+    def __init__(self, node: Index, latents: int, escapes: bool = False) -> None:
         super().__init__()
         n, m = int(node.max()) + 1, len(node)
         self.register_buffer("acts", torch.eye(n)[:, node])
         self.register_buffer("reads", 1 - torch.eye(latents, n))
         self.register_buffer("centre", torch.zeros(latents))
         self.register_buffer("spread", torch.ones(latents))
-        self.first = nn.Parameter(torch.randn(latents, n, units))
-        self.bias = nn.Parameter(torch.randn(n * units))
-        self.last = nn.Parameter(torch.zeros(n, units))
+        self.first = nn.Parameter(torch.randn(latents, n, UNITS))
+        self.bias = nn.Parameter(torch.randn(n * UNITS))
+        self.last = nn.Parameter(torch.zeros(n, UNITS))
         self.linear = nn.Parameter(torch.zeros(latents, n))
         self.old = nn.Parameter(torch.zeros(2, n))  # intercept and log deviation of each p
         self.new = nn.Parameter(torch.zeros(2, m))  # mean and log deviation of each q
