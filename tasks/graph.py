@@ -241,7 +241,8 @@ def _verdict(passed: dict[str, Mask], found: Fit, fitted: Fitted, noisy: bool) -
 
 
 def _method(checks: list[str], found: Fit) -> str:
-    kept = f"An edge was kept if it held its sign and half its weight on {_joined(checks, 'and')}."
+    held = "half its weight" if found.nonlinear else "its sign and half its weight"
+    kept = f"An edge was kept if it held {held} on {_joined(checks, 'and')}."
     if RESAMPLING not in checks:
         return kept
     source = (

@@ -18,6 +18,9 @@ FULL_SUPPORT = 0.9
 POOLING_ROUNDS = 4
 # Escapers stand in for controls unless that moves a mean further than chance would at this level.
 POOLING_LEVEL = 0.01
+# Of the controls' variance. A single may have none, as where it leaves some pixels blank, and the inverse of
+# such a covariance is no precision that the sampler can use.
+LEAST_VARIANCE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,10 @@ def response(white: Matrix, controls: int, mixture: bool, published: bool) -> Re
     if mixture:
         return fit_response(white, controls)
     if published:
-        return Response(1.0, white.mean(axis=0), shrunk_covariance(white, controls))
+        covariance = shrunk_covariance(white, controls)
+        spectrum, axes = np.linalg.eigh(covariance)
+        lift = (axes * (LEAST_VARIANCE - spectrum).clip(min=0)) @ axes.T
+        return Response(1.0, white.mean(axis=0), covariance + lift)
     return denoised_gaussian(white, controls)
 
 
