@@ -130,9 +130,8 @@ def interferon(path: Path, device: str) -> dict[str, Any]:
 def _both(path: Path, cache: Path, **options: Any) -> Iterator[tuple[str, _Run]]:
     """Each method's stages up to the graph. They share those before the fit, which are not timed."""
     for method in METHODS:
-        settings = Settings(
-            inputs=(path,), no_track=True, workers=1, cache=cache, **options | {"method": method}
-        )
+        options["method"] = method
+        settings = Settings(inputs=(path,), no_track=True, workers=1, cache=cache, **options)
         compute(settings, "factors")
         start = time.process_time()
         refs = compute(settings, "graph")
