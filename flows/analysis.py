@@ -24,6 +24,9 @@ def run_analysis(settings: Settings, watcher: Watcher, record: str | None = None
         check_destination(settings.out, named_files(settings))
     _check_tables(settings)
     if not settings.no_track:
+        # A batch's servers are running already, and its own process must not risk a screen that crashes.
+        if not record:
+            _check_input(settings)
         watcher = Exhibitor(watcher, record or settings.title, list(pipeline.CELL_STAGES))
     with lease(settings.cache):
         return _publish(settings, pipeline.run_stages(settings, watcher=watcher, record=record))
@@ -55,6 +58,14 @@ def _publish(settings: Settings, outcomes: list[Outcome[Ref]]) -> Result:
     folder = settings.out or settings.cache / "results" / report.key
     publish(folder, (file for ref in refs for file in ref.files.glob("*")), summary, unharmed(refs))
     return Result(folder)
+
+
+def _check_input(settings: Settings) -> None:
+    """Raise now what `ingest` would raise after the servers have started."""
+    if not next(pipeline.steps(settings)).ref.exists():
+        from crlflow.inspection import inspect_input
+
+        inspect_input(settings)
 
 
 def _check_tables(settings: Settings) -> None:
