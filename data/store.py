@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from crlflow.data.digests import Input, stamp
+from crlflow.data.digests import Input, checksum, stamp
 from crlflow.data.disks import CACHE_REMEDY, explaining_space
 from crlflow.data.leases import is_alive, lease, lease_folder, locked
-from crlflow.data.manifests import MANIFEST, files_in, find_damage, write_manifest
+from crlflow.data.manifests import CHECKSUMS, MANIFEST, files_in, find_damage, write_manifest
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -59,6 +59,11 @@ class Ref:
         """Whether the store exists. If so it counts as used now, and stays while the caller has a lease."""
         _mark_used(self.path, self.cache)
         return self.exists()
+
+    def content(self) -> str:
+        """A digest of what the store holds."""
+        self.confirm()
+        return checksum(self.path / CHECKSUMS)
 
     def stamp(self) -> str:
         return stamp(files_in(self.path).values())

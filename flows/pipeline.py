@@ -82,9 +82,10 @@ class Step:
 
 
 def steps(settings: Settings, until: str = "report") -> Iterator[Step]:
-    """The analysis in order. `ingest` must be finished before the next step is asked for."""
+    """The analysis in order. `ingest` and a neural `fit` must be finished before the next is asked for."""
     values, order = settings.flat(), list(CELL_STAGES)
     refs: dict[str, Ref] = {}
+    contents: dict[str, str] = {}
     known = cache(partial(Input.of, cache=settings.cache))
 
     def step(name: str, module: str) -> Step:
@@ -96,6 +97,7 @@ def steps(settings: Settings, until: str = "report") -> Iterator[Step]:
         }
         inputs = {path: known(path) for value in arguments.values() for path in _paths(value)}
         keyed = {word: _identity(value, inputs) for word, value in arguments.items() if word != DEVICE}
+        keyed |= {word: [keyed[word], content] for word, content in contents.items() if word in keyed}
         refs[name] = Ref(settings.cache, name, keys.key(module, keyed))
         return Step(refs[name], module, arguments, tuple(inputs.values()))
 
@@ -107,7 +109,10 @@ def steps(settings: Settings, until: str = "report") -> Iterator[Step]:
     plan = SUMMARY_STAGES if refs["ingest"].peek("summary") else CELL_STAGES | changes
     for name in order[1 : order.index(until) + 1]:
         if module := plan.get(name):
-            yield step(name, module)
+            yield (made := step(name, module))
+            # Pruned and trained again on another device, a network may order and sign its factors otherwise.
+            if name == "fit" and DEVICE in made.arguments:
+                contents[name] = made.ref.content()
 
 
 def run_stages(

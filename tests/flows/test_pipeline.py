@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from dataclasses import make_dataclass
 
 import anndata
 import networkx as nx
@@ -14,6 +15,8 @@ import crlflow
 from crlflow import InputError, keys, pipeline
 from crlflow.cli.commands import main
 from crlflow.data import digests
+from crlflow.data.store import build
+from crlflow.settings.job import Settings
 
 SMALL = {"n_programs": 3, "n_inert": 1, "n_pairs": 2, "n_cells": 200, "n_controls": 400, "n_genes": 150}
 STAGES = [name for name in pipeline.CELL_STAGES if name != "umap"]
@@ -93,6 +96,21 @@ def test_a_run_digests_its_input_once(result, home, stages, monkeypatch):
     assert digested == [home / "screen.h5ad"]
 
 
+def test_a_neural_fit_that_comes_out_otherwise_is_not_joined_to_the_old_graph(result, home):
+    def graph_key(weight):
+        for step in pipeline.steps(
+            Settings(inputs=[home / "screen.h5ad"], cache=home / "cache", method="gscale"), "graph"
+        ):
+            if step.ref.stage == "fit":
+                shutil.rmtree(step.ref.path, ignore_errors=True)
+                build(step.ref, lambda draft: make_dataclass("Fitted", [("weight", float)])(weight))
+                fit = step.ref
+        shutil.rmtree(fit.path)
+        return step.ref.key
+
+    assert graph_key(1.0) == graph_key(1.0) != graph_key(-1.0)
+
+
 def test_a_gpu_that_is_not_there_fails_before_any_stage(analyse, tmp_path):
     with pytest.raises(InputError, match="cuda:99"):
         analyse(device="cuda:99", cache=tmp_path)
@@ -154,9 +172,9 @@ def test_moved_results_are_enough_to_predict(result, command, tmp_path):
 )
 def test_a_wrong_call_exits_2_and_keeps_the_results(result, home, command, monkeypatch, words, shown):
     monkeypatch.chdir(home)
+    monkeypatch.delattr(pipeline, "execute")
     before = {path: path.read_bytes() for path in [home / "screen.h5ad", *result.directory.iterdir()]}
-    flags = ["--out", result.directory, "--cache", home / "cache", "--no-track"]
-    status, out, error = command("run", *words, *flags)
+    status, out, error = command("run", *words, "--out", result.directory, "--cache", home / "cache")
     assert (status, out) == (2, "")
     assert shown in error
     assert all(path.read_bytes() == content for path, content in before.items())
