@@ -6,6 +6,7 @@ from pathlib import Path
 
 from crl_core.errors import InputError
 from crlflow.analysis import named_files
+from crlflow.batch.index import printable
 from crlflow.batch.jobs import Batch, Job
 from crlflow.data.companions import MATRIX_FILE, files_read, find_matrices, is_zarr
 from crlflow.data.outputs import SUMMARY
@@ -30,8 +31,9 @@ def read_folder(batch: Batch) -> tuple[list[Job], dict[str, str]]:
         for companion in files_read(path)[1:]:
             if (beside := batch.source / companion.name) in reasons:
                 reasons[beside] = f"It is read with {path.name}."
-    jobs = [batch.job(_name(path), {"inputs": [path]}) for path, reason in reasons.items() if not reason]
-    return jobs, {path.name: reason for path, reason in reasons.items() if reason}
+    screens = [path for path, reason in reasons.items() if not reason]
+    jobs = [batch.job(printable(_name(path)), {"inputs": [path]}) for path in screens]
+    return jobs, {printable(path.name): printable(reason) for path, reason in reasons.items() if reason}
 
 
 def _name(path: Path) -> str:

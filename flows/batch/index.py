@@ -71,6 +71,11 @@ def now() -> datetime:
     return datetime.now().astimezone().replace(microsecond=0)
 
 
+def printable(text: str) -> str:
+    """A file's name need not be UTF-8, as when it comes from an old Windows share."""
+    return text.encode(errors="replace").decode()
+
+
 def read_entries(folder: Path) -> list[Entry]:
     """The last batch's entries, if there was one. An index that is not ours is refused, not replaced."""
     if not any((folder / name).exists() for name in INDEX_FILES):

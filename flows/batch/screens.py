@@ -10,7 +10,7 @@ from typing import Any
 from crl_core.errors import InputError, TrainingDiverged
 from crlflow.analysis import run_analysis
 from crlflow.batch import changes
-from crlflow.batch.index import Entry, now
+from crlflow.batch.index import Entry, now, printable
 from crlflow.batch.jobs import Job
 from crlflow.data.outputs import read_summary
 from crlflow.execution import Watcher
@@ -32,7 +32,7 @@ def changed(entry: Entry, **fields: Any) -> Entry:
 def judge(job: Job, before: Entry | None, out: Path, scheduled: bool) -> Entry:
     """The screen's entry as the batch begins, without reading its files. It is pending if it is due."""
     if before is None or not has_results(before, out):
-        cleared = {"key": None, "fingerprint": None, "findings": {}, "warnings": []}
+        cleared: dict[str, Any] = {"key": None, "fingerprint": None, "findings": {}, "warnings": []}
         before = changed(before or Entry(name=job.name, inputs=[], status="pending"), **cleared)
     entry = changed(before, inputs=[str(path) for path in job.inputs], new=False)
     if job.settings is None:
@@ -142,9 +142,9 @@ def _respite(attempts: int) -> timedelta:
 def _explain(error: Exception) -> str:
     """The message of an error that was written for users. Any other is a bug, whose traceback is printed."""
     if isinstance(error, InputError | OSError | TrainingDiverged):
-        return str(error)
+        return printable(str(error))
     traceback.print_exception(error)
-    return f"{type(error).__name__}: {error}"
+    return printable(f"{type(error).__name__}: {error}")
 
 
 def _is_interrupt(error: BaseException | None) -> bool:

@@ -148,6 +148,14 @@ def test_an_interrupt_in_disguise_stops_the_batch(folder, tick):
     assert json.loads((folder / "results" / "index.json").read_text())["screens"][0]["status"] == "pending"
 
 
+@pytest.mark.skipif(not psutil.LINUX, reason="other systems refuse such names")
+def test_a_name_that_is_not_utf_8_does_not_stop_the_batch(folder, tick):
+    for name in (b"caf\xe9.h5ad", b"r\xe9sum\xe9.doc"):
+        (folder / os.fsdecode(name)).write_text("not HDF5")
+    for _ in range(2):
+        assert {name: entry.status for name, entry in tick().items()} == {"caf?": "failed", "good": "done"}
+
+
 def test_two_batches_never_share_a_folder(folder, cache, tick):
     with opened(Batch(folder, folder / "results", None, {"cache": cache}), True), pytest.raises(Busy):
         tick()
