@@ -35,7 +35,12 @@ def serve(listener: socket.socket, lasting: bool) -> None:
         threading.Timer(STOP_SECONDS if server.started else 0, os._exit, [0]).start()
 
     async def run() -> None:
-        await _migrate()
+        try:
+            await _migrate()
+        except Exception as error:
+            # A thread of the database may live on, and the client would wait for minutes at an open port.
+            print(f"Error: {error}".partition("\n")[0], file=sys.stderr, flush=True)
+            os._exit(1)
         gc.freeze()
         gc.enable()
         threading.Thread(target=stop_with_parent, daemon=True).start()

@@ -77,10 +77,11 @@ class Server:
             )
         self.log.seek(0)
         lines = self.log.read().decode(errors="replace").splitlines()
-        reason = next((line for line in reversed(lines) if "Error" in line), cause)
+        reason = next((line.removeprefix("Error: ") for line in reversed(lines) if "Error" in line), cause)
         return ConnectionError(
             f"The Prefect server for the history in {os.environ['PREFECT_HOME']} has stopped ({reason}). "
-            "If the history is damaged, move that folder away. --no-track runs without it."
+            "Make room if its disk is full, or move that folder away if it is damaged. "
+            "--no-track runs without it."
         )
 
 
