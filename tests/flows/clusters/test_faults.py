@@ -15,14 +15,14 @@ from pathlib import Path
 import fault_rig as rig
 import h5py
 import pytest
+from fault_rig import STAGES
+from forks import Child, eventually, fails, has_ended, succeeds, warmed
 
 import crlflow
-from crlflow import pipeline
 from crlflow.data.manifests import CHECKSUMS
 from crlflow.settings.running import Running
 
-TINY = {"n_programs": 2, "n_inert": 0, "n_pairs": 1, "n_cells": 60, "n_controls": 120, "n_genes": 50}
-STAGES = [name for name in pipeline.CELL_STAGES if name != "umap"]
+USUAL = ["--cache", "cache", "--no-track", "--no-umap", "--workers", 1]
 # One path that leads each process to its own folder, as /tmp does on each node of a cluster.
 UNSHARED = Path("/proc/self/cwd")
 
@@ -36,12 +36,12 @@ class Lab:
 
     def start(self, target, *faults, home=None):
         log = self.home / f"{next(self.numbers)}.log"
-        self.children.append(rig.Child(log, home or self.home, target, faults))
+        self.children.append(Child(log, home or self.home, target, faults))
         return self.children[-1]
 
     def run(self, *flags, faults=(), processes=False, screen="screen.h5ad"):
-        usual = ["--out", "out", "--cache", "cache", "--no-track", "--no-umap", "--workers", 1]
-        return self.start(partial(rig.command, "run", screen, *usual, *flags, processes=processes), *faults)
+        words = ["run", screen, "--out", "out", *USUAL, *flags]
+        return self.start(partial(rig.command, *words, processes=processes), *faults)
 
     def gate(self, stage, after=False):
         return rig.Gate(self.home / f"gate-{next(self.numbers)}", stage, after)
@@ -49,13 +49,13 @@ class Lab:
     def scheduler(self):
         file = self.home / "address"
         child = self.start(partial(rig.scheduler, file))
-        return child, rig.eventually(lambda: file.exists() and file.read_text())
+        return child, eventually(lambda: file.exists() and file.read_text())
 
     def worker(self, address, name, *faults, home=None, **options):
         child = self.start(
             partial(rig.worker, address, name, self.home / name, **options), *faults, home=home
         )
-        rig.eventually((self.home / name).exists)
+        eventually((self.home / name).exists)
         return child
 
     def store(self, stage):
@@ -82,9 +82,10 @@ class Lab:
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory):
     lab = Lab(tmp_path_factory.mktemp("reference"))
-    crlflow.simulate("screen", seed=1, **TINY).write_h5ad(lab.screen)
-    succeeds(lab.run())
-    return lab
+    with warmed(rig):
+        succeeds(lab.start(partial(rig.write_screen, lab.screen)))
+        succeeds(lab.run())
+        yield lab
 
 
 @pytest.fixture
@@ -92,19 +93,6 @@ def lab(reference, tmp_path):
     lab = Lab(shutil.copytree(reference.home, tmp_path / "a lab"))
     yield lab
     lab.close()
-
-
-def succeeds(child):
-    status, printed = child.wait()
-    assert status == 0, printed
-    return printed
-
-
-def fails(child, status, words):
-    found, printed = child.wait()
-    assert found == status, printed
-    assert words in printed
-    assert "Traceback" not in printed
 
 
 def chunk(store):
@@ -156,7 +144,7 @@ def test_no_child_outlives_a_signal(lab, send, number, status):
     assert busy in [member.pid for member in family]
     send(child.pid, number)
     fails(child, status, "preprocess" if status < 0 else "Interrupted")
-    rig.eventually(lambda: all(map(rig.has_ended, family)))
+    eventually(lambda: all(map(has_ended, family)))
 
 
 def test_a_stage_whose_worker_dies_is_done_again(lab, reference):
@@ -176,9 +164,16 @@ def test_an_item_whose_worker_dies_is_done_again(lab):
     assert json.loads(printed) == [0, 1, 4, 9, 16, 25]
 
 
-def test_a_stage_that_kills_every_worker_is_named(lab):
+def test_a_stage_that_kills_every_worker_is_named_and_spares_the_next_screen(lab, reference):
     lab.forget("scores")
-    fails(lab.run(faults=[partial(rig.deadly, "scores")], processes=True), 1, "tried 'scores' died")
+    alter(shutil.copy(lab.screen, lab.home / "deadly.h5ad"))
+    (lab.home / "sheet.csv").write_text("name,input\ndeadly,deadly.h5ad\nout,screen.h5ad\n")
+    batch = partial(rig.command, "batch", "sheet.csv", "--out", ".", "--settle", 0, *USUAL)
+    fails(lab.start(batch, partial(rig.deadly, "ingest")), 1, "tried 'ingest' died")
+    outcomes = json.loads((lab.home / "index.json").read_bytes())["screens"]
+    assert [screen["status"] for screen in outcomes] == ["failed", "done"]
+    assert lab.computed() == ["scores"]
+    assert lab.content("scores") == reference.content("scores")
 
 
 def test_two_runs_compute_one_stage_at_once(lab, reference):
@@ -294,7 +289,7 @@ def test_ctrl_c_stops_the_stage_on_an_existing_cluster_and_leaves_the_cluster(la
     gate.held()
     os.kill(child.pid, signal.SIGINT)
     fails(child, 130, "Interrupted")
-    rig.eventually(lambda: not list(lab.cache.glob("stores/scores-*")))
+    eventually(lambda: not list(lab.cache.glob("stores/scores-*")))
     gate.open()
     succeeds(lab.run("--scheduler", address))
 
@@ -340,9 +335,9 @@ def test_a_scheduler_that_is_down_or_has_no_workers_is_named(lab):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{closed.getsockname()[1]}"
-        fails(lab.run("--scheduler", address, faults=[rig.impatient]), 2, "Cannot reach a Dask scheduler")
+        fails(lab.run("--scheduler", address, faults=[rig.hasty]), 2, "Cannot reach a Dask scheduler")
         closed.listen()
-        fails(lab.run("--scheduler", address, faults=[rig.impatient]), 2, "no answer")
+        fails(lab.run("--scheduler", address, faults=[rig.hasty]), 2, "no answer")
     fails(lab.run("--scheduler", "ftp://127.0.0.1"), 2, "unknown address scheme")
     _, address = lab.scheduler()
     fails(lab.run("--scheduler", address, faults=[rig.impatient]), 1, "has had no worker")

@@ -7,6 +7,7 @@ from pathlib import Path
 import fault_rig as rig
 import psutil
 import pytest
+from forks import eventually, has_ended
 
 from crlflow import InputError
 from crlflow.clusters import cluster
@@ -41,6 +42,8 @@ def slurm(tmp_path, monkeypatch):
         (tmp_path / name).write_text(f"#!/bin/bash\n{script}")
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    # Spares each worker a second round of imports.
+    monkeypatch.setenv("DASK_DISTRIBUTED__WORKER__MULTIPROCESSING_METHOD", "fork")
     monkeypatch.setattr(cluster, "WORKERLESS_SECONDS", 0.5)
 
     def settings(section, **flags):
@@ -62,9 +65,7 @@ def test_jobs_start_after_a_wait_take_their_work_and_are_cancelled(slurm, tmp_pa
     scripts = {int(job.stem): job.read_text() for job in tmp_path.glob("*.job")}
     assert sorted("#SBATCH --gres=gpu:1" in script for script in scripts.values()) == [False, True]
     assert all("#SBATCH -A lab" in script and "tls://127.0.0.1" in script for script in scripts.values())
-    rig.eventually(
-        lambda: all(not psutil.pid_exists(job) or rig.has_ended(psutil.Process(job)) for job in scripts)
-    )
+    eventually(lambda: all(not psutil.pid_exists(job) or has_ended(psutil.Process(job)) for job in scripts))
     assert not list(tmp_path.glob("a cache/leases/*"))
 
 

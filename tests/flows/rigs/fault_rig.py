@@ -1,88 +1,50 @@
-"""Real processes for the tests of faults, forked from one that has done the imports, and what they run."""
+"""What the forked processes of the tests of faults run."""
 
 import asyncio
 import importlib
 import json
-import multiprocessing
 import os
 import signal
 import sys
 import time
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
-import psutil
+from forks import eventually
 
+import crlflow
 from crl_core import progress
 from crlflow import execution, keys, pipeline
 from crlflow.execution import Outcome, Task, Watcher
 from crlflow.tasks.parallel import fan_out
 
-PATIENCE = 180
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    [
-        *("pytest", "psutil", "distributed", "filelock", "anndata", "pyarrow.dataset", "rich.status"),
-        *("anndata.experimental", "pandas.io.formats.csvs", "crlflow.cli.commands"),
-        *("crlflow.cli.analysing", "crlflow.cli.upkeep", "crlflow.analysis", "crlflow.data.records"),
-        *(module for name, module in pipeline.CELL_STAGES.items() if name != "umap"),
-    ]
+TINY = {"n_programs": 2, "n_inert": 0, "n_pairs": 1, "n_cells": 60, "n_controls": 120, "n_genes": 50}
+STAGES = [name for name in pipeline.CELL_STAGES if name != "umap"]
+IMPORTS = (
+    *(f"distributed.http.{page}" for page in ("scheduler.info", "scheduler.prometheus", "worker.prometheus")),
+    *("prometheus_client", "filelock", "anndata.experimental", "pyarrow.dataset", "rich._emoji_codes"),
+    *("crlflow.clusters.cluster", "crlflow.clusters.connection", "crlflow.batch.runner"),
+    *("pandas.io.formats.csvs", "crlflow.cli.commands", "crlflow.cli.analysing", "crlflow.cli.upkeep"),
+    *("crlflow.cli.terminal", "crlflow.analysis", "crlflow.data.records", "crlflow.simulation"),
 )
 
 
-def eventually(ask):
-    deadline = time.monotonic() + PATIENCE
-    while not (answer := ask()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.05)
-    return answer
-
-
-def has_ended(process):
-    with suppress(psutil.NoSuchProcess):
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    return True
-
-
-class Child:
-    """`target()` in a session of its own, in the folder `home`, after each of `faults` was called there."""
-
-    def __init__(self, log, home, target, faults=()):
-        self.log = log
-        self.process = FORKS.Process(target=_begin, args=(log, home, target, faults))
-        self.process.start()
-        self.pid = self.process.pid
-
-    def wait(self):
-        """The exit status, and all that was printed."""
-        self.process.join(PATIENCE)
-        assert self.process.exitcode is not None, f"it hangs after: {self.log.read_text()}"
-        return self.process.exitcode, self.log.read_text()
-
-    def family(self):
-        return psutil.Process(self.pid).children(recursive=True)
-
-    def end(self):
-        if self.process.is_alive():
-            for member in [*self.family(), self.process]:
-                with suppress(psutil.NoSuchProcess):
-                    member.kill()
-            self.process.join()
-
-
-def _begin(log, home, target, faults):
-    os.setsid()
-    os.chdir(home)
-    with log.open("w") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
+def warm(stages=pipeline.CELL_STAGES):
     import dask
 
-    dask.config.set({"distributed.worker.multiprocessing-method": "fork", "temporary-directory": str(home)})
-    for fault in faults:
-        fault()
-    target()
+    from crlflow.clusters.opening import RESTFUL
+
+    dask.config.set(RESTFUL)
+    for name in IMPORTS:
+        importlib.import_module(name)
+    for module in stages.values():
+        importlib.import_module(module)
+        keys.key(module, dict.fromkeys(keys.keywords(module)))
+
+
+def write_screen(path):
+    crlflow.simulate("screen", seed=1, **TINY).write_h5ad(path)
 
 
 def command(*words, processes=False):
@@ -112,6 +74,8 @@ def worker(address, name, file, memory_limit=0, resources=None):
         async with Worker(
             address, name=name, nthreads=1, memory_limit=memory_limit, resources=resources, **places
         ) as it:
+            if memory_limit:
+                await it.memory_manager.memory_monitor(it)
             file.touch()
             await it.finished()
 
@@ -170,8 +134,15 @@ def files_limited(size):
 def impatient():
     from crlflow.clusters import cluster, connection
 
-    connection.CONNECT_SECONDS = connection.CLOSE_SECONDS = cluster.WORKERLESS_SECONDS = 1
+    connection.CLOSE_SECONDS = cluster.WORKERLESS_SECONDS = 1
     cluster.POLL_SECONDS, cluster.ANSWER_SECONDS = 0.2, 5
+
+
+def hasty():
+    """Too quick for a scheduler that is there, if the machine is busy."""
+    from crlflow.clusters import connection
+
+    connection.CONNECT_SECONDS = connection.CLOSE_SECONDS = 1
 
 
 def other_source():

@@ -1,5 +1,0 @@
-import sys
-from pathlib import Path
-
-# Other processes load `fault_rig` by name, which pytest's own way of importing would not allow.
-sys.path.insert(0, str(Path(__file__).parent))

@@ -1,0 +1,108 @@
+"""What the forked processes of the tests of Prefect run."""
+
+import importlib
+import os
+import runpy
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import fault_rig
+from forks import eventually
+
+from crlflow import pipeline, tracking
+from crlflow.execution import Outcome
+from crlflow.history import server
+
+# Prefect reads these when it is imported, which here is before `server` can set them.
+AT_IMPORT = server.NO_TELEMETRY | server.CLIENT_DEFAULTS | server.SERVER_DEFAULTS
+# How much faster the clock of a request runs once the server is frozen.
+HASTE = 100
+
+
+def warm():
+    fault_rig.warm(pipeline.SUMMARY_STAGES)
+    for name in ("prefect.main", "prefect.runner", "prefect.server.api.server", "uvicorn", "alembic.command"):
+        importlib.import_module(name)
+
+
+def write_screen(path):
+    """A condition summary, the quickest kind of screen."""
+    import numpy as np
+    from anndata import AnnData
+
+    names = ["control", *"ABCDEF"]
+    values = np.random.default_rng(0).gamma(4, 0.3, (len(names), 60)).astype("float32")
+    AnnData(values, obs={"perturbation": names}).write_h5ad(path)
+
+
+def environment(values):
+    """No Prefect settings or proxies but `values`."""
+    for name in list(os.environ):
+        if name.startswith("PREFECT_") or name.lower().endswith("_proxy"):
+            del os.environ[name]
+    os.environ.update(values)
+
+
+def forked_server(*faults):
+    """Have the embedded server forked, and call `faults` in it. A new Python would import for ten seconds."""
+
+    def start(command, **options):
+        serve = partial(_serve, command, options, faults)
+        return subprocess.Popen(command, preexec_fn=serve, restore_signals=False, **options)
+
+    server.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": start})
+
+
+def _serve(command, options, faults):
+    from prefect.context import refresh_global_settings_context
+
+    (listener,) = options["pass_fds"]
+    os.closerange(3, listener)
+    os.closerange(listener + 1, os.sysconf("SC_OPEN_MAX"))
+    os.environ.update(options["env"])
+    refresh_global_settings_context()
+    sys.stdin, sys.argv = os.fdopen(0), command[command.index("-m") + 1 :]
+    for fault in faults:
+        fault()
+    runpy.run_module(sys.argv[0], run_name="__main__")
+
+
+def script(path):
+    """As `python path` would, with workers that are started as users' are."""
+    import dask
+
+    dask.config.set({"distributed.worker.multiprocessing-method": "spawn"})
+    runpy.run_path(str(path), run_name="__main__")
+
+
+def waiting_flow(cache, name):
+    """A flow of one task, which lasts until there is a file `name`, and gives its text."""
+
+    def wait(*_):
+        print("waiting", flush=True)
+        return Outcome(eventually(lambda: Path(name).exists() and Path(name).read_text()), False, 0)
+
+    with tracking.server(cache):
+        print(tracking.run_flow("test", name, lambda submit: submit("wait", None).value, wait), flush=True)
+
+
+def impatient():
+    server.ANSWER_SECONDS = server.STOP_SECONDS = 0.2
+
+
+def hasty_after(mark):
+    """Once the file `mark` is there, requests time out sooner. One without a limit still hangs."""
+    import httpx
+
+    handle = httpx.HTTPTransport.handle_request
+
+    def hasty(transport, request):
+        if mark.exists():
+            limits = request.extensions["timeout"].items()
+            request.extensions["timeout"] = {name: limit and limit / HASTE for name, limit in limits}
+        return handle(transport, request)
+
+    httpx.HTTPTransport.handle_request = hasty
