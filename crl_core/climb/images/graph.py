@@ -22,7 +22,8 @@ MOST_ORDERED = 8
 # More rows add only time, since the allowances below outweigh the sampling error.
 MOST_ROWS = 4000
 # In nats a row. No mechanism is quite additive on normal scores, so an order must also win by this much.
-MISFIT = 0.02
+# Misfit alone gives a wrong order of colour MorphoMNIST nearly 0.03; Pendulum wins by about 0.1.
+MISFIT = 0.04
 # A mechanism has a hinge at these quantiles of each parent, and of each two parents' sum and difference.
 KNOTS = (0.1, 0.3, 0.5, 0.7, 0.9)
 # Readings have errors, through which a grandparent shows. They look like a partial correlation of about this

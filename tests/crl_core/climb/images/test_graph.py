@@ -24,3 +24,10 @@ def test_factors_that_a_label_shifts_together_get_no_edge():
     factors = zscore(rng.standard_normal((1000, 2)) + 2 * labels[:, None])
     assert find_graph(factors, None, 0.01)[0].edges.any()
     assert not find_graph(factors, labels, 0.01)[0].edges.any()
+
+
+def test_an_order_that_wins_by_no_more_than_misfit_can_give_is_doubted():
+    cause, noise = np.random.default_rng(0).standard_normal((2, 4000))
+    for bend, doubted in ((0.4, True), (1.5, False)):
+        tests, doubtful = find_graph(zscore(np.c_[cause, cause + bend * cause**2 + noise]), None, 0.01)
+        assert tests.edges[0, 1] and doubtful.any() == doubted
