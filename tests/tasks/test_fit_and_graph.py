@@ -12,7 +12,7 @@ from crlflow.data.simulated.linear_mixing import simulate_preset
 from crlflow.data.simulated.screens import simulate_screen
 from crlflow.tasks.factors import Factors
 from crlflow.tasks.fit import UNMET, Fitted
-from crlflow.tasks.graph import Graph, _verdict, _why_empty
+from crlflow.tasks.graph import Graph, _verdict, why_empty
 from crlflow.tasks.programs import Programs
 
 SMALL = {"n_programs": 3, "edge_probability": 0.7, "n_genes": 300, "n_cells": 400, "n_controls": 600}
@@ -76,7 +76,7 @@ def test_direct_edges_of_soft_interventions_are_not_said_to_be_hard(refs):
 def test_pairs_that_overlap_are_not_said_to_have_been_tested(refs):
     fitted = refs["fit"].load(Fitted)
     alike = replace(fitted, refinement=replace(fitted.refinement, overlapping=~np.eye(3, dtype=bool)))
-    assert "overlap" in _why_empty(3, refs["factors"].load(Factors), alike)
+    assert "overlap" in why_empty(3, refs["factors"].load(Factors), alike)
 
 
 def test_fewer_samples_than_columns_are_reported_and_qualify_the_guarantee(stages):
