@@ -60,6 +60,8 @@ def _start_here(workers: int, stack: ExitStack) -> Any:
 
     stack.enter_context(_script_hidden())
     stack.enter_context(dask.config.set(RESTFUL))
+    # Dask tells glibc to return freed memory at once, so every temporary array is mapped anew.
+    stack.enter_context(dask.config.set({"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}))
     cluster = LocalCluster(
         n_workers=workers,
         threads_per_worker=1,
