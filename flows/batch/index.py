@@ -95,15 +95,9 @@ def read_entries(folder: Path) -> list[Entry]:
 
 
 def write_index(index: Index, folder: Path) -> None:
-    import jinja2
+    from crlflow.data.templates import open_templates
 
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    templates = open_templates(Path(__file__).parent)
     texts = {
         TWIN: json.dumps(index.model_dump(), indent=2, default=datetime.isoformat) + "\n",
         PAGE: templates.get_template(PAGE).render(index=index),

@@ -5,11 +5,11 @@ import math
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 import pandas as pd
 
 from crlflow.data.screen import CONTROL
+from crlflow.data.templates import open_templates
 from crlflow.tasks.exhibits import data_address
 from crlflow.tasks.reporting import drawings
 from crlflow.tasks.reporting.findings import count, findings, headline
@@ -23,13 +23,7 @@ GOLDEN_TURN = 0.381966
 
 
 def write_page(study: Study, path: Path) -> None:
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    templates = open_templates(Path(__file__).parent)
     templates.filters |= {"figure": _figure, "count": count, "picture": data_address}
     page = templates.get_template("page.html").render(
         study=study,
