@@ -10,11 +10,11 @@ from crl_core.errors import InputError
 
 if TYPE_CHECKING:
     from crl_core.environments import Environments
-    from crl_core.fits import Fit
-    from crl_core.linear_mixing import Design, simulate
-    from crl_core.methods import FitOptions, recover
+    from crl_core.fits import Fit, FitOptions
+    from crl_core.methods.registry import recover
     from crl_core.metrics import mcc, shd
     from crl_core.sampling.langevin import sample
+    from crl_core.simulation.linear_mixing import Design, simulate
 
 __all__ = [
     "Design",
@@ -31,15 +31,15 @@ __all__ = [
 
 # Loaded on first use, so that importing the package does not import NumPy.
 _HOMES = {
-    "Design": "linear_mixing",
+    "Design": "simulation.linear_mixing",
     "Environments": "environments",
     "Fit": "fits",
-    "FitOptions": "methods",
+    "FitOptions": "fits",
     "mcc": "metrics",
-    "recover": "methods",
+    "recover": "methods.registry",
     "sample": "sampling.langevin",
     "shd": "metrics",
-    "simulate": "linear_mixing",
+    "simulate": "simulation.linear_mixing",
 }
 
 

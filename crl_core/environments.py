@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from crl_core.arrays import Index, Matrix, Stack, Vector
+from crl_core.arrays import Index, Mask, Matrix, Stack, Vector
 from crl_core.errors import InputError
 
 # A standard deviation below this share of the largest is rounding: float32 keeps seven digits.
@@ -33,6 +33,24 @@ class Moments:
         mean = shares @ self.means[chosen]
         offsets = self.means[chosen] - mean
         return count, mean, np.tensordot(shares, self.covariances[chosen], 1) + (offsets.T * shares) @ offsets
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Covariances of the measurement error, which grows where a perturbation lowers counts."""
+
+    control: Matrix  # (k, k)
+    extra: Stack  # (programs, k, k): a program's cells, escapers included, minus the controls
+
+    def project(self, rows: Matrix) -> Noise:
+        return Noise(rows @ self.control @ rows.T, rows @ self.extra @ rows.T)
+
+    def of(self, programs: Mask) -> Noise:
+        return Noise(self.control, self.extra[programs])
+
+    def leading(self, k: int) -> Noise:
+        """That of the first k coordinates."""
+        return Noise(self.control[:k, :k], self.extra[:, :k, :k])
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 from crl_core.errors import InputError
 
 if TYPE_CHECKING:
-    from crlflow.api import analyse
+    from crlflow.api.analyse import analyse
+    from crlflow.api.simulation import simulate
     from crlflow.result import Result
-    from crlflow.simulation import simulate
 
 __all__ = ["InputError", "Result", "analyse", "simulate"]
 
 # Loaded on first use, so that the command line and the workers import only what they need.
-_HOMES = {"Result": "result", "analyse": "api", "simulate": "simulation"}
+_HOMES = {"Result": "result", "analyse": "api.analyse", "simulate": "api.simulation"}
 
 
 def __getattr__(name: str) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 
 import xxhash
 
-from crlflow.data.store import FORMAT_VERSION
+from crlflow.data.cache.store import FORMAT_VERSION
 
 NUMERICAL_LIBRARIES = ("anndata", "numba", "numpy", "pandas", "scipy", "torch", "zarr", "zuko")
 # Longest first: in a checkout these are four separate folders.

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from crlflow import keys
-from crlflow.data.digests import Input
-from crlflow.data.leases import lease
-from crlflow.data.store import Ref, build
-from crlflow.execution import Outcome, Submit, Task, Watcher, Work, execute
+from crlflow.data.cache.digests import Input
+from crlflow.data.cache.leases import lease
+from crlflow.data.cache.store import Ref, build
+from crlflow.execution.running import execute
+from crlflow.execution.work import Outcome, Submit, Task, Watcher, Work
 from crlflow.settings.job import Settings
 
 CELL_STAGES = {

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from crl_core.errors import InputError
-from crlflow.data.outputs import read_summary
+from crlflow.data.results.outputs import read_summary
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -82,7 +82,7 @@ class Result:
         device: str = "auto",
     ) -> "AnnData":
         """Predict combinations such as "A+B" or ["A+B", "A+C"], or with `cells=0` their means."""
-        from crlflow.prediction import predict
+        from crlflow.api.prediction import predict
 
         self._check_unchanged()
         combinations = [combinations] if isinstance(combinations, str) else combinations
@@ -107,7 +107,7 @@ class Result:
 
         They are those of the run, or of the file `input`; `cells` names some of them.
         """
-        from crlflow.counterfactuals import counterfactuals
+        from crlflow.api.counterfactuals import counterfactuals
 
         self._check_unchanged()
         source = None if input is None else Path(input)
@@ -116,7 +116,7 @@ class Result:
         )
 
     def _table(self, name: str) -> "DataFrame":
-        from crlflow.data.spreadsheets import read_csv
+        from crlflow.data.results.spreadsheets import read_csv
 
         return read_csv(self._file(f"{name}.csv"))
 

@@ -9,11 +9,11 @@ import pandas as pd
 from crl_core.arrays import Matrix
 from crl_core.combinations.latents import Sampler
 from crl_core.combinations.means import Means
-from crl_core.training import Training
-from crlflow.data.model import Model, save_model
-from crlflow.data.screen import CONTROL, Screen
-from crlflow.data.store import Draft, Ref
-from crlflow.data.wording import listed
+from crl_core.neural.training import Training
+from crl_core.wording import listed
+from crlflow.data.cache.store import Draft, Ref
+from crlflow.data.results.model import Model, save_model
+from crlflow.data.screen.record import CONTROL, Screen
 from crlflow.tasks.combinations.cells import Cells, shuffled_rows
 from crlflow.tasks.combinations.fitting import Recipe, train
 from crlflow.tasks.combinations.measured import program_codes, scorable, with_learning
@@ -26,7 +26,7 @@ from crlflow.tasks.programs import Programs
 
 @dataclass(frozen=True)
 class Extrapolation:
-    """The model itself is the stage's file, for `crlflow.data.model.load_model`. It needs singles."""
+    """The model itself is the stage's file, for `crlflow.data.results.model.load_model`. It needs singles."""
 
     pairs: pd.DataFrame  # combination, score, cosine, reason; best first
     measured: Means  # of the controls, then the singles, on the prediction scale

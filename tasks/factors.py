@@ -9,8 +9,9 @@ import pandas as pd
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.blocks import moved, pieces
-from crl_core.counts.ancestry import Noise
-from crl_core.counts.coordinates import (
+from crl_core.effects.units import are_batches
+from crl_core.environments import Environments, Noise
+from crl_core.factors.coordinates import (
     Coordinates,
     CountMap,
     LinearMap,
@@ -19,17 +20,15 @@ from crl_core.counts.coordinates import (
     fit_log_values,
     fit_measurements,
 )
-from crl_core.counts.dimension import balanced_sample
-from crl_core.counts.factor_fitting import Plots
-from crl_core.counts.factor_model import Cells
-from crl_core.environments import Environments
-from crl_core.screens.design import Design
-from crl_core.screens.units import are_batches
-from crl_core.units import members_of
-from crlflow.data.logs import Logs
-from crlflow.data.matrices import CellMatrix
-from crlflow.data.screen import CONTROL, Screen
-from crlflow.data.store import Draft, Ref
+from crl_core.factors.dimension import balanced_sample
+from crl_core.factors.fitting import Plots
+from crl_core.factors.model import Cells
+from crl_core.inference.units import members_of
+from crl_core.preprocessing.nuisance import Design
+from crlflow.data.cache.matrices import CellMatrix
+from crlflow.data.cache.store import Draft, Ref
+from crlflow.data.screen.logs import Logs
+from crlflow.data.screen.record import CONTROL, Screen
 from crlflow.tasks.parallel import fan_out
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.programs import Programs

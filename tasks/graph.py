@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from crl_core.arrays import Mask, Matrix
-from crl_core.counts import refinement
-from crl_core.counts.refinement import Refinement
-from crl_core.counts.stability import (
+from crl_core.environments import Environments
+from crl_core.fits import Fit, FitOptions
+from crl_core.inference.stability import (
     MIN_SUPPORT,
     RESAMPLES,
     Refit,
@@ -18,13 +18,12 @@ from crl_core.counts.stability import (
     holds_without_batches,
     other_dimensions,
 )
-from crl_core.environments import Environments
-from crl_core.fits import Fit
-from crl_core.lscale import method as lscale
-from crl_core.lscale.reduction import LINEAR_HIDDEN, changing_rows
-from crl_core.methods import FitOptions
+from crl_core.methods.lscale import method as lscale
+from crl_core.methods.lscale.reduction import LINEAR_HIDDEN, changing_rows
+from crl_core.responders import fitting as refinement
+from crl_core.responders.fitting import Refinement
 from crl_core.scores.estimators import ScoreSummary
-from crlflow.data.store import Draft, Ref
+from crlflow.data.cache.store import Draft, Ref
 from crlflow.tasks.factors import Factors, environments
 from crlflow.tasks.fit import Fitted
 from crlflow.tasks.programs import Programs

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from crlflow.data.matrices import CellMatrix
+from crlflow.data.cache.matrices import CellMatrix
+from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.readers.rows import Block, dense
 from crlflow.data.readers.stored import ScreenMatrix, Stored, copied, opened, stored_rows
-from crlflow.data.reading import finish, open_screen
-from crlflow.data.request import Request
-from crlflow.data.screen import Scale, Screen
-from crlflow.data.store import Draft, Ref
+from crlflow.data.screen.reading import finish, open_screen
+from crlflow.data.screen.record import Scale, Screen
+from crlflow.data.screen.request import Request
 
 CONVERTED = "values"
 

@@ -10,16 +10,16 @@ import numpy as np
 import pandas as pd
 
 from crl_core.arrays import Index, Matrix, Vector
+from crl_core.effects.genes import select_genes
+from crl_core.effects.units import plot_means
 from crl_core.errors import InputError
-from crl_core.screens.design import Design, orthonormal
-from crl_core.screens.genes import select_genes
-from crl_core.screens.normalisation import dense
-from crl_core.screens.reduction import perturbed_directions, principal_axes, within_axes
-from crl_core.screens.units import plot_means
-from crlflow.data.logs import Logs, as_tested
-from crlflow.data.matrices import CellMatrix
-from crlflow.data.screen import CONTROL, MIN_CELLS, Screen
-from crlflow.data.store import Draft, Ref
+from crl_core.preprocessing.normalisation import dense
+from crl_core.preprocessing.nuisance import Design, orthonormal
+from crl_core.preprocessing.reduction import perturbed_directions, principal_axes, within_axes
+from crlflow.data.cache.matrices import CellMatrix
+from crlflow.data.cache.store import Draft, Ref
+from crlflow.data.screen.logs import Logs, as_tested
+from crlflow.data.screen.record import CONTROL, MIN_CELLS, Screen
 from crlflow.tasks.ingest import open_matrix
 from crlflow.tasks.screening.cell_types import cluster_types
 from crlflow.tasks.screening.filters import Labels, filter_cells

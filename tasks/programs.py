@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 
 from crl_core.arrays import Index, Mask, Vector
-from crl_core.screens.checks import mixtures
-from crl_core.screens.programs import SAME_PROGRAM, fit_to_program, group, orientation, stability
-from crl_core.screens.signatures import Signatures
-from crlflow.data.screen import Screen
-from crlflow.data.store import Draft, Ref
-from crlflow.data.wording import listed
+from crl_core.programs.checks import mixtures
+from crl_core.programs.grouping import SAME_PROGRAM, fit_to_program, group, orientation, stability
+from crl_core.programs.signatures import Signatures
+from crl_core.wording import listed
+from crlflow.data.cache.store import Draft, Ref
+from crlflow.data.screen.record import Screen
 from crlflow.tasks.effects import CHECK_COLUMNS, Effects
 from crlflow.tasks.naming import name_programs
 from crlflow.tasks.preprocess import Prepared

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from crl_core.arrays import Index, Matrix
-from crl_core.screens.umap import umap
-from crlflow.data.store import Draft, Ref
+from crl_core.preprocessing.umap import umap
+from crlflow.data.cache.store import Draft, Ref
 from crlflow.tasks.preprocess import Prepared
 
 # Exact neighbours of this many cells take a moment, and the drawing stays light.

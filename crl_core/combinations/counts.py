@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import gammaln, ndtri, softmax
 
 from crl_core.arrays import Index, Matrix, Vector
-from crl_core.counts.factor_model import triangles, weighted_sums
+from crl_core.factors.model import triangles, weighted_sums
 
 # var = rate + dispersion rate^2, from nearly Poisson to bursting. Stored models index into this.
 DISPERSIONS = np.geomspace(0.005, 8, 20)

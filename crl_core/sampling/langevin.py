@@ -12,7 +12,7 @@ import numpy as np
 from array_api_compat import array_namespace, device, to_device
 
 from crl_core.arrays import Mask, Stack, Vector
-from crl_core.memory import explaining_memory
+from crl_core.neural.memory import explaining_memory
 from crl_core.sampling.diagnostics import effective_size, r_hat
 
 Array: TypeAlias = Any  # a NumPy array or a PyTorch tensor

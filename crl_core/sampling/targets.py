@@ -7,7 +7,7 @@ import numpy as np
 from array_api_compat import array_namespace
 
 from crl_core.arrays import Stack
-from crl_core.memory import explaining_memory
+from crl_core.neural.memory import explaining_memory
 from crl_core.sampling.langevin import Array
 from crl_core.scores.estimators import ScoreDifference
 
@@ -60,6 +60,6 @@ def on_device(values: Stack, device: str) -> Array:
         return values.astype(np.float32)
     import torch
 
-    from crl_core.descent import find_device
+    from crl_core.neural.descent import find_device
 
     return torch.as_tensor(values, dtype=torch.float32, device=find_device(device))

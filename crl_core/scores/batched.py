@@ -5,12 +5,12 @@ import torch
 from torch import Tensor, nn
 
 from crl_core.arrays import Stack
-from crl_core.descent import find_device
 from crl_core.environments import Environments, whitener
 from crl_core.errors import InputError
-from crl_core.memory import batch_size
+from crl_core.neural.descent import find_device
+from crl_core.neural.memory import batch_size
+from crl_core.neural.training import Training
 from crl_core.scores.networks import NetworkDifference
-from crl_core.training import Training
 
 # The width of the paper's MLP mechanisms.
 WIDTH = 32

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from crl_core.arrays import Matrix, Stack, Vector
 from crl_core.environments import Environments
 from crl_core.errors import InputError
-from crl_core.training import Training
+from crl_core.neural.training import Training
 
 Arrays = Mapping[str, NDArray[Any]]
 

@@ -8,9 +8,9 @@ from crl_core.arrays import Matrix, Vector
 from crl_core.causal_models import CausalModel, Intervention
 from crl_core.environments import Environments
 from crl_core.errors import InputError
+from crl_core.neural.training import Training
+from crl_core.preprocessing.squashing import slope, unsquash
 from crl_core.scores.estimators import Arrays
-from crl_core.squashing import slope, unsquash
-from crl_core.training import Training
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import numpy as np
 
 from crl_core.arrays import Matrix, Vector
 from crl_core.environments import Environments, whitener
+from crl_core.neural.training import Training
 from crl_core.scores.estimators import Arrays
-from crl_core.training import Training
 
 # Both only keep logarithms finite: for a variable held constant, and for as few controls as columns.
 SMALLEST_VARIANCE = 1e-12

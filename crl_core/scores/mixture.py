@@ -10,9 +10,9 @@ from scipy.special import chdtri, expit
 
 from crl_core.arrays import Matrix, Vector
 from crl_core.environments import Environments, whitener
+from crl_core.neural.training import Training
 from crl_core.scores.estimators import Arrays
 from crl_core.scores.gaussian import GaussianDifference
-from crl_core.training import Training
 
 # EM crawls where the two components overlap, and there the split hardly changes the density.
 SWEEPS = 40

@@ -9,8 +9,8 @@ from scipy.special import expit
 
 from crl_core.arrays import Matrix, Stack, Vector
 from crl_core.environments import Environments
+from crl_core.neural.training import Training
 from crl_core.scores.estimators import Arrays
-from crl_core.training import Training
 
 
 @dataclass(frozen=True)

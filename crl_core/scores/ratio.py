@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from crl_core.arrays import Stack
-from crl_core.descent import Objective, Schedule, train
 from crl_core.environments import Environments
-from crl_core.memory import explaining_memory
+from crl_core.neural.descent import Objective, Schedule, train
+from crl_core.neural.memory import explaining_memory
+from crl_core.neural.training import Training
 from crl_core.scores.batched import Batches, Networks
 from crl_core.scores.networks import NetworkDifference
-from crl_core.training import Training
 
 # Half the usual step, since the structured form starts near its answer.
 STRUCTURED_SCHEDULE = Schedule(learning_rate=0.005)

@@ -10,13 +10,13 @@ import torch
 from scipy.special import logsumexp
 from torch import Tensor
 
-from crl_core.descent import Objective, Schedule, train
 from crl_core.environments import Environments
-from crl_core.memory import explaining_memory
+from crl_core.neural.descent import Objective, Schedule, train
+from crl_core.neural.memory import explaining_memory
+from crl_core.neural.training import Training
 from crl_core.scores.batched import Batches, Networks
 from crl_core.scores.estimators import SUMMARY_SAMPLES
 from crl_core.scores.networks import NetworkDifference
-from crl_core.training import Training
 
 
 def sliced_loss(networks: Networks, y: Tensor, generator: torch.Generator) -> Tensor:

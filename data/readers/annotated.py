@@ -1,6 +1,6 @@
 """AnnData and MuData, in HDF5 or Zarr. AnnData reads the tables; the matrices stay on disk.
 
-A part that is read here must not be in `crlflow.data.links.UNREAD`, which cache keys pass over.
+A part that is read here must not be in `crlflow.data.readers.links.UNREAD`, which cache keys pass over.
 """
 
 import warnings
@@ -11,9 +11,10 @@ import numpy as np
 import pandas as pd
 
 from crl_core.errors import InputError
-from crlflow.data.columns import among, usual_names, without_depth
-from crlflow.data.pixels import checked_shape, pixel_table
+from crl_core.wording import listed
+from crlflow.data.labels.column_names import among, usual_names, without_depth
 from crlflow.data.readers.chunks import check_chunks
+from crlflow.data.readers.pixels import checked_shape, pixel_table
 from crlflow.data.readers.source import (
     MAIN,
     RAW,
@@ -25,8 +26,7 @@ from crlflow.data.readers.source import (
     split_features,
 )
 from crlflow.data.readers.stored import is_array, matrix_shape, stored_rows
-from crlflow.data.screen import ImageShape
-from crlflow.data.wording import listed
+from crlflow.data.screen.record import ImageShape
 
 EXPRESSION_MODALITIES = usual_names("rna gene gex genes geneexpression expression")
 GUIDE_MODALITIES = usual_names("guide guides gdo grna sgrna crispr crisprguidecapture")

@@ -14,16 +14,16 @@ import zarr
 
 from crl_core.arrays import Mask
 from crl_core.errors import InputError
-from crlflow.data.columns import GUIDE_NAMES, TARGET_NAMES, among, usual_names
-from crlflow.data.limits import check_size
-from crlflow.data.pixels import checked_shape, pixel_table
+from crl_core.wording import listed
+from crlflow.data.labels.column_names import GUIDE_NAMES, TARGET_NAMES, among, usual_names
 from crlflow.data.readers.chunks import check_chunks
+from crlflow.data.readers.limits import check_size
+from crlflow.data.readers.pixels import checked_shape, pixel_table
 from crlflow.data.readers.rows import SAMPLE_VALUES, Block, block_rows
 from crlflow.data.readers.source import Source, Values
-from crlflow.data.scale import find_layer
-from crlflow.data.screen import ImageShape
-from crlflow.data.tables import readable
-from crlflow.data.wording import listed
+from crlflow.data.readers.tables import readable
+from crlflow.data.screen.record import ImageShape
+from crlflow.data.screen.scale import find_layer
 
 LABEL = "label"
 ARRAY_NAMES = usual_names("images image imgs x data arr0")

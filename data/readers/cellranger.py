@@ -11,8 +11,8 @@ import pandas as pd
 import scipy.io
 
 from crl_core.errors import InputError
-from crlflow.data.companions import CALLS, beside, find_reference, find_samples
-from crlflow.data.limits import check_size
+from crlflow.data.readers.input_files import CALLS, beside, find_reference, find_samples
+from crlflow.data.readers.limits import check_size
 from crlflow.data.readers.rows import SAMPLE_VALUES, Entries, Scattered
 from crlflow.data.readers.samples import sample_table
 from crlflow.data.readers.source import (
@@ -25,7 +25,7 @@ from crlflow.data.readers.source import (
     split_features,
 )
 from crlflow.data.readers.stored import Stored
-from crlflow.data.tables import read_table, readable, text_lines
+from crlflow.data.readers.tables import read_table, readable, text_lines
 
 
 def read_hdf5(path: Path, root: Any, key: str) -> Source:

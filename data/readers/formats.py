@@ -5,18 +5,24 @@ from itertools import islice
 from pathlib import Path
 
 from crl_core.errors import InputError
-from crlflow.data.companions import PICTURE_TYPES, find_matrices, find_pictures, find_samples, is_zarr
-from crlflow.data.digests import check_exists, contents
-from crlflow.data.extensions import HDF5, NUMPY, PARQUET, TEXT, extension
+from crl_core.wording import listed
+from crlflow.data.cache.digests import check_exists, contents
 from crlflow.data.readers.annotated import read_anndata, read_mudata
 from crlflow.data.readers.cellranger import read_hdf5, read_market
+from crlflow.data.readers.extensions import HDF5, NUMPY, PARQUET, TEXT, extension
 from crlflow.data.readers.grids import ParquetGrid, TextGrid
+from crlflow.data.readers.input_files import (
+    PICTURE_TYPES,
+    find_matrices,
+    find_pictures,
+    find_samples,
+    is_zarr,
+)
 from crlflow.data.readers.samples import join_samples
 from crlflow.data.readers.source import Source
 from crlflow.data.readers.stored import is_array, opened
 from crlflow.data.readers.tabular import read_grid
-from crlflow.data.screen import MIN_CELLS
-from crlflow.data.wording import listed
+from crlflow.data.screen.record import MIN_CELLS
 
 FORMATS = (
     "crlflow reads .h5ad, .h5mu, AnnData Zarr, Cell Ranger output, CSV, TSV or Parquet tables, NumPy or Zarr "
@@ -34,7 +40,7 @@ REMEDIES = {
 
 
 def holds_arrays(path: Path) -> bool:
-    """Whether an input is arrays or pictures, which `crlflow.data.images` opens, and names no genes."""
+    """Whether an input is arrays or pictures, which `images` opens, and names no genes."""
     if not path.is_dir():
         return extension(path) in NUMPY
     if is_zarr(path):

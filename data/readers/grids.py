@@ -13,10 +13,10 @@ import pyarrow as pa
 from pyarrow import csv, parquet
 
 from crl_core.errors import InputError
-from crlflow.data.columns import MISSING
-from crlflow.data.limits import check_size
+from crlflow.data.labels.column_names import MISSING
+from crlflow.data.readers.limits import check_size
 from crlflow.data.readers.rows import block_rows
-from crlflow.data.tables import Row, find_delimiter, readable, split_header, text_lines, text_rows
+from crlflow.data.readers.tables import Row, find_delimiter, readable, split_header, text_lines, text_rows
 
 # A column's kind is judged from about this many of the table's first values, and from at least 30 rows.
 HEAD_VALUES = 200_000

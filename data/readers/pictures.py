@@ -13,12 +13,12 @@ from PIL import Image, ImageOps
 
 from crl_core.arrays import Mask
 from crl_core.errors import InputError
-from crlflow.data.limits import check_size
-from crlflow.data.pixels import checked_shape, describe, pixel_table
+from crlflow.data.readers.limits import check_size
+from crlflow.data.readers.pixels import checked_shape, describe, pixel_table
 from crlflow.data.readers.rows import Block, block_rows
 from crlflow.data.readers.source import Source, Values
-from crlflow.data.screen import ImageShape
-from crlflow.data.tables import readable
+from crlflow.data.readers.tables import readable
+from crlflow.data.screen.record import ImageShape
 
 PICTURES = "the pictures"
 # Enough pictures to tell bytes from masks.

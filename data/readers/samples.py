@@ -10,11 +10,11 @@ import pandas as pd
 
 from crl_core.arrays import Mask
 from crl_core.errors import InputError
-from crlflow.data.companions import Sample
+from crlflow.data.readers.input_files import Sample
 from crlflow.data.readers.rows import Block, Rows
 from crlflow.data.readers.source import MAIN, SAMPLE, Guides, Source, Values
 from crlflow.data.readers.stored import opened
-from crlflow.data.tables import text_lines
+from crlflow.data.readers.tables import text_lines
 
 APART = "They are not from one run: give each sample's folder as an input of its own."
 

@@ -8,10 +8,10 @@ import pandas as pd
 
 from crl_core.arrays import Mask
 from crl_core.errors import InputError
-from crlflow.data.columns import among, as_text
+from crl_core.wording import listed
+from crlflow.data.labels.column_names import among, as_text
 from crlflow.data.readers.rows import Rows, pick_columns
-from crlflow.data.screen import ImageShape
-from crlflow.data.wording import listed
+from crlflow.data.screen.record import ImageShape
 
 MAIN = "X"
 RAW = ".raw"

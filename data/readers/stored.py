@@ -16,10 +16,10 @@ from scipy import sparse
 from crl_core.arrays import Index, Mask
 from crl_core.blocks import pieces
 from crl_core.errors import InputError
-from crlflow.data.limits import check_size
 from crlflow.data.readers.direct import Extents, locate
+from crlflow.data.readers.limits import check_size
 from crlflow.data.readers.rows import SAMPLE_VALUES, Block, Entries, Rows, Scattered, block_rows, stack
-from crlflow.data.tables import readable
+from crlflow.data.readers.tables import readable
 
 # A sample is drawn from this many places, because files are often sorted by condition or by lane.
 SAMPLE_PLACES = 8

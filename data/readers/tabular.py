@@ -9,14 +9,21 @@ import pandas as pd
 
 from crl_core.arrays import Mask
 from crl_core.errors import InputError
-from crlflow.data.barcodes import loose_name
-from crlflow.data.columns import BARCODE, CELL_NAMES, among, as_text, describes_cells, match_column
-from crlflow.data.limits import check_size
+from crl_core.wording import listed
+from crlflow.data.labels.barcodes import loose_name
+from crlflow.data.labels.column_names import (
+    BARCODE,
+    CELL_NAMES,
+    among,
+    as_text,
+    describes_cells,
+    match_column,
+)
 from crlflow.data.readers.grids import ParquetGrid, TextGrid
+from crlflow.data.readers.limits import check_size
 from crlflow.data.readers.rows import SAMPLE_VALUES, Block, Entries, Scattered, kept_blocks
 from crlflow.data.readers.source import MAIN, Source, Values
-from crlflow.data.screen import MIN_CELLS
-from crlflow.data.wording import listed
+from crlflow.data.screen.record import MIN_CELLS
 
 Grid = TextGrid | ParquetGrid
 

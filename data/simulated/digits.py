@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from crl_core.arrays import Stack, Vector
-from crl_core.climb.images.digits import MNIST_SIDE
 from crl_core.errors import InputError
-from crlflow.data.readers.formats import extension
-from crlflow.data.tables import find_delimiter, readable, text_rows
+from crl_core.simulation.digits import MNIST_SIDE
+from crlflow.data.readers.extensions import extension
+from crlflow.data.readers.tables import find_delimiter, readable, text_rows
 
 PIXELS, WHITE = MNIST_SIDE**2, 255
 TABLES = (".csv", ".tsv", ".txt")

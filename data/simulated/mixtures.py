@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from crl_core.causal_models import Mechanisms
-from crl_core.climb.simulation import MixtureDesign, simulate_mixture
+from crl_core.simulation.mixtures import MixtureDesign, simulate_mixture
 
 
 def dense(

@@ -15,8 +15,8 @@ import h5py
 
 from crl_core.causal_models import CausalModel
 from crl_core.errors import InputError
-from crl_core.nonlinear_mixing import THREE_LAYERS, LayeredDesign, layered_truth, simulate_layers
 from crl_core.scores.exact import Truth
+from crl_core.simulation.nonlinear_mixing import THREE_LAYERS, LayeredDesign, layered_truth, simulate_layers
 from crlflow.data.simulated.linear_mixing import annotated, stored_interventions, stored_truth
 
 PRESETS = {

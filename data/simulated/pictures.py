@@ -12,9 +12,9 @@ import anndata as ad
 import numpy as np
 import pandas as pd
 
-from crl_core.climb.images.digits import morphomnist
-from crl_core.climb.images.pendulum import pendulum
-from crl_core.climb.images.scenes import Scenes
+from crl_core.simulation.digits import morphomnist
+from crl_core.simulation.pendulum import pendulum
+from crl_core.simulation.scenes import Scenes
 from crlflow.data.simulated.digits import read_digits
 
 

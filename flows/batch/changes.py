@@ -9,8 +9,8 @@ from typing import Any
 
 import xxhash
 
-from crlflow.analysis import named_files
-from crlflow.data import digests
+from crlflow.api.analysis import named_files
+from crlflow.data.cache import digests
 from crlflow.settings.job import Settings
 from crlflow.settings.running import Running
 

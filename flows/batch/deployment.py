@@ -7,11 +7,11 @@ from prefect import flow, runtime
 from prefect.states import Completed, Failed
 
 from crl_core.errors import InputError
-from crlflow import tracking
 from crlflow.batch.index import now
 from crlflow.batch.jobs import SCHEDULE_SETTLE_SECONDS, Batch
 from crlflow.batch.runner import Busy, ScreensFailed, describe, opened
-from crlflow.execution import Watcher
+from crlflow.execution import tracking
+from crlflow.execution.work import Watcher
 
 
 def _run_name() -> str:

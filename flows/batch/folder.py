@@ -5,14 +5,14 @@ from itertools import islice
 from pathlib import Path
 
 from crl_core.errors import InputError
-from crlflow.analysis import named_files
+from crlflow.api.analysis import named_files
 from crlflow.batch.index import printable
 from crlflow.batch.jobs import Batch, Job
-from crlflow.data.companions import MATRIX_FILE, files_read, find_matrices, is_zarr
-from crlflow.data.extensions import HDF5, NUMPY, PARQUET, TEXT, extension
-from crlflow.data.outputs import SUMMARY
+from crlflow.data.readers.extensions import HDF5, NUMPY, PARQUET, TEXT, extension
 from crlflow.data.readers.formats import REMEDIES, holds_arrays
-from crlflow.data.tables import SNIFFED_LINES, text_lines
+from crlflow.data.readers.input_files import MATRIX_FILE, files_read, find_matrices, is_zarr
+from crlflow.data.readers.tables import SNIFFED_LINES, text_lines
+from crlflow.data.results.outputs import SUMMARY
 
 # Hidden files, which include rsync's unfinished ones, and the locks of Office.
 UNSEEN = (".", "~$")

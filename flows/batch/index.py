@@ -10,7 +10,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from crl_core.errors import InputError
-from crlflow.data.ownership import REMEDY, Target, replacing
+from crlflow.data.results.ownership import REMEDY, Target, replacing
 
 FORMAT_VERSION = 1
 PAGE, TWIN = INDEX_FILES = ("index.html", "index.json")
@@ -130,7 +130,7 @@ def write_index(index: Index, folder: Path) -> None:
 
 
 def _page(index: Index) -> bytes:
-    from crlflow.data.templates import open_templates
+    from crlflow.data.results.templates import open_templates
 
     page = open_templates(Path(__file__).parent).get_template(PAGE).render(index=index)
     return page.encode(errors="replace")

@@ -8,16 +8,16 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from crl_core.errors import InputError
-from crlflow import execution, tracking
-from crlflow.analysis import named_files
+from crlflow.api.analysis import named_files
 from crlflow.batch import screens
 from crlflow.batch.index import PAGE, Entry, Index, now, read_entries, write_index
 from crlflow.batch.jobs import Batch, Job, folded, without_clashes
-from crlflow.data.digests import check_exists
-from crlflow.data.ownership import check_writable
-from crlflow.data.sharing import message_filter
-from crlflow.execution import Watcher
-from crlflow.history.artifacts import Artifacts, escaped, table_text
+from crlflow.data.cache.digests import check_exists
+from crlflow.data.results.ownership import check_writable
+from crlflow.data.results.sharing import message_filter
+from crlflow.execution import running, tracking
+from crlflow.execution.history.artifacts import Artifacts, escaped, table_text
+from crlflow.execution.work import Watcher
 
 LOCK = ".crlflow-batch.lock"
 GONE = "It is no longer among the batch's screens."
@@ -97,7 +97,7 @@ class Run:
 
     def work(self, watcher: Watcher, artifacts: Artifacts | None = None) -> None:
         """Try each screen that is due."""
-        with execution.shared():
+        with running.shared():
             for done, at in enumerate(self.due):
                 pending, settings = self._entries[at], self._jobs[at].settings
                 assert settings is not None

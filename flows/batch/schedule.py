@@ -13,12 +13,12 @@ import xxhash
 from cronsim import CronSim, CronSimError
 
 from crl_core.errors import InputError
+from crl_core.wording import suggestion
 from crlflow.batch.index import read_entries
 from crlflow.batch.jobs import Batch
 from crlflow.batch.runner import find_jobs
-from crlflow.data.wording import suggestion
-from crlflow.history.server import Server, connected, server
-from crlflow.history.ui import WATCH_SECONDS, look_after
+from crlflow.execution.history.server import Server, connected, server
+from crlflow.execution.history.ui import WATCH_SECONDS, look_after
 
 CRON_FORM = 'Give minute, hour, day, month and weekday, in quotes: "0 2 * * *" is 02:00 every night.'
 CRON_WORDS = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@weekly": "0 0 * * 0", "@monthly": "0 0 1 * *"}

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from crl_core.errors import InputError, TrainingDiverged
-from crlflow.analysis import run_analysis
+from crlflow.api.analysis import run_analysis
 from crlflow.batch import changes
 from crlflow.batch.index import Entry, now, printable
 from crlflow.batch.jobs import Job
-from crlflow.data.arrivals import open_end, writer
-from crlflow.data.outputs import read_summary
-from crlflow.execution import Watcher
+from crlflow.data.readers.arrivals import open_end, writer
+from crlflow.data.results.outputs import read_summary
+from crlflow.execution.work import Watcher
 from crlflow.settings.job import Settings
 
 # A schedule tries a failed screen again after an hour, then after four times as long each time. So a full

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, get_args
 
 from crl_core.errors import InputError
+from crl_core.wording import suggestion
 from crlflow.batch.jobs import Batch, Job
-from crlflow.data.columns import plain
-from crlflow.data.tables import read_table
-from crlflow.data.wording import suggestion
+from crlflow.data.labels.column_names import plain
+from crlflow.data.readers.tables import read_table
 from crlflow.settings.base import Section
 from crlflow.settings.job import Settings
 from crlflow.settings.loading import holds_paths

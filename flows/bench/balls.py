@@ -6,10 +6,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from crl_core.balls import render, sample_in_box, simulate
-from crl_core.methods import FitOptions, find_method
+from crl_core.fits import FitOptions
+from crl_core.methods.registry import find_method
 from crl_core.metrics import mcc, shd
-from crl_core.training import Training
+from crl_core.neural.training import Training
+from crl_core.simulation.balls import render, sample_in_box, simulate
 from crlflow.bench.runner import Bench
 
 # The method was developed on seeds below this.

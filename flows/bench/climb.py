@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from crl_core.climb.simulation import MixtureDesign, simulate_mixture
-from crl_core.climb.trials import MODELS, Truth, score_trial
+from crl_core.benchmarks.climb import MODELS, Truth, score_trial
+from crl_core.simulation.mixtures import MixtureDesign, simulate_mixture
 from crlflow.bench.climb_table import FIRST_SEED, table_row
 from crlflow.bench.runner import Bench
 

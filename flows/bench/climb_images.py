@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from crl_core.climb.images.digits import morphomnist
-from crl_core.climb.images.pendulum import pendulum
-from crl_core.climb.images.trials import score_scenes
-from crl_core.climb.trials import MODELS
+from crl_core.benchmarks.climb import MODELS
+from crl_core.benchmarks.climb_images import score_scenes
+from crl_core.simulation.digits import morphomnist
+from crl_core.simulation.pendulum import pendulum
 from crlflow.bench.climb_table import FIRST_SEED, table_row
 from crlflow.bench.runner import Bench
 from crlflow.data.simulated.digits import read_digits
-from crlflow.tasks.exhibits import drawn, picture_grid
+from crlflow.tasks.figures import drawn, picture_grid
 
 
 @dataclass(frozen=True)

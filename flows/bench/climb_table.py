@@ -12,7 +12,7 @@ FIRST_SEED = 1000
 
 
 def table_row(model: str, trials: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """One model's line, from what `crl_core.climb.trials.score_trial` gave for each seed."""
+    """One model's line, from what `crl_core.benchmarks.climb.score_trial` gave for each seed."""
 
     def mean(figure: str, digits: int = 3) -> str:
         values = [trial[figure] for trial in trials if figure in trial]

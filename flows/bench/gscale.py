@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from crl_core.nonlinear_mixing import THREE_LAYERS, LayeredDesign
+from crl_core.benchmarks.gscale import trial
+from crl_core.simulation.nonlinear_mixing import THREE_LAYERS, LayeredDesign
 from crlflow.bench import gscale_screen
-from crlflow.bench.gscale_trials import trial
 from crlflow.bench.runner import Bench, Size, mean_and_error
 
 # The method was developed on seeds below this.

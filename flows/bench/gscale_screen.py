@@ -14,9 +14,9 @@ from scipy.stats import mannwhitneyu, spearmanr
 from crl_core.metrics import mcc
 from crlflow.bench.runner import Bench, mean_and_error
 from crlflow.bench.screens import FIRST_SEED, INDUCED, INTERFERON, PAPALEXI
-from crlflow.data.screen import CONTROL, Screen
+from crlflow.data.cache.store import Ref
+from crlflow.data.screen.record import CONTROL, Screen
 from crlflow.data.simulated.screens import simulate_screen
-from crlflow.data.store import Ref
 from crlflow.pipeline import compute
 from crlflow.settings.job import Settings
 from crlflow.tasks.fit import Fitted

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from crl_core.linear_mixing import Design
+from crl_core.benchmarks.lscale import default_trial, noise_trial, published_trial
+from crl_core.simulation.linear_mixing import Design
 from crlflow.bench.lscale_figure import draw_sensitivity
 from crlflow.bench.lscale_tables import FIGURE_7, LARGE, QUADRATIC_HARD, ROWS, Figures, Row
-from crlflow.bench.lscale_trials import default_trial, noise_trial, published_trial
 from crlflow.bench.runner import Bench, mean_and_error
 
 # The methods were developed on seeds below this.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from crl_core.linear_mixing import Design
+from crl_core.simulation.linear_mixing import Design
 
 # MCC, the mixing error (l_scale if hard, l_pa if soft and linear, else l_sur), and SHD.
 Figures = tuple[float | None, float | None, float | None]
@@ -69,13 +69,3 @@ ROWS = [
     Row("Weak edges kept", replace(QUADRATIC_SOFT, weakest_edge=0), target=(0.80, None, 1.2)),
 ]
 # fmt: on
-
-# The paper tunes its threshold for each table, in units that depend on its own mixing matrices. These were
-# tuned the same way, on seeds below 1000, by (exact scores, hard interventions, nonlinear mechanisms).
-RETUNED = {
-    (True, True, False): 0.01,
-    (True, True, True): 3e-4,
-    (True, False, True): 1e-5,
-    (False, True, False): 0.03,
-    (False, False, False): 3e-3,
-}

@@ -7,7 +7,7 @@ from crl_core.errors import InputError
 from crlflow.bench.runner import Bench
 from crlflow.bench.screens import graphed
 from crlflow.bench.table13 import run as run_table_13
-from crlflow.data.store import Ref
+from crlflow.data.cache.store import Ref
 from crlflow.tasks.factors import Factors
 from crlflow.tasks.fit import Fitted
 from crlflow.tasks.graph import Graph

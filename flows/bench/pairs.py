@@ -16,8 +16,8 @@ from crl_core.errors import InputError
 from crlflow.bench import sampling
 from crlflow.bench.predicting import evaluated
 from crlflow.bench.runner import Bench, mean_and_error
-from crlflow.data.model import Model, load_model
-from crlflow.data.screen import CONTROL, Screen
+from crlflow.data.results.model import Model, load_model
+from crlflow.data.screen.record import CONTROL, Screen
 from crlflow.data.simulated.screens import simulate_screen
 from crlflow.tasks.combinations.measured import scorable
 from crlflow.tasks.combinations.scorecard import CEILING, OURS, Evaluation

@@ -8,7 +8,7 @@ from typing import Any
 
 from anndata import AnnData
 
-from crlflow.data.store import Ref
+from crlflow.data.cache.store import Ref
 from crlflow.pipeline import steps
 from crlflow.settings.job import Settings
 

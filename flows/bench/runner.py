@@ -14,10 +14,10 @@ from rich.table import Table
 from rich.text import Text
 
 from crlflow import keys
-from crlflow.data.digests import digest
-from crlflow.data.ownership import Target
-from crlflow.data.store import Ref, build, unharmed
-from crlflow.execution import Outcome, Submit, Task
+from crlflow.data.cache.digests import digest
+from crlflow.data.cache.store import Ref, build, unharmed
+from crlflow.data.results.ownership import Target
+from crlflow.execution.work import Outcome, Submit, Task
 from crlflow.tasks.parallel import fan_out
 
 Size = Literal["quick", "default", "full"]

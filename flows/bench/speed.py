@@ -20,7 +20,7 @@ from anndata.io import read_elem
 from crlflow.bench.runner import Bench
 from crlflow.bench.speed_data import Shape, write_screen
 from crlflow.bench.speed_meter import Cost, measure
-from crlflow.data.outputs import SUMMARY
+from crlflow.data.results.outputs import SUMMARY
 
 SEED = 1000
 # Perturbations, the active among them, cells of each, and controls. The first screen is also scanpy's.

@@ -17,7 +17,7 @@ from anndata import AnnData
 from scipy import optimize, sparse
 
 from crl_core.arrays import Index, Matrix, Vector
-from crl_core.screens.simulation import LOADING_SD, NEGATIVE_BINOMIAL_SHAPE
+from crl_core.simulation.counts import LOADING_SD, NEGATIVE_BINOMIAL_SHAPE
 from crlflow.data.simulated.screens import simulate_screen
 
 # Twenty factors in all, the most that the factor model keeps, and so its dearest case.

@@ -8,8 +8,9 @@ from rich.console import Console
 
 from crl_core.errors import InputError
 from crlflow.bench.runner import Bench, Size
-from crlflow.data.ownership import Target, check_writable, origin_of
-from crlflow.execution import Submit, Watcher, execute
+from crlflow.data.results.ownership import Target, check_writable, origin_of
+from crlflow.execution.running import execute
+from crlflow.execution.work import Submit, Watcher
 from crlflow.settings.running import Running
 
 SUITES = {

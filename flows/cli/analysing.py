@@ -33,7 +33,7 @@ def demo(
     **flags: Any,
 ) -> None:
     """Simulate a small screen, analyse it, and score the result against the planted truth."""
-    from crlflow.demo import recovery, write_screen
+    from crlflow.api.demo import recovery, write_screen
 
     screen = out / "screen.h5ad"
     own = {"inputs": screen, "out": out, "no_umap": no_umap, "overwrite": overwrite, "intervention": "hard"}
@@ -53,7 +53,7 @@ def inspect(
 ) -> None:
     """Show how the input would be read, without analysing it."""
     settings = _settings(inputs, flags | {"method": method}, config)
-    from crlflow.inspection import as_json, as_text, inspect_input
+    from crlflow.api.inspection import as_json, as_text, inspect_input
 
     print((as_json if json else as_text)(inspect_input(settings), settings))
 
@@ -74,7 +74,7 @@ def _settings(inputs: list[Path] | None, flags: dict[str, Any], config: Path | N
 
 
 def _analyse(settings: Settings) -> None:
-    from crlflow.analysis import run_analysis
+    from crlflow.api.analysis import run_analysis
     from crlflow.cli.terminal import watching
 
     with watching() as watcher:

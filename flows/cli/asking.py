@@ -30,8 +30,8 @@ def predict(
 ) -> None:
     """Predict combinations of perturbations from a finished run."""
     from crl_core.progress import listening
+    from crlflow.api.prediction import write_predictions
     from crlflow.cli.terminal import watching
-    from crlflow.prediction import write_predictions
 
     with watching() as watcher, listening(watcher.advanced):
         watcher.started("predict")
@@ -67,8 +67,8 @@ def counterfactual(
     overwrite: Overwrite = False,
 ) -> None:
     """Show what cells or images would have been under an intervention on CLIMB's factors."""
+    from crlflow.api.counterfactuals import write_counterfactuals
     from crlflow.cli.assignments import parse_assignments
-    from crlflow.counterfactuals import write_counterfactuals
 
     held = parse_assignments(assignments)
     print("\n".join(write_counterfactuals(directory, held, source, cells or [], out, overwrite)))

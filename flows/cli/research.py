@@ -28,9 +28,9 @@ def simulate(
     overwrite: Overwrite = False,
 ) -> None:
     """Write a simulated data set with its ground truth."""
-    from crlflow.data.outputs import write_h5ad
-    from crlflow.data.ownership import Target
-    from crlflow.simulation import simulate, typed_options
+    from crlflow.api.simulation import simulate, typed_options
+    from crlflow.data.results.outputs import write_h5ad
+    from crlflow.data.results.ownership import Target
 
     target = Target(out.expanduser(), "simulated data", overwrite=overwrite)
     target.check()

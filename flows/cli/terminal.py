@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.status import Status
 from rich.text import Text
 
-from crlflow.execution import Outcome, Watcher
+from crlflow.execution.work import Outcome, Watcher
 
 
 class _Lines(Watcher):

@@ -78,8 +78,8 @@ def ui(
     no_browser: Annotated[bool, typer.Option("--no-browser", help="Only print the address.")] = False,
 ) -> None:
     """Open the Prefect UI on the history of local runs, until stopped."""
-    from crlflow.data.ownership import check_writable
-    from crlflow.history.ui import serve_ui
+    from crlflow.data.results.ownership import check_writable
+    from crlflow.execution.history.ui import serve_ui
 
     cache = load(Running, {"cache": cache}).cache
     check_writable(cache, "--cache")

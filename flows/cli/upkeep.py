@@ -11,9 +11,9 @@ import typer
 from pydantic import ByteSize, TypeAdapter
 
 from crl_core.errors import InputError
-from crlflow.data import upkeep
-from crlflow.data.manifests import CHECKSUMS, find_damage
-from crlflow.data.upkeep import Entry
+from crlflow.data.cache import upkeep
+from crlflow.data.cache.manifests import CHECKSUMS, find_damage
+from crlflow.data.cache.upkeep import Entry
 from crlflow.settings.loading import load
 from crlflow.settings.running import Running
 

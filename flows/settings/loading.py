@@ -8,7 +8,7 @@ from typing import Any, TypeVar, get_args, get_origin
 from pydantic import ValidationError
 
 from crl_core.errors import InputError
-from crlflow.data.wording import suggestion
+from crl_core.wording import suggestion
 from crlflow.settings.base import Section
 
 Loaded = TypeVar("Loaded", bound=Section)

@@ -6,7 +6,7 @@ import numpy as np
 
 from crl_core.arrays import Matrix
 from crlflow.tasks.climb.model import ClimbModel
-from crlflow.tasks.exhibits import Exhibit, picture_grid
+from crlflow.tasks.figures import Exhibit, picture_grid
 
 COLUMNS = 8
 CAPTION = (

@@ -6,16 +6,16 @@ import numpy as np
 import pandas as pd
 
 from crl_core.arrays import Matrix, Vector
-from crl_core.climb.agreement import Agreement
-from crl_core.climb.images.start import FEWEST
 from crl_core.environments import Environments
 from crl_core.fits import Fit
-from crlflow.data.screen import CONTROL
-from crlflow.data.wording import listed
+from crl_core.methods.climb.agreement import Agreement
+from crl_core.methods.climb.images.first_factors import FEWEST
+from crl_core.wording import listed
+from crlflow.data.screen.record import CONTROL
 from crlflow.tasks.climb.figure import draw_counterfactuals
 from crlflow.tasks.climb.model import ClimbModel
 from crlflow.tasks.effects import CHECK_COLUMNS
-from crlflow.tasks.exhibits import Exhibit
+from crlflow.tasks.figures import Exhibit
 from crlflow.tasks.programs import MEMBER_TYPES, Programs
 
 # Two fits of a factor that correlate less than this share under two thirds of its variance.

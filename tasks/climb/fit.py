@@ -9,18 +9,17 @@ import numpy as np
 import pandas as pd
 
 from crl_core.arrays import Index, Matrix, Vector
-from crl_core.climb import agreement, method
-from crl_core.climb.counterfactuals import soundness
-from crl_core.counts.dimension import balanced_sample
 from crl_core.environments import Environments
 from crl_core.errors import InputError
-from crl_core.fits import Fit
-from crl_core.methods import FitOptions
-from crl_core.screens.normalisation import dense
-from crl_core.training import Training
-from crlflow.data.checkpoints import FolderCheckpoints
-from crlflow.data.screen import CONTROL, Screen
-from crlflow.data.store import Draft, Ref, save_file
+from crl_core.factors.dimension import balanced_sample
+from crl_core.fits import Fit, FitOptions
+from crl_core.methods.climb import agreement, method
+from crl_core.methods.climb.counterfactuals import soundness
+from crl_core.neural.training import Training
+from crl_core.preprocessing.normalisation import dense
+from crlflow.data.cache.checkpoints import FolderCheckpoints
+from crlflow.data.cache.store import Draft, Ref, save_file
+from crlflow.data.screen.record import CONTROL, Screen
 from crlflow.tasks.climb import findings
 from crlflow.tasks.climb.features import fit_features
 from crlflow.tasks.climb.model import FILE_NAME, FORMAT_VERSION, ClimbModel, fingerprint

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from crlflow.data.store import Draft, Ref
+from crlflow.data.cache.store import Draft, Ref
 from crlflow.tasks.fit import Fitted
 from crlflow.tasks.graph import Graph, judged, no_graph
 

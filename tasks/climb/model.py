@@ -1,6 +1,6 @@
 """The CLIMB model that a run leaves in its results, for counterfactuals.
 
-It is stored as `crlflow.data.model` stores the predictor, and the same rule holds: the field names of
+It is stored as `crlflow.data.results.model` stores the predictor, and the same rule holds: the field names of
 `ClimbModel` and of the dataclasses inside it are the format, as are the network's sizes and weights.
 """
 
@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from crl_core.arrays import Matrix, Vector
-from crl_core.climb.counterfactuals import intervened
 from crl_core.fits import Fit
-from crlflow.data.screen import ImageShape, PixelRange, Screen
+from crl_core.methods.climb.counterfactuals import intervened
+from crlflow.data.screen.record import ImageShape, PixelRange, Screen
 from crlflow.tasks.climb.features import Features
 
 FILE_NAME = "climb.zarr.zip"

@@ -5,7 +5,7 @@ The perturbations are still grouped, because the predictor of combinations rests
 
 from pathlib import Path
 
-from crlflow.data.store import Draft, Ref
+from crlflow.data.cache.store import Draft, Ref
 from crlflow.tasks import programs
 
 

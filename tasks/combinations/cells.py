@@ -13,10 +13,10 @@ import pandas as pd
 from crl_core import progress
 from crl_core.arrays import Index, Matrix, Vector
 from crl_core.combinations.means import Sums, add_up, no_sums
-from crl_core.screens import genes
-from crl_core.screens.normalisation import Block, uncapped
-from crlflow.data.matrices import CellMatrix
-from crlflow.data.screen import Scale
+from crl_core.effects import genes
+from crl_core.preprocessing.normalisation import Block, uncapped
+from crlflow.data.cache.matrices import CellMatrix
+from crlflow.data.screen.record import Scale
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.screening.passes import worth_compiling
 

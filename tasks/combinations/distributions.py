@@ -13,7 +13,7 @@ from crl_core.combinations.distances import discrepancies, principal_axes, publi
 from crl_core.combinations.forecasts import Forecast, forecast
 from crl_core.combinations.latents import Sampler
 from crl_core.combinations.scoring import ADDITIVE
-from crl_core.screens.normalisation import dense
+from crl_core.preprocessing.normalisation import dense
 from crlflow.tasks.combinations.cells import Cells
 from crlflow.tasks.combinations.fitting import Recipe, train
 from crlflow.tasks.combinations.scorecard import CEILING, COLUMNS, OURS

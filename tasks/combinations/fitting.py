@@ -16,11 +16,11 @@ from crl_core.combinations.means import Means, add_up
 from crl_core.combinations.predictor import CLOSED_FORM, Predictor, Responses
 from crl_core.combinations.responses import Frame, control_frame, pool_escapers, response, support
 from crl_core.environments import Environments
+from crl_core.neural.training import Training
+from crl_core.preprocessing.normalisation import Block, dense
 from crl_core.scores.estimators import find_estimator
 from crl_core.scores.mixture import Response
-from crl_core.screens.normalisation import Block, dense
-from crl_core.training import Training
-from crlflow.data.matrices import CellMatrix
+from crlflow.data.cache.matrices import CellMatrix
 from crlflow.tasks.combinations.cells import Cells
 from crlflow.tasks.parallel import fan_out
 

@@ -15,7 +15,7 @@ from crl_core.combinations.learning import cross_validate
 from crl_core.combinations.means import Means
 from crl_core.combinations.predictor import Predictor
 from crl_core.combinations.scoring import ADDITIVE
-from crlflow.data.model import Model
+from crlflow.data.results.model import Model
 from crlflow.tasks.combinations.measured import FEWEST_CELLS, Scorable
 
 OURS, CEILING = "crlflow", "noise ceiling"

@@ -8,18 +8,19 @@ import numpy as np
 import pandas as pd
 
 from crl_core.arrays import Matrix, Vector
-from crl_core.counts.dimension import balanced_sample
 from crl_core.environments import Environments
 from crl_core.errors import InputError
-from crl_core.gscale.published import COLLAPSED, NOISY
-from crl_core.methods import FitOptions, find_method
+from crl_core.factors.dimension import balanced_sample
+from crl_core.fits import FitOptions
+from crl_core.methods.gscale.published import COLLAPSED, NOISY
+from crl_core.methods.registry import find_method
+from crl_core.neural.training import Training
 from crl_core.scores.estimators import find_estimator
-from crl_core.training import Training
-from crlflow.data.checkpoints import FolderCheckpoints
-from crlflow.data.matrices import CellMatrix
-from crlflow.data.screen import Screen
-from crlflow.data.store import Draft, Ref
-from crlflow.data.wording import listed
+from crl_core.wording import listed
+from crlflow.data.cache.checkpoints import FolderCheckpoints
+from crlflow.data.cache.matrices import CellMatrix
+from crlflow.data.cache.store import Draft, Ref
+from crlflow.data.screen.record import Screen
 from crlflow.tasks.factors import FITTED_CELLS, Factors
 from crlflow.tasks.fit import UNMET, Fitted, responders, turned
 from crlflow.tasks.gscale.interventions import choose_interventions, overview, shortfalls, standings

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from crl_core.arrays import Matrix
-from crl_core.counts.dimension import balanced_sample
 from crl_core.environments import Environments
-from crl_core.gscale import verdict
-from crlflow.data.store import Draft, Ref
+from crl_core.factors.dimension import balanced_sample
+from crl_core.methods.gscale import verdict
+from crlflow.data.cache.store import Draft, Ref
 from crlflow.tasks import graph
 from crlflow.tasks.factors import Factors
 from crlflow.tasks.fit import Fitted

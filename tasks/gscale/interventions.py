@@ -8,10 +8,10 @@ import pandas as pd
 
 from crl_core.arrays import Index
 from crl_core.environments import Environments
-from crl_core.gscale.checks import discrepant
-from crlflow.data.screen import CONTROL, MIN_CELLS
-from crlflow.data.wording import listed
-from crlflow.tasks.exhibits import Exhibit
+from crl_core.methods.gscale.checks import discrepant
+from crl_core.wording import listed
+from crlflow.data.screen.record import CONTROL, MIN_CELLS
+from crlflow.tasks.figures import Exhibit
 from crlflow.tasks.programs import Programs
 
 # Two suffice in theory. Of four, two are likelier to differ, and the classifier's cost grows as their square.

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from crl_core.counts.loadings import shrunken_loadings
-from crl_core.counts.refinement import refine
 from crl_core.fits import Fit
-from crlflow.data.store import Ref
-from crlflow.data.wording import listed
+from crl_core.responders.fitting import refine
+from crl_core.responders.loadings import shrunken_loadings
+from crl_core.wording import listed
+from crlflow.data.cache.store import Ref
 from crlflow.tasks.factors import Factors, environments
 from crlflow.tasks.fit import Fitted, responder_misfit
 

@@ -5,7 +5,7 @@ import numpy as np
 from crl_core.arrays import Matrix
 from crl_core.environments import Environments
 from crl_core.fits import Fit
-from crlflow.tasks.exhibits import Exhibit, picture_grid
+from crlflow.tasks.figures import Exhibit, picture_grid
 
 RECONSTRUCTED = 8
 # In standard deviations of the controls. Further out, a decoder has seen too few pictures.

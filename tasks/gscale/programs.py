@@ -9,12 +9,12 @@ import pandas as pd
 
 from crl_core.arrays import Index
 from crl_core.environments import Environments
-from crl_core.gscale.grouping import group_in_pairs
-from crl_core.gscale.pairing import PAIRING_SAMPLES
-from crl_core.screens.programs import stability
-from crlflow.data.screen import CONTROL, Screen
-from crlflow.data.store import Draft, Ref
-from crlflow.data.wording import listed
+from crl_core.methods.gscale.grouping import group_in_pairs
+from crl_core.methods.gscale.pairing import PAIRING_SAMPLES
+from crl_core.programs.grouping import stability
+from crl_core.wording import listed
+from crlflow.data.cache.store import Draft, Ref
+from crlflow.data.screen.record import CONTROL, Screen
 from crlflow.tasks import programs as by_shifts
 from crlflow.tasks.gscale.space import Measured
 from crlflow.tasks.naming import name_programs

@@ -8,9 +8,9 @@ import pandas as pd
 from scipy.sparse.csgraph import connected_components
 
 from crl_core.arrays import Index, Matrix
-from crl_core.screens.checks import differ
-from crl_core.screens.normalisation import Block, dense, group_sums, uncapped
-from crlflow.data.screen import CONTROL, MIN_CELLS, Screen
+from crl_core.preprocessing.normalisation import Block, dense, group_sums, uncapped
+from crl_core.programs.checks import differ
+from crlflow.data.screen.record import CONTROL, MIN_CELLS, Screen
 
 # A cluster that is this many times as common under a perturbation as among the controls is its doing.
 INDUCED = 20

@@ -5,8 +5,8 @@ import pandas as pd
 
 from crl_core import progress
 from crl_core.arrays import Index, Matrix
-from crl_core.screens.effects import Leveller, SpreadTest, fit_baseline, fit_features, hotelling
-from crlflow.data.store import Ref
+from crl_core.effects.components import Leveller, SpreadTest, fit_baseline, fit_features, hotelling
+from crlflow.data.cache.store import Ref
 from crlflow.tasks.preprocess import Prepared
 
 # Beyond this many, more controls change no test.

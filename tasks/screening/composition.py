@@ -8,11 +8,11 @@ from scipy.special import ndtr
 from scipy.stats import false_discovery_control
 
 from crl_core.arrays import Index, Mask, Matrix
-from crl_core.screens.design import make_design
-from crl_core.screens.normalisation import group_sums
-from crl_core.screens.units import choose_plots, deflate, fit_excess, fit_probes, loads
-from crlflow.data.groupings import CELL_TYPE, stratify
-from crlflow.data.screen import CONTROL, Screen
+from crl_core.effects.units import choose_plots, deflate, fit_excess, fit_probes, loads
+from crl_core.preprocessing.normalisation import group_sums
+from crl_core.preprocessing.nuisance import make_design
+from crlflow.data.labels.groupings import CELL_TYPE, stratify
+from crlflow.data.screen.record import CONTROL, Screen
 
 MIX_CHANGED = "changes the mix of cell types"
 

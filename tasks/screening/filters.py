@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from crl_core.arrays import Index, Mask
+from crl_core.effects.units import choose_plots
 from crl_core.errors import InputError
-from crl_core.screens.units import choose_plots
-from crlflow.data.groupings import stratify
-from crlflow.data.screen import CONTROL, MIN_CELLS, Screen
-from crlflow.data.wording import listed
+from crl_core.wording import listed
+from crlflow.data.labels.groupings import stratify
+from crlflow.data.screen.record import CONTROL, MIN_CELLS, Screen
 from crlflow.tasks.screening.comparable import find_units, incomparable
 
 # Barcodes this far below their batch's median depth are mostly debris and ambient RNA.

@@ -10,13 +10,13 @@ import numpy as np
 from crl_core import progress
 from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.blocks import pieces
+from crl_core.effects import genes
 from crl_core.errors import InputError
-from crl_core.screens import genes
-from crl_core.screens.design import Design, batch_levels, make_design, regressors
-from crl_core.screens.normalisation import Block, Transform, fit_transform, size_weights, uncapped
-from crlflow.data.logs import Logs, as_tested
+from crl_core.preprocessing.normalisation import Block, Transform, fit_transform, size_weights, uncapped
+from crl_core.preprocessing.nuisance import Design, batch_levels, make_design, regressors
 from crlflow.data.readers.stored import ScreenMatrix
-from crlflow.data.screen import Screen
+from crlflow.data.screen.logs import Logs, as_tested
+from crlflow.data.screen.record import Screen
 from crlflow.tasks.screening.filters import Labels
 from crlflow.tasks.screening.passes import worth_compiling
 from crlflow.tasks.screening.variation import Variation, learn_variation

@@ -9,8 +9,8 @@ import numpy as np
 
 from crl_core.arrays import Index
 from crl_core.errors import InputError
-from crlflow.data.tables import read_groups
-from crlflow.data.wording import listed
+from crl_core.wording import listed
+from crlflow.data.readers.tables import read_groups
 from crlflow.tasks.naming import GENE_COLUMN
 
 

@@ -12,8 +12,8 @@ import numba
 import numpy as np
 
 from crl_core.arrays import Index, Matrix, Vector
-from crl_core.screens.genes import Sums
-from crl_core.screens.normalisation import LARGEST_LOG, Block, Transform
+from crl_core.effects.genes import Sums
+from crl_core.preprocessing.normalisation import LARGEST_LOG, Block, Transform
 
 # A cell has thousands of values but only dozens of different ones, so their logarithms are remembered. A
 # value's slot is the byte that ends with the fifth bit of its mantissa, which differs for all counts to 64.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from crl_core.screens.normalisation import Scale, uncapped
+from crl_core.preprocessing.normalisation import Scale, uncapped
 
 # Cells times genes from which the compiled loops save more time than loading them takes. It depends on the
 # shape alone, so that every format of one screen gives the same digits.

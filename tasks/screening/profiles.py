@@ -8,17 +8,17 @@ import pandas as pd
 
 from crl_core import progress
 from crl_core.arrays import Index, Matrix, Stack
-from crl_core.screens.checks import guide_conflict
-from crl_core.screens.effects import fit_baseline, hotelling
-from crl_core.screens.signatures import (
+from crl_core.effects.components import fit_baseline, hotelling
+from crl_core.programs.checks import guide_conflict
+from crl_core.programs.signatures import (
     Signatures,
     changes_beside,
     resampled_means,
     variance_direction,
     whitener,
 )
-from crlflow.data.screen import MIN_CELLS, Screen
-from crlflow.data.store import Ref
+from crlflow.data.cache.store import Ref
+from crlflow.data.screen.record import MIN_CELLS, Screen
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.screening.component_tests import control_cells
 

@@ -7,14 +7,14 @@ import numpy as np
 
 from crl_core.arrays import Index, Matrix, Vector
 from crl_core.blocks import moved, pieces
-from crl_core.screens.design import Design
-from crl_core.screens.normalisation import Block, Transform, dense
-from crl_core.screens.reduction import Covariance
-from crlflow.data.logs import Logs
-from crlflow.data.matrices import CellMatrix
+from crl_core.preprocessing.normalisation import Block, Transform, dense
+from crl_core.preprocessing.nuisance import Design
+from crl_core.preprocessing.reduction import Covariance
+from crlflow.data.cache.matrices import CellMatrix
+from crlflow.data.cache.store import Draft
 from crlflow.data.readers.rows import block_rows
 from crlflow.data.readers.stored import ScreenMatrix
-from crlflow.data.store import Draft
+from crlflow.data.screen.logs import Logs
 from crlflow.tasks.parallel import fan_out
 from crlflow.tasks.screening.passes import spans, worth_compiling
 

@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
-from crl_core.screens.design import Design
-from crl_core.screens.genes import GeneNoise
-from crl_core.screens.units import (
+from crl_core.effects.genes import GeneNoise
+from crl_core.effects.units import (
     Excess,
     Probes,
     are_batches,
@@ -17,6 +16,7 @@ from crl_core.screens.units import (
     inflation,
     loads,
 )
+from crl_core.preprocessing.nuisance import Design
 from crlflow.tasks.screening.comparable import CULTURES, GUIDES
 from crlflow.tasks.screening.filters import Labels
 

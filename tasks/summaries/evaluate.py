@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from crlflow.data.model import load_model
-from crlflow.data.screen import Screen
-from crlflow.data.store import Draft, Ref
+from crlflow.data.cache.store import Draft, Ref
+from crlflow.data.results.model import load_model
+from crlflow.data.screen.record import Screen
 from crlflow.tasks.combinations.measured import scorable
 from crlflow.tasks.combinations.scorecard import Evaluation, fair_forecast, score_means, unvalidated
 from crlflow.tasks.extrapolate import Extrapolation

@@ -8,10 +8,10 @@ import pandas as pd
 
 from crl_core.arrays import Index
 from crl_core.combinations.denoising import Singles, denoise
-from crl_core.screens.programs import SAME_PROGRAM, group, orientation, stability
-from crl_core.screens.signatures import Signatures
-from crlflow.data.screen import Screen
-from crlflow.data.store import Draft, Ref
+from crl_core.programs.grouping import SAME_PROGRAM, group, orientation, stability
+from crl_core.programs.signatures import Signatures
+from crlflow.data.cache.store import Draft, Ref
+from crlflow.data.screen.record import Screen
 from crlflow.tasks.effects import CHECK_COLUMNS, Effects
 from crlflow.tasks.naming import GENE_COLUMN, name_programs
 from crlflow.tasks.programs import MEMBER_TYPES, MOST_PROGRAMS, Programs, too_many

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from crlflow.counterfactuals import counterfactuals
-from crlflow.subjects import Subjects
+from crlflow.api.counterfactual_input import Subjects
+from crlflow.api.counterfactuals import counterfactuals
 
 # Small models of the first format, with random weights so that every layer counts, and what they then gave.
 # Never regenerate them: every release must open them.

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from crl_core.errors import InputError
-from crlflow.data.model import FILE_NAME, FORMAT_VERSION, load_model
-from crlflow.data.store import save_file
-from crlflow.prediction import predict
+from crlflow.api.prediction import predict
+from crlflow.data.cache.store import save_file
+from crlflow.data.results.model import FILE_NAME, FORMAT_VERSION, load_model
 
 # Written by the first release from a simulated screen. Never regenerate it: every release must open it.
 VERSION_1 = Path(__file__).with_name("model_version_1")

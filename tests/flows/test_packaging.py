@@ -44,7 +44,7 @@ def test_keys_follow_lazy_registries():
 
 def test_the_command_line_and_the_keys_load_no_heavy_library():
     program = (
-        "import sys, crlflow.cli.commands, crlflow.analysis; from crlflow import keys, pipeline;"
+        "import sys, crlflow.cli.commands, crlflow.api.analysis; from crlflow import keys, pipeline;"
         "[keys.key(module, {}) for module in pipeline.CELL_STAGES.values()];"
         "print([name for name in ('numpy', 'prefect', 'dask', 'zarr') if name in sys.modules])"
     )

@@ -14,8 +14,8 @@ import pytest
 import crlflow
 from crlflow import InputError, keys, pipeline
 from crlflow.cli.commands import main
-from crlflow.data import digests
-from crlflow.data.store import build
+from crlflow.data.cache import digests
+from crlflow.data.cache.store import build
 from crlflow.settings.job import Settings
 
 SMALL = {"n_programs": 3, "n_inert": 1, "n_pairs": 2, "n_cells": 200, "n_controls": 400, "n_genes": 150}

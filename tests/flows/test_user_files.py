@@ -17,11 +17,11 @@ from typer.testing import CliRunner
 
 import crlflow
 from crlflow import InputError, pipeline
-from crlflow.analysis import run_analysis
+from crlflow.api.analysis import run_analysis
 from crlflow.cli.commands import application
-from crlflow.data import arrivals
-from crlflow.data.digests import FINE_TICK_SECONDS
-from crlflow.execution import Watcher
+from crlflow.data.cache.digests import FINE_TICK_SECONDS
+from crlflow.data.readers import arrivals
+from crlflow.execution.work import Watcher
 from crlflow.settings.job import Settings
 
 SMALL = ["--set=n_cells=20", "--set=n_controls=40", "--set=n_genes=60"]

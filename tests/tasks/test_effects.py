@@ -147,7 +147,7 @@ def test_a_gene_that_alone_responds_survives_selection_sampling_and_reduction(st
     monkeypatch.setattr(preprocess, "MOST_GENES", 100)
     monkeypatch.setattr(preprocess, "SAMPLE_CELLS", (800, 800))
     monkeypatch.setattr(preprocess, "HELD_CELLS", 500)
-    monkeypatch.setattr("crlflow.data.matrices.CHUNK_VALUES", 30_000)
+    monkeypatch.setattr("crlflow.data.cache.matrices.CHUNK_VALUES", 30_000)
     rng = np.random.default_rng(2)
     obs = labelled({"control": 1000, "A": 30, "B": 1000})
     nuisance = rng.normal(size=(2030, 40)) @ rng.normal(0, 0.08, (40, 200)) * (np.arange(200) > 0)

@@ -7,15 +7,15 @@ import pandas as pd
 import pytest
 
 from crl_core.errors import InputError
-from crl_core.training import Training
+from crl_core.neural.training import Training
+from crlflow.api.prediction import predict
 from crlflow.bench.predicting import evaluated
-from crlflow.data.model import load_model
+from crlflow.data.results.model import load_model
 from crlflow.data.simulated.screens import simulate_screen
-from crlflow.prediction import predict
 from crlflow.tasks import evaluate, extrapolate
 from crlflow.tasks.combinations.distributions import singles_warnings
 from crlflow.tasks.combinations.generation import EXPORTS, sampler_warnings
-from crlflow.tasks.evaluate import Evaluation
+from crlflow.tasks.combinations.scorecard import Evaluation
 from crlflow.tasks.extrapolate import Extrapolation
 
 

@@ -7,12 +7,11 @@ import pandas as pd
 import pytest
 from anndata import AnnData
 
-from crl_core.fits import CONTRADICTED, Fit
+from crl_core.fits import CONTRADICTED, Fit, FitOptions
 from crl_core.graphs import closure
-from crl_core.methods import FitOptions
 from crl_core.metrics import match_latents, mcc
-from crl_core.screens.normalisation import dense
-from crl_core.screens.simulation import thin
+from crl_core.preprocessing.normalisation import dense
+from crl_core.simulation.counts import thin
 from crlflow.data.simulated.linear_mixing import simulate_preset
 from crlflow.data.simulated.screens import simulate_screen
 from crlflow.tasks.effects import Effects

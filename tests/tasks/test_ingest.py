@@ -18,7 +18,7 @@ from scipy import sparse
 from crl_core.errors import InputError
 from crlflow.data.readers import rows, stored
 from crlflow.data.readers.formats import open_source
-from crlflow.data.screen import Screen
+from crlflow.data.screen.record import Screen
 from crlflow.data.simulated.screens import simulate_screen
 from crlflow.tasks.ingest import open_matrix
 

@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 from scipy import sparse
 
-from crl_core.screens.genes import Sums
-from crl_core.screens.normalisation import dense, fit_transform
+from crl_core.effects.genes import Sums
+from crl_core.preprocessing.normalisation import dense, fit_transform
 from crlflow import simulate
-from crlflow.data.model import load_model
+from crlflow.data.results.model import load_model
 from crlflow.tasks.combinations import distributions
 from crlflow.tasks.combinations.scorecard import Evaluation
 from crlflow.tasks.preprocess import Prepared
@@ -55,7 +55,7 @@ def test_the_large_screens_way_gives_the_same_results_with_any_workers(stages, m
     small = run("small")
     monkeypatch.setattr(passes, "COMPILED_FROM", 0)
     monkeypatch.setattr(distributions, "COPIED_SHARE", 2)
-    monkeypatch.setattr("crlflow.data.matrices.CHUNK_VALUES", 9000)
+    monkeypatch.setattr("crlflow.data.cache.matrices.CHUNK_VALUES", 9000)
     monkeypatch.setattr("crlflow.data.readers.rows.BLOCK_VALUES", 6000)
     large = run("large")
     for expected, found in zip(results(small), results(large), strict=True):

@@ -7,7 +7,7 @@ from sklearn.cluster import KMeans
 
 from crl_core.errors import InputError
 from crlflow import analyse, simulate
-from crlflow.data.screen import Screen
+from crlflow.data.screen.record import Screen
 from crlflow.data.simulated.nuisances import HIT, NUISANCES, PLANTED, PLANTED_GENES, nuisance_screen
 from crlflow.tasks.effects import Effects
 from crlflow.tasks.preprocess import Prepared

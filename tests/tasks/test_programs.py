@@ -4,7 +4,7 @@ import pytest
 from anndata import AnnData
 
 from crl_core.errors import InputError
-from crl_core.linear_mixing import Design, simulate
+from crl_core.simulation.linear_mixing import Design, simulate
 from crlflow.data.simulated.screens import simulate_screen
 from crlflow.tasks.programs import Programs
 from crlflow.tasks.screening.groups import given_groups

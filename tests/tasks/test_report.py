@@ -9,10 +9,10 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import crlflow
-from crlflow.data.store import Draft
+from crlflow.data.cache.store import Draft
 from crlflow.tasks import report
-from crlflow.tasks.reporting.drawings import NODE_HEIGHT, NODE_WIDTH, diagram
-from crlflow.tasks.reporting.page import write_page
+from crlflow.tasks.report.drawings import NODE_HEIGHT, NODE_WIDTH, diagram
+from crlflow.tasks.report.page import write_page
 from crlflow.tasks.umap import Embedding
 
 MARKUP = "<img src=x onerror=alert(1)>"

@@ -5,14 +5,14 @@ import pytest
 
 import crlflow
 from crl_core.errors import InputError
-from crl_core.linear_mixing import Design, simulate
-from crl_core.lscale import method
-from crl_core.methods import FitOptions
+from crl_core.fits import FitOptions
+from crl_core.methods.lscale import method
 from crl_core.metrics import mcc
+from crl_core.neural.training import Training
 from crl_core.scores.estimators import find_estimator, summarise
 from crl_core.scores.exact import ExactEstimator
-from crl_core.training import Training
-from crlflow.data.checkpoints import FolderCheckpoints
+from crl_core.simulation.linear_mixing import Design, simulate
+from crlflow.data.cache.checkpoints import FolderCheckpoints
 from crlflow.tasks import scores as stage
 from crlflow.tasks.factors import environments
 from crlflow.tasks.graph import Graph

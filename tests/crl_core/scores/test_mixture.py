@@ -3,9 +3,9 @@ import pytest
 from scipy.optimize import approx_fprime
 
 from crl_core.environments import Environments
+from crl_core.neural.training import Training
 from crl_core.scores.estimators import find_estimator
 from crl_core.scores.mixture import fit_response
-from crl_core.training import Training
 
 
 def perturbed(rng, cells, fraction):

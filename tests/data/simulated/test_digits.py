@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from crl_core.errors import InputError
+from crlflow.api.simulation import simulate
 from crlflow.data.simulated.digits import read_digits
-from crlflow.simulation import simulate
 
 DIGITS = np.pad(np.random.default_rng(0).integers(0, 256, (3, 20, 20), dtype=np.uint8), [(0,), (4,), (4,)])
 LINES = [",".join(map(str, digit.ravel())) for digit in DIGITS]

@@ -3,8 +3,8 @@ import pytest
 
 from crl_core.errors import InputError
 from crl_core.scores.exact import ExactDifference
+from crlflow.api.simulation import simulate
 from crlflow.data.simulated.nonlinear_mixing import read_layered_truth
-from crlflow.simulation import simulate
 
 
 @pytest.mark.parametrize("kind", ["tanh", "tanh-deep-mlp"])

@@ -13,19 +13,19 @@ from anndata import AnnData, read_h5ad
 from typer.testing import CliRunner
 
 import crlflow
-from crlflow import execution
 from crlflow.batch import changes, screens
 from crlflow.batch.index import now
 from crlflow.batch.jobs import Batch
 from crlflow.batch.runner import Busy, opened
 from crlflow.cli.commands import application
-from crlflow.execution import Watcher
+from crlflow.execution import running
+from crlflow.execution.work import Watcher
 
 
 @pytest.fixture(scope="module", autouse=True)
 def one_cluster():
-    with execution.shared(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(execution, "shared", nullcontext)
+    with running.shared(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(running, "shared", nullcontext)
         yield
 
 

@@ -15,8 +15,9 @@ from forks import eventually
 
 import crlflow
 from crl_core import progress
-from crlflow import execution, keys, pipeline
-from crlflow.execution import Outcome, Task, Watcher
+from crlflow import keys, pipeline
+from crlflow.execution.running import execute, shared
+from crlflow.execution.work import Outcome, Task, Watcher
 from crlflow.tasks.parallel import fan_out
 
 TINY = {"n_programs": 2, "n_inert": 0, "n_pairs": 1, "n_cells": 60, "n_controls": 120, "n_genes": 50}
@@ -24,16 +25,16 @@ STAGES = [name for name in pipeline.CELL_STAGES if name != "umap"]
 IMPORTS = (
     *(f"distributed.http.{page}" for page in ("scheduler.info", "scheduler.prometheus", "worker.prometheus")),
     *("prometheus_client", "filelock", "anndata.experimental", "pyarrow.dataset", "rich._emoji_codes"),
-    *("crlflow.clusters.cluster", "crlflow.clusters.connection", "crlflow.batch.runner"),
+    *("crlflow.execution.cluster", "crlflow.execution.connection", "crlflow.batch.runner"),
     *("pandas.io.formats.csvs", "crlflow.cli.commands", "crlflow.cli.analysing", "crlflow.cli.upkeep"),
-    *("crlflow.cli.terminal", "crlflow.analysis", "crlflow.data.records", "crlflow.simulation"),
+    *("crlflow.cli.terminal", "crlflow.api.analysis", "crlflow.data.cache.records", "crlflow.api.simulation"),
 )
 
 
 def warm(stages=pipeline.CELL_STAGES):
     import dask
 
-    from crlflow.clusters.opening import RESTFUL
+    from crlflow.execution.opening import RESTFUL
 
     dask.config.set(RESTFUL)
     for name in IMPORTS:
@@ -51,7 +52,7 @@ def command(*words, processes=False):
     from crlflow.cli.commands import main
 
     sys.argv = ["crlflow", *map(str, words)]
-    with execution.shared() if processes else nullcontext():
+    with shared() if processes else nullcontext():
         main()
 
 
@@ -132,7 +133,7 @@ def files_limited(size):
 
 
 def impatient():
-    from crlflow.clusters import cluster, connection
+    from crlflow.execution import cluster, connection
 
     connection.CLOSE_SECONDS = cluster.WORKERLESS_SECONDS = 1
     cluster.POLL_SECONDS, cluster.ANSWER_SECONDS = 0.2, 5
@@ -140,7 +141,7 @@ def impatient():
 
 def hasty():
     """Too quick for a scheduler that is there, if the machine is busy."""
-    from crlflow.clusters import connection
+    from crlflow.execution import connection
 
     connection.CONNECT_SECONDS = connection.CLOSE_SECONDS = 1
 
@@ -171,7 +172,7 @@ def placements(running):
             submit("fit", Task(partial(whereabouts, items), neural=True)).value for items in (True, False)
         ]
 
-    return execution.execute("test", "test", body, running, Watcher())
+    return execute("test", "test", body, running, Watcher())
 
 
 def print_placements(running):
@@ -192,4 +193,4 @@ def _squares(mark):
 def print_squares(running, mark):
     """The first worker to take one of the items dies."""
     body = lambda submit: submit("squares", Task(partial(_squares, mark))).value  # noqa: E731
-    print(execution.execute("test", "test", body, running, Watcher(), processes=True), flush=True)
+    print(execute("test", "test", body, running, Watcher(), processes=True), flush=True)

@@ -13,10 +13,11 @@ from types import SimpleNamespace
 import fault_rig
 from forks import eventually
 
-from crlflow import pipeline, tracking
-from crlflow.execution import Outcome
-from crlflow.history import crashes, server
-from crlflow.history.artifacts import Artifacts
+from crlflow import pipeline
+from crlflow.execution import tracking
+from crlflow.execution.history import crashes, server
+from crlflow.execution.history.artifacts import Artifacts
+from crlflow.execution.work import Outcome
 
 # Prefect reads these when it is imported, which here is before `server` can set them.
 AT_IMPORT = server.NO_TELEMETRY | server.CLIENT_DEFAULTS | server.SERVER_DEFAULTS

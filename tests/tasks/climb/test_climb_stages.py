@@ -7,10 +7,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from crl_core.climb.agreement import Agreement
 from crl_core.environments import Environments
-from crl_core.fits import Fit
-from crl_core.methods import FitOptions
+from crl_core.fits import Fit, FitOptions
+from crl_core.methods.climb.agreement import Agreement
 from crlflow.tasks.climb import findings, graph
 from crlflow.tasks.climb.features import fit_features
 

@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from crl_core.counts import stability
-from crl_core.descent import Schedule
 from crl_core.errors import InputError
-from crl_core.gscale import likelihood, published, refined
-from crl_core.gscale.images import refined as pictures
+from crl_core.inference import stability
+from crl_core.methods.gscale import likelihood, published, refined
+from crl_core.methods.gscale.images import refined as pictures
 from crl_core.metrics import mcc
-from crl_core.training import Training
-from crlflow.simulation import simulate
+from crl_core.neural.descent import Schedule
+from crl_core.neural.training import Training
+from crlflow.api.simulation import simulate
 from crlflow.tasks.fit import Fitted
 from crlflow.tasks.graph import Graph
 from crlflow.tasks.gscale import fit, space

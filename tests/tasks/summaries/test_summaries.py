@@ -6,12 +6,12 @@ import pandas as pd
 import pytest
 
 from crl_core.errors import InputError
+from crlflow.api.prediction import predict
 from crlflow.bench.pairs import SUMMARIES, most_expressed
 from crlflow.bench.predicting import evaluated
-from crlflow.data.model import load_model
-from crlflow.prediction import predict
+from crlflow.data.results.model import load_model
+from crlflow.tasks.combinations.scorecard import Evaluation
 from crlflow.tasks.effects import Effects
-from crlflow.tasks.evaluate import Evaluation
 from crlflow.tasks.programs import Programs
 
 

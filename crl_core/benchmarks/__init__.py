@@ -1,0 +1,1 @@
+"""The papers' trials: simulate, fit, and compare with the truth."""

@@ -1,0 +1,95 @@
+"""One trial of the CLIMB benchmarks: fit simulated vectors or images, and compare with their truth."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from crl_core.arrays import Index, Mask, Matrix
+from crl_core.benchmarks.climb_baselines import BASELINES, fit_baseline
+from crl_core.environments import Environments
+from crl_core.fits import Fit, FitOptions
+from crl_core.methods.climb import method
+from crl_core.methods.climb.agreement import agreement, resampled
+from crl_core.methods.climb.counterfactuals import TrueCounterfactual, effectiveness, soundness
+from crl_core.metrics import match_latents, mcc, shd
+from crl_core.neural.training import Training
+
+VARIANTS = {
+    "default": FitOptions(),
+    "published, affine": FitOptions(variant="published"),
+    "published, spline": FitOptions(variant="published", flow="spline"),
+}
+MODELS = (*VARIANTS, *BASELINES)
+
+
+@dataclass(frozen=True)
+class Truth:
+    """A simulation. data: all that a fit sees. factors, noise: (rows, n). graph: (n, n), [source, target].
+
+    auxiliary: (rows,), classes numbered from 0, which iVAE alone is given, since it cannot work without.
+    """
+
+    data: Environments
+    factors: Matrix
+    noise: Matrix
+    graph: Mask
+    counterfactual: TrueCounterfactual
+    auxiliary: Index
+
+
+def score_trial(
+    truth: Truth,
+    name: str,
+    seed: int,
+    device: str = "cpu",
+    again: bool = True,
+    extra: Callable[[Fit], dict[str, Any]] | None = None,
+) -> dict[str, Any]:
+    """The figures of one of MODELS, with its processor time.
+
+    again: also fit a resample from another start, for the agreement between runs.
+    extra: gives further figures of the fit.
+    """
+    data, training = truth.data, Training(seed, device)
+    if name == "iVAE":
+        data = replace(data, environment=truth.auxiliary, node=np.arange(truth.auxiliary.max()))
+    start = time.process_time()
+    fit = _fit(name, data, len(truth.graph), training)
+    seconds = time.process_time() - start
+    figures = score_fit(truth, fit, seed) | {"seconds": seconds} | (extra(fit) if extra else {})
+    if again:
+        sample, training = resampled(data, training, 0)
+        between = agreement(fit, _fit(name, sample, len(truth.graph), training), data.values)
+        figures |= {"agreement": float(between.factors.mean()), "agreement_with_style": between.latents}
+    return figures
+
+
+def score_fit(truth: Truth, fit: Fit, seed: int) -> dict[str, Any]:
+    """MCC of noise and factors, SHD and the three measures, on the latents that match the true factors.
+
+    SHD is that of the network's own graph, which the published model has without calling it.
+    """
+    assert fit.network
+    values = truth.data.values
+    latents = fit.encode(values)
+    nodes = match_latents(truth.factors, latents)[1]
+    return {
+        "noise": mcc(truth.noise, fit.network.call("noise", values)),
+        "factors": mcc(truth.factors, latents),
+        "identified": fit.identified,
+        "shd": shd(truth.graph, fit.network.weights["graph"][np.ix_(nodes, nodes)] > 0),
+        **soundness(fit, values, seed, nodes)._asdict(),
+        "effectiveness": effectiveness(fit, values, truth.factors, truth.counterfactual, seed),
+    }
+
+
+def _fit(name: str, data: Environments, factors: int, training: Training) -> Fit:
+    options = replace(VARIANTS.get(name, FitOptions()), factors=factors, seed=training.seed)
+    return (
+        method.fit(data, options, training)
+        if name in VARIANTS
+        else fit_baseline(name, data, options, training)
+    )

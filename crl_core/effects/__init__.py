@@ -1,0 +1,1 @@
+"""Which perturbations do anything, and to which genes."""

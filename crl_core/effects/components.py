@@ -1,0 +1,186 @@
+"""Does a perturbation change the mean or the covariance of the components?
+
+Both questions are Hotelling's test, on the components and on their products. Single cells have heavy
+tails, so the components are first made marginally normal and each cell's length is capped, by a map
+that never sees a label and so leaves controls and unaffected cells exchangeable.
+"""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+from scipy.special import chdtrc, chdtri, fdtrc, ndtri
+from scipy.stats import fligner
+
+from crl_core.arrays import Index, Matrix, Vector
+from crl_core.effects.units import Excess, Probes, deflate_together, fit_excess, inflation
+from crl_core.preprocessing.nuisance import Design, VarianceTrend, orthonormal
+from crl_core.programs.signatures import variance_direction, whitener
+
+# Quantiles that define the map to normal scores, which bounds them at 2.8.
+KNOTS = 200
+# The share of Gaussian cells whose length is capped before products are taken.
+CAPPED_SHARE = 0.2
+# Controls needed for each feature. With fewer, the F distribution leans too hard on normality.
+CONTROLS_PER_MEAN = 4
+CONTROLS_PER_PRODUCT = 10
+# Products of more components than this spread the test too thin.
+MOST_PAIRED = 10
+# Cells a side in the test of spread, whose ranks are sorted anew for each perturbation.
+MOST_RANKED = 10_000
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The controls' regression of some features on the nuisance design."""
+
+    basis: Matrix  # (regressors, rank): makes these controls' regressors orthonormal
+    coefficients: Matrix  # (rank, features)
+    scatter: Matrix  # (features, features), of the residuals
+    freedom: int
+    excesses: list[Excess] = field(default_factory=list)  # of each kind of unit, in whitened features
+
+    def residuals(self, features: Matrix, rows: Matrix) -> Matrix:
+        return features - rows @ self.basis @ self.coefficients
+
+    @cached_property
+    def whiten(self) -> Matrix:
+        """The whitening that moves the features least."""
+        values, vectors = np.linalg.eigh(_ridged(self.scatter / self.freedom))
+        return vectors / np.sqrt(np.maximum(values, 1e-12 * values[-1])) @ vectors.T
+
+    def with_units(self, probes: list[Probes], cells: Index, features: Matrix, rows: Matrix) -> "Baseline":
+        """Learn what each kind of unit adds, from the features and regressors of the probes' `cells`."""
+        whitened = self.residuals(features, rows) @ self.whiten
+        return replace(
+            self, excesses=[fit_excess(kind.of_cells(cells, whitened), kind.load) for kind in probes]
+        )
+
+
+@dataclass(frozen=True)
+class Comparison:
+    p_value: float
+    distance: float  # squared Mahalanobis distance from the controls, less what chance gives
+    inflation: float = 1.0  # of the mean's variance, by the units
+
+
+def fit_baseline(features: Matrix, rows: Matrix) -> Baseline:
+    """features: (controls, features). rows: (controls, regressors)."""
+    q = orthonormal(rows)
+    coefficients = q.T @ features
+    residuals = features - q @ coefficients
+    basis = np.linalg.pinv(q.T @ rows)
+    return Baseline(basis, coefficients, residuals.T @ residuals, max(len(q) - q.shape[1], 1))
+
+
+def hotelling(
+    baseline: Baseline, features: Matrix, rows: Matrix, load: Vector | None = None, *, pooled: bool = True
+) -> Comparison:
+    """Test a group's mean residual `r`: `T^2 = r' S^-1 r / (1/n + |mean q|^2)`.
+
+    A pooled S tests whether anything differs. Otherwise each side keeps its own covariance, as in Welch's
+    test, and a change of variance alone is no evidence. With the group's `load`, what its units add is
+    taken out.
+    """
+    n, k = features.shape
+    residuals = baseline.residuals(features, rows)
+    mean = residuals.mean(axis=0)
+    spread = 1 / n + np.sum((rows.mean(axis=0) @ baseline.basis) ** 2)
+    freedom = baseline.freedom + n - 1
+    centred = residuals - mean
+    # Few cells give a singular covariance, so theirs is always filled up with 2k cells' worth of controls'.
+    weight = (n - 1) / freedom if pooled else (n - 1) / (n - 1 + 2 * k) / (n * spread)
+    covariance = weight * centred.T @ centred / (n - 1) + (1 - weight) * baseline.scatter / baseline.freedom
+    statistic = _quadratic(covariance, mean) / spread
+    remaining = max(freedom - k + 1, 1)
+    excess = _quadratic(baseline.scatter / baseline.freedom, mean) * max(1 - (k + 1) / baseline.freedom, 0)
+    ratio = statistic * remaining / (k * freedom)
+    if load is None or not baseline.excesses:
+        return Comparison(float(fdtrc(k, remaining, ratio)), float(excess - k * spread))
+    stands, terms, known = deflate_together(mean @ baseline.whiten / np.sqrt(spread), baseline.excesses, load)
+    factor = float(inflation(baseline.excesses, load[None])[0].mean())
+    p_value = fdtrc(terms, 1 / (1 / remaining + 1 / known), ratio * stands)
+    return Comparison(float(p_value), float(excess - k * spread * factor), factor)
+
+
+def _quadratic(covariance: Matrix, vector: Vector) -> float:
+    return float(vector @ np.linalg.solve(_ridged(covariance), vector))
+
+
+def _ridged(covariance: Matrix) -> Matrix:
+    return covariance + np.diag(1e-9 * np.diag(covariance) + np.finfo(np.float32).tiny)
+
+
+@dataclass(frozen=True)
+class Features:
+    """The label-blind map from components to the features of the two tests."""
+
+    knots: Matrix  # (KNOTS, components)
+    n_paired: int  # leading components whose products are tested
+
+    def normal(self, components: Matrix) -> Matrix:
+        scores = ndtri((np.arange(KNOTS) + 0.5) / KNOTS)
+        return np.column_stack([np.interp(components[:, j], at, scores) for j, at in enumerate(self.knots.T)])
+
+    def products(self, normal: Matrix) -> Matrix:
+        """Squares and products of the leading normal scores, once each cell's length is capped."""
+        x = normal[:, : self.n_paired]
+        longest = chdtri(self.n_paired, CAPPED_SHARE) if self.n_paired > 2 else np.inf
+        x = x / np.sqrt(np.maximum(np.sum(x**2, axis=1, keepdims=True) / longest, 1))
+        first, second = np.triu_indices(self.n_paired)
+        return x[:, first] * x[:, second]
+
+
+def fit_features(sample: Matrix, n_controls: int) -> Features:
+    """sample: (cells, components), drawn without regard to labels."""
+    n_means = min(sample.shape[1], max(n_controls // CONTROLS_PER_MEAN, 1))
+    affordable = int((np.sqrt(1 + 8 * n_controls / CONTROLS_PER_PRODUCT) - 1) / 2)
+    knots = np.quantile(sample[:, :n_means], (np.arange(KNOTS) + 0.5) / KNOTS, axis=0)
+    return Features(knots, max(min(n_means, affordable, MOST_PAIRED), 1))
+
+
+@dataclass(frozen=True)
+class SpreadTest:
+    """A test for a change of variance in any one direction, also among the components that are not paired.
+
+    Half of the cells pick the direction and the other half test it, by ranks (Fligner and Killeen).
+    """
+
+    whiten: Matrix  # from the controls that pick
+    held_out: Matrix  # the other controls, whitened
+
+    @classmethod
+    def fit(cls, rng: np.random.Generator, controls: Matrix) -> "SpreadTest":
+        picking, held_out = np.array_split(rng.permutation(controls)[:MOST_RANKED], 2)
+        whiten = whitener(picking)
+        return cls(whiten, held_out @ whiten)
+
+    def p_value(self, rng: np.random.Generator, cells: Matrix, inflation: float = 1.0) -> float:
+        picking, held_out = np.array_split(rng.permutation(cells)[:MOST_RANKED] @ self.whiten, 2)
+        direction = variance_direction(picking)
+        statistic = fligner(held_out @ direction, self.held_out @ direction).statistic
+        return float(chdtrc(1, np.nan_to_num(statistic) / inflation))
+
+
+@dataclass(frozen=True)
+class Leveller:
+    """Gives every unaffected cell's components the same variance, whatever its depth, batch or role."""
+
+    design: Design
+    trend: VarianceTrend
+
+    @classmethod
+    def fit(cls, design: Design, cells: Index, components: Matrix) -> "Leveller":
+        raw, squares = design.raw(cells), _studentised(design, cells, components) ** 2
+        relative = squares / np.maximum(squares.mean(axis=0), np.finfo(np.float32).tiny)
+        return cls(design, VarianceTrend.fit(raw, (raw - raw.mean(axis=0)).T @ relative))
+
+    def __call__(self, cells: Index, components: Matrix) -> Matrix:
+        return _studentised(self.design, cells, components) / np.sqrt(self.trend.at(self.design.raw(cells)))
+
+
+def _studentised(design: Design, cells: Index, components: Matrix) -> Matrix:
+    """Undo the fit, which scales the variance of its own cells by `1 - h` and of others by `1 + h`."""
+    leverage = np.sum(design.rows(cells) ** 2, axis=1)
+    variance = np.where(design.reference[cells], 1 - leverage, 1 + leverage)
+    return components / np.sqrt(np.maximum(variance, 1e-3))[:, None]

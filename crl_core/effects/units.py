@@ -1,0 +1,189 @@
+"""Cells that share a guide or a well are not independent. This is what such units add to a comparison.
+
+Every unit of a kind adds its own random shift to a feature, with `rho` times the variance of one cell. A
+comparison is a weighted sum of cells, so its variance is `v + sum(load * rho)` over the kinds, where `v` and
+the loads follow from the weights. `rho` is learned from comparisons that no perturbation enters: between
+the units of the controls, and between those of one perturbation.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.inference.moderation import moderated
+from crl_core.preprocessing.normalisation import Block, group_sums
+from crl_core.preprocessing.nuisance import Design
+
+# Plots studied for each kind of unit, up to half of them the controls'. More would change no test.
+MOST_PLOTS = 500
+# Variances below this share of the largest are rounding: the fit has absorbed those comparisons.
+ABSORBED = 1e-6
+
+
+@dataclass(frozen=True)
+class Probes:
+    """Independent comparisons between plots of one condition. A plot is a condition's cells in one unit.
+
+    In units of one cell's variance, each has the variance `1 + load * rho`.
+    """
+
+    plot: Index  # (cells,), -1 for a cell that is not studied
+    weights: Matrix  # (probes, plots)
+    rows: Matrix  # (probes, regressors): the multiples of the control fit that they take away
+    load: Vector  # (probes,)
+
+    def of_cells(self, cells: Index, residuals: Matrix) -> Matrix:
+        """Their values, given what the control fit leaves of `cells`, which include all that are studied."""
+        studied = self.plot[cells] >= 0
+        return self.weights @ plot_means(residuals[studied], self.plot[cells][studied])
+
+
+@dataclass(frozen=True)
+class Excess:
+    """What one kind of unit adds to each feature."""
+
+    variance: Vector  # (features,): of a typical probe, moderated; 1 is what its cells explain
+    freedom: Vector  # (features,)
+    load: float  # of that probe
+    n_probes: float  # their effective number
+    overlap: float  # a feature's squared correlations with all the others in the probes, summed
+
+
+def choose_plots(condition: Index, unit: Index, rng: np.random.Generator) -> Index:
+    """Each cell's plot, or -1. condition: 0 for the controls. Cells with -1 in either are not studied."""
+    known, span = (condition >= 0) & (unit >= 0), unit.max() + 1
+    keys, plot, sizes = np.unique((condition * span + unit)[known], return_inverse=True, return_counts=True)
+    owner = keys // span
+    turn = np.append(-1, rng.permutation(condition.max()))[owner]
+    order = np.lexsort((-sizes, turn))
+    order = order[(np.bincount(owner)[owner] > 1)[order]]
+    order = np.concatenate([order[owner[order] == 0][: MOST_PLOTS // 2], order[owner[order] > 0]])[
+        :MOST_PLOTS
+    ]
+    numbers = np.full(len(keys), -1)
+    numbers[order] = np.arange(len(order))
+    chosen = np.full(len(unit), -1)
+    chosen[known] = numbers[plot]
+    return chosen
+
+
+def plot_means(values: Block, plot: Index) -> Matrix:
+    return group_sums(values, plot, plot.max() + 1) / np.bincount(plot)[:, None]
+
+
+def fit_probes(design: Design, condition: Index, unit: Index, plot: Index, trusted: Mask) -> Probes:
+    """The probes among the plots of the `trusted` conditions.
+
+    Where the units are the design's own batches, the probes leave the batches' baselines in.
+    """
+    cells = np.flatnonzero(plot >= 0)
+    first = cells[np.unique(plot[cells], return_index=True)[1]]
+    owner, sizes, raw = condition[first], np.bincount(plot[cells]), design.group_means(cells, plot[cells])
+    siblings = (owner[:, None] == owner) * sizes
+    centre = (np.eye(len(sizes)) - siblings / siblings.sum(axis=1, keepdims=True))[trusted[owner]]
+    centre *= np.sqrt(sizes[trusted[owner], None])
+    fitted = raw.copy()
+    fitted[:, : design.levels.shape[1]] *= not are_batches(design, unit)
+    q = centre @ fitted @ design.basis
+
+    def covariance(own: Matrix, with_fit: Matrix, of_fit: Matrix) -> Matrix:
+        cross = centre @ with_fit @ q.T
+        return centre @ own @ centre.T - cross - cross.T + q @ of_fit @ q.T
+
+    pull = _pull(design, unit)
+    by_cells = covariance(np.diag(1 / sizes), (owner == 0)[:, None] * raw @ design.basis, np.eye(q.shape[1]))
+    by_units = covariance(unit[first][:, None] == unit[first], pull[unit[first]], pull.T @ pull)
+    variances, axes = np.linalg.eigh(by_cells)
+    whiten = axes[:, variances > ABSORBED] / np.sqrt(variances[variances > ABSORBED])
+    load, axes = np.linalg.eigh(whiten.T @ by_units @ whiten)
+    informative = load > ABSORBED * sizes.max()
+    mix = (whiten @ axes[:, informative]).T
+    return Probes(plot, mix @ centre, mix @ q, load[informative])
+
+
+def are_batches(design: Design, unit: Index) -> bool:
+    return np.array_equal(unit[unit >= 0], design.batch[unit >= 0])
+
+
+def loads(design: Design, unit: Index, cells: Index, group: Index) -> Vector:
+    """For groups of cells that are compared with the controls, the load over the cells' own variance."""
+    sizes, q, pull = np.bincount(group), design.group_means(cells, group) @ design.basis, _pull(design, unit)
+    known = unit[cells] >= 0
+    entries = 1 / sizes[group[known]], (group[known], unit[cells[known]])
+    shares = sparse.csr_array(entries, (len(sizes), len(pull)))
+    load = (shares * shares).sum(axis=1) + np.sum((q @ (pull.T @ pull) - 2 * (shares @ pull)) * q, axis=1)
+    return np.where(load > ABSORBED, load, 0) / (1 / sizes + np.sum(q**2, axis=1))
+
+
+def _pull(design: Design, unit: Index) -> Matrix:
+    """How far a shift of one unit moves the control fit. Returns (units, regressors)."""
+    cells = np.flatnonzero(design.reference & (unit >= 0))
+    present, group, sizes = np.unique(unit[cells], return_inverse=True, return_counts=True)
+    pull = np.zeros((unit.max() + 1, design.basis.shape[1]))
+    if len(cells):
+        pull[present] = sizes[:, None] * design.group_means(cells, group) @ design.basis
+    return pull
+
+
+def fit_excess(values: Matrix, load: Vector, level: Vector | None = None) -> Excess:
+    """values: (probes, features), in standard deviations of a cell. level: each gene's log expression.
+
+    Without a `level` the features are few, and are to be tested together.
+    """
+    squares = values.astype(float) ** 2
+    typical = max((squares.mean() - 1) / load.mean(), 0)
+    spread = 1 + typical * load
+    weights = load / spread**2 / np.sum(load / spread**2)
+    n_probes = float((weights @ spread) ** 2 / np.sum((weights * spread) ** 2))
+    variance, freedom = moderated(weights @ squares, n_probes, level, 1)
+    overlap = _overlap(values * np.sqrt(weights)[:, None], n_probes) if level is None else 0.0
+    return Excess(variance, freedom, float(weights @ load), n_probes, overlap)
+
+
+def _overlap(values: Matrix, n_probes: float) -> float:
+    scaled = values / np.maximum(np.linalg.norm(values, axis=0), np.finfo(np.float32).tiny)
+    others = values.shape[1] - 1
+    found = np.sum((scaled.T @ scaled) ** 2) / values.shape[1] - 1
+    # One probe cannot show that the features vary independently.
+    return (
+        float(np.clip((found * n_probes - others) / (n_probes - 1), 0, others)) if n_probes > 1.5 else others
+    )
+
+
+def inflation(excesses: list[Excess], load: Matrix) -> tuple[Matrix, list[Matrix]]:
+    """The factor by which units raise a variance, (groups, features), and each kind's share in its error.
+
+    load: (groups, kinds), from `loads`. A comparison that leans on the units more than the probes do also
+    gets the variance that the probes could have missed.
+    """
+    factor, reaches = np.ones((len(load), 1)), []
+    for excess, reach in zip(excesses, load.T, strict=True):
+        reach = reach[:, None] / excess.load
+        unseen = np.maximum(reach - 1, 0) * np.sqrt(2 / excess.freedom)
+        factor = factor + reach * np.maximum(excess.variance - 1, 0) + unseen
+        reaches.append(reach * np.maximum(excess.variance, 1))
+    return factor, [np.minimum(reach / factor, 1) for reach in reaches]
+
+
+def deflate(z: Matrix, excesses: list[Excess], load: Matrix) -> Matrix:
+    """Normal scores, (groups, features), from scores that took the cells as independent.
+
+    The ratio is Student's with Satterthwaite's degrees of freedom, made normal by Wallace's (1959) formula.
+    """
+    if not excesses:
+        return z
+    factor, shares = inflation(excesses, load)
+    doubt = sum(share**2 / excess.freedom for share, excess in zip(shares, excesses, strict=True)) + 1e-12
+    return np.sign(z) * (8 + doubt) / (8 + 3 * doubt) * np.sqrt(np.log1p(doubt * z**2 / factor) / doubt)
+
+
+def deflate_together(z: Vector, excesses: list[Excess], load: Vector) -> tuple[float, float, float]:
+    """For a sum of squares of `z`: the share of it that stands, and its two degrees of freedom (Box 1954)."""
+    shares = [float(share.mean()) for share in inflation(excesses, load[None])[1]]
+    kinds = list(zip(shares, excesses, strict=True))
+    terms = len(z) / (1 + max((share**2 * excess.overlap for share, excess in kinds), default=0))
+    doubt = sum(share**2 / excess.n_probes for share, excess in kinds) / terms + 1e-12
+    stands = np.sum(deflate(z[None], excesses, load[None]) ** 2) / max(z @ z, np.finfo(np.float32).tiny)
+    return float(stands), terms, 1 / doubt

@@ -1,0 +1,1 @@
+"""Tests of edges, error rates and resampling, as every method uses them."""

@@ -1,0 +1,1 @@
+"""Nonlinear mechanisms with additive Gaussian noise: their likelihood, and its maximum."""

@@ -1,0 +1,134 @@
+"""The graph of factors that are read from pictures.
+
+A reading is some rising function of its factor, and a direction that rests on that function is an artefact:
+with additive noise on the true scales, MorphoMNIST's edge fits better reversed. So orders are compared on
+normal scores, which no such function changes. That comparison takes each factor as a function of its parents
+plus independent noise, so the noise is tested too.
+"""
+
+from functools import cache
+from itertools import combinations, permutations
+
+import numpy as np
+from scipy.special import chdtri, ndtri
+from scipy.stats import rankdata
+
+from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.graphs import complete_dag
+from crl_core.inference.calling import EdgeTests, call_edges
+from crl_core.methods.climb.structure import CLEAR_DIRECTION
+
+# Every order is tried: 40,320 of them for this many factors.
+MOST_ORDERED = 8
+# More rows add only time, since the allowances below outweigh the sampling error.
+MOST_ROWS = 4000
+# In nats a row. No mechanism is quite additive on normal scores, so an order must also win by this much.
+# Misfit alone gives a wrong order of colour MorphoMNIST nearly 0.03; Pendulum wins by about 0.1.
+MISFIT = 0.04
+# A mechanism has a hinge at these quantiles of each parent, and of each two parents' sum and difference.
+KNOTS = (0.1, 0.3, 0.5, 0.7, 0.9)
+# Readings have errors, through which a grandparent shows. They look like a partial correlation of about this
+# size, so it is added to every standard error.
+LEAKAGE = 0.1
+# The spread of a noise depends on the parents if they explain this share of it, beyond what chance gives at
+# this level. Errors of reading give Pendulum up to 0.05; where the noise feigned an edge, it was 0.1 or more.
+UNEVEN, LEVEL = 0.06, 0.01
+
+
+def find_graph(factors: Matrix, labels: Index | None, fdr: float) -> tuple[EdgeTests, Mask]:
+    """The edges that pass their test, and those of them that an order about as good as the best reverses.
+
+    factors: (rows, n), standardised and in random order. labels: (rows,); each may shift every factor.
+    """
+    (factors, shifts), n = with_shifts(factors, labels), factors.shape[1]
+    orders = good_orders(ndtri((rankdata(factors, axis=0) - 0.5) / len(factors)), shifts)
+    allowed = complete_dag(orders[0])
+    statistics = np.array([_statistics(factors, shifts, node, allowed[:, node]) for node in range(n)]).T
+    tests = call_edges(n, np.argwhere(allowed), statistics[allowed], np.ones(allowed.sum()), fdr)
+    return tests, tests.edges & np.any([complete_dag(order).T for order in orders], axis=0)
+
+
+def with_shifts(factors: Matrix, labels: Index | None) -> tuple[Matrix, Matrix]:
+    """The rows that are tested, and an indicator of each label."""
+    labels = np.zeros(len(factors)) if labels is None else labels
+    return factors[:MOST_ROWS], (labels[:MOST_ROWS, None] == np.unique(labels[:MOST_ROWS])).astype(float)
+
+
+def misfitting(factors: Matrix, labels: Index | None, edges: Mask) -> Mask:
+    """(n,): the factors whose noise varies in spread with their parents, as additive noise does not."""
+    factors, shifts = with_shifts(factors, labels)
+    found = np.zeros(len(edges), dtype=bool)
+    for node in np.flatnonzero(edges.any(axis=0)):
+        parents = factors[:, edges[:, node]]
+        spread = rankdata(np.abs(unexplained(factors[:, node], parents, shifts)))
+        share = 1 - unexplained(spread, parents, shifts).var() / _residuals(spread, shifts).var()
+        found[node] = share > UNEVEN + chdtri(hinges(parents)[0].shape[1], LEVEL) / len(factors)
+    return found
+
+
+def unexplained(values: Matrix, others: Matrix, shifts: Matrix) -> Matrix:
+    """What the labels and a piecewise-linear function of the `others` leave of the values."""
+    return _residuals(values, _known(others, shifts))
+
+
+def good_orders(scores: Matrix, shifts: Matrix) -> Index:
+    """The orders whose Gaussian likelihood is about as high as the best, the best first."""
+    rows, n = scores.shape
+    terms, reads = hinges(scores)
+    products = (left := _residuals(terms, shifts)).T @ left
+
+    @cache
+    def costs(parents: frozenset[int]) -> Vector:
+        """Of each node, given these."""
+        used = reads[:, list(parents)].sum(axis=1) == reads.sum(axis=1)
+        weights = np.linalg.lstsq(products[np.ix_(used, used)], products[used, :n], rcond=1e-10)[0]
+        squares = np.diag(products[:n, :n] - products[:n, used] @ weights)
+        return np.asarray(rows * np.log(squares.clip(min=np.finfo(float).eps)) / 2)
+
+    orders = list(permutations(range(n)))
+    totals = np.array([sum(costs(frozenset(order[:i]))[order[i]] for i in range(n)) for order in orders])
+    close = totals < totals.min() + CLEAR_DIRECTION + MISFIT * rows
+    return np.array(orders)[np.argsort(totals)[: close.sum()]]
+
+
+def hinges(values: Matrix) -> tuple[Matrix, Mask]:
+    """The columns and then their hinges, (rows, terms), and which columns each term reads."""
+    axes = np.eye(values.shape[1])
+    directions = np.vstack([axes, *(a + sign * b for a, b in combinations(axes, 2) for sign in (1, -1))])
+    along = values @ directions.T
+    bent = [np.maximum(along - knot, 0) for knot in np.quantile(along, KNOTS, axis=0)]
+    return np.hstack([values, *bent]), np.vstack([axes, *[directions] * len(KNOTS)]) != 0
+
+
+def _statistics(factors: Matrix, shifts: Matrix, node: int, candidates: Mask) -> Vector:
+    """A chi-squared statistic for each parent, (n,), by backward elimination of those below 2 sigma."""
+    statistics, parents = np.zeros(len(candidates)), np.flatnonzero(candidates)
+    while len(parents):
+        for parent in parents:
+            others = factors[:, parents[parents != parent]]
+            statistics[parent] = dependence(factors[:, node], factors[:, parent], others, shifts)
+        if statistics[parents].min() > 4:
+            break
+        parents = np.delete(parents, statistics[parents].argmin())
+    return statistics
+
+
+def dependence(child: Vector, parent: Vector, others: Matrix, shifts: Matrix) -> float:
+    """What the parent's own part adds to the others, over its sampling error and the leakage.
+
+    The whole parent would also add curves in the others that their hinges lack, and so pass for a cause.
+    """
+    known = _known(others, shifts)
+    left, own = _residuals(np.c_[child, parent], known).T
+    terms, reads = hinges(np.c_[others, own / (own.std() or 1)])
+    spare = len(child) - known.shape[1]
+    gain = np.log(left.var() / _residuals(left, np.hstack([known, terms[:, reads[:, -1]]])).var())
+    return float(max(gain - 2 * (reads[:, -1].sum() - 1) / spare, 0) / (1 / spare + LEAKAGE**2))
+
+
+def _known(others: Matrix, shifts: Matrix) -> Matrix:
+    return np.hstack([shifts, hinges(others)[0]]) if others.size else shifts
+
+
+def _residuals(values: Matrix, terms: Matrix) -> Matrix:
+    return np.asarray(values - terms @ np.linalg.lstsq(terms.T @ terms, terms.T @ values, rcond=1e-10)[0])

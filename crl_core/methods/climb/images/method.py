@@ -1,0 +1,200 @@
+"""CLIMB's default for pictures: read the factors, choose their graph, then learn the style and the decoder.
+
+The likelihood cannot tell the factors from mixtures of them, nor from style. The further assumption here is
+that a factor either moves a part of its own, or is an appearance that a whole object shares.
+"""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from crl_core.environments import Environments
+from crl_core.fits import Fit, FitOptions, state_guarantee
+from crl_core.inference.calling import EdgeTests
+from crl_core.methods.climb import refined
+from crl_core.methods.climb.images.axes import why_mixed
+from crl_core.methods.climb.images.coder import ImageCoder
+from crl_core.methods.climb.images.collages import collages
+from crl_core.methods.climb.images.first_factors import FEWEST, Start, find_start
+from crl_core.methods.climb.images.graph import MOST_ORDERED, find_graph, misfitting
+from crl_core.methods.climb.mixtures import fit_mixture, weighted_mixture
+from crl_core.methods.climb.model import Climb
+from crl_core.methods.climb.phases import (
+    BLOCK,
+    MECHANISM_BATCH,
+    Rows,
+    assemble,
+    centres,
+    in_blocks,
+    latent_counts,
+    on_device,
+    set_prior,
+    train_bound,
+)
+from crl_core.methods.climb.priors import standard_log_density
+from crl_core.methods.climb.results import as_fit
+from crl_core.neural.descent import Schedule, train
+from crl_core.neural.training import Training
+
+# The mechanisms may be far from linear, as a shadow's length is, so they get a longer fit than for vectors.
+MECHANISMS = Schedule(learning_rate=0.05, anneal=15, clip=10.0)
+
+ASSUMPTION = (
+    "each factor either moves a part of the picture that no other part overlaps, without driving that "
+    "part's other movements, or is the contrast, colour or local pattern of a whole object"
+)
+IDENTIFIED = state_guarantee(
+    "componentwise", "direct", f"{ASSUMPTION}; and no hidden factor drives two of them"
+)
+NOT_IDENTIFIED = (
+    f"The graph is not identified, and no edge is called: {{}}. The factors are identified if {ASSUMPTION}."
+)
+
+
+JOINED = "two parts are ends of one object, so their movements may be mixtures of its properties"
+REVERSIBLE = "the factors depend on each other, but the edges fit as well reversed"
+NOT_ADDITIVE = "a factor is not a function of its parents plus independent noise, as the edges' tests assume"
+
+
+@dataclass(frozen=True)
+class _Judgement:
+    """tests: the called edges, or None. cause: why there are none. mixed: it rules out the factors too."""
+
+    tests: EdgeTests | None = None
+    cause: str = ""
+    mixed: bool = False
+    warnings: list[str] = field(default_factory=list)
+
+
+def fit(data: Environments, options: FitOptions, training: Training) -> Fit:
+    """The factors that the pictures show, and the edges whose conditions hold."""
+    assert data.image
+    factors, style = latent_counts(data, options)
+    start = find_start(data.values, data.image, factors, training.seed)
+    if start.reader.count < factors:
+        return _learned(data, options, training).withheld(_shortfall(start, factors, len(data.values)))
+    if options.style is None and start.whole and len(start.names) == factors:
+        style = 0
+    model, readings, rows = _assemble(data, start, style, options, training)
+    judged = _judge(start, readings, options.fdr)
+    if judged.tests:
+        model.graph.copy_(on_device(judged.tests.edges, model))
+    _fit_mechanisms(model, readings, training)
+    _fit_decoder(model, rows, training)
+    if style:
+        _free_style(model, rows)
+    names = "; ".join(start.names[:factors])
+    result = as_fit(
+        model,
+        data,
+        identified=judged.tests is not None,
+        recovery="componentwise",
+        guarantee=IDENTIFIED if judged.tests else NOT_IDENTIFIED.format(judged.cause),
+        method=f"CLIMB with {options.flow} flows. The factors are, in order: {names}.",
+        tests=judged.tests,
+        warnings=judged.warnings,
+    )
+    return result.withheld(judged.cause) if judged.mixed else result
+
+
+def _learned(data: Environments, options: FitOptions, training: Training) -> Fit:
+    """The fit of vectors without its sparse rotation, since pixels are not sparse in their causes."""
+    model, rows = assemble(data, *latent_counts(data, options), training, flow=options.flow)
+    refined.find_noise(model, rows, training, np.random.default_rng(training.seed))
+    method = "CLIMB (Kori et al.) with convolutional networks, fitted in phases."
+    return as_fit(model, data, identified=False, recovery="none", guarantee="", method=method)
+
+
+def _assemble(
+    data: Environments, start: Start, style: int, options: FitOptions, training: Training
+) -> tuple[Climb, Rows, Rows]:
+    """The model with the start's reader in its coder, the pictures' readings, and collages to train on."""
+    reader, rng = start.reader, np.random.default_rng(training.seed)
+    model, rows = assemble(data, reader.count, style, training, flow=options.flow, posterior="diagonal")
+    assert isinstance(model.coder, ImageCoder)
+    model.coder.reader, model.sizes["coder_sizes"] = reader, reader.sizes
+    device, model = rows.values.device, model.cpu()
+    blocks = np.split(rows.order, range(BLOCK, len(rows.order), BLOCK))
+    readings = torch.cat([reader(torch.as_tensor(data.values[block]).float()) for block in blocks])
+    rows = replace(rows, values=readings.to(device))
+    mixed = (collages(data.values, len(block), reader, start.cells, rng) for block in blocks)
+    prepared = torch.cat([model.coder.prepare(block) for block in mixed])
+    return model.to(device), rows, replace(rows, values=prepared.to(device), labels=None)
+
+
+def _fit_decoder(model: Climb, rows: Rows, training: Training) -> None:
+    """Maximise the bound. The factors of a collage are independent, so their prior is a plain one."""
+
+    def prior(latents: Tensor, labels: Tensor | None, generator: torch.Generator) -> Tensor:
+        density = standard_log_density(latents[:, : model.factors])
+        return (
+            density + model.style_prior.log_density(latents[:, model.factors :])
+            if model.style_prior
+            else density
+        )
+
+    train_bound("climb-decoder", model, rows, model.coder.schedule, training, prior=prior)
+
+
+def _free_style(model: Climb, rows: Rows) -> None:
+    """Take out of the style what the factors predict of it, so that an intervention moves that part too."""
+    assert model.style_prior
+    latents, n = centres(model, rows), model.factors
+    with torch.no_grad():
+        memberships = model.style_prior.log_joint(on_device(latents[:, n:], model)).softmax(dim=1)
+    matrix = np.eye(model.width)
+    matrix[n:, :n] = -np.linalg.lstsq(latents[:, :n] - latents[:, :n].mean(axis=0), latents[:, n:])[0].T
+    model.turn(on_device(matrix, model), on_device(np.zeros(model.width), model))
+    set_prior(
+        model.style_prior, weighted_mixture(latents @ matrix[n:].T, memberships.cpu().double().numpy().T)
+    )
+
+
+def _fit_mechanisms(model: Climb, readings: Rows, training: Training) -> None:
+    """Fit the flows, then the mixture. A mixture fitted with them would take over their work."""
+
+    def loss(c: Tensor, labels: Tensor | None, generator: torch.Generator) -> Tensor:
+        u, log_determinant = model.mechanisms.abduct(c, model.graph)
+        density = standard_log_density(u) if labels is None else model.noise_prior.log_density(u, labels)
+        return -(density + log_determinant).mean()
+
+    learner = nn.ModuleList([model.mechanisms, model.noise_prior])
+    train("climb-mechanisms", learner, readings.objective(loss, MECHANISM_BATCH), MECHANISMS, training)
+    noise = in_blocks(lambda c: model.mechanisms.abduct(c, model.graph)[0], readings.values)
+    components, rng = len(model.noise_prior.logits), np.random.default_rng(training.seed)
+    set_prior(model.noise_prior, fit_mixture(noise, components, readings.components, rng))
+
+
+def _judge(start: Start, readings: Rows, fdr: float) -> _Judgement:
+    """Test the factors' axes, and then their graph."""
+    factors, labels = readings.values.cpu().double().numpy(), readings.components
+    if start.joined:
+        return _Judgement(cause=JOINED, mixed=True)
+    if (found := len(start.names)) > start.reader.count:
+        cause = f"the pictures show {found} factors, and one left out may drive the others. Ask for {found}"
+        return _Judgement(cause=cause, mixed=any(len(extent) > 1 for extent in start.extents))
+    if cause := why_mixed(factors, labels, start.extents):
+        return _Judgement(cause=cause, mixed=True)
+    if found > MOST_ORDERED:
+        return _Judgement(cause=f"a graph of pictures is sought among {MOST_ORDERED} factors at most")
+    tests, doubtful = find_graph(factors, labels, fdr)
+    misfit = misfitting(factors, labels, tests.edges)
+    faults = {REVERSIBLE: doubtful, NOT_ADDITIVE: tests.edges & (misfit | misfit[:, None])}
+    causes = "; and ".join(cause for cause, edges in faults.items() if edges.any())
+    lost = doubtful | faults[NOT_ADDITIVE]
+    if causes and (lost == tests.edges).all():
+        return _Judgement(cause=causes)
+    warning = (
+        f"{lost.sum()} of the {tests.edges.sum()} edges that passed their test are not called: {causes}."
+    )
+    return _Judgement(replace(tests, edges=tests.edges & ~lost), warnings=[warning] * bool(causes))
+
+
+def _shortfall(start: Start, factors: int, pictures: int) -> str:
+    if pictures < FEWEST:
+        return f"factors are read from parts and appearance only with {FEWEST} pictures or more. Give more"
+    found = f"only {len(start.names)} of the {factors} factors could be read from parts or appearance"
+    advice = f" ({'; '.join(start.names)}). Asking for {len(start.names)} would use them"
+    return found + advice * bool(start.names)

@@ -1,0 +1,61 @@
+"""CLIMB behind the interface that all fitting methods share."""
+
+from pkgutil import resolve_name
+
+import numpy as np
+
+from crl_core.environments import Environments
+from crl_core.errors import InputError
+from crl_core.fits import Fit, FitOptions
+from crl_core.methods.climb import published, refined
+from crl_core.methods.climb.phases import latent_counts
+from crl_core.neural.memory import explaining_memory
+from crl_core.neural.training import Training
+from crl_core.scores.estimators import Estimator
+
+# EM and the search for an order grow with the cube of the factors or faster.
+MOST_FACTORS, MOST_STYLE = 32, 32
+# Each of the n + 1 components needs a covariance.
+ROWS_A_COMPONENT = 20
+
+
+@explaining_memory()
+def fit(
+    data: Environments, options: FitOptions, training: Training, estimator: Estimator | None = None
+) -> Fit:
+    """Factors, their noise and their graph. Each environment, if there are several, is a mixture component.
+
+    CLIMB needs no score differences, so it ignores `estimator`.
+    """
+    _check(data, *latent_counts(data, options))
+    return fit_checked(data, options, training)
+
+
+def fit_checked(data: Environments, options: FitOptions, training: Training) -> Fit:
+    """`fit` without its checks, for a resample of data that passed them."""
+    if options.variant == "published":
+        return published.fit(data, options, training)
+    if data.image:
+        result: Fit = resolve_name("crl_core.methods.climb.images.method:fit")(data, options, training)
+        return result
+    return refined.fit(data, options, training)
+
+
+def _check(data: Environments, factors: int, style: int) -> None:
+    if not factors:
+        raise InputError("CLIMB must be told the number of factors. Give --programs N, or `factors`.")
+    if factors > MOST_FACTORS or style > MOST_STYLE:
+        raise InputError(
+            f"CLIMB fits at most {MOST_FACTORS} factors and {MOST_STYLE} style latents, "
+            f"not {factors} and {style}. Ask for fewer."
+        )
+    if len(data.values) < (needed := ROWS_A_COMPONENT * (factors + 1)):
+        raise InputError(
+            f"CLIMB needs {needed} samples or more for {factors} factors, and there are {len(data.values)}. "
+            "Give more samples, or ask for fewer factors."
+        )
+    if (varying := np.count_nonzero(np.ptp(data.values, axis=0))) < factors + style:
+        raise InputError(
+            f"Only {varying} columns vary, which cannot hold {factors} factors and {style} style latents. "
+            "Ask for fewer."
+        )

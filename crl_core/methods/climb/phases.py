@@ -1,0 +1,195 @@
+"""The steps that CLIMB's fits and its baselines are put together from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pkgutil import resolve_name
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from crl_core.arrays import Index, Matrix
+from crl_core.environments import Environments
+from crl_core.errors import InputError
+from crl_core.fits import FitOptions
+from crl_core.methods.climb.coders import CODERS, Coder
+from crl_core.methods.climb.flows import Flow
+from crl_core.methods.climb.mixtures import Mixture
+from crl_core.methods.climb.model import Climb, Posterior
+from crl_core.methods.climb.priors import MixturePrior, standard_log_density
+from crl_core.neural.descent import Objective, Schedule, find_device, seeded, train
+from crl_core.neural.memory import batch_size
+from crl_core.neural.training import Training
+
+# The validation rows only choose among rounds, for which a few hundred are enough.
+HELD_SHARE, MOST_HELD = 0.1, 500
+# Vectors are reduced to this many principal components, as single cells usually are, or twice the latents.
+KEPT = 50
+# Units in each hidden layer of the vector coder.
+HIDDEN = 64
+# A principal component with this share of the leading ones' spread is rounding error.
+FLAT = 1e-4
+# Rows passed through a network at a time, outside training.
+BLOCK = 1000
+# The mechanisms start at the best linear ones, so a round that finds nothing better soon ends their fit.
+MECHANISMS = Schedule(learning_rate=0.01, steps=50, improvement=2e-3, patience=2)
+MECHANISM_BATCH = 256
+
+# The log prior density (rows,) of latents, given their labels if any, and a generator for its own draws.
+Prior = Callable[[Tensor, Tensor | None, torch.Generator], Tensor]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Prepared rows on the device, shuffled. The first `held` are for validation.
+
+    labels: each row's mixture component, if known. order: each row's place in the data.
+    """
+
+    values: Tensor
+    labels: Tensor | None
+    held: int
+    order: Index
+
+    @property
+    def components(self) -> Index | None:
+        """The labels as an array."""
+        return None if self.labels is None else self.labels.cpu().numpy()
+
+    def objective(
+        self, loss: Callable[[Tensor, Tensor | None, torch.Generator], Tensor], batch: int
+    ) -> Objective:
+        """`loss(values, labels, generator)` on minibatches, and on the held rows with fixed draws."""
+
+        def on(chosen: Tensor | slice, generator: torch.Generator) -> Tensor:
+            return loss(self.values[chosen], None if self.labels is None else self.labels[chosen], generator)
+
+        def minibatch(generator: torch.Generator) -> Tensor:
+            chosen = torch.randint(self.held, len(self.values), (batch_size(batch),), generator=generator)
+            return on(chosen.to(self.values.device), generator)
+
+        @torch.no_grad()
+        def validation() -> Tensor:
+            return on(slice(self.held), torch.Generator().manual_seed(0))
+
+        return Objective(minibatch, validation)
+
+
+def latent_counts(data: Environments, options: FitOptions) -> tuple[int, int]:
+    """The numbers of factors and of style latents. By default each intervened node has a factor."""
+    coder: type[Coder] = resolve_name(CODERS["images" if data.image else "vectors"])
+    return options.factors or data.nodes, coder.style if options.style is None else options.style
+
+
+def assemble(
+    data: Environments,
+    factors: int,
+    style: int,
+    training: Training,
+    *,
+    flow: Flow = "affine",
+    posterior: Posterior = "full",
+    started: bool = True,
+) -> tuple[Climb, Rows]:
+    """A model with the coder that suits the data, and the rows to train it on.
+
+    Each environment is a mixture component; without labels there are factors + 1 (the paper's assumption 4).
+    started: False leaves the coder at its random weights.
+    """
+    count, columns = data.values.shape
+    kept = min(count, columns, max(KEPT, 2 * (factors + style)))
+    vectors = {"columns": columns, "kept": kept, "hidden": HIDDEN}
+    coder, sizes = ("images", {"image": list(data.image)}) if data.image else ("vectors", vectors)
+    components = len(data.node) + 1 if data.nodes else factors + 1
+    order = np.random.default_rng(training.seed).permutation(count)
+    x = torch.as_tensor(data.values[order], dtype=torch.float32)
+    with seeded(training.seed), torch.no_grad():
+        model = Climb(factors, style, components, style + 1, flow, posterior, coder, sizes)
+        model.coder.adapt(x)
+        y = model.coder.prepare(x)
+        if not data.image and y[:, model.width - 1].std() < FLAT:
+            raise InputError(
+                f"The columns span fewer than {model.width} dimensions, so they cannot hold that many "
+                "factors and style latents. Ask for fewer."
+            )
+        if started:
+            model.coder.start(y)
+        misfit = y[:BLOCK] - model.generate(model.latents(y[:BLOCK]))
+        model.log_sigma.copy_(misfit.square().mean().clamp(min=y[:BLOCK].var() / 100).log() / 2)
+    device = find_device(training.device)
+    labels = torch.as_tensor(data.environment[order], device=device) if data.nodes else None
+    return model.to(device), Rows(y.to(device), labels, min(int(HELD_SHARE * count), MOST_HELD), order)
+
+
+def standard_prior(latents: Tensor, labels: Tensor | None, generator: torch.Generator) -> Tensor:
+    """The prior of a plain VAE."""
+    return standard_log_density(latents)
+
+
+def mixture_prior(model: Climb) -> Prior:
+    """The model's mixtures on the latents themselves, without the flows."""
+    n = model.factors
+    return lambda latents, labels, _: model.log_mixtures(latents[:, :n], latents[:, n:], labels)
+
+
+def train_bound(
+    name: str,
+    model: Climb,
+    rows: Rows,
+    schedule: Schedule,
+    training: Training,
+    *,
+    prior: Prior | None = None,
+    beta: float = 1.0,
+) -> list[float]:
+    """Maximise E_q log p(x | c, z) - beta KL(q || prior) (equation 9), by default with the model's prior.
+
+    A `prior` that is a module is trained too. Returns minus the bound on the held rows, after each round.
+    """
+
+    def loss(y: Tensor, labels: Tensor | None, generator: torch.Generator) -> Tensor:
+        draw = model.draw(y, generator)
+        density = prior(draw.latents, labels, generator) if prior else model.log_prior(draw.latents, labels)
+        return -(draw.log_likelihood + beta * (density + draw.entropy)).mean()
+
+    learner = nn.ModuleList([model, prior]) if isinstance(prior, nn.Module) else model
+    return train(name, learner, rows.objective(loss, model.coder.batch), schedule, training)
+
+
+def train_mechanisms(
+    name: str, model: Climb, rows: Rows, training: Training, schedule: Schedule = MECHANISMS
+) -> list[float]:
+    """Fit the flows on the model's graph, and the priors, to the encoded rows by maximum likelihood."""
+    latents = replace(rows, values=on_device(centres(model, rows), model))
+    learner = nn.ModuleList(part for part in (model.mechanisms, model.noise_prior, model.style_prior) if part)
+    objective = latents.objective(lambda c, labels, _: -model.log_prior(c, labels).mean(), MECHANISM_BATCH)
+    return train(name, learner, objective, schedule, training)
+
+
+def centres(model: Climb, rows: Rows) -> Matrix:
+    """Each row's (c, z) at the centre of its posterior."""
+    return in_blocks(model.latents, rows.values)
+
+
+@torch.no_grad()
+def in_blocks(function: Callable[[Tensor], Tensor], values: Tensor) -> Matrix:
+    """A network's output on many rows, as an array of doubles."""
+    return torch.cat([function(block) for block in values.split(BLOCK)]).cpu().double().numpy()
+
+
+def on_device(values: Matrix, model: Climb) -> Tensor:
+    """An array as a tensor that the model can take."""
+    return torch.tensor(np.ascontiguousarray(values)).to(model.frame)
+
+
+def turn(model: Climb, matrix: Matrix, latents: Matrix) -> Matrix:
+    """Make the model's latents `matrix @ latents`, standardised, and return their new values."""
+    centre = latents.mean(axis=0)
+    matrix = matrix / (latents @ matrix.T).std(axis=0)[:, None]
+    model.turn(on_device(matrix, model), on_device(centre, model))
+    return (latents - centre) @ matrix.T
+
+
+def set_prior(prior: MixturePrior, mixture: Mixture) -> None:
+    """Give a prior the weights, means and variances of a fitted mixture."""
+    prior.assign(*(torch.tensor(part) for part in (mixture.weights, mixture.means, mixture.variances)))

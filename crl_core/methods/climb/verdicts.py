@@ -1,0 +1,82 @@
+"""What the default fit has identified, and how to say it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from crl_core.arrays import Matrix
+from crl_core.fits import Recovery, state_guarantee
+from crl_core.methods.climb.rotation import Rotation
+from crl_core.methods.climb.structure import Structure
+
+# In radians. A rotation by two standard errors of this size costs 2% of a correlation.
+LOOSE_ROTATION = 0.1
+MODEL = (
+    "the number of factors is right, the mixing is piecewise linear, and the noise is a Gaussian mixture "
+    "whose components differ in their variances"
+)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """structure: None unless the rotation is supported. errors: (n, n), of a rotation between two noises.
+
+    settled: False if the fit's start ran out of steps.
+    """
+
+    rotation: Rotation
+    structure: Structure | None
+    errors: Matrix
+    settled: bool
+
+    @property
+    def identified(self) -> bool:
+        """The decoder is sparse, and the edges are not all as good reversed."""
+        if self.structure is None:
+            return False
+        edges = self.structure.tests.edges
+        return not edges.any() or bool((edges & ~self.structure.doubtful).any())
+
+    @property
+    def recovery(self) -> Recovery:
+        return "componentwise" if self.structure else "noise"
+
+    @property
+    def guarantee(self) -> str:
+        if self.identified:
+            return state_guarantee("componentwise", "direct", f"each feature reads few factors, {MODEL}")
+        if self.structure:
+            return (
+                "The graph is not identified, and no edge is called: the factors depend on each other, but "
+                "each edge fits as well reversed. They are identified if each feature reads few of them."
+            )
+        return (
+            "The graph is not identified, and no edge is called: the decoder could absorb any of them. "
+            "Each latent variable is at best a factor's own noise, without what its parents pass to it. "
+            f"This holds if {MODEL}."
+        )
+
+    @property
+    def evidence(self) -> str:
+        """What the sparse rotation found, in a sentence."""
+        found = f"After the sparse rotation {self.rotation.zeros:.0%} of the decoder's slopes are near zero"
+        if self.rotation.zeros >= self.rotation.needed and not self.rotation.separated:
+            return f"{found}, but some factor is read only together with another."
+        return f"{found}; {self.rotation.needed:.0%} are needed to fix the factors."
+
+    @property
+    def warnings(self) -> list[str]:
+        warnings = []
+        if not self.settled:
+            warnings.append(
+                "The latent variables were still moving when the fit ran out of steps. The number of factors "
+                "may be too high, or some may be near copies. Trust only what other seeds repeat."
+            )
+        if not self.structure and (loose := int((np.max(self.errors, axis=0) > LOOSE_ROTATION).sum())):
+            warnings.append(
+                f"{loose} of the {len(self.errors)} latent variables may be mixtures of each other: the "
+                "mixture's components differ too little in their variances to tell them apart."
+            )
+        if self.structure and self.identified and (doubtful := int(self.structure.doubtful.sum())):
+            warnings.append(f"{doubtful} of the edges fit as well reversed, and are not called.")
+        return warnings

@@ -1,0 +1,113 @@
+"""Whether latents behave as hard interventions on one node at a time would make them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.spatial import KDTree
+from scipy.special import chdtri
+
+from crl_core.arrays import Mask, Matrix, Vector
+from crl_core.environments import Environments
+from crl_core.graphs import complete_dag
+from crl_core.methods.gscale.coordinates import Chart
+from crl_core.methods.gscale.order import causal_order, dependence
+from crl_core.methods.gscale.smoother import Smoother
+
+# Samples of each environment; enough to see a departure of 0.005.
+CHECK_SAMPLES = 4000
+# What sampling explains at this level, over all comparisons, is not counted.
+LEVEL = 0.01
+# Far stricter, since the encoder was trained to find a difference in these very samples.
+DISCREPANCY_LEVEL = 1e-9
+# The functions of a latent on which `dependence` regresses.
+PROBES = 3
+# A direction is taken to be free of the latents if they leave this share of its variance.
+FREE = 0.3
+# A surface is looked for in so many patches of neighbours among so many samples.
+PATCHES, NEIGHBOURS_PER_NODE, SURFACE_SAMPLES = 200, 5, 20_000
+# A patch is thin if its next direction has this share of the last one's spread. In a solid it is near 0.8.
+THIN = 0.5
+
+
+@dataclass(frozen=True)
+class Departures:
+    """The first two are 0 for the true latents, up to sampling error, which is taken off.
+
+    leak: the largest share of an earlier latent's variance that a latent explains where it is intervened on.
+    drift: the largest deviance a sample of a mechanism's residual in an environment that leaves it alone.
+    sampling: how much of a residual's variance an encoder's sampling error makes up. Its own interventions
+    free a latent of the earlier ones, the less precisely the fewer they are and the more it varies in them.
+    """
+
+    leak: float
+    drift: float
+    sampling: float
+
+
+def departures(latents: Environments) -> Departures:
+    rng, n = np.random.default_rng(0), latents.nodes
+    sizes, latents = np.bincount(latents.node, latents.counts[1:]), latents.capped(CHECK_SAMPLES, rng)
+    order, level = causal_order(latents), LEVEL / (n * len(latents.present))
+    chance = chdtri(PROBES, level) / np.bincount(latents.node, latents.counts[1:])
+    leak = (dependence(latents) - chance[:, None])[complete_dag(order).T].max(initial=0)
+    drifts, errors = [0.0], [0.0]
+    for position, node in enumerate(order):
+        rows = np.r_[True, latents.node != node][latents.environment]
+        if not rows.any():
+            continue
+        z, labels = latents.values[rows], latents.environment[rows]
+        residual = Smoother(z[:, order[:position]], z[:, node], rng).residual(z[:, node])
+        errors.append((1 + latents.values[~rows, node].var() / residual.var()) / sizes[node])
+        for own in (residual[labels == m] / residual.std() for m in np.unique(labels)):
+            drifts.append(
+                (own**2).mean() - 1 - np.log(own.var() + np.finfo(float).eps) - chdtri(2, level) / len(own)
+            )
+    return Departures(float(leak), float(max(drifts)), float(max(errors)))
+
+
+def heterogeneity(groups: list[Matrix]) -> Vector:
+    """Each column's chi-squared statistic for one mean and one mean absolute deviation in all groups."""
+    statistics = np.zeros(groups[0].shape[1])
+    for parts in (groups, [np.abs(group - group.mean(axis=0)) for group in groups]):
+        means = np.array([part.mean(axis=0) for part in parts])
+        precisions = np.array([len(part) / part.var(axis=0).clip(min=np.finfo(float).eps) for part in parts])
+        statistics += (precisions * (means - np.average(means, axis=0, weights=precisions)) ** 2).sum(axis=0)
+    return statistics
+
+
+def discrepant(latents: Environments) -> Mask:
+    """(n,): whether a node has interventions that differ from each other (the paper's Definition 7)."""
+    found = np.zeros(latents.nodes, dtype=bool)
+    for node in np.flatnonzero(np.bincount(latents.node) > 1):
+        groups = [latents.samples(m + 1) for m in np.flatnonzero(latents.node == node)]
+        found[node] = heterogeneity(groups)[node] > chdtri(2 * (len(groups) - 1), DISCREPANCY_LEVEL)
+    return found
+
+
+def on_surface(located: Environments, chart: Chart) -> bool:
+    """Whether the samples have more directions than nodes only because they lie on a curved surface.
+
+    Seen from close by, such a surface is flat: near neighbours span just the nodes' directions.
+    """
+    n, rng = located.nodes, np.random.default_rng(0)
+    if len(chart.axes) == n:
+        return False
+    points = located.values[rng.permutation(len(located.values))[:SURFACE_SAMPLES]]
+    points = points @ np.linalg.cholesky(chart.axes @ chart.axes.T)
+    near = points[KDTree(points).query(points[:PATCHES], min(NEIGHBOURS_PER_NODE * (n + 1), len(points)))[1]]
+    spreads = np.linalg.svdvals(near - near.mean(axis=1, keepdims=True))
+    return bool(np.median(spreads[:, n] / spreads[:, n - 1].clip(min=np.finfo(float).tiny)) < THIN)
+
+
+def complete(latents: Environments, located: Environments) -> bool:
+    """Whether the nodes' latents account for the data: they leave none of its n + 1 leading axes free.
+
+    located: the same samples in white coordinates, the largest first.
+    """
+    n, rng = latents.nodes, np.random.default_rng(0)
+    if located.values.shape[1] == n:
+        return True
+    rows = rng.permutation(len(latents.values))[: CHECK_SAMPLES * n]
+    z = latents.values[rows, :n]
+    residuals = [Smoother(z, axis, rng).residual(axis) for axis in located.values[rows, : n + 1].T]
+    return bool(np.linalg.eigvalsh(np.cov(residuals))[-1] < FREE)

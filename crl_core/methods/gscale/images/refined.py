@@ -1,0 +1,116 @@
+"""The default encoder of pictures: linear restarts on blurred pictures, then a convolutional network."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from crl_core.arrays import Index, Matrix
+from crl_core.environments import Environments
+from crl_core.methods.gscale.images.coder import ImageCoder
+from crl_core.methods.gscale.images.first_latents import guess_latents
+from crl_core.methods.gscale.images.samples import Album
+from crl_core.methods.gscale.images.smooth import Components
+from crl_core.methods.gscale.ratios import Ratios
+from crl_core.neural.descent import Schedule, seeded, train
+from crl_core.neural.training import Training
+
+# As a share of the n-th component's variance. Components that are fainter than this learn more slowly.
+DAMPING = 0.1
+LINEAR = Schedule(learning_rate=0.03, anneal=4)
+CONVOLUTIONAL = Schedule(learning_rate=0.001, anneal=10, clip=1.0)
+DECODING = Schedule(learning_rate=0.005, steps=250, anneal=6, clip=1.0)
+# The pictures of a minibatch in each of the three.
+LINEAR_BATCH, CONVOLUTIONAL_BATCH, DECODING_BATCH = 512, 192, 64
+
+
+@dataclass(frozen=True)
+class Restart:
+    """A linear encoder: the latents are (pictures - their mean) @ filters.T.
+
+    loss: the held-out cross-entropy of the ratios, plus the share of the pictures that the latents do not
+    explain. Ratios alone can hardly tell a latent from its absolute value.
+    """
+
+    node: Index
+    filters: Tensor
+    ratios: Ratios
+    loss: float
+
+
+def best_restart(
+    album: Album, smooth: list[Components], pairings: list[Index], training: Training
+) -> Restart:
+    """A restart for each blur and each way in which the environments may belong to the nodes."""
+    restarts: list[Restart] = []
+    for node in pairings:
+        guesses = guess_latents([album.labelled(blur.values, node) for blur in smooth])
+        for blur in smooth:
+            name = f"restart {len(restarts) + 1}"
+            restarts.append(_restart(name, album, blur, smooth[-1], guesses, node, training))
+    return min(restarts, key=lambda restart: restart.loss)
+
+
+def deepen(album: Album, linear: Restart, training: Training) -> ImageCoder:
+    """Add a convolutional network that starts at zero, free the mechanisms, and train through the ratios."""
+    with seeded(training.seed):
+        coder = ImageCoder.starting(album, len(linear.filters), linear.filters)
+    ratios = linear.ratios.requires_grad_().to(album.device)
+    objective = album.objective(lambda rows: ratios(album.through(coder.to_codes, rows)), CONVOLUTIONAL_BATCH)
+    train("convolutional encoder", nn.ModuleList([coder.encoder, ratios]), objective, CONVOLUTIONAL, training)
+    return coder
+
+
+def learn_decoder(album: Album, coder: ImageCoder, latents: Tensor, training: Training) -> float:
+    """Train the decoder on fixed latents, and return the share of the held-out variance that it misses.
+
+    It does not pull at the encoder, since pictures may also vary in ways that no intervention reaches.
+    """
+
+    def loss(rows: Tensor) -> Tensor:
+        return torch.cat([coder.errors(latents[part], x) for part, x in album.blocks(rows)]).mean()
+
+    return min(train("decoder", coder.decoder, album.objective(loss, DECODING_BATCH), DECODING, training))
+
+
+def unexplained(latents: Tensor, values: Tensor) -> float:
+    """The share of the squares of `values` (pictures, k) that a quadratic in the latents misses."""
+    z = nn.functional.pad(latents.double(), (0, 1), value=1)
+    first, second = torch.triu_indices(z.shape[1], z.shape[1])
+    terms = z[:, first] * z[:, second]
+    fitted = terms @ (torch.linalg.pinv(terms.T @ terms, hermitian=True) @ (terms.T @ values.double()))
+    return float((values - fitted).square().sum() / values.square().sum())
+
+
+def _restart(
+    name: str,
+    album: Album,
+    blur: Components,
+    finest: Components,
+    guesses: Matrix,
+    node: Index,
+    training: Training,
+) -> Restart:
+    """Regress the guesses on the components, then train. Linear mechanisms punish a folded latent."""
+    n, scales = len(guesses.T), (blur.variances + DAMPING).rsqrt()
+    inputs = blur.values * scales
+    with seeded(training.seed):
+        encoder = nn.Linear(len(scales), n, bias=False)
+    encoder.weight.data = torch.tensor(guesses.T, dtype=torch.float32) @ inputs / len(inputs)
+    ratios = _linear_ratios(album.labelled(encoder(inputs), node), training.seed)
+    objective = album.objective(lambda rows: ratios(encoder(inputs[rows])), LINEAR_BATCH)
+    entropy = min(train(name, nn.ModuleList([encoder, ratios]), objective, LINEAR, training))
+    weights = encoder.weight.detach()
+    missed = unexplained(inputs @ weights.T, finest.values)
+    return Restart(node, weights * scales @ blur.filters, ratios, entropy + missed)
+
+
+def _linear_ratios(latents: Environments, seed: int) -> Ratios:
+    """Every mechanism starts without parents. Its network is held at zero until `deepen`."""
+    ratios = Ratios.starting(latents, np.zeros((latents.nodes, latents.nodes), bool), seed)
+    ratios.reads = 1 - torch.eye(latents.nodes)
+    nn.init.zeros_(ratios.last)
+    for weight in (ratios.first, ratios.bias, ratios.last):
+        weight.requires_grad_(False)
+    return ratios

@@ -1,0 +1,86 @@
+"""The pictures of a fit at their working size, and one split of them that every step of the fit shares."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from crl_core.arrays import Index
+from crl_core.environments import Environments
+from crl_core.errors import InputError
+from crl_core.neural.descent import Objective, find_device
+from crl_core.neural.training import Training
+from crl_core.scores.batched import Split
+
+# Larger pictures are averaged down to the paper's size, which bounds the time of a fit.
+LONGEST_SIDE = 64
+# The share of each environment that is held out, and how many of those validate.
+HELD_OUT, VALIDATION_PICTURES = 0.15, 300
+# Pictures that pass through a network at a time, and the fewest of each environment in a minibatch.
+BLOCK, FEWEST_ROWS = 256, 4
+
+
+def working_shape(image: Sequence[int]) -> tuple[int, int, int]:
+    """Height, width and channels after shrinking."""
+    factor = -(-max(image[:2]) // LONGEST_SIDE)
+    return -(-image[0] // factor), -(-image[1] // factor), image[2]
+
+
+def resized(x: Tensor, old: Sequence[int], new: Sequence[int]) -> Tensor:
+    """Flat pictures of one shape as pictures of another, each pixel the mean of those that it covers."""
+    if tuple(old) == tuple(new):
+        return x
+    pictures = x.unflatten(1, tuple(old)).permute(0, 3, 1, 2)
+    return nn.functional.adaptive_avg_pool2d(pictures, (new[0], new[1])).permute(0, 2, 3, 1).flatten(1)
+
+
+class Album:
+    """The pictures stay in main memory, and only a minibatch goes to the device.
+
+    labels: the environments, with each picture's row number as its value.
+    mean, spread: the mean picture, and the pixels' typical deviation from it.
+    """
+
+    def __init__(self, data: Environments, training: Training) -> None:
+        assert data.image
+        self.image, self.shape = data.image, working_shape(data.image)
+        values = torch.from_numpy(np.require(data.values, np.float32, ["C", "W"]))
+        self.values = resized(values, self.image, self.shape)
+        if self.values.min() < 0 or self.values.max() > 1:
+            raise InputError("The pixels must lie from 0 to 1. Divide them by their largest possible value.")
+        variances, self.mean = torch.var_mean(self.values, dim=0)
+        self.spread = variances.mean().sqrt()
+        if not self.spread:
+            raise InputError("The pictures are all alike. Check that the right array or folder was given.")
+        self.labels = Environments(np.arange(len(values))[:, None], data.environment, data.node)
+        self.device = find_device(training.device)
+        self._split = Split(self.labels, replace(training, device="cpu"), HELD_OUT)
+        self._held = self._split.validation[:, :VALIDATION_PICTURES, 0].long()
+
+    def blocks(self, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Some of the `rows` at a time, with their pictures on the device."""
+        return ((part, self.values[part].to(self.device)) for part in rows.flatten().split(BLOCK))
+
+    def through(self, function: Callable[[Tensor], Tensor], rows: Tensor | None = None) -> Tensor:
+        """`function` of the pictures in `rows`, by default all. Returns the shape of `rows`, then its own."""
+        rows = torch.arange(len(self.values)) if rows is None else rows
+        return torch.cat([function(pictures) for _, pictures in self.blocks(rows)]).unflatten(0, rows.shape)
+
+    def objective(
+        self, loss: Callable[[Tensor], Tensor], batch: int, among: Index | None = None
+    ) -> Objective:
+        """loss: of rows (environments, pictures), for all environments or those listed in `among`."""
+        present = self.labels.present
+        chosen = np.searchsorted(present, present if among is None else among)
+        size = max(batch // len(chosen), FEWEST_ROWS)
+        return Objective(
+            lambda generator: loss(self._split.draw(generator, size)[chosen, :, 0].long()),
+            lambda: torch.no_grad()(loss)(self._held[chosen]),
+        )
+
+    def labelled(self, values: Tensor, node: Index | None = None) -> Environments:
+        """A row of `values` for each picture, in its environment. `node` replaces the environments' nodes."""
+        node = self.labels.node if node is None else node
+        return replace(self.labels, values=values.detach().cpu().double().numpy(), node=node)

@@ -1,0 +1,134 @@
+"""Finishing with the likelihood, where the latents account for all of the data.
+
+Ratios use only what tells environments apart. The likelihood also uses the shape of each, which is far more
+telling of a curved mixing, but it needs a causal order and an invertible encoder.
+"""
+
+from dataclasses import replace
+from operator import itemgetter
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from crl_core.arrays import Index, Mask, Matrix
+from crl_core.environments import Environments
+from crl_core.graphs import complete_dag
+from crl_core.mechanisms.likelihood import NonlinearLikelihood, node_mechanisms
+from crl_core.mechanisms.newton import minimise
+from crl_core.mechanisms.ordering import sift
+from crl_core.methods.gscale.checks import departures
+from crl_core.methods.gscale.coders import passed
+from crl_core.methods.gscale.edges import LEAST_MARGIN, direct_edges
+from crl_core.methods.gscale.first_directions import starting_rows
+from crl_core.methods.gscale.invertible import Invertible
+from crl_core.methods.gscale.order import causal_order
+from crl_core.methods.gscale.ratios import Ratios
+from crl_core.methods.gscale.samples import Samples
+from crl_core.neural.descent import Schedule, seeded
+from crl_core.neural.training import Training
+
+DEPTH, RESTARTS = 4, 2
+# A restart runs only until a good one shows; the best then goes on.
+TRIAL = Schedule(learning_rate=0.02, steps=100, anneal=4, clip=1.0)
+FINAL, BASELINE = replace(TRIAL, steps=200, anneal=6), replace(TRIAL, learning_rate=0.005, anneal=1)
+# A minibatch's covariance needs this many rows for each node, and a floor should a latent be held constant.
+ROWS_PER_NODE, FLOOR = 8, 1e-5
+# Samples of all environments together: to search for the order, and for the last linear steps.
+SEARCH_SAMPLES, SHARPENING_SAMPLES = 20_000, (40_000, 150_000)
+# The false-discovery rate at which an edge is still kept for those steps.
+POSSIBLE = 0.2
+# Newton's method stops within this many nats, and the order is mended at most this often.
+TOLERANCE, STEPS, SWEEPS = 5.0, 10, 2
+# Bends are tried if a linear map leaves this large a leak, and kept if they gain these nats a sample.
+BENT, LEAST_GAIN = 0.005, 0.05
+
+
+def straighten(latents: Environments, bends: bool, training: Training) -> Invertible:
+    """The invertible map that makes rough latents (cells, n) likeliest; a linear one unless `bends` help."""
+    network, rng = Invertible.around(latents.values), np.random.default_rng(training.seed)
+    order = _reorder(network, latents, bool(np.bincount(latents.node).min() < 2), rng)
+    # Drift is no reason: a steep mechanism that its basis misses gives it too, and bends would warp to help.
+    if bends and departures(_through(network, latents)).leak > BENT:
+        samples = Samples(latents, training)
+        bar = _maximise("linear likelihood", network.deepened(0), order, samples, BASELINE) - LEAST_GAIN
+        bent = min((_restart(restart, network, samples) for restart in range(RESTARTS)), key=itemgetter(0))[1]
+        bent.remix(starting_rows(_through(bent, latents)))
+        if _maximise("likelihood", bent, _reorder(bent, latents, True, rng), samples, FINAL) < bar:
+            network = bent
+    _sharpen(network, latents, rng)
+    return network
+
+
+def _restart(restart: int, linear: Invertible, samples: Samples) -> tuple[float, Invertible]:
+    """Bend new layers until every environment is as Gaussian as can be; the held-out loss, and the network.
+
+    This needs no causal order. One read from rough latents can be wrong, and bends would adapt to it.
+    """
+    with seeded(samples.training.seed + restart):
+        network = linear.deepened(DEPTH)
+
+    def loss(values: Tensor) -> Tensor:
+        z, volume = network(values)
+        centred = z - z.mean(dim=1, keepdim=True)
+        covariances = centred.mT @ centred / z.shape[1] + FLOOR * torch.eye(z.shape[2], device=z.device)
+        surprise: Tensor = torch.logdet(covariances).mean() / 2 - volume
+        return surprise
+
+    network.rows.requires_grad_(False)
+    losses = samples.fit(f"bends {restart + 1}", [network], loss, TRIAL, ROWS_PER_NODE * samples.few.nodes)
+    network.rows.requires_grad_(True)
+    return min(losses), network
+
+
+def _maximise(name: str, network: Invertible, order: Index, samples: Samples, schedule: Schedule) -> float:
+    """Train the network and new mechanisms, each on the latents before it in `order`; the held-out loss."""
+    ratios = Ratios.starting(_through(network, samples.few), complete_dag(order), samples.training.seed)
+
+    def loss(values: Tensor) -> Tensor:
+        z, volume = network(values)
+        surprise: Tensor = ratios.surprise(z) - volume
+        return surprise
+
+    return min(samples.fit(name, [network, ratios], loss, schedule))
+
+
+def _through(network: Invertible, data: Environments) -> Environments:
+    return passed(lambda values: network(values)[0], data)
+
+
+def _reorder(network: Invertible, data: Environments, sifting: bool, rng: np.random.Generator) -> Index:
+    """Take the network's last linear map to its optimum with all edges that the causal order allows.
+
+    A likelihood bends the latents towards whichever order it is given, so after it has had its way, or
+    without pairs to fix the start, the order must be tried against its neighbours: that is `sifting`.
+    """
+    few = _through(network, data.capped(SEARCH_SAMPLES // len(data.present), rng))
+    order = causal_order(few)
+    mixing = _newton(few, complete_dag(order), np.eye(data.nodes), rng)
+    for _ in range(SWEEPS * sifting):
+        mended, rows = sift(few, order, mixing, True, rng)
+        if np.array_equal(mended, order):
+            break
+        order, mixing = mended, _newton(few, complete_dag(mended), rows, rng)
+    network.remix(mixing)
+    return order
+
+
+def _sharpen(network: Invertible, data: Environments, rng: np.random.Generator) -> None:
+    """The same on more samples, with only the edges that may be real. Each absent one pins the map down."""
+    for cells in SHARPENING_SAMPLES:
+        latents = _through(network, data.capped(cells // len(data.present), rng))
+        few = latents.capped(SEARCH_SAMPLES // len(data.present), rng)
+        graph = direct_edges(few, LEAST_MARGIN / 2, POSSIBLE).edges
+        network.remix(_newton(latents, graph, np.eye(data.nodes), rng))
+
+
+def _newton(latents: Environments, graph: Mask, mixing: Matrix, rng: np.random.Generator) -> Matrix:
+    mechanisms = [
+        mechanism
+        for node, parents in enumerate(graph.T)
+        for mechanism in node_mechanisms(latents, node, np.flatnonzero(parents), mixing, True, rng)
+    ]
+    likelihood = NonlinearLikelihood(mechanisms, len(latents.values))
+    return minimise(likelihood, mixing, ~np.eye(len(graph), dtype=bool), TOLERANCE, STEPS).encoder

@@ -1,0 +1,82 @@
+"""Which environments act on the same node (Theorem 8), from a cost for each pair and one matching.
+
+The paper's problem (92) ranges over all permutations. But its loss is a sum over pairs, each asking that
+two environments differ along one latent alone, so it is enough to ask that of each of the m^2 / 2 pairs.
+"""
+
+from itertools import combinations
+
+import numpy as np
+from scipy.optimize import Bounds, LinearConstraint, milp
+
+from crl_core.arrays import Index, Mask, Matrix
+from crl_core.environments import Environments, whitener
+from crl_core.methods.gscale.contrasts import FLOOR, contrast
+
+# Samples of each environment. A wrong pair is then off by hundreds of nats in the paper's experiments.
+PAIRING_SAMPLES = 4000
+# A true pair can cost this much by sampling error alone.
+CLOSE = 0.02
+# By default the solver may stop a share short of the optimum, and the rewards dwarf the costs.
+EXACT = {"mip_rel_gap": 0.0}
+
+
+def pair(data: Environments) -> Index:
+    """The node (m,) of each environment, whatever `data.node` says.
+
+    data: in few coordinates of about unit variance, with observational samples.
+    """
+    return match(pairing_costs(data))
+
+
+def match(costs: Matrix) -> Index:
+    """The cheapest pairing, as nodes (m,) numbered in order of appearance. An odd environment stays alone."""
+    m = len(costs)
+    partner, (first, second) = np.arange(m), np.triu_indices(m, 1)
+    if m > 1:
+        uses = LinearConstraint(np.eye(m)[:, first] + np.eye(m)[:, second], ub=1)
+        # Costs are at most 1, so with a reward of m one more pair always pays.
+        solution = milp(
+            costs[first, second] - m,
+            integrality=1,
+            bounds=Bounds(0, 1),
+            constraints=uses,
+            options=dict(EXACT),
+        )
+        partner[second[solution.x > 0.5]] = first[solution.x > 0.5]
+    return np.unique(partner, return_inverse=True)[1]
+
+
+def has_rival(costs: Matrix, node: Index) -> bool:
+    """Whether a pairing that parts one of these pairs costs hardly more."""
+
+    def together(nodes: Index) -> Mask:
+        return np.triu(nodes[:, None] == nodes, 1)
+
+    for first, second in np.argwhere(together(node)):
+        parted = costs.copy()
+        parted[first, second] = 1
+        rival = together(match(parted))
+        if not rival[first, second] and costs[rival].sum() < costs[together(node)].sum() + CLOSE:
+            return True
+    return False
+
+
+def pairing_costs(data: Environments) -> Matrix:
+    """(m, m): the share of what marks two environments that one node cannot account for.
+
+    They must differ along one direction, and both must move the observational mean along one direction.
+    The second part is what pairs mere shifts, any two of which differ along one direction.
+    """
+    data = data.capped(PAIRING_SAMPLES, np.random.default_rng(0))
+    samples, moments = [data.samples(m + 1) for m in range(len(data.node))], data.moments()
+    white = whitener(moments.covariances[0] + FLOOR * np.eye(data.values.shape[1]))
+    sizes = np.sqrt(1 / moments.counts[1:] + 1 / moments.counts[0])
+    shifts = (moments.means[1:] - moments.means[0]) @ white.T / sizes[:, None]
+    costs = np.zeros((len(samples),) * 2)
+    for a, b in combinations(range(len(samples)), 2):
+        found = contrast(samples[a], samples[b])
+        apart, together = np.linalg.eigvalsh(shifts[[a, b]] @ shifts[[a, b]].T) / 2
+        unexplained = found.rest + max(apart - len(white) / 2, 0)
+        costs[a, b] = costs[b, a] = unexplained / (unexplained + found.gain + together + 1)
+    return costs

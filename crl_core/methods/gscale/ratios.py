@@ -1,0 +1,145 @@
+"""Density ratios of all environments, in the form that hard interventions give them, on any latents.
+
+An intervention m on node i replaces one mechanism, so its ratio to the observational density is
+
+    q_m(z_i) / p_i(z_i | parents),
+
+whatever the mixing. The two interventions on a node share p_i, so their ratio depends on z_i alone: the
+sparsity that GSCALE-I asks of score differences holds by construction.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import log_softmax, logsigmoid, silu
+
+from crl_core.arrays import Index, Mask
+from crl_core.environments import Environments
+from crl_core.neural.descent import seeded
+
+# Hidden units of each mechanism, as many as the paper's MLP mechanisms have.
+UNITS = 32
+# The mechanisms' least-squares start: samples of each environment, and a ridge worth this many samples.
+START_SAMPLES, RIDGE = 2000, 1.0
+# As a share of a latent's spread. It lets an intervention hold its variable constant.
+LEAST_DEVIATION = 1e-3
+# Where cells can escape an intervention, about 80% are first taken to respond.
+RESPONDING_LOG_ODDS = 1.5
+
+
+class Ratios(nn.Module):
+    """q_m is Gaussian, and p_i is Gaussian around a small network of the other latents.
+
+    node: (m,). latents: the nodes, then any hidden ones, which mechanisms may read too.
+    escapes: only some share of an environment's samples may have responded.
+    Latents z have the shape (environments, cells, latents), with the observational row first, if any.
+    """
+
+    acts: Tensor
+    reads: Tensor
+    centre: Tensor
+    spread: Tensor
+
+    def __init__(self, node: Index, latents: int, escapes: bool = False) -> None:
+        super().__init__()
+        n, m = int(node.max()) + 1, len(node)
+        self.register_buffer("acts", torch.eye(n)[:, node])
+        self.register_buffer("reads", 1 - torch.eye(latents, n))
+        self.register_buffer("centre", torch.zeros(latents))
+        self.register_buffer("spread", torch.ones(latents))
+        self.first = nn.Parameter(torch.randn(latents, n, UNITS))
+        self.bias = nn.Parameter(torch.randn(n * UNITS))
+        self.last = nn.Parameter(torch.zeros(n, UNITS))
+        self.linear = nn.Parameter(torch.zeros(latents, n))
+        self.old = nn.Parameter(torch.zeros(2, n))  # intercept and log deviation of each p
+        self.new = nn.Parameter(torch.zeros(2, m))  # mean and log deviation of each q
+        self.constants = nn.Parameter(torch.zeros(m))
+        self.responding = nn.Parameter(torch.full((m,), RESPONDING_LOG_ODDS)) if escapes else None
+
+    @classmethod
+    def starting(cls, latents: Environments, parents: Mask, seed: int, escapes: bool = False) -> "Ratios":
+        """New ratios after `start`."""
+        with seeded(seed):
+            ratios = cls(latents.node, len(parents), escapes)
+        ratios.start(latents, parents)
+        return ratios
+
+    def forward(self, z: Tensor) -> Tensor:
+        """The cross-entropy of telling the environments apart by their ratios."""
+        return self.entropies(z).mean()
+
+    def entropies(self, z: Tensor) -> Tensor:
+        """That of each column of samples, (cells,)."""
+        logits = nn.functional.pad(self.log_ratios(z), (1, 0))[..., -len(z) :]
+        return -log_softmax(logits, dim=2).diagonal(dim1=0, dim2=2).mean(dim=1)
+
+    def log_ratios(self, z: Tensor) -> Tensor:
+        """log p_m(z) - log p_0(z), (..., m)."""
+        acted_on = z[..., : len(self.acts)] @ self.acts
+        ratios = _log_normal(acted_on, *self.new) - self._log_mechanisms(z) @ self.acts
+        if self.responding is not None:
+            ratios = torch.logaddexp(logsigmoid(-self.responding), logsigmoid(self.responding) + ratios)
+        return ratios + self.constants
+
+    def surprise(self, z: Tensor) -> Tensor:
+        """Minus the mean log density of the samples, each in its own environment. `reads` must be acyclic."""
+        old, acts = self._log_mechanisms(z), self.acts.T[..., None]
+        new = _log_normal((z[-len(acts) :] @ acts)[..., 0].T, *self.new)
+        return ((old[-len(acts) :] @ acts).sum() - old.sum() - new.sum()) / z[..., 0].numel()
+
+    @torch.no_grad()
+    def start(self, latents: Environments, parents: Mask) -> None:
+        """Set everything by least squares. parents: (latents, n), what each mechanism reads from now on."""
+        few = latents.capped(START_SAMPLES, np.random.default_rng(0))
+        z, acts = torch.as_tensor(few.values).to(self.centre), np.r_[-1, few.node][few.environment]
+        self.centre, self.spread, self.reads = z.mean(dim=0), z.std(dim=0), torch.as_tensor(parents).to(z)
+        self.first.div_(self.reads.sum(dim=0).clamp(min=1).sqrt()[:, None])
+        for m, node in enumerate(few.node):
+            own = z[few.environment == m + 1, node]
+            self.new[:, m] = torch.stack([own.mean(), _log_deviation(own, self.spread[node])])
+        inputs, units = self._features(z)
+        for node in range(few.nodes):
+            rows = torch.as_tensor(acts != node if (acts != node).any() else acts == node)
+            read = inputs[rows] * self.reads[:, node]
+            features = nn.functional.pad(
+                torch.cat([read, units[rows, node]], dim=1), (0, 1), value=1
+            ).double()
+            gram = features.T @ features + RIDGE * torch.eye(features.shape[1], device=z.device)
+            solution = torch.linalg.solve(gram, features.T @ z[rows, node].double())
+            self.linear[:, node], self.last[node], self.old[0, node] = solution.split(
+                [len(z.T), len(self.last.T), 1]
+            )
+            self.old[1, node] = _log_deviation(z[rows, node] - features @ solution, self.spread[node])
+
+    @torch.no_grad()
+    def release(self) -> None:
+        """Let every mechanism read all other latents. A ratio needs no order: only parents enter it."""
+        self.first.mul_(self.reads[..., None])
+        self.linear.mul_(self.reads)
+        self.reads = 1 - torch.eye(*self.reads.shape).to(self.reads)
+
+    def _features(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        """The standardised latents, and each mechanism's hidden units (..., n, units)."""
+        inputs = (z - self.centre) / self.spread
+        units = nn.functional.linear(inputs, (self.first * self.reads[..., None]).flatten(1).T, self.bias)
+        return inputs, silu(units).unflatten(-1, self.last.shape)
+
+    def _log_mechanisms(self, z: Tensor) -> Tensor:
+        """log p_i(z_i | parents), (..., n)."""
+        inputs, units = self._features(z)
+        means = units.flatten(-2) @ _block_columns(self.last) + inputs @ (self.linear * self.reads)
+        return _log_normal(z[..., : len(self.last)] - means, *self.old)
+
+
+def _block_columns(rows: Tensor) -> Tensor:
+    """(n, h) to (n h, n), with row i down block i of column i. One product then serves all mechanisms."""
+    return (rows[..., None] * torch.eye(len(rows), device=rows.device)[:, None]).flatten(0, 1)
+
+
+def _log_normal(values: Tensor, mean: Tensor, log_deviation: Tensor) -> Tensor:
+    """Without its constant."""
+    return -0.5 * ((values - mean) * torch.exp(-log_deviation)).square() - log_deviation
+
+
+def _log_deviation(values: Tensor, spread: Tensor) -> Tensor:
+    return (values.std() + LEAST_DEVIATION * spread).log()

@@ -1,0 +1,161 @@
+"""The default encoder: a start in closed form, structured ratios, and the likelihood where it applies."""
+
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from crl_core.arrays import Matrix
+from crl_core.environments import Environments, whitener
+from crl_core.graphs import complete_dag
+from crl_core.methods.gscale.checks import complete, on_surface
+from crl_core.methods.gscale.coders import WIDTH, Coder
+from crl_core.methods.gscale.coordinates import Chart
+from crl_core.methods.gscale.first_directions import with_hidden
+from crl_core.methods.gscale.likelihood import straighten
+from crl_core.methods.gscale.order import causal_order
+from crl_core.methods.gscale.ratios import Ratios
+from crl_core.methods.gscale.samples import Samples
+from crl_core.neural.descent import Schedule, seeded
+from crl_core.neural.training import Training
+
+# Latents beyond the nodes, for causes that no intervention reaches.
+MOST_HIDDEN = 4
+RESTARTS = 2
+LINEAR = Schedule(learning_rate=0.005, steps=60, anneal=5, clip=1.0)
+TRIAL = replace(LINEAR, steps=80)
+FINAL = replace(TRIAL, steps=200, anneal=8)
+# A network replaces the linear map if it lowers the held-out cross-entropy by so many standard errors,
+# and by so many nats: more freedom gains up to about that much where the mixing is linear.
+CONVINCING, LEAST_GAIN = 3.0, 0.03
+# Of the share of variance that reconstruction misses, against the cross-entropy. It only has to stop folds.
+RECONSTRUCTION = 1.0
+# With fewer samples an environment, a likelihood with nonlinear mechanisms cannot be trusted.
+LIKELIHOOD_SAMPLES = 200
+# A Newton step on that likelihood costs as the fifth power of the nodes, and beyond this would take minutes.
+LIKELIHOOD_NODES = 12
+
+
+@dataclass(frozen=True)
+class Learned:
+    """complete: the nodes' latents account for the data. finished: the likelihood was maximised."""
+
+    coder: Coder
+    complete: bool
+    finished: bool
+
+
+@dataclass(frozen=True)
+class _Model:
+    """loss: on held-out samples, once trained."""
+
+    coder: Coder
+    ratios: Ratios
+    loss: float = np.inf
+
+    @torch.no_grad()
+    def entropies(self, samples: Samples) -> Tensor:
+        """The cross-entropy of each held-out draw of one sample from every environment."""
+        return self.ratios.entropies(self.coder.encoder(samples.validation.cpu()))
+
+
+def learn(
+    chart: Chart,
+    located: Environments,
+    rows: Matrix,
+    encoder: Literal["tanh", "mlp"] | None,
+    noisy: bool,
+    training: Training,
+) -> Learned:
+    """Train an encoder from its starting `rows` (n, k). `noisy`: cells of a screen, of which some escape."""
+    n, spare, samples = located.nodes, len(chart.axes) - located.nodes, Samples(located, training)
+    has_likelihood = not noisy and _has_likelihood(located)
+    if encoder != "tanh" and not noisy and on_surface(located, chart):
+        best = _continued(_restarted(_starting(chart, rows, False, samples), samples), samples)
+    else:
+        rows = with_hidden(rows, 0 if noisy else min(spare, MOST_HIDDEN))
+        best = _classify("ratios", _starting(chart, rows, noisy, samples), samples, LINEAR)
+        # With no spare direction it is the likelihood that bends the encoder, if there is one.
+        if encoder != "tanh" and (spare or not has_likelihood):
+            best = _challenged(best, samples, encoder == "mlp")
+    latents = best.coder.latents(located).project(np.eye(n, len(rows)))
+    covered = not noisy and complete(latents, located)
+    if finished := covered and has_likelihood:
+        best.coder.finish = straighten(latents, encoder != "tanh", training)
+    return Learned(best.coder, covered, finished)
+
+
+def _has_likelihood(located: Environments) -> bool:
+    """Whether it is worth maximising. Where an intervention holds its variable constant, it has no bound."""
+    n, groups = located.nodes, (located.samples(m)[:LIKELIHOOD_SAMPLES] for m in located.present)
+    return 1 < n <= LIKELIHOOD_NODES and all(
+        len(group) == LIKELIHOOD_SAMPLES and len(whitener(np.cov(group.T))) >= n for group in groups
+    )
+
+
+def _challenged(linear: _Model, samples: Samples, asked: bool) -> _Model:
+    """A network that starts from the linear fit, if it is `asked` for or does better on held-out samples.
+
+    The linear fit is trained as much longer, or a network would win by its mechanisms' extra steps.
+    """
+    network = _restarted(linear, samples)
+    _classify("ratios, continued", linear, samples, TRIAL)
+    gains = linear.entropies(samples) - network.entropies(samples)
+    if gains.mean() > max(CONVINCING * gains.std().item() / samples.held_out**0.5, LEAST_GAIN):
+        return _continued(network, samples)
+    return network if asked else linear
+
+
+def _restarted(linear: _Model, samples: Samples) -> _Model:
+    """The best on held-out samples of some networks that start from `linear`, which is left as it was."""
+    trials = []
+    for restart in range(RESTARTS):
+        with seeded(samples.training.seed + restart):
+            model = _Model(linear.coder.widened(WIDTH), deepcopy(linear.ratios))
+        trials.append(_classify(f"network {restart + 1}", model, samples, TRIAL))
+    return min(trials, key=lambda trial: trial.loss)
+
+
+def _continued(network: _Model, samples: Samples) -> _Model:
+    return _classify("network", network, samples, FINAL)
+
+
+def _starting(chart: Chart, rows: Matrix, noisy: bool, samples: Samples) -> _Model:
+    """The mechanisms start as regressions on the latents before them, and may then come to read any."""
+    n, seed = samples.few.nodes, samples.training.seed
+    with seeded(seed):
+        coder = Coder.starting(chart, rows, n, 0)
+    latents = coder.latents(samples.few)
+    parents = np.pad(complete_dag(causal_order(latents)), ((0, len(rows) - n), (0, 0)))
+    ratios = Ratios.starting(latents, parents, seed, escapes=noisy)
+    ratios.release()
+    _fit_decoder(coder, samples.few)
+    return _Model(coder, ratios)
+
+
+def _classify(name: str, model: _Model, samples: Samples, schedule: Schedule) -> _Model:
+    """Train the encoder to tell the environments apart through the ratios; a network also to reconstruct."""
+    coder, ratios = model.coder, model.ratios
+    shares = coder.axes.square().sum(dim=1).float()
+    shares = (shares / shares.sum()).to(samples.validation)
+
+    def loss(y: Tensor) -> Tensor:
+        z = coder.encoder(y)
+        missed = ((coder.decoder(z) - y).square() @ shares).mean() if coder.width else 0
+        total: Tensor = ratios(z) + RECONSTRUCTION * missed
+        return total
+
+    losses = samples.fit(name, [coder.encoder, coder.decoder, ratios], loss, schedule)
+    if not coder.width:
+        _fit_decoder(coder, samples.few)
+    return replace(model, loss=min(losses))
+
+
+def _fit_decoder(coder: Coder, few: Environments) -> None:
+    """The regression of the coordinates on the latents."""
+    z = coder.latents(few).values
+    solution = np.linalg.lstsq(np.c_[z, np.ones(len(z))], few.values)[0]
+    coder.decoder.set_linear(solution[:-1].T, solution[-1])

@@ -1,0 +1,239 @@
+"""LSCALE-I behind the interface that methods share: which algorithm runs, and what it guarantees."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from crl_core.arrays import Index, Mask, Matrix
+from crl_core.environments import Environments, Moments
+from crl_core.errors import InputError
+from crl_core.fits import CONTRADICTED, UNFINISHED, EdgeKind, Fit, FitOptions, Recovery, state_guarantee
+from crl_core.graphs import closure, topological_order, touching
+from crl_core.inference.calling import EdgeTests, Estimate
+from crl_core.inference.units import evened, moment_inflation
+from crl_core.methods.lscale import published
+from crl_core.methods.lscale.linear import fit_linear, only_shifts, refit_linear
+from crl_core.methods.lscale.misfit import contradicted
+from crl_core.methods.lscale.nonlinear import fit_nonlinear, stays_linear
+from crl_core.methods.lscale.reduction import (
+    LINEAR_HIDDEN,
+    NONLINEAR_HIDDEN,
+    changing_rows,
+    floored,
+    spanning_axes,
+)
+from crl_core.neural.training import Training
+from crl_core.scores.choice import LEVEL, gaussian_p_value, suitable_estimator
+from crl_core.scores.estimators import ESTIMATORS, Estimator, ScoreSummary, find_estimator, summarise
+from crl_core.scores.gaussian import ESTIMATOR as GAUSSIAN
+
+# Choosing one of these estimators is choosing linear mechanisms.
+LINEAR_ESTIMATORS = ("gaussian", "mixture")
+# Samples that a node's edges need for each node, and for each direction of the data. At a stated 1% of
+# false edges, simulations give 4% with 12 a node, and 12% with 3 a direction.
+SAMPLES_PER_NODE, SAMPLES_PER_RANK = 20, 5
+
+SINGLE_NODE = "the measurements are linear in the latent variables, each intervention changes one of them"
+ONLY_SHIFTS = (
+    "The interventions shift means and change no covariance. That identifies each latent variable's own "
+    "noise, but no edge, so the empty graph is no evidence that there are none."
+)
+CONFOUNDED = (
+    "A variable that no intervention reaches seems to drive some of the latent variables, which may be mixed "
+    "with it. Edges are tested with that variable held fixed, and are only ancestral."
+)
+MISFIT = (
+    "The data depart from the fitted model by more than sampling explains. Feedback, a perturbation that "
+    "acts on several programs, two programs for one variable, or a mechanism of another form can do that."
+)
+UNCONVERGED = "The likelihood had not converged when its steps ran out."
+# Why an edge is withheld.
+SCARCE = (
+    f"a program at one end has under {SAMPLES_PER_NODE} samples for each program, or under "
+    f"{SAMPLES_PER_RANK} for each independent column"
+)
+DOUBTFUL = "another causal order fits about as well and gives other edges, which more samples would settle"
+
+
+def from_samples(
+    data: Environments, options: FitOptions, training: Training, estimator: Estimator | None
+) -> Fit:
+    """Estimate the score differences, then `fit`."""
+    if not data.nodes or not data.counts[0] or not np.ptp(data.samples(0), axis=0).any():
+        raise InputError("Give at least one intervention, and observational samples that are not all alike.")
+    estimator = estimator or find_estimator(suitable_estimator(data))
+    name = next(name for name in ESTIMATORS if find_estimator(name) is estimator)
+    return fit(data, summarise(name, estimator.estimate(data, training), data), options)
+
+
+def fit(data: Environments, scores: ScoreSummary, options: FitOptions) -> Fit:
+    """Latent variables and their graph. With more directions in the data than nodes, the nodes' alone."""
+    if not data.nodes or scores.correlations.shape != (len(data.node), *data.values.shape[1:] * 2):
+        raise InputError("LSCALE-I needs at least one intervention, and scores estimated from the same data.")
+    moments = data.moments()
+    correlations = np.array([scores.correlations[data.node == i].mean(axis=0) for i in range(data.nodes)])
+    run = _published if options.variant == "published" else _refined
+    return run(data, moments, ScoreSummary(scores.estimator, correlations), options)
+
+
+def refit(data: Environments, start: Fit, options: FitOptions) -> Matrix:
+    """The weights (n, n) of `start`'s edges on other samples of the same environments.
+
+    The encoder of a linear fit is estimated again. That of a nonlinear fit is held, and the weights are
+    then linear slopes; its `support` is the better guide.
+    """
+    moments, encoder, edges = data.moments(), start.encoder, start.proposed != 0
+    if not start.nonlinear and options.variant == "published":
+        encoder = fit(data, summarise("gaussian", GAUSSIAN.estimate(data, Training()), data), options).encoder
+    elif not start.nonlinear:
+        rows = changing_rows(moments, data.nodes, LINEAR_HIDDEN)
+        guess = start.encoder @ moments.covariances[0] @ rows.T
+        local, hard = floored(moments.project(rows)), options.intervention == "hard"
+        encoder = refit_linear(local, data.node, guess, edges, hard, start.confounded) @ rows
+    signs = np.where(np.diag(encoder @ moments.covariances[0] @ start.encoder.T) < 0, -1, 1)
+    return _linear_weights(
+        moments, data.node, _standard(encoder * signs[:, None], moments), edges, start.kind
+    )
+
+
+def _refined(data: Environments, moments: Moments, scores: ScoreSummary, options: FitOptions) -> Fit:
+    hard, rank = options.intervention == "hard", len(spanning_axes(moments, data.nodes)[0])
+    rows = changing_rows(moments, data.nodes, LINEAR_HIDDEN)
+    of_means, of_covariances = moment_inflation(data.project(changing_rows(moments, data.nodes, 0)))
+    # Shorter shifts fit the same model, and give the means no more weight than the units leave them.
+    even = evened(data.project(rows), np.sqrt(min((of_covariances / of_means).min(), 1)))
+    local = replace(floored(even.moments()), counts=moments.counts / of_covariances)
+    estimate = fit_linear(even, local, hard, options.fdr, rank)
+    estimate = replace(estimate, encoder=estimate.encoder @ rows)
+    if scores.estimator not in LINEAR_ESTIMATORS:
+        estimate = _bent(data, moments, scores, estimate, options, max(*of_means, *of_covariances))
+    nonlinear = estimate.slopes is not None
+    form = "nonlinear with additive Gaussian noise" if nonlinear else "linear with Gaussian noise"
+    method = (
+        f"Latent variables were estimated by LSCALE-I (Varici et al.) for {options.intervention} "
+        f"interventions, refined by maximum likelihood with mechanisms {form}. Edges were called by "
+        f"{'score' if nonlinear else 'Wald'} tests at a false-discovery rate of {options.fdr:g}."
+    )
+    condition = f"{SINGLE_NODE}, and the mechanisms are {form}"
+    if hard and rank > data.nodes and not estimate.confounded:
+        condition += " (a direct effect may pass through variables that no intervention reaches)"
+    result = _assemble(data, moments, estimate, hard, method, condition)
+    result = result.without(_doubts(data, estimate, result.weights, rank))
+    if not result.proposed.any() and only_shifts(local, rank):
+        return replace(result, recovery="noise", guarantee=ONLY_SHIFTS)
+    return result
+
+
+def _doubts(data: Environments, estimate: Estimate, weights: Matrix, rank: int) -> dict[str, Mask]:
+    """The pairs (n, n) for which something that the test of an edge takes for granted is not so."""
+    samples = np.minimum(np.bincount(data.node, data.counts[1:]), data.counts[0])
+    scarce = samples < max(SAMPLES_PER_NODE * data.nodes, SAMPLES_PER_RANK * rank)
+    return {
+        CONTRADICTED: contradicted(np.broadcast_to(estimate.departures, data.nodes), weights),
+        SCARCE: touching(scarce),
+        UNFINISHED: np.full(weights.shape, not estimate.converged),
+        DOUBTFUL: np.broadcast_to(estimate.doubtful, weights.shape),
+    }
+
+
+def _bent(
+    data: Environments,
+    moments: Moments,
+    scores: ScoreSummary,
+    linear: Estimate,
+    options: FitOptions,
+    inflation: float,
+) -> Estimate:
+    """The nonlinear fit from the scores, or `linear` if the mechanisms do not bend, or bending is no help."""
+    rng, hard = np.random.default_rng(options.seed), options.intervention == "hard"
+    straight = stays_linear(data, linear, inflation, rng)
+    if straight and not (linear.misfit or linear.confounded):
+        return linear
+    rows = changing_rows(moments, data.nodes, NONLINEAR_HIDDEN)
+    back = rows @ moments.covariances[0]
+    estimate = fit_nonlinear(
+        data.project(rows), back @ scores.correlations @ back.T, hard, options.fdr, inflation, rng
+    )
+    if estimate is None or (straight and estimate.misfit):
+        return linear
+    return replace(estimate, encoder=estimate.encoder @ rows)
+
+
+def _published(data: Environments, moments: Moments, scores: ScoreSummary, options: FitOptions) -> Fit:
+    hard, axes = options.intervention == "hard", spanning_axes(moments, data.nodes)[0]
+    nonlinear = scores.estimator not in LINEAR_ESTIMATORS and gaussian_p_value(data.project(axes)) < LEVEL
+    threshold = options.threshold or published.THRESHOLDS[scores.estimator == "exact", hard, nonlinear]
+    correlations, local = axes @ scores.correlations @ axes.T, moments.project(axes)
+    covariances = np.array([local.pool(np.flatnonzero(data.node == i) + 1)[2] for i in range(data.nodes)])
+    encoder, edges = published.algorithm_1(correlations, covariances, hard, threshold)
+    if full_rank := nonlinear and not hard:
+        encoder, edges = published.algorithm_2(correlations, topological_order(edges), threshold)
+    method = (
+        f"Latent variables and edges were estimated by Algorithm {2 if full_rank else 1} of LSCALE-I "
+        f"(Varici et al.) for {options.intervention} interventions, with a threshold of {threshold:g} "
+        "and no test."
+    )
+    closed = ", every parent of an intervened variable is intervened on too" if len(axes) > data.nodes else ""
+    condition = f"{SINGLE_NODE}{closed}, the scores are accurate and the threshold suits the data's units"
+    untested, encoder = np.full(edges.shape, np.nan), encoder @ axes
+    slopes = (
+        _linear_weights(moments, data.node, _standard(encoder, moments), edges, "direct")
+        if nonlinear
+        else None
+    )
+    estimate = Estimate(encoder, EdgeTests(edges, untested, untested, untested), slopes)
+    return _assemble(data, moments, estimate, hard, method, condition)
+
+
+def _assemble(
+    data: Environments, moments: Moments, estimate: Estimate, hard: bool, method: str, condition: str
+) -> Fit:
+    """Attach the guarantee: Theorem 3 if hard, 4 if soft and nonlinear, 2 if soft, 1 if confounded."""
+    recovery: Recovery = "parents"
+    kind: EdgeKind = "ancestral"
+    if not estimate.confounded and hard:
+        recovery, kind = "exact", "direct"
+        condition = f"the interventions are hard, {condition}"
+    elif not estimate.confounded and estimate.slopes is not None:
+        recovery, kind = "surrounding parents", "direct"
+        condition = f"every parent acts nonlinearly, {condition}"
+    encoder, tests = _standard(estimate.encoder, moments), estimate.tests
+    linear = _linear_weights(moments, data.node, encoder, tests.edges, kind)
+    flags = {
+        CONFOUNDED: estimate.confounded,
+        MISFIT: estimate.misfit,
+        UNCONVERGED: not (estimate.converged and estimate.refitted),
+    }
+    return Fit(
+        encoder=encoder,
+        offset=moments.means[0],
+        edges=tests.edges,
+        weights=linear if estimate.slopes is None else estimate.slopes,
+        p_values=tests.p_values,
+        q_values=tests.q_values,
+        support=tests.support,
+        kind=kind,
+        recovery=recovery,
+        guarantee=state_guarantee(recovery, kind, condition),
+        method=method,
+        nonlinear=estimate.slopes is not None,
+        confounded=estimate.confounded,
+        warnings=[warning for warning, raised in flags.items() if raised],
+    )
+
+
+def _standard(encoder: Matrix, moments: Moments) -> Matrix:
+    """The rows scaled to unit variance in the controls."""
+    variances = np.diag(encoder @ moments.covariances[0] @ encoder.T)
+    return encoder / np.sqrt(variances.clip(min=np.finfo(float).tiny))[:, None]
+
+
+def _linear_weights(moments: Moments, node: Index, encoder: Matrix, edges: Mask, kind: EdgeKind) -> Matrix:
+    """Each latent's regression on its parents where it is left alone; for ancestors, the total effects."""
+    local, weights = moments.project(encoder), np.zeros(edges.shape)
+    for target, parents in enumerate((edges if kind == "direct" else closure(edges)).T):
+        covariance = local.pool(np.flatnonzero(np.r_[True, node != target]))[2]
+        weights[parents, target] = np.linalg.lstsq(
+            covariance[np.ix_(parents, parents)], covariance[parents, target]
+        )[0]
+    return edges * (weights if kind == "direct" else np.linalg.inv(np.eye(len(edges)) - weights))

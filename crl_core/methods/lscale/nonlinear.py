@@ -1,0 +1,193 @@
+"""The refined fit for nonlinear mechanisms: choose an order, maximise the likelihood, test, refit."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from crl_core.arrays import Index, Mask, Matrix, Stack
+from crl_core.environments import Environments
+from crl_core.graphs import complete_dag, surrounding, topological_order
+from crl_core.inference.calling import EdgeTests, Estimate
+from crl_core.mechanisms.likelihood import NonlinearLikelihood, node_mechanisms
+from crl_core.mechanisms.newton import Optimum, minimise
+from crl_core.mechanisms.ordering import check_directions, sift
+from crl_core.methods.lscale.misfit import departures
+from crl_core.methods.lscale.nonlinear_checks import bends, residuals
+from crl_core.methods.lscale.nonlinear_edges import FullFit, find_edges, quiet_direction, sensitivities
+from crl_core.methods.lscale.peeling import peel_scores, unchanged_directions
+from crl_core.progress import report
+
+# Samples of each environment: for the search, which only has to come near, for checks, and for the result.
+SEARCH_SAMPLES, MIDDLE_SAMPLES, FINAL_SAMPLES = 4000, 16_000, 50_000
+# In nats. Newton's last step is still taken, and leaves far less than it promised.
+TOLERANCE = 5.0
+STEPS, SWEEPS = 15, 3
+# Rounds of testing the edges and trying them reversed. One is usual, and two if some edge was turned.
+ATTEMPTS = 3
+# Hidden variables are put first only if that gains this many nats a sample, as one weak edge would.
+CONFOUNDING_GAIN = 0.01
+
+
+@dataclass(frozen=True)
+class _Solution:
+    likelihood: NonlinearLikelihood
+    free: Mask
+    optimum: Optimum
+
+
+def fit_nonlinear(
+    data: Environments,
+    correlations: Stack,
+    hard: bool,
+    fdr: float,
+    inflation: float,
+    rng: np.random.Generator,
+) -> Estimate | None:
+    """None if no mechanism bends, since a linear fit then identifies the graph by other means.
+
+    data: whitened on the observational environment. correlations: (n, d, d), of each node's scores.
+    inflation: what shared guides and samples multiply a statistic's variance by.
+    """
+    n, data, few = data.nodes, data.capped(FINAL_SAMPLES, rng), data.capped(SEARCH_SAMPLES, rng)
+    report("refining", 0, 2)
+    order, encoder = _search(few, correlations, hard, rng)
+    report("refining", 1, 2)
+    samples = [few, data.capped(MIDDLE_SAMPLES, rng), data]
+    for attempt in range(ATTEMPTS):
+        graph = complete_dag(order)
+        dense = _solve(data, graph, _unmix(few, encoder, graph) if attempt else encoder, hard, rng)
+        if not bends(dense.likelihood, dense.optimum.encoder, inflation):
+            report("refining", 2, 2)
+            return None
+        tests, full = _test_edges(data, few, order, dense, hard, fdr, inflation, rng)
+        graph[:n, :n] = tests.edges
+        encoder = full.encoder
+        if not hard:
+            encoder = _solve(few, graph, _sparsest_encoder(full, graph), hard, rng).optimum.encoder
+        sparse = _solve(data, graph, encoder, hard, rng)
+        directions = check_directions(samples, graph, sparse.optimum.encoder, hard, rng)
+        if not directions.changed:
+            break
+        order, encoder = directions.order, directions.encoder
+    others = []
+    for turned, rows in directions.rivals + [(order, encoder)] * directions.changed:
+        rival = _solve(data, complete_dag(turned), _unmix(few, rows, complete_dag(turned)), hard, rng)
+        others.append(_test_edges(data, few, turned, rival, hard, fdr, inflation, rng)[0].edges)
+    report("refining", 2, 2)
+    encoder = _unmix(data, sparse.optimum.encoder, surrounding(graph) & (not hard))
+    return Estimate(
+        encoder=encoder[:n],
+        tests=tests,
+        slopes=_slopes(few, graph, encoder, rng)[:n, :n],
+        confounded=bool(order[0] >= n),
+        departures=departures(
+            residuals(data, dense.likelihood, dense.optimum.encoder), data.counts / inflation
+        ),
+        converged=dense.optimum.converged,
+        refitted=sparse.optimum.converged,
+        doubtful=tests.edges & ~np.all(others, axis=0),
+    )
+
+
+def _test_edges(
+    data: Environments,
+    few: Environments,
+    order: Index,
+    dense: _Solution,
+    hard: bool,
+    fdr: float,
+    inflation: float,
+    rng: np.random.Generator,
+) -> tuple[EdgeTests, FullFit]:
+    """Test the edges of the fit with all that `order` allows."""
+    graph, encoder = complete_dag(order), dense.optimum.encoder
+    uncertainty = np.zeros((graph.size, graph.size))
+    uncertainty[np.ix_(dense.free.ravel(), dense.free.ravel())] = dense.optimum.covariance()
+    forms = sensitivities(_likelihood(data.capped(MIDDLE_SAMPLES, rng), graph, encoder, hard, rng), encoder)
+    full = FullFit(order, encoder, uncertainty, forms)
+    return find_edges(data, few, full, hard, fdr, inflation, rng), full
+
+
+def stays_linear(data: Environments, linear: Estimate, inflation: float, rng: np.random.Generator) -> bool:
+    """Whether a linear fit leaves nothing to bend, as when only the noise is not Gaussian."""
+    latents, identity = data.project(linear.encoder).capped(FINAL_SAMPLES, rng), np.eye(data.nodes)
+    graph = complete_dag(topological_order(linear.tests.edges))
+    return not bends(_likelihood(latents, graph, identity, False, rng), identity, inflation)
+
+
+def _slopes(data: Environments, graph: Mask, encoder: Matrix, rng: np.random.Generator) -> Matrix:
+    """Each edge's root mean square slope where its target is left alone, signed as its mean."""
+    weights = np.zeros(graph.shape)
+    for node, parents in enumerate(graph.T):
+        mechanism = node_mechanisms(data, node, np.flatnonzero(parents), encoder, True, rng)[0]
+        slopes = -mechanism.slopes(encoder, mechanism.regress(encoder).coefficients)[:, parents]
+        weights[parents, node] = np.copysign(np.sqrt((slopes**2).mean(axis=0)), slopes.mean(axis=0))
+    return weights
+
+
+def _search(
+    few: Environments, correlations: Stack, hard: bool, rng: np.random.Generator
+) -> tuple[Index, Matrix]:
+    """The order of all d latents, and their encoder, from the best start, mended by sifting."""
+    moments, hidden = few.moments(), np.arange(few.nodes, few.values.shape[1])
+    start = peel_scores(correlations)
+    starts = [(np.r_[start.order, hidden], start.rows, 0.0)]
+    if len(hidden):
+        upstream = peel_scores(correlations, unchanged_directions(moments, few.node))
+        starts.append((np.r_[hidden, upstream.order], upstream.rows, CONFOUNDING_GAIN * len(few.values)))
+    ends = []
+    for order, rows, handicap in starts:
+        graph = complete_dag(order)
+        optimum = _solve(few, graph, _unmix(few, rows, graph), hard, rng).optimum
+        ends.append((optimum.loss + handicap, order, optimum.encoder))
+    _, order, encoder = min(ends, key=lambda end: end[0])
+    for _ in range(SWEEPS):
+        mended, rows = sift(few, order, encoder, hard, rng)
+        if np.array_equal(mended, order):
+            break
+        order, graph = mended, complete_dag(mended)
+        encoder = _solve(few, graph, _unmix(few, rows, graph), hard, rng).optimum.encoder
+    return order, encoder
+
+
+def _likelihood(
+    data: Environments, graph: Mask, encoder: Matrix, hard: bool, rng: np.random.Generator
+) -> NonlinearLikelihood:
+    mechanisms = [
+        mechanism
+        for node, parents in enumerate(graph.T)
+        for mechanism in node_mechanisms(data, node, np.flatnonzero(parents), encoder, hard, rng)
+    ]
+    return NonlinearLikelihood(mechanisms, len(data.values))
+
+
+def _solve(
+    data: Environments, graph: Mask, encoder: Matrix, hard: bool, rng: np.random.Generator
+) -> _Solution:
+    """Maximise over what the model identifies: without a hard intervention, not surrounding parents."""
+    hidden = np.arange(len(graph)) >= data.nodes
+    open_mixing = surrounding(graph).T & (hidden | (not hard))[:, None]
+    free = ~(np.eye(len(graph), dtype=bool) | open_mixing | np.outer(hidden, hidden))
+    likelihood = _likelihood(data, graph, encoder, hard, rng)
+    return _Solution(likelihood, free, minimise(likelihood, encoder, free, TOLERANCE, STEPS))
+
+
+def _unmix(data: Environments, encoder: Matrix, graph: Mask) -> Matrix:
+    """Make each node uncorrelated with its parents in `graph` where it is intervened on, at unit variance."""
+    moments = data.moments().project(encoder)
+    change = np.eye(len(encoder))
+    for node in range(data.nodes):
+        parents, (_, _, covariance) = graph[:, node], moments.pool(np.flatnonzero(data.node == node) + 1)
+        change[node, parents] = -np.linalg.solve(
+            covariance[np.ix_(parents, parents)], covariance[parents, node]
+        )
+    return change @ encoder / np.sqrt(np.diag(change @ moments.covariances[0] @ change.T))[:, None]
+
+
+def _sparsest_encoder(full: FullFit, graph: Mask) -> Matrix:
+    """The encoder under which moving one latent disturbs only its children's mechanisms (Algorithm 2)."""
+    later, decoder = complete_dag(full.order), np.eye(len(graph))
+    for source, movable in enumerate(later & ~surrounding(graph)):
+        form = full.sensitivities[later[source] & ~graph[source]].sum(axis=0)
+        decoder[:, source] = quiet_direction(form, source, np.flatnonzero(movable))
+    return np.linalg.solve(decoder, full.encoder)

@@ -1,0 +1,163 @@
+"""Tests of edges between latents with nonlinear mechanisms.
+
+An edge j -> i is tested by fitting i without j, and asking whether the residual still correlates with
+functions of the part of z_j that i's other inputs do not predict. Both sides are residuals, so the
+error of approximating f enters only at second order (Shah and Peters' generalised covariance measure).
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.linalg import block_diag
+from scipy.special import chdtrc
+
+from crl_core.arrays import Index, Mask, Matrix, Stack, Vector
+from crl_core.environments import Environments
+from crl_core.inference.calling import EdgeTests, call_edges
+from crl_core.mechanisms.likelihood import Mechanism, NonlinearLikelihood, node_mechanisms
+from crl_core.mechanisms.newton import minimise
+
+# The variance of an entry of E that the null hypothesis leaves free: far above any sampling variance.
+UNCONSTRAINED = 1.0
+# The direction of no effect needs only to be near enough for the test's linear correction to finish.
+LOCAL_STEPS, LOCAL_TOLERANCE = 4, 1.0
+
+
+@dataclass(frozen=True)
+class FullFit:
+    """The fit with every edge that `order` (d,) allows.
+
+    uncertainty: (d * d, d * d), the covariance of E. sensitivities: (d, d, d), see `sensitivities`.
+    """
+
+    order: Index
+    encoder: Matrix
+    uncertainty: Matrix
+    sensitivities: Stack
+
+
+def sensitivities(likelihood: NonlinearLikelihood, encoder: Matrix) -> Stack:
+    """Q_i = E[w w'] / sigma^2 summed over node i's mechanisms, with w the gradient of the residual in z.
+
+    Moving z along v leaves node i alone exactly if v' Q_i v = 0.
+    """
+    forms = np.zeros((len(encoder),) * 3)
+    for mechanism, fit in zip(likelihood.mechanisms, likelihood.regressions(encoder), strict=True):
+        w = mechanism.slopes(encoder, fit.coefficients)
+        forms[mechanism.node] += w.T @ w / fit.squares
+    return forms
+
+
+def quiet_direction(form: Matrix, source: int, movable: Index) -> Vector:
+    """The v with v[source] = 1, and zero off `movable`, that minimises v' form v."""
+    direction = np.eye(len(form))[source]
+    direction[movable] = -np.linalg.lstsq(form[np.ix_(movable, movable)], form[movable, source])[0]
+    return direction
+
+
+def find_edges(
+    data: Environments,
+    few: Environments,
+    full: FullFit,
+    hard: bool,
+    fdr: float,
+    inflation: float,
+    rng: np.random.Generator,
+) -> EdgeTests:
+    """Test each node's predecessors, the latest first, dropping those that fail. `few` is a subsample."""
+    pairs, results = [], []
+    for target in range(data.nodes):
+        before = full.order[: full.order.tolist().index(target)]
+        inputs, change = before, np.eye(len(full.order))
+        for source in before[before < data.nodes][::-1]:
+            others = inputs[inputs != source]
+            free, moved = np.zeros(change.shape, dtype=bool), change
+            if not hard:
+                free = _open_entries(full.order, target, before, others)
+                moved = _absorb(few, full, change, (source, target), others, free, rng)
+            encoder = moved @ full.encoder
+            mechanisms = node_mechanisms(data, target, others, encoder, hard, rng)
+            carry = np.kron(moved, np.linalg.inv(moved).T)
+            uncertainty = carry @ full.uncertainty @ carry.T + UNCONSTRAINED * np.diag(free.ravel())
+            statistic, degrees = _score_test(mechanisms[: 1 if hard else None], source, encoder, uncertainty)
+            pairs.append((source, target))
+            results.append((statistic / inflation, degrees - free[:, source].sum()))
+            if chdtrc(results[-1][1], results[-1][0]) > fdr:
+                inputs, change = others, moved
+    statistics, freedom = np.reshape(results, (-1, 2)).T
+    return call_edges(data.nodes, np.array(pairs, dtype=int).reshape(-1, 2), statistics, freedom, fdr)
+
+
+def _open_entries(order: Index, target: int, before: Index, inputs: Index) -> Mask:
+    """Soft interventions leave it open how much of an earlier non-input each input and the target hold."""
+    position, free = np.argsort(order), np.zeros((len(order),) * 2, dtype=bool)
+    free[np.ix_(np.r_[inputs, target], np.setdiff1d(before, inputs))] = True
+    return free & (position[:, None] > position)
+
+
+def _absorb(
+    few: Environments,
+    full: FullFit,
+    change: Matrix,
+    edge: tuple[int, int],
+    inputs: Index,
+    free: Mask,
+    rng: np.random.Generator,
+) -> Matrix:
+    """Remix the latents so that the target needs the source as little as it can (Algorithm 2's rank test)."""
+    source, target = edge
+    back, step = np.linalg.inv(change), np.eye(len(change))
+    form = back.T @ full.sensitivities[target] @ back
+    step[:, source] = quiet_direction(form, source, np.flatnonzero(free[:, source]))
+    encoder = np.linalg.solve(step, change) @ full.encoder
+    local = NonlinearLikelihood(node_mechanisms(few, target, inputs, encoder, False, rng), total=0)
+    return minimise(local, encoder, free, LOCAL_TOLERANCE, LOCAL_STEPS).encoder @ np.linalg.inv(full.encoder)
+
+
+def _score_test(
+    mechanisms: list[Mechanism], source: int, encoder: Matrix, uncertainty: Matrix
+) -> tuple[float, int]:
+    """The chi-squared statistic of s = G' r and its length; Var s = G' r^2 G + (G' dr/dE) Cov E (...)'."""
+    scores, variances, jacobians = zip(*(_score(m, source, encoder) for m in mechanisms), strict=True)
+    score, jacobian = np.concatenate(scores), np.vstack(jacobians)
+    variance = block_diag(*variances) + jacobian @ uncertainty @ jacobian.T
+    return float(score @ np.linalg.solve(variance, score)), len(score)
+
+
+def _score(mechanism: Mechanism, source: int, encoder: Matrix) -> tuple[Vector, Matrix, Matrix]:
+    """G' r, its variance and its derivative in E, for probes G made orthogonal to the features.
+
+    E moves both sides: some of the source leaks into the residual, or some of the target into the probes.
+    """
+    z = mechanism.samples @ encoder.T
+    features = np.hstack([block.T for _, block in mechanism.chunks(encoder)]).T
+    gram = features.T @ features + mechanism.basis.penalty
+    coefficients = np.linalg.solve(gram, features.T @ z[:, [mechanism.node, source]])
+    residual, fresh = (z[:, [mechanism.node, source]] - features @ coefficients).T
+    probes, probe_slopes = dependence_probes(fresh, z[:, mechanism.parents])
+    probes -= features @ np.linalg.solve(gram, features.T @ probes)
+    sides = (
+        (probes, mechanism.slopes(encoder, coefficients[:, 0])),
+        (
+            probe_slopes * residual[:, None],
+            replace(mechanism, node=source).slopes(encoder, coefficients[:, 1]),
+        ),
+    )
+    jacobian = np.zeros((probes.shape[1], *encoder.shape))
+    for held, slopes in sides:
+        for row in np.flatnonzero(slopes.any(axis=0)):
+            jacobian[:, row] += held.T @ (slopes[:, [row]] * z)
+    jacobian[:, mechanism.parents[:, None], mechanism.parents] = 0
+    weighted = probes * residual[:, None]
+    return weighted.sum(axis=0), weighted.T @ weighted, jacobian.reshape(len(jacobian), -1)
+
+
+def dependence_probes(fresh: Vector, inputs: Matrix) -> tuple[Matrix, Matrix]:
+    """Functions of the source's unpredicted part, and their derivatives in it.
+
+    They are the part itself, an even and an odd bend of it, and its product with each bounded input.
+    """
+    t, bounded = fresh / fresh.std(), np.tanh((inputs - inputs.mean(axis=0)) / inputs.std(axis=0))
+    even, odd = np.sqrt(1 + t**2), np.tanh(t)
+    probes = np.c_[t, even, odd, t[:, None] * bounded]
+    return probes, np.c_[np.ones(len(t)), t / even, 1 - odd**2, bounded] / fresh.std()

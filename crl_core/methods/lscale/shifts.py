@@ -1,0 +1,75 @@
+"""Real measurements under pure shifts, where a slight misfit of an exact model would be read as edges."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from crl_core.arrays import Matrix
+from crl_core.environments import Environments, Noise, whitener
+from crl_core.fits import Fit, FitOptions, state_guarantee
+from crl_core.methods.lscale.reduction import LINEAR_HIDDEN, changing_rows
+from crl_core.responders.fitting import refine
+
+# An intervention clearly shifts its node if it moves the mean by this many standard deviations.
+CLEAR_SHIFT = 1.0
+
+
+def _shifts(data: Environments) -> Matrix:
+    """The mean shift of each node's first intervention. Returns (nodes, d)."""
+    means = data.moments().means
+    return means[np.unique(data.node, return_index=True)[1] + 1] - means[0]
+
+
+def explained_by_shifts(data: Environments, options: FitOptions) -> bool:
+    """Whether every node is clearly shifted, and the tests with a margin and a sandwich find no ancestor."""
+    white = data.project(changing_rows(data.moments(), data.nodes, LINEAR_HIDDEN))
+    if np.linalg.norm(_shifts(white), axis=1).min() < CLEAR_SHIFT:
+        return False
+    k = white.values.shape[1]
+    noise = Noise(np.zeros((k, k)), np.zeros((data.nodes, k, k)))
+    return not refine(white, noise, replace(options, intervention="soft")).fit.proposed.any()
+
+
+def as_shifts(data: Environments, fit: Fit) -> Fit:
+    """The fit without edges, and with the score difference of a Gaussian shift for each latent.
+
+    With independent latents, `inverse(covariance) shift` is also the best linear predictor of the one
+    that was shifted, however noisy the measurements are.
+    """
+    controls = data.moments().covariances[0]
+    rows = whitener(np.atleast_2d(np.cov(data.values, rowvar=False)))
+    encoder = _shifts(data) @ rows.T @ rows
+    encoder /= np.sqrt((encoder @ controls * encoder).sum(axis=1, keepdims=True))
+    nothing, untested = np.zeros(fit.edges.shape), np.ones(fit.edges.shape)
+    return Fit(
+        encoder=encoder,
+        offset=fit.offset,
+        edges=nothing.astype(bool),
+        weights=nothing,
+        p_values=untested,
+        q_values=untested,
+        support=nothing,
+        kind=fit.kind,
+        recovery="noise",
+        guarantee=state_guarantee("noise", fit.kind, "each intervention shifts one latent variable"),
+        method=(
+            "The interventions shifted means and changed no dependence beyond a margin, so each latent "
+            "variable was read from its Gaussian score difference (LSCALE-I, Varici et al.)."
+        ),
+        warnings=[
+            "The data depart from the fitted model by more than sampling explains, so small changes of "
+            "covariance were ignored."
+        ],
+    )
+
+
+def described_by_shifts(data: Environments, fit: Fit) -> tuple[Fit, Matrix]:
+    """In place of a contradicted fit: each node's mean shift (nodes, d), per unit of a score along it."""
+    scored, shifts = as_shifts(data, fit), _shifts(data)
+    plain = replace(
+        scored.withheld("the data contradict the model"),
+        method="The model did not fit, so each program is its strongest perturbation's mean shift.",
+        warnings=fit.warnings,
+        set_aside=fit.set_aside,
+    )
+    return plain, shifts / np.sum(scored.encoder * shifts, axis=1, keepdims=True)

@@ -1,1 +1,0 @@
-"""Neural networks that several methods share."""

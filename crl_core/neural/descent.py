@@ -1,0 +1,160 @@
+"""The one training loop: Adam in rounds, with early stopping, checkpoints, progress and a check for NaN."""
+
+import io
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from crl_core.errors import InputError, TrainingDiverged
+from crl_core.neural.memory import Shrinking, explaining_memory
+from crl_core.neural.training import Training
+from crl_core.progress import report
+
+# The share of an annealed fit during which the learning rate rises, while Adam learns the gradients' sizes.
+WARM_UP = 0.05
+
+_seeding = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A round is `steps` minibatches and one validation.
+
+    A round that does not lower the best validation loss by `improvement` multiplies the learning rate by
+    `decay`, and the `patience`-th such round ends the fit. With `anneal`, the fit instead takes that many
+    rounds, and the learning rate rises briefly and then falls to zero along a cosine.
+
+    weight_decay: decoupled, as in AdamW. clip: the largest norm of a gradient.
+    """
+
+    learning_rate: float = 0.01
+    steps: int = 100
+    improvement: float = 1e-4
+    decay: float = 0.4
+    patience: int = 4
+    anneal: int = 0
+    weight_decay: float = 0.0
+    clip: float | None = None
+
+
+@dataclass(frozen=True)
+class Objective:
+    """batch: the loss of a minibatch drawn with the given CPU generator. validation: the held-out loss.
+
+    A minibatch whose size comes from `memory.batch_size` shrinks if the GPU runs out of memory.
+    """
+
+    batch: Callable[[torch.Generator], Tensor]
+    validation: Callable[[], Tensor]
+
+
+def find_device(name: str) -> torch.device:
+    """The device that the user named, checked; "auto" is a GPU where there is one."""
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        with explaining_memory():
+            probe = torch.zeros(1, device=name)
+        probe.item()  # Some devices hold shapes only.
+        return probe.device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"PyTorch cannot use the device {name!r} here. Use cpu, or auto.") from error
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Modules built in this block start from `seed`, whatever other threads build meanwhile."""
+    with _seeding, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+@explaining_memory()
+def train(
+    name: str, model: nn.Module, objective: Objective, schedule: Schedule, training: Training
+) -> list[float]:
+    """Leave `model` at its best validation loss, and return that loss before and after each round.
+
+    Each round draws from its own seed, so a fit resumed from a checkpoint ends exactly as an unbroken one.
+    """
+    optimiser, shrinking = _adam(model, schedule), Shrinking(name)
+    rounds = min(training.rounds, schedule.anneal or training.rounds)
+    if training.checkpoints is not None and (saved := training.checkpoints.load(name)):
+        state = torch.load(io.BytesIO(saved), map_location="cpu", weights_only=True)
+        model.load_state_dict(state["model"])
+        optimiser.load_state_dict(state["optimiser"])
+        losses, best = state["losses"], state["best"]
+    else:
+        losses, best = [_validated(model, objective, name, 0)], deepcopy(model.state_dict())
+    while len(losses) <= rounds and (schedule.anneal or _stalls(losses, schedule) < schedule.patience):
+        seed = np.random.SeedSequence([training.seed, len(losses)]).generate_state(1)[0]
+        step = partial(_backward, optimiser, objective, torch.Generator().manual_seed(int(seed)))
+        model.train()
+        for rate in _learning_rates(losses, schedule, rounds):
+            optimiser.param_groups[0]["lr"] = rate
+            shrinking.attempt(step)
+            if schedule.clip is not None:
+                nn.utils.clip_grad_norm_(optimiser.param_groups[0]["params"], schedule.clip, foreach=True)
+            optimiser.step()
+        losses.append(_validated(model, objective, name, len(losses)))
+        if losses[-1] == min(losses):
+            best = deepcopy(model.state_dict())
+        if training.checkpoints is not None:
+            state = {"model": model.state_dict(), "optimiser": optimiser.state_dict()}
+            training.checkpoints.save(name, _serialised(state | {"losses": losses, "best": best}))
+        report(name, len(losses) - 1, rounds)
+    model.load_state_dict(best)
+    model.eval()
+    report(name, rounds, rounds)
+    return list(losses)
+
+
+def _adam(model: nn.Module, schedule: Schedule) -> torch.optim.AdamW:
+    """The fused step is the quickest, but it needs each parameter to be stored in order."""
+    learned = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    fused = all(parameter.is_contiguous() for parameter in learned)
+    return torch.optim.AdamW(learned, weight_decay=schedule.weight_decay, fused=fused, foreach=not fused)
+
+
+def _backward(optimiser: torch.optim.Optimizer, objective: Objective, generator: torch.Generator) -> None:
+    optimiser.zero_grad()
+    torch.autograd.backward(objective.batch(generator))
+
+
+def _learning_rates(losses: list[float], schedule: Schedule, rounds: int) -> list[float]:
+    """One for each step of the next round."""
+    if not schedule.anneal:
+        return [schedule.learning_rate * schedule.decay ** _stalls(losses, schedule)] * schedule.steps
+    done = [(len(losses) - 1 + (step + 0.5) / schedule.steps) / rounds for step in range(schedule.steps)]
+    return [schedule.learning_rate * min(t / WARM_UP, 1) * (1 + math.cos(math.pi * t)) / 2 for t in done]
+
+
+def _stalls(losses: list[float], schedule: Schedule) -> int:
+    return int((np.diff(np.minimum.accumulate(losses)) > -schedule.improvement).sum())
+
+
+def _validated(model: nn.Module, objective: Objective, name: str, done: int) -> float:
+    """A NaN in any minibatch reaches the weights, so one check a round finds it."""
+    model.eval()
+    loss = objective.validation()
+    if not torch.isfinite(loss):
+        raise TrainingDiverged(
+            f"Training of {name} gave a loss of {loss.item()} after {done} rounds. "
+            "Look for extreme values in the input, or try another seed or estimator."
+        )
+    return loss.item()
+
+
+def _serialised(state: dict[str, Any]) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(state, buffer)
+    return buffer.getvalue()

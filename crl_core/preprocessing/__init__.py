@@ -1,0 +1,1 @@
+"""From counts to normalised values and components."""

@@ -1,0 +1,90 @@
+"""Principal components, followed by the directions in which only a perturbation varies."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import eigh
+
+from crl_core.arrays import Index, Matrix, Vector
+from crl_core.effects.genes import beyond_chance
+
+# Eigenvalues below this share of the largest are the rounding of single-precision input.
+RANK_TOLERANCE = 1e-10
+# The same where the products, too, are taken in single precision.
+SINGLE_TOLERANCE = 1e-5
+
+
+@dataclass(frozen=True)
+class Covariance:
+    """A covariance of genes: its eigenvectors in a subspace, and the variance in every other direction."""
+
+    axes: Matrix  # (genes, components)
+    variances: Vector  # (components,)
+    floor: float
+
+    def surprise(self, values: Vector, scores: Matrix, gene: Index) -> Vector:
+        """What the other genes do not predict of one gene in each cell: `(P x)_g / P_gg`.
+
+        P is the precision of probabilistic PCA, proportional to `I - V diag(1 - floor / variance) V'`.
+        Subtracting this from the gene treats it as unmeasured. values: each cell's `x_g`. scores: `x V`.
+        """
+        axes = self.axes[gene]
+        explained = axes * (1 - self.floor / self.variances)
+        remainder = np.maximum(1 - np.sum(axes * explained, axis=1), np.finfo(np.float32).eps)
+        return (values - np.sum(scores * explained, axis=1)) / remainder
+
+
+def principal_axes(residuals: Matrix, limit: int) -> Matrix:
+    """At most `limit` principal axes of (cells, genes) residuals, within their rank: (genes, axes)."""
+    n_genes = residuals.shape[1]
+    # Stages keep BLAS to one thread, so that sums have one order. Two fixed halves have one order too.
+    with ThreadPoolExecutor(2) as threads:
+        first, second = threads.map(lambda half: half.T @ half, np.array_split(residuals, 2))
+    variances, axes = eigh(first + second, subset_by_index=(max(n_genes - limit, 0), n_genes - 1))
+    tolerance = RANK_TOLERANCE if residuals.dtype == np.float64 else SINGLE_TOLERANCE
+    return axes[:, np.flatnonzero(variances >= tolerance * variances[-1])[::-1]]
+
+
+def within_axes(residuals: Matrix, axes: Matrix) -> Covariance:
+    """The covariance of (cells, genes) residuals, resolved only in the span of orthonormal `axes`."""
+    (n_cells, n_genes), k = residuals.shape, axes.shape[1]
+    scores = residuals @ axes
+    variances, rotation = np.linalg.eigh(scores.T @ scores / n_cells)
+    total = float(np.einsum("cg,cg->c", residuals, residuals).mean())
+    floor = (total - variances.sum()) / (n_genes - k) if n_genes > k else total / k
+    floor = max(floor, SINGLE_TOLERANCE * total / k, np.finfo(np.float32).tiny)
+    # As many imagined cells as axes keep every variance positive when the cells are few.
+    return Covariance(axes @ rotation, (n_cells * variances + k * floor) / (n_cells + k), float(floor))
+
+
+def perturbed_directions(principal: Matrix, z: Matrix, own_gene: Index, limit: int) -> Matrix:
+    """Orthonormal directions outside the components, along which perturbations clearly move genes.
+
+    One perturbation in a thousand adds too little variance to make a principal component. Effects on
+    other genes have the first claim on the `limit` places, and effects on own genes take what is left.
+    principal: (genes, components). z: (perturbations, genes). Returns (genes, added).
+    """
+    targeted = np.flatnonzero(own_gene >= 0)
+    axes, chance = principal, beyond_chance(z.size)
+    for with_own in (False, True):
+        # Only what the axes leave unexplained is thresholded. The noise on the hundreds of genes that they do
+        # explain would otherwise give each strong perturbation a direction of its own.
+        left = z - z @ axes @ axes.T
+        clear = np.where((np.abs(left) > chance) & (np.abs(z) > chance), left, 0).astype(np.float64)
+        clear[targeted, own_gene[targeted]] *= with_own
+        clear = clear[clear.any(axis=1)]
+        room = min(limit + principal.shape[1], len(axes)) - axes.shape[1]
+        if len(clear) and room:
+            added = leading_directions(clear - clear @ axes @ axes.T, room, chance / 2)
+            axes = np.hstack([axes, added.astype(axes.dtype)])
+    return axes[:, principal.shape[1] :]
+
+
+def leading_directions(shifts: Matrix, limit: int, least: float) -> Matrix:
+    """The right singular vectors whose singular values pass `least`, through the smaller Gram matrix."""
+    wide = shifts.shape[0] < shifts.shape[1]
+    gram = shifts @ shifts.T if wide else shifts.T @ shifts
+    values, vectors = eigh(gram, subset_by_index=(max(len(gram) - limit, 0), len(gram) - 1))
+    kept = np.flatnonzero(values > least**2)[::-1]
+    return shifts.T @ vectors[:, kept] / np.sqrt(values[kept]) if wide else vectors[:, kept]

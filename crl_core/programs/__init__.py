@@ -1,0 +1,1 @@
+"""Perturbations grouped by the hidden program that they act on."""

@@ -1,0 +1,1 @@
+"""The responder model: noisy coordinates, and cells that escape their perturbation."""

@@ -1,0 +1,267 @@
+"""LSCALE-I refined for screens: noisy coordinates, cells that escape, several perturbations a program."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.linalg import null_space
+from scipy.special import chdtri, expit
+
+from crl_core.arrays import Mask, Matrix, Vector
+from crl_core.environments import Environments, Noise
+from crl_core.fits import CONTRADICTED, UNFINISHED, EdgeKind, Fit, FitOptions, Recovery, state_guarantee
+from crl_core.graphs import closure, touching
+from crl_core.responders.ancestry import read_ancestry, signal_precision, uncertainty
+from crl_core.responders.closed_form import starting_mechanisms
+from crl_core.responders.edges import (
+    MISFIT_LEVEL,
+    Calls,
+    among,
+    call_ancestors,
+    call_direct,
+    constraint_step,
+    distance_weight,
+    fit_direct,
+    overlapping,
+    square,
+    total_effects,
+)
+from crl_core.responders.misfit import Misfit, find_misfit
+from crl_core.responders.model import Likelihood, Mechanisms, maximise
+from crl_core.responders.weak_programs import fit_firm, oriented, restricted, with_shifts
+
+# A program with less of its direction outside the others' span cannot be told from their blend.
+MIN_OWN_SHARE = 0.1
+# Nothing can be seen to depend on a program that hardly varies between cells: with less signal than
+# this share of its variance, a change of covariance with it comes from the counting noise.
+MIN_SIGNAL = 0.2
+# With blended programs the encoder is a ridge regression, with this ridge on unit directions.
+BLEND_RIDGE = 0.25
+EDGE_KINDS: dict[str, EdgeKind] = {"hard": "direct", "soft": "ancestral"}
+FEEDBACK = "a program at one end depends on others in a way that no acyclic graph gives, as under feedback"
+RESPONDER_METHOD = (
+    "by LSCALE-I (Varici et al.), refined by maximum likelihood with the factors' measurement noise and a "
+    "fraction of responding cells for each perturbation"
+)
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Coordinates `rows (y - centre)` in which the controls are roughly white."""
+
+    centre: Vector
+    rows: Matrix
+
+    @classmethod
+    def of(cls, data: Environments) -> "Frame":
+        """Few controls borrow as many cells' worth of the pooled covariance as there are dimensions."""
+        controls, k = data.samples(0), data.values.shape[1]
+        centre = controls.mean(axis=0)
+        scatter = (controls - centre).T @ (controls - centre) + k * np.atleast_2d(np.cov(data.values.T))
+        return cls(centre, np.linalg.inv(np.linalg.cholesky(scatter / (len(controls) + k))))
+
+    def __call__(self, values: Matrix) -> Matrix:
+        return (values - self.centre) @ self.rows.T
+
+
+@dataclass(frozen=True)
+class Refinement:
+    """A fit, with what a screen adds to it and what a refit starts from.
+
+    decoder: (programs, k), how the coordinates move with one unit of each latent.
+    mechanisms: in the coordinates of `frame`.
+    firm: the programs whose mechanisms could be fitted; the others are plain shifts, without edges.
+    separable: false for a firm program that is nearly a blend of the others, which has none either.
+    varies: the programs that vary enough in the controls to be seen as an ancestor.
+    overlapping: (programs, programs), pairs whose directions are too alike to have one.
+    root, weight: see `maximise` and `fit_direct`; kept only if there is an edge to refit.
+    """
+
+    fit: Fit
+    decoder: Matrix
+    frame: Frame
+    mechanisms: Mechanisms
+    converged: bool
+    firm: Mask
+    separable: Mask
+    varies: Mask
+    overlapping: Mask
+    misfit: Misfit
+    root: Matrix | None = None
+    weight: Matrix | None = None
+
+
+@dataclass(frozen=True)
+class _Tests:
+    calls: Calls
+    overlapping: Mask
+    cyclic: Mask
+    root: Matrix | None = None
+    weight: Matrix | None = None
+
+
+def _separable(overlap: Matrix) -> Mask:
+    """Whether enough of each direction is left after regressing it on the others."""
+    return (
+        1 / np.diag(np.linalg.inv(overlap + np.sqrt(np.finfo(float).eps) * np.eye(len(overlap))))
+        > MIN_OWN_SHARE
+    )
+
+
+def _varies(precision: Matrix) -> Mask:
+    return 1 / np.diag(precision) > MIN_SIGNAL
+
+
+def _total(effects: Matrix, kind: EdgeKind) -> Matrix:
+    """The map from standardised noises to latents, `z = e total`."""
+    return total_effects(effects) if kind == "direct" else np.eye(len(effects)) + effects
+
+
+def _weights(effects: Matrix, kind: EdgeKind) -> Matrix:
+    """Effects in standard deviations of the latents; an ancestor's is that of its own noise."""
+    spread = np.linalg.norm(_total(effects, kind), axis=0)
+    return effects / spread * (spread[:, None] if kind == "direct" else 1)
+
+
+def _hidden_causes(model: Mechanisms, data: Environments) -> Matrix:
+    """`h / (h . a) - a` of each program that significantly depends on factors outside all programs, else 0.
+
+    Such a factor is a cause that no perturbation reaches, and what it passes on belongs to the latent.
+    """
+    dependence = model.reading / model.gain[:, None] - model.axis
+    outside = null_space(model.axis)
+    responders = np.bincount(data.node, data.counts[1:] * expit(model.log_odds))
+    squares = responders * ((dependence @ outside) ** 2).sum(axis=1) / (1 + (dependence**2).sum(axis=1))
+    return dependence * (squares > chdtri(max(outside.shape[1], 1), MISFIT_LEVEL))[:, None]
+
+
+def _coders(
+    model: Mechanisms, values: Matrix, noise: Noise, effects: Matrix, hidden: Matrix, kind: EdgeKind
+) -> tuple[Matrix, Matrix]:
+    """Encoder and decoder, both (programs, k), for the coordinates that the model was fitted in.
+
+    The encoder takes the expected true state given the measured one, splits it along the programs'
+    directions by generalised least squares, and passes each noise on to its descendants. Only direct
+    edges say what of a direction comes through descendants, so otherwise the decoder keeps all of it.
+    hidden: (programs, k), from `_hidden_causes`.
+    """
+    k, precise, total = len(model.mean), signal_precision(model, noise), _total(effects, kind)
+    spread = (model.axis @ precise * model.axis).sum(axis=1, keepdims=True) ** -0.5
+    directions = spread * model.axis
+    overlap = directions @ precise @ directions.T
+    ridge = 0 if _separable(overlap).all() else BLEND_RIDGE
+    split = np.linalg.solve(overlap + ridge * np.eye(len(total)), directions @ precise)
+    inherited = hidden @ precise @ (np.eye(k) - directions.T @ split)
+    x = model.whiten(values)
+    excess, axes = np.linalg.eigh(np.atleast_2d(np.cov(x.T)) - np.eye(k))
+    added = axes * np.maximum(excess, 0) @ axes.T
+    denoise = (np.linalg.inv(precise) + added) @ np.linalg.inv(np.eye(k) + added)
+    own = np.linalg.solve(total, directions) if kind == "direct" else directions
+    return (total.T @ split + inherited / spread) @ denoise @ model.whitening, own @ np.linalg.inv(
+        model.whitening
+    ).T
+
+
+def _described(calls: Calls, encoder: Matrix, offset: Vector, kind: EdgeKind, fdr: float) -> Fit:
+    recovery: Recovery = "exact" if kind == "direct" else "parents" if calls.edges.any() else "noise"
+    action = "cuts it off from its causes" if kind == "direct" else "changes how it depends on its causes"
+    return Fit(
+        encoder=encoder,
+        offset=offset,
+        edges=calls.edges,
+        weights=_weights(calls.edges * calls.effects, kind),
+        p_values=calls.p_values,
+        q_values=calls.q_values,
+        support=np.full(calls.edges.shape, np.nan),
+        kind=kind,
+        recovery=recovery,
+        guarantee=state_guarantee(
+            recovery,
+            kind,
+            f"each perturbation acts on one program and {action}, and programs act linearly on each "
+            "other and on the genes",
+        ),
+        method=(
+            f"Programs and edges were fitted {RESPONDER_METHOD}. "
+            f"{kind.capitalize()} edges were called by Wald tests against a margin, at a false-discovery "
+            f"rate of {fdr:g}."
+        ),
+    )
+
+
+def _test_edges(
+    model: Mechanisms, likelihood: Likelihood, noise: Noise, options: FitOptions
+) -> tuple[Mechanisms, _Tests]:
+    """Test the edges. Under hard interventions the model is then moved to agree with them."""
+    n, ancestry = likelihood.programs, read_ancestry(model, likelihood, noise)
+    separable = _separable(ancestry.overlap)
+    if separable.sum() < 2:
+        return model, _Tests(Calls.untested(n), *np.zeros((2, n, n), bool))
+    statistics, spread = ancestry.statistics(ancestry.spread), uncertainty(model, likelihood, noise)
+    alike, weight = overlapping(statistics, spread, n), None
+    allowed = np.outer(separable, separable) & ~alike & ~np.eye(n, dtype=bool)
+    uncorrected = read_ancestry(model, likelihood, replace(noise, extra=0 * noise.extra))
+    correction, sources = uncorrected.statistics(ancestry.spread) - statistics, _varies(ancestry.precision)
+    calls = call_ancestors(statistics, correction, spread, allowed & sources[:, None], options.fdr)
+    cyclic = touching(np.diag(closure(calls.q_values <= options.fdr)))
+    if calls.edges.any() and options.intervention == "hard":
+        weight = distance_weight(statistics, spread, n)
+        calls = call_direct(statistics, spread, weight, calls, allowed, options.fdr)
+        model = model.like(model.flat() + constraint_step(statistics, spread, weight, calls))
+    return model, _Tests(
+        calls, alike, cyclic, spread.root.astype(np.float32) if calls.edges.any() else None, weight
+    )
+
+
+def refine(data: Environments, noise: Noise, options: FitOptions) -> Refinement:
+    """Fit the responder model and test its edges. Each program's strongest perturbation comes first."""
+    frame, kind = Frame.of(data), EDGE_KINDS[options.intervention]
+    data, noise = replace(data, values=frame(data.values), noise=None), noise.project(frame.rows)
+    model, firm, converged = fit_firm(data)
+    tests, separable = _Tests(Calls.untested(0), *np.zeros((2, 0, 0), bool)), np.ones(data.nodes, bool)
+    if firm.any():
+        likelihood = Likelihood(restricted(data, firm))
+        separable[firm] = _separable(read_ancestry(model, likelihood, noise.of(firm)).overlap)
+        model, tests = _test_edges(model, likelihood, noise.of(firm), options)
+    model, calls = with_shifts(model, data, firm), tests.calls.among(firm)
+    precision = model.axis @ signal_precision(model, noise) @ model.axis.T
+    hidden = _hidden_causes(model, data) * (kind == "direct")
+    encoder, decoder = _coders(model, data.values, noise, calls.edges * calls.effects, hidden, kind)
+    scale = (data.samples(0) @ encoder.T).std(axis=0)[:, None]
+    misfit, alike = find_misfit(data, model), among(tests.overlapping, firm, False)
+    doubts = {
+        CONTRADICTED: touching(misfit.programs(data.node) | alike.any(axis=0)),
+        FEEDBACK: among(tests.cyclic, firm, False),
+        UNFINISHED: calls.edges & (not converged),
+    }
+    return Refinement(
+        fit=_described(calls, encoder @ frame.rows / scale, frame.centre, kind, options.fdr).without(doubts),
+        decoder=scale * decoder @ np.linalg.inv(frame.rows).T,
+        frame=frame,
+        mechanisms=model,
+        converged=converged,
+        firm=firm,
+        separable=separable,
+        varies=_varies(precision),
+        overlapping=alike,
+        misfit=misfit,
+        root=tests.root,
+        weight=tests.weight,
+    )
+
+
+def refit(data: Environments, noise: Noise, start: Refinement) -> Matrix:
+    """The weights (programs, programs) of `start`'s edges on other cells, or in another dimension."""
+    firm, warm = start.firm, data.values.shape[1] == len(start.frame.centre)
+    frame, edges = start.frame if warm else Frame.of(data), start.fit.proposed[np.ix_(firm, firm)] != 0
+    likelihood = Likelihood(restricted(replace(data, values=frame(data.values), noise=None), firm))
+    if warm:
+        model = maximise(likelihood, start.mechanisms.of(firm, data.node), start.root)[0]
+    else:
+        model = oriented(maximise(likelihood, starting_mechanisms(likelihood))[0], likelihood.node)
+    ancestry = read_ancestry(model, likelihood, noise.of(firm).project(frame.rows))
+    statistics = ancestry.statistics(ancestry.spread)
+    if start.weight is not None:
+        return among(_weights(fit_direct(statistics, start.weight, edges), "direct"), firm, 0.0)
+    # In the first fit's units: a large effect's own would hide that it has shrunk.
+    unit = np.sqrt(1 - (start.fit.proposed**2).sum(axis=0))
+    return among(edges * square(statistics, len(edges)), firm, 0.0) * unit

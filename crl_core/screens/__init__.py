@@ -1,1 +1,0 @@
-"""The statistics of perturbation screens: normalisation, tests of effect, programs and checks."""

@@ -1,0 +1,1 @@
+"""The stores that stages leave for each other."""

@@ -1,0 +1,101 @@
+"""How runs that share a cache tell each other, and `crlflow cache`, that they are alive.
+
+A lease is a folder with one file, which its holder keeps locked and whose time is the lease's start. The
+system frees the lock when the holder dies. Not every network disk shows locks to other hosts, so the holder
+also touches the folder now and then.
+"""
+
+import fcntl
+import os
+import shutil
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from crlflow.data.cache.disks import CACHE_REMEDY, explaining_space
+from crlflow.data.cache.privacy import LOCK, PRIVATE, protect_cache
+
+HOLDER = "holder"
+BEAT_SECONDS = 30
+# Leaves room for a stalled network disk, and for clocks that differ by minutes.
+SILENT_SECONDS = 900
+# The lock is held to rename or remove one store. Only a suspended process keeps it this long.
+LOCK_SECONDS = 300
+
+
+@contextmanager
+def lease(cache: Path) -> Iterator[Path]:
+    """Keep from pruning whatever is used during the block. Gives a folder that goes with the block."""
+    folder = lease_folder(cache, uuid.uuid4().hex)
+    with ExitStack() as stack:
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        with explaining_space(cache, CACHE_REMEDY):
+            protect_cache(cache)
+            with locked(cache):
+                stack.enter_context(holding(folder, PRIVATE))
+        yield folder
+
+
+def lease_folder(cache: Path, name: str) -> Path:
+    return cache / "leases" / f"{name}.lease"
+
+
+@contextmanager
+def holding(folder: Path, mode: int = 0o777) -> Iterator[None]:
+    """Make `folder`, and show it as alive during the block."""
+    folder.mkdir(mode, parents=True)
+    ended = threading.Event()
+
+    def beat() -> None:
+        while not ended.wait(BEAT_SECONDS):
+            with suppress(OSError):
+                os.utime(folder)
+
+    with (folder / HOLDER).open("wb", buffering=0) as holder:
+        # On a disk without locks the file names no host, so that everyone goes by the beat.
+        with suppress(OSError):
+            fcntl.flock(holder, fcntl.LOCK_EX)
+            holder.write(socket.gethostname().encode())
+        threading.Thread(target=beat, daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
+
+
+def is_alive(folder: Path) -> bool:
+    """Whether a process, on any host, is still `holding` the folder."""
+    try:
+        beating = time.time() - folder.stat().st_mtime < SILENT_SECONDS
+    except FileNotFoundError:
+        return False
+    try:
+        with (folder / HOLDER).open("rb") as holder:
+            fcntl.flock(holder, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            return beating and holder.read() != socket.gethostname().encode()
+    except BlockingIOError:
+        return True
+    except OSError:
+        return beating
+
+
+@contextmanager
+def locked(cache: Path) -> Iterator[None]:
+    """Be the only one to add, claim or remove something in the cache."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(cache / LOCK, timeout=LOCK_SECONDS, mode=0o600)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise TimeoutError(
+            f"Another crlflow has kept {lock.lock_file} locked for {LOCK_SECONDS} s. Resume or end it."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,1 @@
+"""Who was perturbed, from any lab's columns, files and spellings."""

@@ -1,0 +1,225 @@
+"""Labels from outside the matrix: a table of cells, a list of guide calls, or guide counts to call from."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from crl_core.errors import InputError
+from crl_core.wording import listed
+from crlflow.data.cache.digests import check_exists
+from crlflow.data.labels.barcodes import match_cells
+from crlflow.data.labels.column_names import (
+    BARCODE,
+    BATCH_NAMES,
+    CELL_NAMES,
+    GUIDE_NAMES,
+    SAMPLE_NAMES,
+    TARGET_NAMES,
+    among,
+    as_text,
+    describes_cells,
+    match_column,
+    plain,
+    without_depth,
+)
+from crlflow.data.labels.guide_umis import call_rows, passes_rule, rule_note
+from crlflow.data.readers.extensions import PARQUET, TEXT, extension
+from crlflow.data.readers.formats import open_source
+from crlflow.data.readers.grids import ParquetGrid, TextGrid
+from crlflow.data.readers.source import MAIN, SAMPLE, Guides, Source, guide_table_targets
+from crlflow.data.readers.tables import read_header, read_table
+from crlflow.data.screen.request import Request
+
+# Cell Ranger's name, so that lanes with and without its calls share one column.
+CALLED = "feature_call"
+# Filtering drops some called cells from a matrix; losing more than this is worth a warning.
+MOST_UNMATCHED = 0.25
+
+
+@dataclass(frozen=True)
+class Calls:
+    """Columns about cells, from a second file."""
+
+    what: str
+    table: pd.DataFrame  # indexed by unique cell names if `named`, else row for row with the matrix
+    named: bool
+    targets: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def cells(self) -> list[str]:
+        return list(self.table.index) if self.named else []
+
+
+def read_calls(path: Path, request: Request) -> Calls:
+    """Read any kind of file that --labels takes."""
+    check_exists(path)
+    if path.is_dir() or extension(path) not in TEXT + PARQUET or _holds_counts(path, request):
+        source = open_source(path)
+        if _label_columns(source.obs.columns, request):
+            return Calls(str(path), without_depth(source.obs), named=True)
+        if source.calls:
+            return _with_samples(cell_ranger_calls(source, path, request), source)
+        counts = (
+            source.matrices.get("counts") or source.matrices.get(MAIN) or next(iter(source.matrices.values()))
+        )
+        calls = call_guides(source.guides or Guides(counts, source.obs.index), str(path))
+        return _with_samples(calls, source)
+    table = read_label_table(path)
+    if BARCODE.search(table.columns[0]):
+        raise InputError(f"{path} has no header. Add a first row that names its columns, such as cell,guide.")
+    if (key := _cell_column(table, request)) is None:
+        note = "The labels name no cells, so they are matched by a column of numbers or else row for row."
+        return Calls(str(path), table, named=False, notes=[note])
+    table = table.drop(columns=key).set_axis(pd.Index(as_text(table[key]).fillna("").to_numpy()))
+    labels = list(dict.fromkeys(_label_columns(table.columns, request)))
+    _check_one_lane(path, table)
+    table, notes = call_rows(path, table, labels) if labels else (table, [])
+    cells = _one_row_a_cell(table, labels)
+    if cells.columns.empty and not table.columns.empty:
+        raise InputError(
+            f"{path} has several rows for a cell, and none of the columns {listed(table.columns)} is known "
+            "to name guides. Give it a header of one row, such as cell,guide,umis."
+        )
+    return Calls(str(path), cells, named=True, notes=notes)
+
+
+def cell_ranger_calls(source: Source, path: Path, request: Request) -> Calls:
+    """The calls that Cell Ranger made. A sample of `multi` that has none is called from its counts."""
+    tables = [read_calls(file, request).table for file in source.calls]
+    notes = ["Guide calls are read from protospacer_calls_per_cell.csv."]
+    if source.guides and SAMPLE in source.obs:
+        samples = source.obs[SAMPLE].dropna()
+        covered = samples[samples.index.isin(pd.concat(tables).index)]
+        if len(rest := samples[~samples.isin(covered)]):
+            counted = call_guides(source.guides, f"the guide counts of {path}")
+            tables.append(counted.table[counted.table.index.isin(rest.index)])
+            notes += [f"The samples {listed(rest.unique(), 5)} have no such calls.", *counted.notes]
+    what = source.calls[0] if len(source.calls) == 1 else f"the guide calls of {path}"
+    return Calls(str(what), pd.concat(tables), named=True, notes=notes)
+
+
+def _with_samples(calls: Calls, source: Source) -> Calls:
+    """Calls that are given with --labels, with what their source says of targets and samples."""
+    has_samples = SAMPLE in source.obs and source.obs[SAMPLE].nunique() > 1
+    table = calls.table.join(source.obs[SAMPLE]) if has_samples else calls.table
+    return replace(calls, table=table, targets=calls.targets | source.targets)
+
+
+def read_label_table(path: Path) -> pd.DataFrame:
+    """A whole table of text or Parquet."""
+    if extension(path) in PARQUET:
+        grid = ParquetGrid.open(path)
+        table = grid.frame(list(range(len(grid.names))))
+        table.columns = pd.Index([name or f"Unnamed: {at}" for at, name in enumerate(grid.names)])
+    else:
+        table = read_table(path)
+    if table.empty:
+        raise InputError(f"{path} has no rows under its header. Check the step that wrote it.")
+    return table
+
+
+def call_guides(guides: Guides, what: str) -> Calls:
+    """Call guides from their counts by the fixed rule."""
+    counts = sparse.vstack([sparse.coo_array(block) for block in guides.counts.rows.blocks()], format="coo")
+    top = counts.max(axis=1).toarray().ravel()
+    called = passes_rule(counts.data, top[counts.row], what)
+    names = guides.counts.var.index.to_numpy(dtype=object)[counts.col[called]]
+    joined = _joined(counts.row[called], names).reindex(range(len(top)))
+    table = pd.DataFrame({CALLED: joined.to_numpy()}, index=guides.cells)
+    return Calls(what, table, True, guide_table_targets(guides.counts.var), [rule_note(top)])
+
+
+def with_calls(obs: pd.DataFrame, calls: Calls) -> tuple[pd.DataFrame, list[str]]:
+    """`obs` with the second file's columns, which replace its own of the same name, and any warnings."""
+    warnings = []
+    if not calls.named:
+        calls = _by_numbers(calls, obs.index)
+    if not calls.named and len(calls.table) != len(obs):
+        raise InputError(
+            f"{calls.what} has {len(calls.table):,} rows and the matrix has {len(obs):,} cells, so they "
+            "cannot be matched row for row. Add a column 'cell' with the cells' names."
+        )
+    positions = np.arange(len(obs))
+    if calls.named and not calls.table.index.equals(obs.index):
+        if calls.table.index.has_duplicates:
+            raise InputError(
+                f"Cell names repeat in {calls.what}. Make them unique, as they are in the matrix."
+            )
+        positions = match_cells(obs.index, calls.table.index, calls.what)
+        labelled = np.flatnonzero(calls.table.notna().any(axis=1))
+        if (lost := len(np.setdiff1d(labelled, positions))) > MOST_UNMATCHED * len(labelled):
+            warnings.append(f"{lost:,} of the {len(labelled):,} cells with labels are not in the matrix.")
+    added = calls.table.reset_index(drop=True).reindex(positions).set_axis(obs.index)
+    return pd.concat([obs.drop(columns=[name for name in added if name in obs]), added], axis=1), warnings
+
+
+def _by_numbers(calls: Calls, cells: pd.Index) -> Calls:
+    """The calls under a column that turns out to hold the matrix's cell names, which are numbers."""
+    for name, column in calls.table.items():
+        numbers = pd.Index(as_text(column).fillna("").to_numpy())
+        if numbers.is_unique and numbers.isin(cells).mean() > 0.5:
+            return replace(calls, table=calls.table.drop(columns=name).set_axis(numbers), named=True)
+    return calls
+
+
+def _label_columns(columns: pd.Index | list[str], request: Request) -> list[str]:
+    asked = (match_column(columns, name) for name in request.label_columns)
+    return [*filter(None, asked), *among(columns, TARGET_NAMES + GUIDE_NAMES)]
+
+
+def _holds_counts(path: Path, request: Request) -> bool:
+    """Whether a table has no column of labels, and most of its columns are counts of guides."""
+    grid = None if extension(path) in TEXT else ParquetGrid.open(path)
+    names = (grid.names if grid else read_header(path))[1:]
+    if len(names) < 2 or _label_columns(names, request) or 2 * sum(map(describes_cells, names)) >= len(names):
+        return False
+    numeric = (grid or TextGrid.open(path)).numeric
+    return 2 * sum(numeric) > len(numeric)
+
+
+def _cell_column(table: pd.DataFrame, request: Request) -> str | None:
+    """The column that names the cells: by its own name, by its barcodes, or as text that rarely repeats."""
+    free = [name for name in table if name not in _label_columns(table.columns, request)]
+    texts = {name: as_text(table[name]).fillna("") for name in free}
+    barcodes = [name for name in free if texts[name].head(20).str.contains(BARCODE).all()]
+    varied = [
+        name
+        for name in free
+        if 2 * texts[name].nunique() > len(table) and pd.to_numeric(texts[name], errors="coerce").isna().any()
+    ]
+    usual = among(free, CELL_NAMES)
+    # A saved row number stands back for a column of real names.
+    numbers = [name for name in usual if plain(name) in ("index", "id", "unnamed0")]
+    return next(iter([name for name in usual if name not in numbers] + barcodes + varied + numbers), None)
+
+
+def _check_one_lane(path: Path, table: pd.DataFrame) -> None:
+    for name in among(table.columns, BATCH_NAMES + SAMPLE_NAMES):
+        if (table[name].groupby(level=0).nunique() > 1).any():
+            raise InputError(
+                f"In {path} one cell name occurs under several values of {name!r}, so it names different "
+                "cells. Give each lane as an input of its own, with a --labels file for each."
+            )
+
+
+def _one_row_a_cell(table: pd.DataFrame, labels: list[str]) -> pd.DataFrame:
+    """Join the guides of a cell that has a row for each. Other columns stay if its rows agree on them."""
+    if table.index.is_unique:
+        return table
+    grouped = table.groupby(level=0, sort=False)
+    varying = [name for name in table if name not in labels and (grouped[name].nunique() > 1).any()]
+    given = {name: as_text(table[name]).dropna() for name in labels}
+    joined = {name: _joined(rows.index.to_numpy(), rows.to_numpy()) for name, rows in given.items()}
+    return grouped.first().drop(columns=varying).assign(**joined)
+
+
+def _joined(cells: np.ndarray, names: np.ndarray) -> pd.Series:
+    """Each cell's names, sorted and joined as Cell Ranger joins them."""
+    found: dict[object, set[str]] = {}
+    for cell, name in zip(cells.tolist(), names.tolist(), strict=True):
+        found.setdefault(cell, set()).add(name)
+    return pd.Series({cell: "|".join(sorted(guides - {""})) for cell, guides in found.items()}, dtype=object)

@@ -1,0 +1,233 @@
+"""The columns that put cells into groups, and the strata within which cells are compared with controls."""
+
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from crl_core.arrays import Index, Mask
+from crl_core.errors import InputError
+from crl_core.wording import flag, listed
+from crlflow.data.labels.column_names import (
+    BATCH_NAMES,
+    MISSING,
+    POPULATION_NAMES,
+    SAMPLE_NAMES,
+    STIMULUS_NAMES,
+    STUDY_NAMES,
+    TREATMENT_NAMES,
+    among,
+    as_text,
+    find_column,
+    match_column,
+    plain,
+)
+from crlflow.data.labels.label_columns import Labelling
+from crlflow.data.labels.words import UNTREATED, control_kind
+from crlflow.data.screen.lanes import LANE
+from crlflow.data.screen.record import CONTROL, MIN_CELLS, Groupings
+
+UNKNOWN = "unknown"
+AROUND_BARCODE = re.compile(r"(.*?)[ACGT]{12,}(.*)")
+CELL_TYPE = re.compile(r"cell[-_. ]?(?:type|line)", re.IGNORECASE)
+CLUSTER = re.compile(
+    r"(leiden|louvain).*|(seurat[-_. ]?)?clusters?([-_. ]?id)?|.+_snn_res.+|annotations?", re.IGNORECASE
+)
+# A word of a longer name, as in bc1_well and HTO_classification.
+SAMPLE_WORD = re.compile(
+    r"(?<![a-z])(batch|lane|channel|rep|replicate|sample|library|pool|well|plate|donor|clone|hto|hashtag)(?![a-z])"
+)
+# Cultures that were grown apart. In an arrayed screen, each has a well for every condition.
+REPLICATE = re.compile(r"(?<![a-z])((bio)?rep|replicate|donor|patient|mouse|animal|plate)(?![a-z])", re.I)
+# A column of numbers with more values than this, under a name that is not sure, is a measurement.
+MOST_NUMBERED = 24
+# A second population smaller than this share is a few stray cells, not a mixture.
+SMALLEST_POPULATION = 0.02
+# The fewest controls from which a stratum gets its own baseline. The tests allow for that baseline's error.
+STRATUM_CONTROLS = 3
+# The share of the perturbed cells that must keep controls of their own under the first column, and under
+# each further one. Only power depends on these: a column that is not a stratum is a random effect.
+FIRST_KEEPS, FURTHER_KEEPS = 0.5, 0.9
+
+
+@dataclass
+class GroupFinder:
+    """Reads the columns of `obs` that group the cells, and keeps account in `columns` and `warnings`."""
+
+    obs: pd.DataFrame
+    labelling: Labelling
+    columns: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.condition = self.labelling.condition
+        self.called: Mask = (self.condition != "").to_numpy()
+
+    def read(self, asked: str | None, is_mixture: bool) -> tuple[Groupings, pd.Series]:
+        """The groupings and each cell's batch. A method that models a mixture gets no populations."""
+        apart = asked != "" and not is_mixture
+        populations = self.populations() if apart else {}
+        clusters = self._varying([name for name in self.obs if apart and CLUSTER.fullmatch(name)])
+        samples = self._samples(asked) if asked != "" else {}
+        table = pd.DataFrame(clusters | populations | samples, index=self.obs.index, dtype="category")
+        groupings = Groupings(
+            table,
+            populations=[name for name in populations if name not in samples],
+            samples=list(samples),
+            clusters=sorted(set(clusters) - {*populations, *samples}, key=lambda n: (table[n].nunique(), n)),
+        )
+        batch, used = stratify(table, groupings.populations, groupings.samples, self.condition.to_numpy(str))
+        others = [name for name in samples if not refines(batch[self.called], table[name][self.called])]
+        roles = {"batch": used, "samples": others, "clusters": groupings.clusters}
+        self.columns |= {role: " and ".join(names) for role, names in roles.items() if names}
+        self._describe(groupings, used)
+        return groupings, batch
+
+    def populations(self) -> dict[str, pd.Series]:
+        """The columns that say that the cells come from several studies, cell types or treatments."""
+        names = among(self.obs.columns, [*POPULATION_NAMES, *TREATMENT_NAMES])
+        found = self._varying(self._discrete(names + [name for name in self.obs if CELL_TYPE.search(name)]))
+        return {name: values for name, values in found.items() if not self._restates_labels(name, values)}
+
+    def _samples(self, asked: str | None) -> dict[str, pd.Series]:
+        """Batches, lanes, wells and the like, with those that --batch names first."""
+        named = self._named(asked) if asked else {}
+        usual = among(self.obs.columns, [plain(LANE), *BATCH_NAMES, *SAMPLE_NAMES])
+        found = self._varying(usual) | self._around_barcodes()
+        for name in among(self.obs.columns, BATCH_NAMES):
+            if name not in named and self._sizes(self._levels(name)).median() < 2:
+                self.warnings.append(
+                    f"The column {name!r} is not used as the batch: it has a value for each cell."
+                )
+        likely = self._varying(
+            self._discrete([name for name in self.obs if SAMPLE_WORD.search(name.casefold())])
+        )
+        # A column with one value for each condition stops the run, unless the user has named the batch.
+        sure = {} if named else found
+        return named | {
+            name: values
+            for name, values in (found | likely).items()
+            if name in sure or not refines(self.condition[self.called], values[self.called])
+        }
+
+    def _discrete(self, names: list[str]) -> list[str]:
+        return [
+            n for n in names if self.obs[n].dtype.kind not in "iuf" or self.obs[n].nunique() <= MOST_NUMBERED
+        ]
+
+    def _named(self, asked: str) -> dict[str, pd.Series]:
+        parts = [asked] if match_column(self.obs.columns, asked) else asked.split(",")
+        found = {name: self._levels(name) for name in (find_column(self.obs, p, "batch") for p in parts)}
+        for name, sizes in ((name, self._sizes(values)) for name, values in found.items()):
+            if len(sizes) > 1 and sizes.median() < 2:
+                raise InputError(
+                    f"--batch: {name!r} has {len(sizes):,} values for {sizes.sum():,} cells, so it names no "
+                    "batches. Give a measurement with --covariates."
+                )
+        return found
+
+    def _varying(self, names: list[str]) -> dict[str, pd.Series]:
+        found = {name: self._levels(name) for name in names if name != self.labelling.column}
+        return {name: values for name, values in found.items() if self._groups_cells(values)}
+
+    def _around_barcodes(self) -> dict[str, pd.Series]:
+        """What stands around the barcode in a cell's name, which is how merged lanes are told apart."""
+        if LANE in self.obs or not AROUND_BARCODE.fullmatch(self.obs.index[0]):
+            return {}
+        parts = self.obs.index.str.extract(AROUND_BARCODE).fillna("")
+        values = (parts[0] + parts[1]).str.strip("-_.:").set_axis(self.obs.index)
+        return {"the cells' names": values} if self._groups_cells(values) else {}
+
+    def _groups_cells(self, values: pd.Series) -> bool:
+        sizes = self._sizes(values)
+        return len(sizes) > 1 and (
+            sizes.median() >= 2 or self.labelling.is_summary or sizes.max() >= MIN_CELLS
+        )
+
+    def _restates_labels(self, name: str, values: pd.Series) -> bool:
+        """Whether its values spell out the conditions, or only say which cells are the controls."""
+        called, is_control = values[self.called], (self.condition == CONTROL)[self.called]
+        if among([name], STUDY_NAMES):
+            return False
+        if called.nunique() > 2 and refines(called, self.condition[self.called]):
+            return True
+        if not among([name], TREATMENT_NAMES) or not self.labelling.marks_controls(values):
+            return False
+        # DMSO beside one stimulus for all the perturbed cells is a second difference between them.
+        untreated = {control_kind(value) for value in called[is_control].unique()} == {UNTREATED}
+        shared = called[~is_control].nunique() == 1 < self.condition[self.called].nunique() - 1
+        return not (untreated and shared and plain(name) in STIMULUS_NAMES)
+
+    def _describe(self, groupings: Groupings, used: list[str]) -> None:
+        sizes = {name: self._sizes(groupings.table[name]) for name in groupings.populations + used}
+        self.warnings += [
+            f"{sizes[name][UNKNOWN]:,} cells have no {name}, and form a batch of their own."
+            for name in used
+            if UNKNOWN in sizes[name]
+        ]
+        for name in groupings.samples:
+            values = groupings.table[name]
+            if bare := sorted(set(values[self.called]) - set(values[self.condition == CONTROL])):
+                self.warnings.append(
+                    f"There are no controls where {name} is {listed(bare, 5)}. An effect there must stand "
+                    "out from the differences between replicates, and is not tested if there are none."
+                )
+                break
+        shares = {name: sizes[name] / sizes[name].sum() for name in groupings.populations}
+        if mixed := {n: s.index for n, s in shares.items() if s.iloc[1:].sum() >= SMALLEST_POPULATION}:
+            name = next(iter(mixed))
+            found = "; ".join(f"{column!r} has {listed(values, 4)}" for column, values in mixed.items())
+            self.warnings.append(
+                f"The cells mix studies, cell types or treatments: {found}. Each cell is compared with the "
+                "controls of its own population, and the effects are averages over the populations. To see "
+                f"one alone, give {flag('where', f'{name}={mixed[name][0]}')}."
+            )
+
+    def _sizes(self, values: pd.Series) -> pd.Series:
+        sizes = values[self.called].value_counts()
+        return sizes[sizes > 0]
+
+    def _levels(self, name: str) -> pd.Series:
+        return as_text(self.obs[name]).fillna(UNKNOWN).replace(list(MISSING), UNKNOWN)
+
+
+def stratify(
+    table: pd.DataFrame, always: list[str], if_possible: list[str], condition: np.ndarray
+) -> tuple[pd.Series, list[str]]:
+    """Each cell's stratum, "" if there is only one, and the columns whose combinations the strata are."""
+    called = condition != ""
+    strata, used, kept = pd.Series("", index=table.index), list[str](), 1.0
+    for name in always + if_possible:
+        values = table[name].astype(str)
+        if refines(strata[called], values[called]):
+            continue
+        replaces = refines(values[called], strata[called])
+        finer = values if replaces else strata + "/" + values
+        share = _share_with_controls(pd.factorize(finer)[0], condition)
+        if name in always or share >= (
+            FURTHER_KEEPS * kept if set(used) - set(always) else FIRST_KEEPS * kept
+        ):
+            strata, used, kept = finer, [name] if replaces else [*used, name], share
+    return strata, used
+
+
+def lacks_controls(group: Index, control: Mask) -> Mask:
+    """The cells of the groups that hold too few controls for a baseline."""
+    return np.bincount(group, control)[group] < STRATUM_CONTROLS
+
+
+def refines(fine: pd.Series | Index, coarse: pd.Series | Index) -> bool:
+    """Whether each value of `fine` lies within one value of `coarse`."""
+    first, second = pd.factorize(fine)[0], pd.factorize(coarse)[0]
+    within = np.zeros(first.max(initial=0) + 1, int)
+    within[first] = second
+    return bool((within[first] == second).all())
+
+
+def _share_with_controls(stratum: Index, condition: np.ndarray) -> float:
+    control = condition == CONTROL
+    served, perturbed = ~lacks_controls(stratum, control), ~control & (condition != "")
+    if np.sum(served & control) < MIN_CELLS:
+        return 0.0
+    return float(served[perturbed if perturbed.any() else control].mean())

@@ -1,0 +1,62 @@
+"""Results are passed around, so they say nothing of the machine. Its paths stay in the user's own folder."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from crlflow.data.results.ownership import mark, replacing
+
+# Places, and free text for the cluster, where tokens and accounts go. None of them can change a result.
+PRIVATE_SETTINGS = {"out", "cache", "scheduler", "setup", "directives", "gpu_directives"}
+PATH_SETTINGS = {"inputs", "labels", "mapping", "groups", "gene_sets"}
+
+
+def shareable(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings, as JSON holds them, without the private ones and with files by their names alone."""
+
+    def shown(name: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return shareable(value)
+        if isinstance(value, list):
+            return [shown(name, item) for item in value]
+        return Path(value).name if value and name in PATH_SETTINGS else value
+
+    return {name: shown(name, value) for name, value in settings.items() if name not in PRIVATE_SETTINGS}
+
+
+def message_filter(paths: Iterable[Path]) -> Callable[[str], str]:
+    """Cuts an error down to its first line, since logs may follow, and takes folders and logins out of it.
+
+    A folder with spaces in its name is recognised only if it is one of `paths`, or above one.
+    """
+    folders = {f"{folder}/" for path in paths for folder in (path, *path.parents) if " " in str(folder)}
+    known = "".join(f"{re.escape(folder)}|" for folder in sorted(folders, key=len, reverse=True))
+    private = re.compile(rf"""(?<![^\s'"(=])(?:{known}/(?=\S))(?:[^\s/]+/)*|(?<=://)[^\s/]*@""")
+    return lambda text: private.sub("", text.partition("\n")[0])
+
+
+def remember_paths(summary: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+    """Note the paths that a run's summary leaves out. If that fails, the user is asked for them."""
+    note = _note(summary)
+    with suppress(OSError, ValueError):
+        note.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with replacing(note) as draft:
+            draft.write_text(json.dumps({name: settings[name] for name in PATH_SETTINGS}))
+
+
+def recall_settings(summary: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's settings, with whole paths if this user ran it."""
+    with suppress(OSError, ValueError):
+        return summary["settings"] | json.loads(_note(summary).read_bytes())
+    return summary["settings"]
+
+
+def _note(summary: Mapping[str, Any]) -> Path:
+    return (
+        platformdirs.user_state_path("crlflow") / "inputs" / mark(summary["key"], *summary.get("origin", ()))
+    )

@@ -1,0 +1,1 @@
+"""From a reader's source and its labels to a screen."""

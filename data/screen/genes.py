@@ -1,0 +1,116 @@
+"""The names of the genes, and the genes that several lanes share."""
+
+import re
+from collections.abc import Set
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from crl_core.arrays import Index
+from crl_core.errors import InputError
+from crl_core.wording import listed
+from crlflow.data.labels.barcodes import unique_names
+from crlflow.data.labels.column_names import GUIDE_NAMES, among, as_text, commonest, usual_names
+from crlflow.data.labels.guide_names import guide_targets
+from crlflow.data.labels.parser import JOINER, SPREADSHEET_DATE
+from crlflow.data.labels.words import control_word
+
+IDENTIFIER = re.compile(r"(?:\w+_)?ENS[A-Z]*G\d+(?:\.\d+)?|FBgn\d+|WBGene\d+|\d+")
+# Seurat's exports number the genes of `.raw`, and keep their names in `_index` or `features`.
+SYMBOL_NAMES = usual_names(
+    "genename genesymbol genesymbols symbol featurename genenames name features gene index "
+    "hgncsymbol mgisymbol externalgenename geneshortname"
+)
+IDENTIFIER_NAMES = usual_names("geneids geneid ensemblid ensemblgeneid")
+# Lanes that share less than this of the smallest one's genes were not named or counted the same way.
+LEAST_SHARED = 0.5
+
+
+@dataclass(frozen=True)
+class Genes:
+    """The genes of a screen, and where each lane keeps them."""
+
+    names: list[str]
+    columns: list[Index]
+    n_unshared: int
+    notes: list[str]
+    warnings: list[str]
+
+
+def symbols(var: pd.DataFrame) -> pd.Index:
+    """The names that people know the genes by. A gene that has no symbol keeps its identifier."""
+    index = var.index.astype(str)
+    if (column := _symbol_column(var)) is None:
+        return index
+    given = as_text(var[column]).fillna("").to_numpy()
+    return pd.Index(np.where(given == "", index, given))
+
+
+def guides_among(genes: Set[str], obs: pd.DataFrame) -> set[str]:
+    """The features that count guides, as in CROP-seq, where each guide is a gene of the reference.
+
+    Left among the genes, they would give every perturbation an effect.
+    """
+    labels = (label for name in among(obs.columns, GUIDE_NAMES) for label in commonest(obs[name]))
+    found = {name for label in labels for name in (label, *JOINER.split(label)) if name in genes}
+    controls = set(filter(control_word, found))
+    guides = guide_targets(found - controls, genes - found, are_guides=True)
+    return found if 2 * len(guides) > len(found - controls) else set()
+
+
+def shared_genes(tables: list[pd.DataFrame]) -> Genes:
+    """The genes that every lane has, in the first one's order. A gene that a lane lacks is not a zero."""
+    identifiers = [_identifiers(var) for var in tables]
+    keys = [ids for ids in identifiers if ids is not None]
+    notes, warnings = [], []
+    if len(keys) < len(tables):
+        keys = [symbols(var) for var in tables]
+    if any(not key.equals(keys[0]) for key in keys):
+        # Genes that share a name cannot be told apart between lanes that list them differently.
+        common = set.intersection(*(set(key[~key.duplicated(keep=False)]) for key in keys))
+        if len(common) < LEAST_SHARED * min(map(len, keys)):
+            examples = "; ".join(f"lane {at} has {listed(key, 3)}" for at, key in enumerate(keys, 1))
+            raise InputError(
+                f"The lanes share only {len(common):,} genes: {examples}. Count them against one reference, "
+                "or analyse them apart."
+            )
+        order = keys[0][keys[0].isin(common)]
+        columns = [key.get_indexer_for(order) for key in keys]
+    else:
+        order, columns = keys[0], [np.arange(len(keys[0]))] * len(keys)
+    if unshared := sorted(set().union(*keys) - set(order)):
+        warnings.append(
+            f"{len(unshared):,} genes cannot be matched in every lane and are left out: "
+            f"{listed(unshared, 5)}."
+        )
+    names = symbols(tables[0])[columns[0]]
+    if column := _symbol_column(tables[0]):
+        notes.append(f"Genes are named by the column {column!r}, in place of their identifiers.")
+    if names.has_duplicates:
+        repeated = names[names.duplicated()].unique()
+        notes.append(f"Repeated gene names are made unique with -1, -2 and so on: {listed(repeated, 5)}.")
+    if dates := list(filter(SPREADSHEET_DATE.fullmatch, names)):
+        warnings.append(f"The genes {listed(dates, 5)} look like names that a spreadsheet turned into dates.")
+    return Genes(unique_names(list(names)), columns, len(unshared), notes, warnings)
+
+
+def _are_identifiers(names: pd.Index) -> bool:
+    return 2 * sum(1 for name in names if IDENTIFIER.fullmatch(name)) > len(names)
+
+
+def _symbol_column(var: pd.DataFrame) -> str | None:
+    columns = among(var.columns, SYMBOL_NAMES)
+    if not columns or not _are_identifiers(var.index.astype(str)):
+        return None
+    return next((c for c in columns if not _are_identifiers(pd.Index(as_text(var[c]).fillna("")))), None)
+
+
+def _identifiers(var: pd.DataFrame) -> pd.Index | None:
+    """Stable identifiers without their version, if the table has them. Row numbers are not stable."""
+    options = [
+        var.index.astype(str),
+        *(pd.Index(var[c].astype(str)) for c in among(var.columns, IDENTIFIER_NAMES)),
+    ]
+    found = next((ids for ids in options if _are_identifiers(ids) and not ids.str.isdecimal().all()), None)
+    return None if found is None else found.str.replace(r"(?<=G\d{11})\.\d+$", "", regex=True)

@@ -1,0 +1,335 @@
+"""Reading a screen: first all that its tables can tell, then one pass over its values."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from crl_core.arrays import Mask, Matrix, Vector
+from crl_core.errors import InputError
+from crl_core.wording import flag, listed
+from crlflow.data.labels.column_names import among, as_text
+from crlflow.data.labels.conditions import MANY_GUIDES, read_conditions
+from crlflow.data.labels.groupings import GroupFinder
+from crlflow.data.labels.guide_umis import RULE
+from crlflow.data.labels.label_columns import Labelling
+from crlflow.data.labels.optional_columns import Design
+from crlflow.data.labels.unlabelled import NO_LABELS
+from crlflow.data.readers.pixels import describe
+from crlflow.data.readers.rows import Block, dense, kept_blocks
+from crlflow.data.readers.stored import Stored
+from crlflow.data.screen.copies import copies
+from crlflow.data.screen.genes import guides_among, symbols
+from crlflow.data.screen.lanes import Joined, Lanes, join_values, open_lanes
+from crlflow.data.screen.record import CONTROL, MIN_CELLS, Groupings, Place, Receipt, Scale, Screen
+from crlflow.data.screen.request import Request
+from crlflow.data.screen.survey import Survey, survey
+
+SCALE_PHRASES = {"counts": "counts", "log": "log-normalised values", "continuous": "continuous measurements"}
+# A small panel leaves the odd cell empty. A Zarr store that has lost a chunk leaves many, and no other trace.
+MOST_EMPTY = 0.05
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A screen whose labels, columns and scale are settled, and whose values have only been sampled."""
+
+    request: Request
+    lanes: Lanes
+    labelling: Labelling
+    joined: Joined
+    cells: pd.DataFrame  # guide, batch and, in a summary, n_cells
+    groupings: Groupings
+    covariates: pd.DataFrame
+    columns: dict[str, str]
+    notes: list[str]
+    warnings: list[str]
+
+    @property
+    def scale(self) -> Scale:
+        return self.joined.choices[0].scale
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.cells), len(self.joined.genes.names)
+
+    @property
+    def n_values(self) -> int:
+        return sum(rows.n_values for rows in self.joined.rows)
+
+    @property
+    def place(self) -> Place | None:
+        """Where the matrix lies, if it can be read in chunks as it is."""
+        rows = self.joined.rows[0]
+        if len(self.lanes.sources) == 1 and isinstance(rows, Stored) and self.lanes.sources[0].in_place:
+            return Place(rows.key, np.flatnonzero(self.joined.keep[0]))
+        return None
+
+    def survey(self, blocks: Iterable[Block]) -> Survey:
+        """The full pass, over `joined.blocks()` or a stream that copies them on the way."""
+        called = (self.labelling.condition != "").to_numpy()
+        is_expression = self.scale != "continuous" and not self.labelling.is_summary
+        names, is_given = self.joined.genes.names, self.request.scale is not None
+        return survey(blocks, self.cells.index, names, called, self.scale, is_expression, is_given)
+
+    def variance(self) -> Matrix | None:
+        """A summary's variances, (conditions, genes), if it has them."""
+        layer = self.lanes.sources[0].matrices.get("variance")
+        if layer is None or not self.labelling.is_summary or len(self.lanes.sources) > 1:
+            return None
+        variance = np.vstack([dense(block) for block in kept_blocks(layer.rows, self.lanes.keep[0])])
+        if variance.shape != self.shape or not (np.isfinite(variance) & (variance >= 0)).all():
+            raise InputError(
+                "The layer 'variance' needs a finite value, not below zero, for every value of the matrix. "
+                "Correct it, or remove the layer."
+            )
+        return variance
+
+
+def open_screen(request: Request) -> Reading:
+    """Settle everything that needs no pass over the values, and refuse what can be refused already."""
+    lanes = open_lanes(request)
+    tables = {id(values.var): values.var for source in lanes.sources for values in source.matrices.values()}
+    genes = {name for var in tables.values() for name in (*var.index, *symbols(var))}
+    guides = guides_among(genes, lanes.obs)
+    labelling, notes, warnings = read_conditions(lanes, genes - guides, request)
+    if guides:
+        notes.append(f"The features {listed(sorted(guides), 3)} are guides, and are not read as genes.")
+    design = Design(lanes.obs, labelling, {"perturbation": labelling.column}, warnings)
+    finder = GroupFinder(lanes.obs, labelling, design.columns, warnings)
+    if labelling.is_summary:
+        _check_one_population(finder.populations() if request.batch != "" else {}, labelling)
+        groupings = Groupings(pd.DataFrame(index=lanes.obs.index), [], [], [])
+        cells = pd.DataFrame({"guide": "", "batch": "", "n_cells": _summary_sizes(labelling, lanes.obs)})
+    else:
+        guide = design.guide(request.guide)
+        groupings, batch = finder.read(request.batch, request.labels_optional)
+        cells = pd.DataFrame({"guide": guide, "batch": batch})
+    _sizes(labelling, labelling.condition, cells, request, design.warnings)
+    covariates = design.covariates(request.covariates)
+    joined = join_values(lanes, request, labelling.is_summary, guides)
+    notes, warnings = (
+        lanes.notes + joined.genes.notes + notes,
+        lanes.warnings + joined.genes.warnings + warnings,
+    )
+    reading = Reading(
+        request, lanes, labelling, joined, cells, groupings, covariates, design.columns, notes, warnings
+    )
+    # Only to refuse a bad --depth now, before the pass over the values.
+    Design(lanes.obs, labelling).depth(request.depth, reading.scale, None)
+    return reading
+
+
+def finish(reading: Reading, found: Survey | None) -> Screen:
+    """The screen, given the pass over its values. Without it, no cell counts as empty or gene as constant."""
+    labelling, lanes, genes = reading.labelling, reading.lanes, reading.joined.genes
+    n_cells, n_genes = reading.shape
+    ones, every = np.ones(n_cells, int), np.ones(n_genes, bool)
+    seen = found or Survey(ones, ones, np.zeros(n_cells), ones, np.arange(n_cells), every, None, [])
+    scale = "counts" if seen.logs and seen.logs.counted else reading.scale
+    if n_cells > 1 and not seen.varies.any():
+        raise InputError(
+            "No gene varies between the labelled cells. Check the matrix, or name another with --layer."
+        )
+    design = Design(lanes.obs, labelling, dict(reading.columns), reading.warnings + seen.warnings)
+    depth = (
+        None
+        if labelling.is_summary
+        else design.depth(reading.request.depth, scale, found.molecules if found else None)
+    )
+    condition, dropped, small = _leave_out(reading, seen, depth, design.warnings)
+    sizes = condition[condition != ""].value_counts()
+    targets = _targets(labelling)
+    choices = reading.joined.choices
+    receipt = Receipt(
+        format=_distinct(source.format for source in lanes.sources)
+        + f", {len(lanes.sources)} lanes" * (len(lanes.sources) > 1),
+        n_cells=lanes.n_cells,
+        n_genes=n_genes + genes.n_unshared,
+        n_values=reading.n_values,
+        matrix=_distinct(choice.name for choice in choices),
+        matrix_reason=_distinct(choice.reason for choice in choices),
+        scale=reading.scale,
+        scale_reason=_distinct(choice.scale_reason for choice in choices),
+        summary=labelling.is_summary,
+        columns=design.columns,
+        controls=sorted(labelling.parsed.controls),
+        labels={label: labelling.parsed.condition(label) for label in sorted(labelling.parsed.targets)},
+        conditions={
+            name: int(sizes[name]) for name in sorted(sizes.index, key=lambda n: (len(targets[n]), n))
+        },
+        dropped_cells=_nonzero(dropped),
+        dropped_genes=_nonzero(
+            {"not in every lane": genes.n_unshared, "constant": int((~seen.varies).sum())}
+        ),
+        dropped_conditions=small,
+        scanned=found is not None,
+        notes=reading.notes,
+        warnings=design.warnings,
+        image=lanes.sources[0].image,
+    )
+    depths = (
+        seen.molecules if depth is None else np.where(np.isfinite(depth) & (depth > 0), depth, seen.molecules)
+    )
+    cells = reading.cells.assign(
+        total=seen.total, depth=depths, mito=seen.mito, molecules=seen.molecules, detected=seen.detected
+    )
+    cells.insert(0, "condition", condition)
+    return Screen(
+        scale=reading.scale,
+        summary=labelling.is_summary,
+        genes=genes.names,
+        varies=seen.varies,
+        cells=cells,
+        has_depth=depth is not None,
+        has_variance=reading.variance() is not None,
+        logs=seen.logs,
+        groupings=reading.groupings,
+        covariates=reading.covariates,
+        obs=_storable(lanes.obs),
+        singles=[name for name in receipt.conditions if len(targets[name]) == 1],
+        combinations={name: list(targets[name]) for name in receipt.conditions if len(targets[name]) > 1},
+        receipt=receipt,
+        method=_method(receipt),
+        place=reading.place,
+        image=receipt.image,
+        pixel_range=reading.joined.pixel_range,
+    )
+
+
+def _leave_out(
+    reading: Reading, seen: Survey, depth: Vector | None, warnings: list[str]
+) -> tuple[pd.Series, dict[str, int], dict[str, int]]:
+    """The conditions, "" for cells left out; those cells by reason; the conditions that were too small."""
+    labelling = reading.labelling
+    called: Mask = (labelling.condition != "").to_numpy()
+    empty = called & (seen.total == 0) & (reading.scale != "continuous" and not labelling.is_summary)
+    if empty.sum() > MOST_EMPTY * called.sum():
+        warnings.append(
+            f"{empty.sum():,} of the {called.sum():,} labelled cells are empty. Check that the matrix was "
+            "copied whole, and that the labels belong to it."
+        )
+    condition = labelling.condition.where(~empty, "")
+    repeated = np.zeros(len(condition), bool)
+    # Pictures of a few shapes repeat by design, and without labels nothing tells a copy from chance.
+    if not reading.lanes.sources[0].image and labelling.column != NO_LABELS:
+        fingerprint = seen.fingerprint if depth is None else seen.fingerprint + np.pi * depth
+        repeated = copies(fingerprint, seen.detected, condition.to_numpy(str))
+    condition = condition.where(~repeated, "")
+    sizes = _sizes(labelling, condition, reading.cells, reading.request, warnings)
+    small = sizes[sizes < MIN_CELLS].sort_index()
+    rare = condition.isin(small.index)
+    dropped = {
+        "not taken by --where": reading.lanes.n_cells - len(condition),
+        "no call": int((~called).sum()),
+        "empty": int(empty.sum()),
+        "a copy of another cell": int(repeated.sum()),
+        f"in a condition with fewer than {MIN_CELLS} cells": int(rare.sum()),
+    }
+    return condition.where(~rare, ""), dropped, {str(name): int(size) for name, size in small.items()}
+
+
+def _sizes(
+    labelling: Labelling, condition: pd.Series, cells: pd.DataFrame, request: Request, warnings: list[str]
+) -> pd.Series:
+    """Cells in each condition (NaN where a summary does not say), refusing what is not a screen."""
+    called = condition != ""
+    sizes = (
+        cells["n_cells"][called].set_axis(condition[called])
+        if "n_cells" in cells
+        else condition[called].value_counts()
+    )
+    design = f" {MANY_GUIDES}" * (MANY_GUIDES in warnings)
+    controls = sizes.get(CONTROL, 0)
+    if controls < request.fewest_cells and labelling.column == NO_LABELS:
+        raise InputError(
+            f"There are {controls:.0f} usable cells, and at least {request.fewest_cells} are needed. Check "
+            "that the input has a row for each cell, and check --where."
+        )
+    if controls < MIN_CELLS and labelling.column != NO_LABELS:
+        raise InputError(
+            f"There are {controls:.0f} usable control cells, labelled "
+            f"{listed(labelling.parsed.controls, 5)}, and at least {MIN_CELLS} are needed. Check --control "
+            f"and --where, or add lanes.{design}"
+        )
+    if request.labels_optional:
+        return sizes
+    others, targets = sizes.drop(CONTROL).sort_values(ascending=False), _targets(labelling)
+    if others.empty:
+        raise InputError(
+            f"There are no perturbations: the column {labelling.column!r} holds only controls and cells "
+            f"without a call ({listed(labelling.parsed.targets)}). Check --perturbation and --where."
+        )
+    if not any(len(targets[name]) == 1 for name in others.index[~(others < MIN_CELLS)]):
+        largest = ", ".join(f"{name} has {size:.0f}" for name, size in others.head(5).items())
+        raise InputError(
+            f"There are no perturbations of one target with at least {MIN_CELLS} cells in the column "
+            f"{labelling.column!r}: {largest}. If these are guides, or names with a joining sign in them, "
+            f"give their targets with --mapping.{design}"
+        )
+    return sizes
+
+
+def _targets(labelling: Labelling) -> dict[str, tuple[str, ...]]:
+    parsed = labelling.parsed
+    called = {parsed.condition(label): row for label, row in parsed.targets.items() if row is not None}
+    return {CONTROL: (), **called}
+
+
+def _check_one_population(populations: dict[str, pd.Series], labelling: Labelling) -> None:
+    """A summary has one row of controls, which is no baseline for another study or cell type."""
+    for name, values in populations.items():
+        if len(own := values[labelling.condition == CONTROL]):
+            raise InputError(
+                f"The rows mix studies, cell types or treatments: {name!r} has {listed(values.unique(), 4)}, "
+                f"the controls {own.iloc[0]!r}. Give {flag('where', f'{name}={own.iloc[0]}')}, or "
+                "--batch '' if they suit every row."
+            )
+
+
+def _summary_sizes(labelling: Labelling, obs: pd.DataFrame) -> pd.Series:
+    """The cells behind each row of a summary, NaN where it does not say."""
+    repeated = labelling.condition.duplicated(keep=False) & (labelling.condition != "")
+    if repeated.any():
+        first = labelling.condition[repeated].iloc[0]
+        raise InputError(
+            f"Each label in {labelling.column!r} has one row, as in a summary, but "
+            f"{listed(labelling.labels[labelling.condition == first], 5)} all mean {first!r}. A summary "
+            "needs one row for each condition: average them. If the rows are cells, name another column "
+            "with --perturbation."
+        )
+    names = among(obs.columns, ["ncells", "numcells"])
+    if not names:
+        return pd.Series(np.nan, index=obs.index)
+    return pd.to_numeric(as_text(obs[names[0]]), errors="coerce").astype(float)
+
+
+def _storable(obs: pd.DataFrame) -> pd.DataFrame:
+    """The cells' columns, each of one type. Lanes and second files can leave a mixture."""
+    mixed = [name for name in obs if obs[name].dtype == object]
+    columns = {name: obs[name].infer_objects() for name in mixed}
+    return obs.assign(
+        **{name: as_text(c).astype("category") if c.dtype == object else c for name, c in columns.items()}
+    )
+
+
+def _distinct(texts: Iterable[str]) -> str:
+    return "; ".join(dict.fromkeys(texts))
+
+
+def _nonzero(counts: dict[str, int]) -> dict[str, int]:
+    return {reason: count for reason, count in counts.items() if count}
+
+
+def _method(receipt: Receipt) -> str:
+    rows, values = receipt.rows, SCALE_PHRASES[receipt.scale]
+    text = f"The input held {values} of {receipt.n_genes:,} genes in {receipt.n_cells:,} {rows}."
+    if receipt.image:
+        text = f"The input held {receipt.n_cells:,} images of {describe(receipt.image)}, scaled to 0..1."
+    if RULE in receipt.notes:
+        text += f" {RULE}"
+    if receipt.dropped_cells:
+        reasons = "; ".join(f"{reason}: {count:,}" for reason, count in receipt.dropped_cells.items())
+        text += f" Of these {rows}, {sum(receipt.conditions.values()):,} were read ({reasons})."
+    return text

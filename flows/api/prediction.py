@@ -1,0 +1,193 @@
+"""Predicting named combinations from a finished run."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from crl_core import progress
+from crl_core.combinations.decoding import CALIBRATION_CELLS
+from crl_core.combinations.forecasts import Forecast, forecast
+from crl_core.combinations.predictor import MOST_MEMBERS, Members
+from crl_core.errors import InputError
+from crl_core.wording import listed, suggestion
+from crlflow.data.results.model import Model, load_model
+from crlflow.data.results.ownership import Target, origin_of
+from crlflow.data.results.predictions import MARK, Rows, check_target, to_anndata, write_h5ad
+from crlflow.tasks.combinations.generation import sampler_table, sampler_warnings
+from crlflow.tasks.combinations.suggestions import spell
+
+Location = str | os.PathLike[str]
+Combinations = str | Iterable[str | Sequence[str]]
+
+CELLS = 100
+# The chains of this many cells run as one batch, which bounds the memory whatever the number of pairs.
+BATCH_CELLS = 2**16
+# Genes are drawn for at most this many cells at a time.
+DECODED_CELLS = 2**11
+# A file of cells carries their means and intervals too, while each table has no more entries than this.
+MOST_MEANS = 2**24
+
+
+def predict(
+    directory: Location,
+    combinations: Combinations = (),
+    *,
+    all_pairs: bool = False,
+    cells: int = CELLS,
+    counts: bool = False,
+    seed: int = 0,
+    device: str = "auto",
+) -> AnnData:
+    """Predict combinations from the results in `directory`.
+
+    combinations: each as "A+B" or as a sequence of names. `all_pairs` adds every pair of singles.
+    cells: how many to draw of each. With 0, or from a condition summary, a combination is one row: its
+        mean, with a 90% interval in the layers `lower` and `upper`.
+    counts: give counts instead of log1p of depth-normalised counts.
+    device: where the sampler runs. "auto" is the CPU.
+    """
+    job = _job(directory, combinations, all_pairs, cells, counts, seed, device)
+    return to_anndata(job.model.genes, job.blocks(), job.notes)
+
+
+def write_predictions(
+    directory: Location,
+    combinations: Combinations,
+    out: Location,
+    *,
+    all_pairs: bool = False,
+    cells: int = CELLS,
+    counts: bool = False,
+    seed: int = 0,
+    device: str = "auto",
+    overwrite: bool = False,
+) -> list[str]:
+    """Write what `predict` returns to the file `out`, without holding it whole. Returns the warnings."""
+    path = Path(out).expanduser()
+    target = Target(path, "predictions", origin_of([Path(directory).expanduser()], path.parent), overwrite)
+    check_target(target)
+    job = _job(directory, combinations, all_pairs, cells, counts, seed, device)
+    with target.writing() as draft:
+        write_h5ad(draft, job.model.genes, job.blocks(), job.notes)
+    return job.notes()["warnings"]
+
+
+@dataclass(frozen=True)
+class _Job:
+    """`tables` and `means` fill as the blocks are made."""
+
+    model: Model
+    combinations: Iterator[Members]
+    total: int
+    cells: int
+    counts: bool
+    rng: np.random.Generator
+    device: str
+    tables: list[pd.DataFrame] = field(default_factory=list)
+    means: list[tuple[np.ndarray, ...]] = field(default_factory=list)
+
+    def blocks(self) -> Iterator[Rows]:
+        model, done = self.model, 0
+        drawn = max(self.cells, CALIBRATION_CELLS)
+        while batch := list(itertools.islice(self.combinations, max(1, BATCH_CELLS // drawn))):
+            found = forecast(
+                model.predictor, batch, self.rng, drawn * bool(self.cells), model.sampler, self.device
+            )
+            labels = [spell([model.singles[single] for single in members]) for members in batch]
+            table = pd.DataFrame({"combination": labels, "repaired": found.repaired})
+            table = sampler_table(labels, found.latents) if found.latents else table
+            self.tables.append(table.assign(trust=found.trust))
+            if self.cells:
+                yield from self._cells(labels, found)
+            else:
+                lower, upper = found.interval()
+                yield Rows(
+                    pd.DataFrame({"perturbation": labels}), found.means, {"lower": lower, "upper": upper}
+                )
+            done += len(batch)
+            progress.report("combinations predicted", done, self.total)
+
+    def notes(self) -> dict[str, Any]:
+        table = pd.concat(self.tables, ignore_index=True)
+        notes = {MARK: table, "warnings": sampler_warnings(table)}
+        if self.means:
+            parts = map(np.vstack, zip(*self.means, strict=True))
+            notes |= dict(zip(("mean", "lower", "upper"), parts, strict=True))
+        return notes
+
+    def _cells(self, labels: list[str], found: Forecast) -> Iterator[Rows]:
+        decoder = self.model.decoder
+        assert decoder is not None
+        if self.total * len(self.model.genes) <= MOST_MEANS:
+            self.means.append(tuple(part.astype(np.float32) for part in (found.means, *found.interval())))
+        for label, mean, latents in zip(labels, found.means, found.latents, strict=True):
+            for part in np.array_split(latents.values, math.ceil(self.cells / DECODED_CELLS)):
+                values, sizes = decoder.draw(mean, part, min(self.cells, len(part)), self.rng)
+                obs = pd.DataFrame({"perturbation": [label] * len(values)})
+                if self.counts:
+                    yield Rows(obs.assign(size_factor=sizes), values)
+                else:
+                    yield Rows(obs, decoder.scaled(values, sizes))
+
+
+def _job(
+    directory: Location,
+    combinations: Combinations,
+    all_pairs: bool,
+    cells: int,
+    counts: bool,
+    seed: int,
+    device: str,
+) -> _Job:
+    if cells < 0 or seed < 0:
+        raise InputError("The number of cells and the seed cannot be negative.")
+    model = load_model(Path(directory).expanduser())
+    if counts and (model.decoder is None or model.scale != "counts" or not cells):
+        source = "a condition summary" if model.decoder is None else f"{model.scale} values"
+        cause = "means are not counts" if model.scale == "counts" else f"this run read {source}"
+        raise InputError(f"Counts cannot be predicted: {cause}. Leave out --counts.")
+    asked = [combinations] if isinstance(combinations, str) else combinations
+    named = list(dict.fromkeys(_members(each, model.singles) for each in asked))
+    singles = range(len(model.singles) if all_pairs else 0)
+    named = [members for members in named if not (all_pairs and len(members) == 2)]
+    if not (total := len(named) + math.comb(len(singles), 2)):
+        raise InputError(
+            "There is nothing to predict. Name combinations such as A+B, or use --all-pairs on a run with "
+            f"two or more perturbations. This run has {listed(model.singles)}."
+        )
+    wanted = itertools.chain(named, itertools.combinations(singles, 2))
+    return _Job(
+        model, wanted, total, cells if model.decoder else 0, counts, np.random.default_rng(seed), device
+    )
+
+
+def _members(combination: str | Sequence[str], singles: list[str]) -> Members:
+    names = _split(combination, singles) if isinstance(combination, str) else list(combination)
+    for name in names:
+        if name not in singles:
+            hint = suggestion(str(name), singles) or f" It has {listed(singles, 20)}."
+            raise InputError(
+                f"This run has no single perturbation {name!r}, asked for in {combination!r}.{hint} "
+                "Names are joined by +."
+            )
+    if not 0 < len(names) == len(set(names)) <= MOST_MEMBERS:
+        raise InputError(f"{combination!r} must name 1 to {MOST_MEMBERS} different perturbations.")
+    return tuple(sorted(singles.index(name) for name in names))
+
+
+def _split(text: str, singles: list[str]) -> list[str]:
+    """Cut at each "+" that is not inside a perturbation's own name, taking the longest name first."""
+    parts, names = text.split("+"), []
+    while parts:
+        end = next((n for n in range(len(parts), 1, -1) if "+".join(parts[:n]).strip() in singles), 1)
+        names.append("+".join(parts[:end]).strip())
+        parts = parts[end:]
+    return names

@@ -1,0 +1,115 @@
+"""Where a task runs: on this process's threads, or on the right worker of a cluster."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from crl_core import progress
+from crl_core.errors import InputError
+from crlflow import keys
+from crlflow.execution.devices import has_gpu, is_demanded, try_device
+from crlflow.execution.work import Outcome, Task, Watcher
+from crlflow.execution.worker import SAME_INSTALLATION, Common, perform
+from crlflow.settings.running import Running, usable_cores
+from crlflow.tasks.parallel import GPU, spreading
+
+if TYPE_CHECKING:
+    from crlflow.execution.cluster import Cluster
+
+# Read now, because starting a Dask worker sets it to 1 in this process too.
+_asked = os.environ.get("OMP_NUM_THREADS", "")
+USER_THREADS = int(_asked) if _asked.isdecimal() else None
+NO_GPU_WORKER = (
+    f"needs a worker with a GPU, and there is none. Start one with `dask worker --resources {GPU}=1`, "
+    "or with gpu-jobs in [slurm], or use --device auto."
+)
+
+
+class Runner:
+    """Runs tasks on this process's threads."""
+
+    def __init__(self, running: Running, watcher: Watcher) -> None:
+        self.running, self.watcher = running, watcher
+        self._said_cpu = False
+
+    def prepare(self) -> None:
+        """Raise now whatever would stop a later stage."""
+        if is_demanded(self.running.device):
+            try_device(self.running.device)
+
+    def run(self, name: str, task: Task) -> Outcome[Any]:
+        threads = (USER_THREADS or usable_cores()) if task.neural else 1
+        with spreading(self.running.local_workers, threads), progress.listening(self.watcher.advanced):
+            return self._on_this_machine(name, task)()
+
+    def _on_this_machine(self, name: str, task: Task) -> Callable[[], Outcome[Any]]:
+        if task.neural and not has_gpu():
+            self._say_cpu(name, "no CUDA GPU was found")
+        return task.on(self.running.device)
+
+    def _say_cpu(self, name: str, reason: str) -> None:
+        if self.running.device == "auto" and not self._said_cpu:
+            self._said_cpu = True
+            self.watcher.noted(f"{name} and any later neural fit or sampling will use the CPU: {reason}.")
+
+
+class ClusterRunner(Runner):
+    """Runs tasks on a cluster's workers."""
+
+    def __init__(self, running: Running, watcher: Watcher, cluster: "Cluster", lease: Path) -> None:
+        super().__init__(running, watcher)
+        self._cluster = cluster
+        self._common = Common(lease, None if cluster.local else tuple(keys.installation().items()))
+        cluster.listener = watcher.advanced
+
+    def prepare(self) -> None:
+        cluster, device = self._cluster, self.running.device
+        if not cluster.local:
+            if not cluster.workers():
+                self.watcher.started("waiting for workers")
+                cluster.await_workers()
+            self._check_workers()
+        if not is_demanded(device):
+            return
+        if cluster.local or cluster.workers(gpu=True):
+            cluster.run(f"--device {device}", partial(try_device, device), gpu=not cluster.local)
+        elif not cluster.expects(gpu=True):
+            raise InputError(f"--device {device} {NO_GPU_WORKER}")
+
+    def run(self, name: str, task: Task) -> Outcome[Any]:
+        call, on_gpu = self._route(name, task)
+        common, threads = replace(self._common, inputs=task.inputs), USER_THREADS if task.neural else 1
+        return self._cluster.run(
+            name, partial(perform, call, common, self._cluster.topic, on_gpu, threads), on_gpu
+        )
+
+    def _route(self, name: str, task: Task) -> tuple[Callable[[], Outcome[Any]], bool]:
+        """The call with its device, and whether it needs a GPU worker. Workers may come and go in a run."""
+        cluster, device = self._cluster, self.running.device
+        if cluster.local:
+            return self._on_this_machine(name, task), False
+        if not task.neural or device == "cpu":
+            return task.on("cpu"), False
+        if is_demanded(device) or cluster.workers(gpu=True) or cluster.expects(gpu=True):
+            return task.on(device), True
+        self._say_cpu(name, f"no worker has the resource {GPU}")
+        return task.on("cpu"), False
+
+    def _check_workers(self) -> None:
+        """Each task is checked too, since a worker may join later."""
+        client = self._cluster.client
+        try:
+            # The scheduler unpacks every task, so it too must be able to load one.
+            self._cluster.ask(partial(client.run_on_scheduler, bool, self._common))
+            answers = self._cluster.ask(partial(client.run, self._common.check, on_error="return"))
+        except (ImportError, AttributeError) as error:
+            answers = {self._cluster.name: error}
+        for address, answer in answers.items():
+            if isinstance(answer, InputError):
+                raise answer
+            # A worker that has just died is no obstacle.
+            if answer is not None and not isinstance(answer, OSError):
+                raise InputError(f"{address} cannot load this crlflow ({answer}). {SAME_INSTALLATION}")

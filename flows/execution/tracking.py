@@ -1,0 +1,155 @@
+"""Recording a job in Prefect as a flow, with a task for each piece of work.
+
+The tasks wait in this process for work that Dask does, so no worker loads Prefect or needs to reach it.
+"""
+
+import re
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from crlflow.execution.history.server import Server, connected, server
+
+if TYPE_CHECKING:
+    from prefect.client.schemas import TaskRun
+
+    from crlflow.execution.work import Outcome, Submit, Work
+
+__all__ = ["as_flow", "run_flow", "server", "sign_run"]
+
+Value = TypeVar("Value")
+
+# Tasks' states travel as events, which take a moment to be written.
+DELIVERY_SECONDS, POLL_SECONDS = 10, 0.25
+
+# What the next flow or task calls. As a parameter, Prefect would copy it and send it to the server.
+_call: ContextVar[Callable[[], Any]] = ContextVar("call")
+
+
+def run_flow(name: str, subject: str, body: "Callable[[Submit], Value]", submit: "Submit") -> Value:
+    """Run `body` as a flow, inside `server`. What it submits becomes a task, which hands it to `submit`."""
+    tasks: list[TaskRun] = []
+    with connected() as found:
+        try:
+            return as_flow(name, subject, partial(body, partial(_run_task, submit, tasks)))
+        finally:
+            _await_delivery(found, tasks)
+
+
+def as_flow(name: str, subject: str, call: Callable[[], Value]) -> Value:
+    """`call()` as a run of the flow `name`. What it gives or raises stands even if the record is lost."""
+    import httpx
+    from prefect import flow
+    from prefect.exceptions import Abort, ObjectNotFound
+
+    values: list[Value] = []
+    errors: list[BaseException] = []
+
+    def recorded() -> None:
+        sign_run()
+        try:
+            values.append(call())
+        except BaseException as error:
+            errors.append(error)
+            raise
+
+    with connected() as found:
+        tracked = flow(
+            _run_call, name=f"crlflow-{name}", flow_run_name=_literal(subject), persist_result=False
+        )
+        try:
+            _with_call(tracked, recorded)
+        except (httpx.HTTPError, ObjectNotFound, Abort) as error:
+            if errors:
+                raise errors[0] from None
+            if _is_withdrawn(error):
+                print(f"Warning: the record of {subject} was deleted or closed in Prefect.", file=sys.stderr)
+            elif values:
+                print(f"Warning: the Prefect server at {found.url} was lost during the run.", file=sys.stderr)
+            else:
+                raise found.unreachable(error) from None
+        if errors:
+            raise errors[0]
+        # The record may go before the work begins, as that of each later screen does with its batch's.
+        return values[0] if values else call()
+
+
+def _is_withdrawn(error: BaseException) -> bool:
+    """Whether the server answers, but has no open record of the run or of its parent."""
+    import httpx
+
+    if isinstance(error, httpx.HTTPStatusError):
+        return error.response.status_code in (httpx.codes.NOT_FOUND, httpx.codes.CONFLICT)
+    return not isinstance(error, httpx.HTTPError)
+
+
+def sign_run() -> None:
+    """Label the current flow run with its process, so that it can be closed if that is killed."""
+    from prefect.context import FlowRunContext
+    from prefect.exceptions import ObjectNotFound
+
+    from crlflow.execution.history.crashes import signature
+
+    context = FlowRunContext.get()
+    with suppress(ObjectNotFound):
+        context.client.update_flow_run_labels(context.flow_run.id, signature())
+
+
+def _run_task(submit: "Submit", tasks: "list[TaskRun]", label: str, work: "Work") -> "Outcome[Any]":
+    from prefect import task
+    from prefect.cache_policies import NO_CACHE
+    from prefect.context import TaskRunContext
+    from prefect.states import Completed
+
+    outcomes: list[Outcome[Any]] = []
+
+    def recorded() -> Any:
+        tasks.append(TaskRunContext.get().task_run)
+        outcomes.append(submit(label, work))
+        return Completed(name="Cached") if outcomes[0].cached else None
+
+    # The store alone knows what is cached: Prefect's cache would outlive a deleted store.
+    options = {"task_run_name": _literal(label), "cache_policy": NO_CACHE, "persist_result": False}
+    _with_call(task(_run_call, name=label, **options), recorded)
+    return outcomes[0]
+
+
+def _literal(name: str) -> str:
+    """Prefect takes a run's name for a template."""
+    return re.sub(r"[{}]", "_", name)
+
+
+def _with_call(tracked: Callable[[], Any], call: Callable[[], Any]) -> None:
+    token = _call.set(call)
+    try:
+        tracked()
+    finally:
+        _call.reset(token)
+
+
+def _run_call() -> Any:
+    return _call.get()()
+
+
+def _await_delivery(found: Server, tasks: "list[TaskRun]") -> None:
+    """Our own server is about to stop, so see that it has written the last task's end."""
+    import httpx
+    from prefect import get_client
+    from prefect.exceptions import ObjectNotFound
+
+    if not tasks or found.process is None or found.process.poll() is not None:
+        return
+    deadline = time.monotonic() + DELIVERY_SECONDS
+    with suppress(httpx.HTTPError, ObjectNotFound), get_client(sync_client=True) as client:
+        if run := tasks[-1].flow_run_id:
+            # Raises if the run was deleted, whose tasks are never written.
+            client.read_flow_run(run)
+        while time.monotonic() < deadline:
+            with suppress(ObjectNotFound):
+                if client.read_task_run(tasks[-1].id).end_time:
+                    return
+            time.sleep(POLL_SECONDS)

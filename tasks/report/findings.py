@@ -1,0 +1,125 @@
+"""What a study found, in the sentences and figures that the terminal, the summary and the page share."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from crlflow.data.screen.record import CONTROL
+from crlflow.tasks.programs import ONLY_OWN_GENE, UNSTABLE
+from crlflow.tasks.report.study import Study
+
+# A finding names this many programs or edges, and counts the rest.
+NAMED = 6
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A statement, and how far to trust it."""
+
+    topic: str
+    statement: str
+    trust: str
+
+
+def findings(study: Study) -> list[Finding]:
+    stated = [_effects(study), _programs(study), _graph(study)]
+    return [*stated, _predictions(study)] if len(study.perturbations) else stated
+
+
+def headline(study: Study) -> dict[str, Any]:
+    return {
+        "n_cells": int((study.conditions != "").sum()),
+        "n_controls": int((study.conditions == CONTROL).sum()),
+        "n_genes": len(study.screen.genes),
+        "n_perturbations": len(study.perturbations),
+        "n_active": int(study.effects.perturbations["active"].sum()),
+        "n_programs": len(study.programs.names),
+        "n_edges": len(study.edges),
+        "dropped_cells": study.dropped_cells,
+        "predictions": study.evaluation.headline,
+    }
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _listed(names: list[str]) -> str:
+    return "; ".join(names[:NAMED]) + (f"; and {len(names) - NAMED} more" if len(names) > NAMED else "")
+
+
+def _effects(study: Study) -> Finding:
+    active, tested = int(study.effects.perturbations["active"].sum()), len(study.perturbations)
+    if not tested:
+        return Finding("effects", "No perturbation is labelled.", "All samples were taken as observations.")
+    verb = "has" if active == 1 else "have"
+    statement = f"{active:,} of {count(tested, 'perturbation')} {verb} a detectable effect."
+    if study.perturbations["q_value"].isna().all():
+        trust = "The input holds no measure of noise, so these effects are not tested."
+    else:
+        trust = f"Called at a false-discovery rate of {study.fdr:g}. A weak effect can be missed."
+    if flagged := study.checks["perturbation"].nunique():
+        trust += f" The checks flag {count(flagged, 'perturbation')}."
+    return Finding("effects", statement, trust)
+
+
+def _programs(study: Study) -> Finding:
+    names = study.programs.names
+    if not names:
+        return Finding("programs", "No program was found.", "A program needs a perturbation with an effect.")
+    if study.from_observations:
+        return _factors(study)
+    measured = {name: value for name, value in study.programs.stability.items() if not math.isnan(value)}
+    unstable = [name for name, value in measured.items() if value < UNSTABLE]
+    if not measured:
+        trust = "The grouping's stability was not measured."
+    elif unstable:
+        trust = f"Membership changes under resampling (stability below {UNSTABLE}) for: {_listed(unstable)}."
+    else:
+        trust = f"Every program has a stability of {UNSTABLE} or more under resampling."
+    statement = f"{count(len(names), 'program')}: {_listed(names)}."
+    alone = set(study.checks["perturbation"][study.checks["check"] == ONLY_OWN_GENE])
+    broad = {program for member, program in study.program_of.items() if member not in alone}
+    if narrow := len(names) - len(broad):
+        statement += f" In {narrow} of them only the targeted gene moved."
+    return Finding("programs", statement, trust)
+
+
+def _factors(study: Study) -> Finding:
+    names, agreement = study.programs.names, study.programs.stability.values()
+    assert study.fitted and study.fitted.fit
+    fit = study.fitted.fit
+    kind = "causal factor" if fit.identified and fit.recovery == "componentwise" else "factor"
+    trust = (
+        f"Each correlates at {min(agreement):.2f} or more with its match in fits from other starts. "
+        "What they mean rests on the conditions stated with the graph."
+    )
+    return Finding("programs", f"{count(len(names), kind)}: {_listed(names)}.", trust)
+
+
+def _graph(study: Study) -> Finding:
+    if study.graph is None:
+        reason = (
+            "A condition summary has no single cells. It supports programs and predicted means, but no "
+            "graph, responder fractions, latent values or predicted cells."
+        )
+        return Finding("graph", "No edge is called.", reason)
+    edges = study.edges
+    if edges.empty:
+        return Finding("graph", "No edge is called.", study.graph.verdict)
+    arrows = [
+        f"{edge.source} {'raises' if edge.weight > 0 else 'lowers'} {edge.target}"
+        for edge in edges.itertuples()
+    ]
+    kinds = " and ".join(sorted(set(edges["kind"]), reverse=True))
+    statement = f"{count(len(edges), f'{kinds} edge')} between programs: {_listed(arrows)}."
+    reading = "A program is the state that its strongest perturbation induces, not the gene of that name."
+    return Finding("graph", statement, study.graph.verdict + f" {reading}" * (not study.from_observations))
+
+
+def _predictions(study: Study) -> Finding:
+    pairs = study.extrapolation.pairs
+    if pairs.empty:
+        return Finding("predictions", "There is no unmeasured pair to suggest.", study.evaluation.verdict)
+    statement = f"Pairs to try next: {', '.join(pairs['combination'].head(3))}."
+    return Finding("predictions", statement, study.evaluation.verdict)

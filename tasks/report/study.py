@@ -1,0 +1,167 @@
+"""All the stages' records together, and the tables that join them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from crl_core.programs.enrichment import enrich, leading
+from crlflow.data.readers.gene_sets import read_gene_sets
+from crlflow.data.screen.record import Screen
+from crlflow.tasks.combinations.scorecard import Evaluation
+from crlflow.tasks.effects import Effects
+from crlflow.tasks.extrapolate import Extrapolation
+from crlflow.tasks.factors import Factors
+from crlflow.tasks.fit import Fitted
+from crlflow.tasks.graph import Graph
+from crlflow.tasks.preprocess import Prepared
+from crlflow.tasks.programs import Programs
+from crlflow.tasks.scores import Scores
+from crlflow.tasks.umap import Embedding
+
+EDGE_COLUMNS = ["source", "target", "weight", "support", "q_value", "kind"]
+ENRICHMENT_COLUMNS = ["program", "direction", "gene_set", "overlap", "set_size", "q_value", "genes"]
+# A smaller set cannot be told from chance, and would only add to the number of tests.
+MIN_SET_GENES = 3
+# Enrichment describes a program and is no finding to act on, so it has the customary looser rate.
+ENRICHMENT_FDR = 0.05
+
+
+@dataclass(frozen=True)
+class Study:
+    """A record is None when its stage did not run, as for a condition summary."""
+
+    title: str
+    version: str
+    fdr: float
+    seed: int
+    gene_sets: Path | None
+    screen: Screen
+    prepared: Prepared | None
+    effects: Effects
+    programs: Programs
+    factors: Factors | None
+    scores: Scores | None
+    fitted: Fitted | None
+    graph: Graph | None
+    embedding: Embedding | None
+    extrapolation: Extrapolation
+    evaluation: Evaluation
+
+    @property
+    def from_observations(self) -> bool:
+        """Whether the programs are CLIMB's factors, and not groups of perturbations."""
+        return bool(self.fitted and self.fitted.options.factors)
+
+    @property
+    def nouns(self) -> tuple[str, str]:
+        """What a row and a column of the input are."""
+        return self.screen.receipt.rows.removesuffix("s"), "pixel value" if self.screen.image else "gene"
+
+    @cached_property
+    def conditions(self) -> np.ndarray:
+        """Each cell's condition, or "" if it was left out."""
+        return self.prepared.condition if self.prepared else self.screen.cells["condition"].to_numpy(str)
+
+    @cached_property
+    def dropped_cells(self) -> dict[str, int]:
+        dropped = self.screen.receipt.dropped_cells | (self.prepared.dropped if self.prepared else {})
+        return {reason: count for reason, count in dropped.items() if count}
+
+    @cached_property
+    def program_of(self) -> dict[str, str]:
+        return dict(zip(self.programs.members["perturbation"], self.programs.members["program"], strict=True))
+
+    @cached_property
+    def perturbations(self) -> pd.DataFrame:
+        table = self.effects.perturbations[["perturbation", "n_cells", "effect", "q_value"]]
+        names = table["perturbation"]
+        fractions = self.fitted.responder_fraction if self.fitted else {}
+        return table.assign(
+            responder_fraction=[fractions.get(name, np.nan) for name in names],
+            program=[self.program_of.get(name, "") for name in names],
+        )
+
+    @cached_property
+    def loadings(self) -> pd.DataFrame:
+        return self.fitted.loadings if self.fitted else self.programs.loadings
+
+    @cached_property
+    def edges(self) -> pd.DataFrame:
+        return self.graph.edges[EDGE_COLUMNS] if self.graph else pd.DataFrame(columns=EDGE_COLUMNS)
+
+    @cached_property
+    def checks(self) -> pd.DataFrame:
+        checks = pd.concat([self.effects.checks, self.programs.checks])
+        return checks.sort_values("perturbation", kind="stable", ignore_index=True)
+
+    @cached_property
+    def tested_sets(self) -> dict[str, np.ndarray]:
+        """The user's gene sets that have enough genes in the programs, as masks over those genes."""
+        if self.gene_sets is None:
+            return {}
+        genes = self.loadings.iloc[:, 0].astype(str).str.upper()
+        masks = {
+            name: genes.isin([gene.upper() for gene in members]).to_numpy()
+            for name, members in read_gene_sets(self.gene_sets).items()
+        }
+        return {name: mask for name, mask in masks.items() if mask.sum() >= MIN_SET_GENES}
+
+    @cached_property
+    def enrichment(self) -> pd.DataFrame:
+        """The gene sets over-represented among the genes that rise or fall most with each program."""
+        if not self.tested_sets or not self.programs.names:
+            return pd.DataFrame(columns=ENRICHMENT_COLUMNS)
+        genes, values = self.loadings.iloc[:, 0].to_numpy(), self.loadings.iloc[:, 1:].to_numpy().T
+        labels = [(name, direction) for name in self.programs.names for direction in ("up", "down")]
+        lists = np.array([leading(sign * column) for column in values for sign in (1, -1)])
+        lists &= np.repeat([self._moved(name, genes) for name in self.programs.names], 2, axis=0)
+        names, sets = list(self.tested_sets), np.array(list(self.tested_sets.values()))
+        found = enrich(lists, sets)
+        rows = [
+            (*labels[i], names[j], found.overlap[i, j], sets[j].sum(), q, " ".join(genes[lists[i] & sets[j]]))
+            for (i, j), q in np.ndenumerate(found.q_value)
+            if q <= ENRICHMENT_FDR
+        ]
+        return pd.DataFrame(rows, columns=ENRICHMENT_COLUMNS).sort_values("q_value", kind="stable")
+
+    def _moved(self, program: str, genes: np.ndarray) -> np.ndarray:
+        """The genes that a program's members were shown to change, other than their own.
+
+        Loadings also follow what merely varies with those genes among the controls.
+        """
+        if self.effects.perturbations["q_value"].isna().all():
+            return np.ones(len(genes), bool)
+        changed = self.effects.genes[self.effects.genes["perturbation"].map(self.program_of) == program]
+        is_own = changed["gene"].str.casefold() == changed["perturbation"].str.casefold()
+        return pd.Index(genes).isin(changed["gene"][~is_own])
+
+    @property
+    def _narrators(self) -> list:
+        records = (self.screen, self.prepared, self.effects, self.programs, self.factors, self.scores)
+        later = (self.fitted, self.graph, self.extrapolation, self.evaluation)
+        return [record for record in (*records, *later) if record is not None]
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        warnings = [warning for record in self._narrators for warning in record.warnings]
+        if self.gene_sets and self.programs.names and not self.tested_sets:
+            warnings.append(
+                f"No gene set has {MIN_SET_GENES} of the programs' genes, so enrichment was not tested. "
+                "The GMT file must name genes as the screen does."
+            )
+        return list(dict.fromkeys(warnings))
+
+    @cached_property
+    def methods(self) -> str:
+        sentences = [record.method for record in self._narrators]
+        if self.tested_sets and self.programs.names:
+            sentences.append(
+                "Of the genes that rise and fall most with each program, those that its members changed were "
+                "tested against "
+                f"{len(self.tested_sets):,} gene sets by one-sided hypergeometric tests, with the programs' "
+                f"genes as the background and Benjamini-Hochberg control at {ENRICHMENT_FDR}."
+            )
+        return " ".join(filter(None, sentences))

@@ -1,0 +1,127 @@
+import numpy as np
+import pytest
+import torch
+from torch.autograd.functional import jacobian
+from torch.distributions import MultivariateNormal, RelaxedBernoulli
+
+from crl_core.methods.climb.flows import NodeFlows
+from crl_core.methods.climb.model import Climb
+from crl_core.methods.climb.priors import MixturePrior
+from crl_core.methods.climb.published import PRIOR_EDGE, cyclicity, relaxed_log_ratio
+from crl_core.methods.climb.results import edge_slopes
+from crl_core.neural.descent import seeded
+
+# 3 -> 0 -> 2 <- 1, so the numbering is no causal order.
+GRAPH = torch.zeros(4, 4, dtype=torch.float64).index_put_(
+    (torch.tensor([3, 0, 1]), torch.tensor([0, 2, 2])), torch.ones(3, dtype=torch.float64)
+)
+FLOWS = pytest.mark.parametrize("flow", ["affine", "spline"])
+
+
+def scrambled(build):
+    """A module in double precision, away from its start, where every flow is the identity."""
+    with seeded(0), torch.no_grad():
+        module = build().double()
+        for parameter in module.parameters():
+            parameter += 0.3 * torch.randn_like(parameter)
+    return module
+
+
+def climb(flow="affine", posterior="full"):
+    sizes = {"columns": 7, "kept": 7, "hidden": 8}
+    model = scrambled(lambda: Climb(4, 1, 5, 2, flow, posterior, "vectors", sizes))
+    model.coder.axes.copy_(torch.eye(7))
+    model.graph.copy_(GRAPH)
+    return model
+
+
+def normal(*shape, seed=1):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed)).double()
+
+
+def log_determinants(function, rows):
+    return jacobian(lambda each: function(each).sum(dim=0), rows).transpose(0, 1).slogdet().logabsdet
+
+
+@FLOWS
+def test_a_flow_has_its_inverse_and_the_log_determinant_of_autograd(flow):
+    flows, u = scrambled(lambda: NodeFlows(4, flow)), 2.5 * normal(20, 4)
+    assert (u.abs() > 4).any(), "some must lie beyond the spline's knots"
+    c = flows.propagate(u, GRAPH, torch.zeros_like(u, dtype=torch.bool), torch.zeros_like(u)).detach()
+    found, log_determinant = flows.abduct(c, GRAPH)
+    torch.testing.assert_close(found, u)
+    torch.testing.assert_close(log_determinant, log_determinants(lambda x: flows.abduct(x, GRAPH)[0], c))
+
+
+@FLOWS
+def test_the_gibbs_sweep_reads_all_other_nodes_and_has_the_log_determinant_of_autograd(flow):
+    flows, u = scrambled(lambda: NodeFlows(4, flow)), normal(10, 4)
+    torch.testing.assert_close(flows.sweep(u)[1], log_determinants(lambda x: flows.sweep(x)[0], u))
+    assert jacobian(lambda x: flows.sweep(x)[0][0], u)[:, 0].abs().min() > 0
+
+
+@FLOWS
+@pytest.mark.parametrize(("node", "descendants"), [(3, [0, 2]), (0, [2]), (1, [2]), (2, [])])
+def test_an_intervention_moves_its_descendants_and_nothing_else(flow, node, descendants):
+    model, x = climb(flow), normal(10, 7)
+    before, chosen = model.encode(x), torch.eye(4).double()[node].expand(10, 4)
+    after = model.intervene(x, chosen, before + 1)
+    others = [other for other in range(4) if other not in (node, *descendants)]
+    assert torch.equal(after[:, others], before[:, others])
+    assert torch.equal(after[:, node], before[:, node] + 1)
+    assert (after[:, descendants] != before[:, descendants]).all()
+    noise = model.mechanisms.abduct(after, GRAPH)[0]
+    torch.testing.assert_close(noise[:, descendants], model.noise(x)[:, descendants])
+
+
+def test_the_jacobian_holds_the_graph_and_its_weights():
+    model, weights = climb(), GRAPH * normal(4, 4)
+    model.mechanisms.make_linear(weights, normal(4), normal(4).exp())
+    np.testing.assert_allclose(edge_slopes(model, normal(30, 4).numpy(), model.graph), weights, atol=1e-12)
+
+
+@pytest.mark.parametrize("posterior", ["full", "diagonal", "gibbs"])
+def test_the_entropy_in_the_bound_is_that_of_the_draws(posterior, monkeypatch):
+    model, y, e = climb(posterior=posterior), normal(6, 7) / 3, normal(6, 5)
+    model.turn(normal(5, 5), normal(5))
+
+    def drawn(given):
+        monkeypatch.setattr(torch, "randn", lambda *_, **__: given)
+        return model.draw(y, None)
+
+    standard = MultivariateNormal(torch.zeros(5), torch.eye(5)).entropy()
+    expected = standard + log_determinants(lambda given: drawn(given).latents, e)
+    torch.testing.assert_close(drawn(e).entropy, expected, rtol=0, atol=1e-5)
+    likelihood = torch.distributions.Normal(model.generate(drawn(e).latents), model.log_sigma.exp())
+    torch.testing.assert_close(drawn(e).log_likelihood, likelihood.log_prob(y).sum(dim=1))
+
+
+def test_turning_the_latents_leaves_the_reconstruction():
+    model, x, matrix, centre = climb(), normal(6, 7), normal(5, 5), normal(5)
+    latents, reconstruction = model.embed(x), model.decode(model.encode(x), x)
+    model.turn(matrix, centre)
+    torch.testing.assert_close(model.embed(x), (latents - centre) @ matrix.T)
+    torch.testing.assert_close(model.decode(model.encode(x), x), reconstruction)
+
+
+def test_the_mixture_prior_is_a_density_and_a_label_picks_its_component():
+    prior, grid = scrambled(lambda: MixturePrior(3, 1)), torch.linspace(-15, 15, 3001).double()[:, None]
+    assert prior.log_density(grid).exp().sum().item() * 0.01 == pytest.approx(1, abs=1e-5)
+    share = prior.log_density(grid, torch.full((3001,), 2)).exp().sum().item() * 0.01
+    assert share == pytest.approx(prior.logits.softmax(dim=0)[2].item(), abs=1e-5)
+
+
+def test_the_graphs_divergence_is_that_of_relaxed_bernoullis():
+    logits, logistic, temperature = normal(9), normal(9, seed=2), torch.tensor(0.7).double()
+    edges = ((logits + logistic) / temperature).sigmoid()
+    posterior = RelaxedBernoulli(temperature, logits=logits)
+    prior = RelaxedBernoulli(temperature, probs=torch.tensor(PRIOR_EDGE, dtype=torch.float64))
+    expected = posterior.log_prob(edges) - prior.log_prob(edges)
+    torch.testing.assert_close(relaxed_log_ratio(logits, logistic), expected)
+
+
+def test_only_a_cycle_is_penalised():
+    cyclic = GRAPH.clone()
+    cyclic[2, 3] = 1
+    assert cyclicity(GRAPH).item() == pytest.approx(0, abs=1e-12)
+    assert cyclicity(cyclic) > 0.4

@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+
+from crl_core.environments import whitener
+from crl_core.graphs import complete_dag, topological_order
+from crl_core.inference.calling import call_edges, stepwise_wald
+from crl_core.mechanisms.likelihood import NonlinearLikelihood, node_mechanisms
+from crl_core.mechanisms.ordering import sift
+from crl_core.methods.lscale.linear import solve
+from crl_core.methods.lscale.linear_likelihood import linear_likelihood
+from crl_core.methods.lscale.peeling import peel_moments
+from crl_core.simulation.linear_mixing import Design, simulate
+
+
+@pytest.mark.parametrize("hard", [True, False])
+@pytest.mark.parametrize("linear", [True, False])
+def test_derivatives_match_finite_differences(linear, hard):
+    rng = np.random.default_rng(0)
+    data = simulate(Design("quadratic", nodes=3, dimension=3, samples=300), 0).data
+    encoder, graph = np.eye(3) + 0.3 * rng.standard_normal((3, 3)), complete_dag(np.array([1, 2, 0]))
+    if linear:
+        likelihood = linear_likelihood(data.moments(), data.node, graph, hard)
+    else:
+        parts = [node_mechanisms(data, i, np.flatnonzero(graph[:, i]), encoder, hard, rng) for i in range(3)]
+        likelihood = NonlinearLikelihood([m for part in parts for m in part], len(data.values))
+    gradient, curvature = likelihood.derivatives(encoder)
+    np.testing.assert_allclose(curvature, curvature.T, atol=1e-5)
+    for step in 1e-4 * rng.standard_normal((4, 3, 3)):
+        low, middle, high = (likelihood.loss(encoder + sign * step @ encoder) for sign in (-1, 0, 1))
+        assert (high - low) / 2 == pytest.approx((gradient * step).sum(), rel=2e-3)
+        assert high + low - 2 * middle == pytest.approx(step.ravel() @ curvature @ step.ravel(), rel=5e-3)
+
+
+@pytest.mark.parametrize("hard", [True, False])
+def test_wald_statistics_of_absent_edges_are_standard_normal(hard):
+    scores = []
+    for seed in range(50):
+        simulation = simulate(Design(nodes=4, dimension=4, samples=1000, density=0), seed)
+        data, graph = simulation.data, complete_dag(np.arange(4))
+        fit = solve(data.moments(), data.node, graph, np.linalg.inv(simulation.mixing), hard)
+        estimates, covariance = fit.likelihood.coefficients(
+            fit.optimum.encoder, fit.free, fit.optimum.covariance()
+        )
+        scores.extend(estimates / np.sqrt(np.diag(covariance)))
+    assert np.std(scores) == pytest.approx(1, abs=0.12)
+
+
+def test_peeling_orders_twenty_nodes():
+    simulation = simulate(Design(nodes=20, dimension=20, samples=2000, density=0.2), 0)
+    moments = simulation.data.moments()
+    order = peel_moments(moments.project(whitener(moments.covariances[0])), simulation.data.node).order
+    assert not (simulation.model.graph & ~complete_dag(order)).any()
+
+
+def test_sifting_puts_a_parent_back_before_its_child():
+    simulation = simulate(Design("quadratic", nodes=3, dimension=3, samples=2000, density=1), 0)
+    truth, encoder = topological_order(simulation.model.graph), np.linalg.inv(simulation.mixing)
+    order, _ = sift(simulation.data, truth[[1, 0, 2]], encoder, True, np.random.default_rng(0))
+    assert order.tolist() == truth.tolist()
+
+
+def test_q_values_count_both_directions_and_support_is_the_power():
+    # 6.63 and 10.83 are the chi-squared quantiles for 0.01 and 0.001.
+    tests = call_edges(
+        3, np.array([[0, 1], [0, 2], [1, 2]]), np.array([1e9, 10.8276, 6.6349]), np.ones(3), 0.01
+    )
+    np.testing.assert_allclose(tests.q_values[[0, 1, 2], [2, 2, 0]], [0.003, 0.02, 1], rtol=1e-3)
+    assert np.argwhere(tests.edges).tolist() == [[0, 1], [0, 2]]
+    assert tests.support[0, 1] == pytest.approx(1) and tests.support[0, 2] > 0.5 > tests.support[1, 2]
+
+
+def test_dropping_an_absent_edge_sharpens_the_others():
+    statistics = stepwise_wald(np.array([2.0, 0.0]), np.array([[1, 0.9], [0.9, 1]]), 0.01)
+    np.testing.assert_allclose(statistics, [4 / 0.19, 0])

@@ -1,0 +1,32 @@
+"""Whom the local cluster of a default run lets in."""
+
+import httpx
+import pytest
+from distributed import Client, Security
+
+from crlflow.execution.opening import open_cluster
+from crlflow.settings.running import Running
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with open_cluster(Running(workers=1)) as opened:
+        yield opened
+
+
+def test_only_the_holder_of_the_key_gets_in(cluster):
+    assert cluster.run("sum", lambda: 1 + 1, gpu=False) == 2
+    (worker,) = cluster.client.scheduler_info()["workers"].items()
+    assert worker[0].startswith("tls://127.0.0.1")
+    assert worker[1]["nanny"].startswith("tls://127.0.0.1")
+    place = cluster.client.scheduler.address.partition("://")[2]
+    for scheme, security in [("tcp", None), ("tls", Security.temporary())]:
+        with pytest.raises((OSError, RuntimeError)):
+            Client(f"{scheme}://{place}", security=security, timeout=1, set_as_default=False)
+
+
+def test_no_status_page_is_served(cluster):
+    scheduler = cluster.client.scheduler_info()
+    for member in (scheduler, *scheduler["workers"].values()):
+        address = f"http://127.0.0.1:{member['services']['dashboard']}"
+        assert httpx.get(f"{address}/sitemap.json", trust_env=False).json()["paths"] == ["/sitemap.json"]

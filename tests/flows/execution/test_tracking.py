@@ -1,0 +1,321 @@
+"""Real flows on real Prefect servers. One `crlflow ui` shows them all, and stands in for the lab's server."""
+
+import base64
+import os
+import re
+import shutil
+import signal
+import socket
+from datetime import datetime
+from functools import partial
+from itertools import count
+from pathlib import Path
+from zoneinfo import ZoneInfo
+
+import fault_rig
+import forks
+import httpx
+import psutil
+import pytest
+import tracking_rig as rig
+from forks import Child, fails, has_ended, succeeds
+
+import crlflow
+from crlflow.execution.history import crashes
+from crlflow.pipeline import SUMMARY_STAGES
+
+# Each question costs the server some work.
+eventually = partial(forks.eventually, pause=1)
+SCREEN = "incoming/small {screen}.h5ad"
+USUAL = ["--cache", "cache", "--no-umap", "--workers", 1]
+
+
+class Facility:
+    """A folder with a screen and its cache, the processes that were started in it, and their history."""
+
+    def __init__(self, home):
+        self.home, self.cache, self.children, self.numbers = home, home / "cache", [], count()
+
+    def start(self, target, *faults, forked=True, **environment):
+        environment["XDG_STATE_HOME"] = str(self.home / "state")
+        faults = [partial(rig.environment, environment), *[rig.forked_server] * forked, *faults]
+        self.children.append(Child(self.home / f"{next(self.numbers)}.log", self.home, target, faults))
+        return self.children[-1]
+
+    def command(self, *words, faults=(), **environment):
+        return self.start(partial(fault_rig.command, *words), *faults, **environment)
+
+    def open_ui(self):
+        self.link = self.home / "link"
+        self.ui = self.command(
+            "ui", "--cache", "cache", "--port", 0, faults=[partial(rig.browser, self.link)]
+        )
+        self.address = self.ui.says("Prefect UI: ")
+        self.key_file = Path(self.ui.says("Its password is in "))
+        self.key = self.key_file.read_text()
+        self.name, self.password = pair = tuple(self.key.split(":"))
+        self.api = httpx.Client(base_url=f"{self.address}/api/", auth=pair, trust_env=False, timeout=60)
+        self.as_the_labs = {"PREFECT_API_URL": f"{self.address}/api", "PREFECT_HOME": str(self.home / "own")}
+
+    def find(self, kind, **filters):
+        return self.api.post(f"{kind}/filter", json=filters).raise_for_status().json()
+
+    def states(self, kind, run):
+        found = self.find(kind, flow_runs={"name": {"any_": [run]}})
+        return {item["name"]: item["state_name"] for item in found}
+
+    def delete(self, run):
+        (found,) = self.find("flow_runs", flow_runs={"name": {"any_": [run]}})
+        self.api.delete(f"flow_runs/{found['id']}").raise_for_status()
+
+    def forget(self, stage):
+        for store in self.cache.glob(f"stores/{stage}-*"):
+            shutil.rmtree(store)
+
+    def tables(self, out):
+        return {table.name: table.read_bytes() for table in (self.home / out).glob("*.csv")}
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    lab = Facility(tmp_path_factory.mktemp("tracked"))
+    (lab.home / "incoming").mkdir()
+    with forks.warmed(rig, PREFECT_HOME=str(lab.home / "own"), **rig.AT_IMPORT):
+        try:
+            succeeds(lab.start(partial(rig.write_screen, SCREEN)))
+            succeeds(lab.command("run", SCREEN, "--out", "untracked", "--no-track", *USUAL))
+            lab.open_ui()
+            with lab.api:
+                yield lab
+        finally:
+            for child in lab.children:
+                child.end()
+
+
+def listening(child):
+    members = [psutil.Process(child.pid), *child.family()]
+    return {
+        link.laddr.ip for member in members for link in member.net_connections() if link.status == "LISTEN"
+    }
+
+
+def server_of(child):
+    """Of a command's children, only the server has left its session."""
+    (found,) = [member for member in child.family() if os.getsid(member.pid) == member.pid]
+    return found
+
+
+def test_the_ui_is_served_on_loopback_and_to_no_other_site(lab):
+    page = lab.api.get(lab.address, headers={"accept": "text/html"}, follow_redirects=True)
+    assert "<title>Prefect" in page.text
+    assert listening(lab.ui) == {"127.0.0.1"}
+    foreign = lab.api.get("health", headers={"origin": "http://a.test"})
+    assert "access-control-allow-origin" not in foreign.headers
+
+
+def test_the_server_answers_only_with_its_key_which_only_the_owner_can_read(lab):
+    for auth in (None, (lab.name, "another")):
+        assert lab.api.post("flow_runs/filter", auth=auth).status_code == 401
+    assert lab.api.post("flow_runs/filter").status_code == 200
+    page = Path(eventually(lambda: lab.link.exists() and lab.link.read_text()).removeprefix("file://"))
+    target, _, token = re.search('url=(.*)"', page.read_text())[1].partition("#")
+    assert base64.b64decode(token).decode() == lab.key
+    assert "prefect-password" in lab.api.get(target, auth=None).text
+    for path in (lab.key_file, page, lab.cache, lab.cache / "prefect" / "prefect.db"):
+        assert not path.stat().st_mode & 0o077
+    assert lab.password not in lab.ui.log.read_text()
+
+
+def test_a_scheduled_run_records_each_screen_and_stage_with_its_artifacts(lab):
+    tokyo = ZoneInfo("Asia/Tokyo")
+    hour = (datetime.now(tokyo).hour + 12) % 24
+    when = ["--cron", f"30 {hour} * * *", "--timezone", "Asia/Tokyo", "--settle", 0]
+    child = lab.command("schedule", "incoming", "--out", "scheduled", *USUAL, *when, **lab.as_the_labs)
+    (deployment,) = eventually(lambda: lab.find("deployments"))
+    ours = {"id": {"any_": [deployment["id"]]}}
+    planned = eventually(lambda: lab.find("flow_runs", deployments=ours))[0]
+    at = datetime.fromisoformat(planned["expected_start_time"]).astimezone(tokyo)
+    assert (at.hour, at.minute) == (hour, 30)
+    # Its time is brought forward.
+    due = {"type": "SCHEDULED", "state_details": {"scheduled_time": planned["created"]}}
+    lab.api.post(f"flow_runs/{planned['id']}/set_state", json={"state": due, "force": True})
+    assert child.says("Screens: ").startswith("1 done")
+    eventually(lambda: lab.api.get(f"flow_runs/{planned['id']}").json()["state_name"] == "Completed")
+    family = child.family()
+    os.kill(child.pid, signal.SIGTERM)
+    assert child.wait()[0] == 143
+    eventually(lambda: all(map(has_ended, family)), 30)
+    assert lab.find("deployments")[0]["paused"]
+
+    assert lab.states("flow_runs", "small _screen_") == {"small _screen_": "Completed"}
+    cached = dict.fromkeys(SUMMARY_STAGES, "Cached")
+    eventually(lambda: lab.states("task_runs", "small _screen_") == cached, 30)
+    artifacts = lab.find("artifacts", flow_runs={"name": {"any_": ["small _screen_"]}})
+    shown = {artifact["key"].rpartition("-")[2]: artifact["data"] for artifact in artifacts}
+    assert shown.keys() == {"progress", "findings", "graph"}
+    assert shown["progress"] == 100
+    summary = crlflow.Result(lab.home / "scheduled" / "small {screen}").summary
+    assert summary["findings"]["effects"] in shown["findings"]
+
+
+def test_a_plain_script_behind_a_proxy_shares_the_history_and_stops_on_ctrl_c(lab):
+    """The one test whose server and worker are new Pythons, as users' are."""
+    script = lab.home / "script.py"
+    script.write_text(
+        "import crlflow, signal\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # a background job starts deaf to it
+        "print('the top', flush=True)\n"
+        f"crlflow.analyse({SCREEN!r}, cache='cache', workers=1, no_umap=True, seed=1)"
+    )
+    lab.forget("ingest")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        proxy = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        child = lab.start(partial(rig.script, script), forked=False, http_proxy=proxy)
+        child.says("ingest")
+        family = child.family()
+        assert listening(child) == {"127.0.0.1"}
+        child.says("effects")
+        os.killpg(child.pid, signal.SIGINT)
+        _, printed = child.wait()
+    assert printed.count("the top") == 1
+    assert "KeyboardInterrupt" in printed
+    assert "ConnectError" not in printed
+    eventually(lambda: all(map(has_ended, family)), 30)
+    assert lab.states("flow_runs", "small _screen_.h5ad") == {"small _screen_.h5ad": "Crashed"}
+    assert lab.states("task_runs", "small _screen_.h5ad")["ingest"] == "Completed"
+
+
+def test_a_killed_run_takes_its_server_along_and_does_not_stay_running(lab):
+    child = lab.start(partial(rig.waiting_flow, lab.cache, "killed"))
+    child.says("waiting")
+    eventually(lambda: lab.states("task_runs", "killed") == {"wait": "Running"})
+    server = server_of(child)
+    os.kill(child.pid, signal.SIGKILL)
+    eventually(lambda: has_ended(server), 30)
+    eventually(lambda: lab.states("flow_runs", "killed") == {"killed": "Crashed"})
+    assert lab.states("task_runs", "killed") == {"wait": "Crashed"}
+
+
+def test_a_run_with_another_cache_finds_the_key_and_one_with_a_wrong_key_is_told(lab):
+    (lab.home / "elsewhere").write_text("the result")
+    flow = partial(rig.waiting_flow, lab.home / "another cache", "elsewhere")
+    succeeds(lab.start(flow, **lab.as_the_labs))
+    assert lab.states("flow_runs", "elsewhere") == {"elsewhere": "Completed"}
+    lab.forget("report")
+    wrong = lab.as_the_labs | {"PREFECT_API_AUTH_STRING": "a:b"}
+    fails(lab.command("run", SCREEN, "--out", "out", *USUAL, **wrong), 2, "Set PREFECT_API_AUTH_STRING")
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_a_password_in_the_address_is_used_and_neither_shown_nor_kept(lab, is_right):
+    lab.forget("report")
+    password = lab.password if is_right else "mistyped"
+    url = f"{lab.address}/api".replace("//", f"//{lab.name}:{password}@")
+    given = lab.as_the_labs | {"PREFECT_API_URL": url}
+    status, printed = lab.command("run", SCREEN, "--out", "out", *USUAL, **given).wait()
+    assert status == (0 if is_right else 2), printed
+    assert password not in printed
+    kept = [file for name in ("out/*", "own/*", "cache/prefect/*") for file in lab.home.glob(name)]
+    assert not any(password.encode() in file.read_bytes() for file in kept if file.is_file())
+
+
+def test_the_sweep_closes_only_runs_that_it_can_see_to_be_ours_and_dead(lab):
+    alive = crashes.signature()
+    dead = {"ours": {}, "number reused": alive | {crashes.BIRTH: "-10"}}
+    others = {label: {label: "another"} for label in (crashes.HOST, crashes.USER, crashes.SYSTEM)}
+    others |= {"alive": alive, "another program's": None}
+    succeeds(lab.start(partial(rig.sweep_among, lab.cache, dead | others), **lab.as_the_labs))
+    found = {name: lab.states("flow_runs", name)[name] for name in dead | others}
+    assert found == dict.fromkeys(dead, "Crashed") | dict.fromkeys(others, "Running")
+
+
+def test_deleting_a_running_analysis_does_not_cost_the_result(lab):
+    lab.forget("report")
+    gate = fault_rig.Gate(lab.home / "gate-deleted", "report")
+    screen = shutil.copy(lab.home / SCREEN, lab.home / "deleted.h5ad")
+    child = lab.command("run", screen, "--out", "deleted", *USUAL, faults=[gate])
+    gate.held()
+    port = next(link.laddr.port for link in server_of(child).net_connections() if link.status == "LISTEN")
+    assert lab.api.post(f"http://127.0.0.1:{port}/api/flow_runs/filter", auth=None).status_code == 401
+    lab.delete("deleted.h5ad")
+    gate.open()
+    assert "was deleted" in succeeds(child)
+    assert lab.tables("deleted") == lab.tables("untracked")
+
+
+def test_deleting_a_running_batch_does_not_cost_its_later_screens(lab):
+    child = lab.start(partial(rig.batch_of_two, lab.cache, "first"), **lab.as_the_labs)
+    child.says("waiting")
+    lab.delete("batch of first")
+    (lab.home / "first").write_text("the first result")
+    printed = succeeds(child)
+    assert "the first result" in printed
+    assert "the later result" in printed
+
+
+@pytest.mark.parametrize("listens", [False, True], ids=["refusing", "silent"])
+def test_a_server_that_does_not_answer_is_named(lab, listens):
+    lab.forget("report")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        if listens:
+            deaf.listen()
+        url = f"http://127.0.0.1:{deaf.getsockname()[1]}/api"
+        wrong = lab.as_the_labs | {"PREFECT_API_URL": url}
+        child = lab.command("run", SCREEN, "--out", "out", *USUAL, faults=[rig.impatient], **wrong)
+        fails(child, 2, f"Cannot reach the Prefect server at {url}")
+
+
+def test_a_history_on_a_full_disk_is_named(lab):
+    lab.forget("report")
+    history = lab.home / "full"
+    history.mkdir()
+    (history / "prefect.db").touch()
+    full = partial(rig.forked_server, partial(fault_rig.files_limited, 1000))
+    child = lab.command("run", SCREEN, "--out", "out", *USUAL, faults=[full], PREFECT_HOME=str(history))
+    fails(child, 1, "disk I/O error). Make room if its disk is full")
+
+
+def test_a_server_that_freezes_in_mid_run_does_not_cost_the_result(lab):
+    lab.forget("report")
+    gate = fault_rig.Gate(lab.home / "gate", "report")
+    faults = [gate, rig.impatient, partial(rig.hasty_after, gate.folder / "open")]
+    child = lab.command(
+        "run",
+        shutil.copy(lab.home / SCREEN, lab.home / "frozen.h5ad"),
+        "--out",
+        "frozen",
+        *USUAL,
+        faults=faults,
+    )
+    gate.held()
+    eventually(lambda: lab.states("task_runs", "frozen.h5ad").get("report") == "Running")
+    server = server_of(child)
+    server.suspend()
+    gate.open()
+    assert "was lost during the run" in succeeds(child)
+    assert has_ended(server)
+    assert lab.tables("frozen") == lab.tables("untracked")
+
+
+@pytest.mark.parametrize("fault", ["full", "killed"])
+def test_last_a_server_that_is_lost_in_mid_run_does_not_cost_the_result(lab, fault):
+    if fault == "full" and not psutil.LINUX:
+        pytest.skip("only Linux can limit another process's files")
+    child = lab.start(partial(rig.waiting_flow, lab.cache, f"lost-{fault}"), **lab.as_the_labs)
+    child.says("waiting")
+    server = server_of(lab.ui)
+    if fault == "full":
+        limits = server.rlimit(psutil.RLIMIT_FSIZE)
+        server.rlimit(psutil.RLIMIT_FSIZE, (0, limits[1]))
+    else:
+        server.kill()
+    (lab.home / f"lost-{fault}").write_text("the result")
+    printed = succeeds(child)
+    assert "the result\n" in printed
+    assert "was lost during the run" in printed
+    if fault == "full":
+        server.rlimit(psutil.RLIMIT_FSIZE, limits)
+    else:
+        fails(lab.ui, 1, "has stopped")
