@@ -10,9 +10,6 @@ from numpy.typing import ArrayLike
 from crl_core.arrays import Index, Mask, Matrix, Stack, Vector
 from crl_core.errors import InputError
 
-# A standard deviation below this share of the largest is rounding: float32 keeps seven digits.
-RANK_TOLERANCE = 1e-5
-
 
 @dataclass(frozen=True)
 class Moments:
@@ -169,28 +166,6 @@ def _as_labels(labels: ArrayLike, name: str) -> Index:
     if numbers.ndim != 1 or (numbers % 1).any():
         raise InputError(f"The {name} must be one list of whole numbers.")
     return numbers.astype(int)
-
-
-def principal_axes(covariance: Matrix) -> tuple[Matrix, Vector]:
-    """Orthonormal rows (rank, d) that span the data, and the standard deviation along each.
-
-    The rank is judged on correlations, so that a column in small units is not taken for rounding.
-    """
-    scales = np.sqrt(np.diag(covariance))
-    varying = scales > np.finfo(float).eps * 1e4 * scales.max()
-    correlation = covariance[np.ix_(varying, varying)] / np.outer(scales[varying], scales[varying])
-    spectrum, vectors = np.linalg.eigh(correlation)
-    kept = spectrum > RANK_TOLERANCE**2 * spectrum.max(initial=0)
-    root = np.zeros((len(scales), kept.sum()))
-    root[varying] = scales[varying, None] * vectors[:, kept] * np.sqrt(spectrum[kept])
-    axes, deviations, _ = np.linalg.svd(root, full_matrices=False)
-    return axes.T, deviations
-
-
-def whitener(covariance: Matrix) -> Matrix:
-    """Rows W of shape (rank, d) with W covariance W' = I."""
-    axes, deviations = principal_axes(covariance)
-    return axes / deviations[:, None]
 
 
 def _as_columns(units: Index, samples: int) -> Index:

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from crl_core.arrays import Matrix
-from crl_core.environments import Environments, principal_axes
+from crl_core.environments import Environments
 from crl_core.fits import Fit, FitOptions
 from crl_core.graphs import closure, surrounding
+from crl_core.linalg import spanned_axes
 from crl_core.methods.lscale.method import fit
 from crl_core.metrics import latent_error, mcc, mixing_error, scale_error, shd
 from crl_core.neural.training import Training
@@ -39,7 +40,7 @@ class _Problem:
         self.simulation: Simulation = simulate(self.design, seed)
         self.options = FitOptions(intervention="hard" if self.design.intervention == "hard" else "soft")
         start = time.process_time()
-        axes = principal_axes(np.cov(self.simulation.data.samples(0), rowvar=False))[0]
+        axes = spanned_axes(np.cov(self.simulation.data.samples(0), rowvar=False))[0]
         self.data: Environments = self.simulation.data.project(axes)
         self.seconds = time.process_time() - start
         self.mixing: Matrix = axes @ self.simulation.mixing

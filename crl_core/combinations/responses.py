@@ -8,7 +8,7 @@ from scipy.special import chdtri
 
 from crl_core.arrays import Matrix, Vector
 from crl_core.combinations.denoising import Singles
-from crl_core.environments import whitener
+from crl_core.linalg import whitener
 from crl_core.scores.gaussian import shrunk_covariance
 from crl_core.scores.mixture import Response, denoised_gaussian, fit_response
 

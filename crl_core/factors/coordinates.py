@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from crl_core.arrays import Matrix, Vector
-from crl_core.environments import Noise, principal_axes
+from crl_core.environments import Noise
 from crl_core.factors.dimension import own_directions, programs_first, starting_axes
 from crl_core.factors.fitting import Plots, fit_factor_model
 from crl_core.factors.model import Cells, FactorModel, measure
+from crl_core.linalg import spanned_axes
 
 # Measurements keep every direction up to this many, since a small one may be a whole latent.
 MAX_MEASURED = 100
@@ -125,7 +126,7 @@ def fit_log_values(values: Matrix, regressors: Matrix, targets: Targets) -> tupl
 def fit_measurements(values: Matrix, regressors: Matrix, targets: Targets) -> tuple[LinearMap, Coordinates]:
     """An orthonormal projection on the span of the data, so that linear mixing stays linear."""
     nuisance, residual = _without_nuisance(values, regressors, targets.push)
-    span = principal_axes(np.atleast_2d(np.cov(residual, rowvar=False)))[0]
+    span = spanned_axes(np.atleast_2d(np.cov(residual, rowvar=False)))[0]
     axes = span[: max(MAX_MEASURED, len(targets.shifts))].T
     if len(span) > axes.shape[1]:
         scale = residual.std(axis=0)

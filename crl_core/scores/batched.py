@@ -5,8 +5,9 @@ import torch
 from torch import Tensor, nn
 
 from crl_core.arrays import Stack
-from crl_core.environments import Environments, whitener
+from crl_core.environments import Environments
 from crl_core.errors import InputError
+from crl_core.linalg import whitener
 from crl_core.neural.descent import find_device
 from crl_core.neural.memory import batch_size
 from crl_core.neural.training import Training

@@ -4,7 +4,8 @@ import numpy as np
 from scipy.special import chdtrc
 
 from crl_core.arrays import Matrix
-from crl_core.environments import Environments, whitener
+from crl_core.environments import Environments
+from crl_core.linalg import whitener
 
 # A false alarm costs only time: the fit tests for nonlinearity itself.
 LEVEL = 1e-3

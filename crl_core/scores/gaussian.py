@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from crl_core.arrays import Matrix, Vector
-from crl_core.environments import Environments, whitener
+from crl_core.environments import Environments
+from crl_core.linalg import whitener
 from crl_core.neural.training import Training
 from crl_core.scores.estimators import Arrays
 

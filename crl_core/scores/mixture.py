@@ -9,7 +9,8 @@ import numpy as np
 from scipy.special import chdtri, expit
 
 from crl_core.arrays import Matrix, Vector
-from crl_core.environments import Environments, whitener
+from crl_core.environments import Environments
+from crl_core.linalg import whitener
 from crl_core.neural.training import Training
 from crl_core.scores.estimators import Arrays
 from crl_core.scores.gaussian import GaussianDifference

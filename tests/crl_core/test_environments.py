@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from crl_core.environments import Environments, principal_axes
+from crl_core.environments import Environments
 from crl_core.errors import InputError
+from crl_core.linalg import spanned_axes
 
 
 def test_pooled_moments_are_those_of_the_joined_samples():
@@ -19,7 +20,7 @@ def test_rank_ignores_rounding_and_constants_but_not_small_units():
     rng = np.random.default_rng(0)
     mixed = (rng.standard_normal((400, 3)) @ rng.standard_normal((3, 20))).astype(np.float32)
     values = np.c_[mixed, np.full(400, 0.1), 1e-7 * rng.standard_normal(400)]
-    assert principal_axes(np.cov(values.T))[0].shape == (4, 22)
+    assert spanned_axes(np.cov(values.T))[0].shape == (4, 22)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from scipy.linalg import eigh
 from torch import Tensor
 
 from crl_core.arrays import Index, Matrix
-from crl_core.environments import whitener
+from crl_core.linalg import whitener
 from crl_core.methods.climb.gauss_newton import DAMPINGS, Problem, Surface, step
 from crl_core.methods.climb.mixtures import fit_mixture, weighted_mixture
 from crl_core.progress import report

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from crl_core.arrays import Matrix, Vector
-from crl_core.environments import Environments, principal_axes
+from crl_core.environments import Environments
 from crl_core.errors import InputError
+from crl_core.linalg import spanned_axes
 from crl_core.preprocessing.squashing import EDGE, FLAT, slope, unsquash
 
 # The leading principal axes that are kept, unless there are more nodes.
@@ -73,7 +74,7 @@ def find_chart(data: Environments, squashed: bool | None) -> Chart:
 
 
 def _spanning(units: Matrix, squashed: bool) -> Chart:
-    axes, deviations = principal_axes(np.atleast_2d(np.cov(units, rowvar=False)))
+    axes, deviations = spanned_axes(np.atleast_2d(np.cov(units, rowvar=False)))
     return Chart(units.mean(axis=0), axes[deviations > ROUNDING * squashed], squashed)
 
 

@@ -10,7 +10,8 @@ import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 
 from crl_core.arrays import Index, Mask, Matrix
-from crl_core.environments import Environments, whitener
+from crl_core.environments import Environments
+from crl_core.linalg import whitener
 from crl_core.methods.gscale.contrasts import FLOOR, contrast
 
 # Samples of each environment. A wrong pair is then off by hundreds of nats in the paper's experiments.

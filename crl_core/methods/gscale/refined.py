@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from crl_core.arrays import Matrix
-from crl_core.environments import Environments, whitener
+from crl_core.environments import Environments
 from crl_core.graphs import complete_dag
+from crl_core.linalg import whitener
 from crl_core.methods.gscale.checks import complete, on_surface
 from crl_core.methods.gscale.coders import WIDTH, Coder
 from crl_core.methods.gscale.coordinates import Chart

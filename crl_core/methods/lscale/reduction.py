@@ -3,8 +3,9 @@
 import numpy as np
 
 from crl_core.arrays import Matrix, Vector
-from crl_core.environments import Moments, principal_axes, whitener
+from crl_core.environments import Moments
 from crl_core.errors import InputError
+from crl_core.linalg import spanned_axes, whitener
 
 # Newton's matrix has d^4 entries, so beyond the nodes only this many directions are kept.
 LINEAR_HIDDEN, NONLINEAR_HIDDEN = 25, 3
@@ -16,7 +17,7 @@ VARIANCE_FLOOR = 1e-6
 
 def spanning_axes(moments: Moments, nodes: int) -> tuple[Matrix, Vector]:
     """The principal axes of all samples, after checking that they can hold `nodes` variables."""
-    axes, deviations = principal_axes(moments.pool(np.arange(len(moments.counts)))[2])
+    axes, deviations = spanned_axes(moments.pool(np.arange(len(moments.counts)))[2])
     if (rank := min(len(axes), len(whitener(moments.covariances[0])))) < nodes:
         raise InputError(
             f"The controls vary in only {rank} directions, too few for {nodes} latent variables. "

@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from crl_core.arrays import Matrix
-from crl_core.environments import Environments, Noise, whitener
+from crl_core.environments import Environments, Noise
 from crl_core.fits import Fit, FitOptions, state_guarantee
+from crl_core.linalg import whitener
 from crl_core.methods.lscale.reduction import LINEAR_HIDDEN, changing_rows
 from crl_core.responders.fitting import refine
 

@@ -3,8 +3,8 @@ import pytest
 import torch
 from scipy.optimize import approx_fprime
 
-from crl_core.environments import whitener
 from crl_core.errors import InputError
+from crl_core.linalg import whitener
 from crl_core.methods.climb.first_codes import unrolled
 from crl_core.methods.climb.gauss_newton import Surface, reduced_hessian
 from crl_core.methods.climb.mixtures import Mixture, fit_mixture, weighted_mixture

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from crl_core.environments import whitener
 from crl_core.graphs import complete_dag, topological_order
 from crl_core.inference.calling import call_edges, stepwise_wald
+from crl_core.linalg import whitener
 from crl_core.mechanisms.likelihood import NonlinearLikelihood, node_mechanisms
 from crl_core.mechanisms.ordering import sift
 from crl_core.methods.lscale.linear import solve

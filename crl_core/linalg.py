@@ -1,0 +1,57 @@
+"""The space that data span, and coordinates in which they are white."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from crl_core.arrays import Matrix, Vector
+
+# A standard deviation below this share of the largest is rounding: float32 keeps seven digits.
+RANK_TOLERANCE = 1e-5
+
+
+def spanned_axes(covariance: Matrix) -> tuple[Matrix, Vector]:
+    """Orthonormal rows (rank, d) that span the data, and the standard deviation along each.
+
+    The rank is judged on correlations, so that a column in small units is not taken for rounding.
+    """
+    scales = np.sqrt(np.diag(covariance))
+    varying = scales > np.finfo(float).eps * 1e4 * scales.max()
+    correlation = covariance[np.ix_(varying, varying)] / np.outer(scales[varying], scales[varying])
+    spectrum, vectors = np.linalg.eigh(correlation)
+    kept = spectrum > RANK_TOLERANCE**2 * spectrum.max(initial=0)
+    root = np.zeros((len(scales), kept.sum()))
+    root[varying] = scales[varying, None] * vectors[:, kept] * np.sqrt(spectrum[kept])
+    axes, deviations, _ = np.linalg.svd(root, full_matrices=False)
+    return axes.T, deviations
+
+
+def whitener(covariance: Matrix) -> Matrix:
+    """Rows W of shape (rank, d) with W covariance W' = I."""
+    axes, deviations = spanned_axes(covariance)
+    return axes / deviations[:, None]
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Coordinates `rows (y - centre)` in which some samples are white. centre: (d,). rows: (rank, d)."""
+
+    centre: Vector
+    rows: Matrix
+
+    @classmethod
+    def of(
+        cls,
+        samples: Matrix,
+        weights: Vector | None = None,
+        shrinkage: float = 0,
+        towards: Matrix | None = None,
+    ) -> "Frame":
+        """Few samples need their covariance shrunk, by default `towards` its own diagonal."""
+        covariance = np.atleast_2d(np.cov(samples, rowvar=False, aweights=weights))
+        towards = np.diag(np.diag(covariance)) if towards is None else np.atleast_2d(towards)
+        centre = np.average(samples, axis=0, weights=weights)
+        return cls(centre, whitener((1 - shrinkage) * covariance + shrinkage * towards))
+
+    def __call__(self, values: Matrix) -> Matrix:
+        return (values - self.centre) @ self.rows.T
