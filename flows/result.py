@@ -116,7 +116,7 @@ class Result:
         )
 
     def _table(self, name: str) -> "DataFrame":
-        from crlflow.data.results.spreadsheets import read_csv
+        from crlflow.data.results.writers import read_csv
 
         return read_csv(self._file(f"{name}.csv"))
 

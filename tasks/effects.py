@@ -11,7 +11,7 @@ from scipy.stats import false_discovery_control
 from crl_core.arrays import Index, Mask, Vector
 from crl_core.wording import listed
 from crlflow.data.cache.store import Draft, Ref
-from crlflow.data.screen.record import Screen
+from crlflow.data.vocabulary import Screen
 from crlflow.tasks.parallel import fan_out
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.screening.component_tests import compare_components

@@ -14,7 +14,7 @@ from crl_core.combinations.scoring import ADDITIVE, baselines
 from crl_core.neural.training import Training
 from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.results.model import load_model
-from crlflow.data.screen.record import CONTROL, Screen
+from crlflow.data.vocabulary import CONTROL, Screen
 from crlflow.tasks.combinations import distributions
 from crlflow.tasks.combinations.cells import Cells, shuffled_rows
 from crlflow.tasks.combinations.fitting import Recipe

@@ -27,8 +27,7 @@ from crl_core.inference.units import members_of
 from crl_core.preprocessing.nuisance import Design
 from crlflow.data.cache.matrices import CellMatrix
 from crlflow.data.cache.store import Draft, Ref
-from crlflow.data.screen.logs import Logs
-from crlflow.data.screen.record import CONTROL, Screen
+from crlflow.data.vocabulary import CONTROL, Logs, Screen
 from crlflow.tasks.parallel import fan_out
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.programs import Programs

@@ -10,8 +10,7 @@ from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.readers.rows import Block, dense
 from crlflow.data.readers.stored import ScreenMatrix, Stored, copied, opened, stored_rows
 from crlflow.data.screen.reading import finish, open_screen
-from crlflow.data.screen.record import Scale, Screen
-from crlflow.data.screen.request import Request
+from crlflow.data.vocabulary import Request, Scale, Screen
 
 CONVERTED = "values"
 

@@ -18,8 +18,7 @@ from crl_core.preprocessing.nuisance import Design, orthonormal
 from crl_core.preprocessing.reduction import perturbed_directions, principal_axes, within_axes
 from crlflow.data.cache.matrices import CellMatrix
 from crlflow.data.cache.store import Draft, Ref
-from crlflow.data.screen.logs import Logs, as_tested
-from crlflow.data.screen.record import CONTROL, MIN_CELLS, Screen
+from crlflow.data.vocabulary import CONTROL, MIN_CELLS, Logs, Screen, as_tested
 from crlflow.tasks.ingest import open_matrix
 from crlflow.tasks.screening.cell_types import cluster_types
 from crlflow.tasks.screening.filters import Labels, filter_cells

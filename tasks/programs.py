@@ -14,7 +14,7 @@ from crl_core.programs.grouping import SAME_PROGRAM, fit_to_program, group, orie
 from crl_core.programs.signatures import Signatures
 from crl_core.wording import listed
 from crlflow.data.cache.store import Draft, Ref
-from crlflow.data.screen.record import Screen
+from crlflow.data.vocabulary import Screen
 from crlflow.tasks.effects import CHECK_COLUMNS, Effects
 from crlflow.tasks.naming import name_programs
 from crlflow.tasks.preprocess import Prepared

@@ -1,22 +1,27 @@
 """Digests of inputs' content, remembered so that a rerun need not read them."""
 
-import hashlib
 import os
 import re
 import time
-import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import xxhash
 
-from crl_core.errors import InputError
-from crl_core.wording import listed
-from crlflow.data.cache.privacy import private_folder
-from crlflow.data.readers.input_files import files_read, names_read
-from crlflow.data.readers.links import reached
+from crlflow.data.cache.folders import private_folder, write_whole
+from crlflow.data.readers.input_files import (
+    changed,
+    check_exists,
+    digest_of,
+    files_read,
+    identity,
+    names_read,
+    opening,
+    stamp,
+)
+from crlflow.data.readers.links import files_behind, reached
 
 # A file can change again within one tick of its disk's clock, leaving its times as they are. A tick is at
 # most 2 s where times are whole seconds (FAT), and 10 ms elsewhere.
@@ -25,6 +30,7 @@ FINE_TICK_SECONDS = 0.02
 # A smaller file is read as quickly as its remembered digest.
 REMEMBERED_BYTES = 2**20
 DIGEST = re.compile(r"[0-9a-f]{32}")
+PIECE_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -54,57 +60,32 @@ class Input:
         return changed(self.path)
 
 
-def files_behind(paths: Iterable[Path]) -> list[Path]:
-    """Every file that is read for these inputs."""
-    with _opening():
-        parts = (part for path in paths for part in files_read(path))
-        return list(dict.fromkeys(file for part in parts for file in reached(part).values()))
-
-
 def content(path: Path, cache: Path) -> tuple[str, ...]:
     """The digests of an input and of the files that are read beside it."""
-    with _opening():
+    with opening():
         return (*(digest(part, cache) for part in files_read(path)), *names_read(path))
 
 
 def digest(path: Path, cache: Path) -> str:
     """The digest of the places and bytes of the files that are read for one file or folder."""
     check_exists(path)
-    with _opening():
+    with opening():
         files = {name: file for name, file in reached(path).items() if file.exists()}
         before = stamp(files.values())
         _settle(files.values())
         digests = {file: _file_digest(file, cache) for file in set(files.values())}
     if stamp(files.values()) != before:
         raise changed(path)
-    return _digest_of([(name, digests[file]) for name, file in files.items()])
+    return digest_of([(name, digests[file]) for name, file in files.items()])
 
 
-def checksum(path: Path) -> str:
-    """The digest of a file's bytes, read now."""
+def checksum(path: Path, without: int = 0) -> str:
+    """The digest of a file's bytes, read now, but for the last `without` of them."""
+    digest, size = xxhash.xxh3_128(), path.stat().st_size - without
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-
-
-def stamp(files: Iterable[Path]) -> str:
-    """A mark that changes whenever one of the files is written, replaced or removed. Nothing is read."""
-    marks = []
-    for file in files:
-        with suppress(FileNotFoundError):
-            marks.append((str(file), _identity(file.stat())))
-    return _digest_of(sorted(marks))
-
-
-def check_exists(path: Path) -> None:
-    with _opening():
-        if not path.exists():
-            folder = next(parent for parent in path.absolute().parents if parent.is_dir())
-            raise InputError(f"There is no file or folder {path}. {folder} holds {contents(folder)}.")
-
-
-def contents(folder: Path) -> str:
-    """The first names in a folder, for a message."""
-    return listed(sorted(child.name for child in folder.iterdir() if not child.name.startswith(".")), 20)
+        for start in range(0, size, PIECE_BYTES):
+            digest.update(file.read(min(PIECE_BYTES, size - start)))
+    return digest.hexdigest()
 
 
 def _settle(files: Iterable[Path]) -> None:
@@ -118,49 +99,15 @@ def _file_digest(path: Path, cache: Path) -> str:
     status = path.stat()
     if status.st_size < REMEMBERED_BYTES:
         return checksum(path)
-    memory = cache / "digests" / _digest_of((status.st_dev, *_identity(status)))
+    memory = cache / "digests" / digest_of((status.st_dev, *identity(status)))
     with suppress(OSError, UnicodeDecodeError):
         if DIGEST.fullmatch(value := memory.read_text()):
             os.utime(memory)
             return value
     value = checksum(path)
-    if _identity(path.stat()) == _identity(status):
-        _remember(memory, value)
+    if identity(path.stat()) == identity(status):
+        # A failure here costs only another read.
+        with suppress(OSError):
+            private_folder(cache)
+            write_whole(private_folder(memory.parent) / memory.name, value.encode())
     return value
-
-
-def _remember(memory: Path, value: str) -> None:
-    """A failure here costs only another read."""
-    draft = memory.with_suffix(f".{uuid.uuid4().hex}")
-    with suppress(OSError):
-        for folder in (memory.parents[1], memory.parent):
-            private_folder(folder)
-        try:
-            draft.write_text(value)
-            draft.replace(memory)
-        finally:
-            draft.unlink(missing_ok=True)
-
-
-def _identity(status: os.stat_result) -> tuple[int, ...]:
-    """What every host sees alike of a file on a shared disk, which leaves out the device."""
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _digest_of(value: object) -> str:
-    return xxhash.xxh3_128_hexdigest(repr(value).encode())
-
-
-def changed(path: Path) -> InputError:
-    return InputError(
-        f"{path} changed while it was being analysed, and may still be being copied. "
-        "Run again when it is at rest."
-    )
-
-
-@contextmanager
-def _opening() -> Iterator[None]:
-    try:
-        yield
-    except (PermissionError, NotADirectoryError, FileNotFoundError) as error:
-        raise InputError(f"Cannot open {error.filename}: {error.strerror}.") from None

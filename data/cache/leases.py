@@ -16,8 +16,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from crlflow.data.cache.disks import CACHE_REMEDY, explaining_space
-from crlflow.data.cache.privacy import LOCK, PRIVATE, protect_cache
+from crlflow.data.cache.folders import CACHE_REMEDY, LOCK, PRIVATE, explaining_space, protect_cache
 
 HOLDER = "holder"
 BEAT_SECONDS = 30

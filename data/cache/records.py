@@ -6,13 +6,18 @@ stored: the reader's type hints say what to build.
 
 import dataclasses
 import io
+import tempfile
 import types
 import typing
+from pathlib import Path
 from typing import Any, TypeVar
+from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 import pandas as pd
 import zarr
+
+from crl_core.errors import InputError
 
 Record = TypeVar("Record")
 
@@ -29,6 +34,29 @@ def write_record(group: zarr.Group, record: Any, format_version: int) -> None:
 def read_record(group: zarr.Group, kind: type[Record]) -> Record:
     """Rebuild the dataclass `kind` from a group that `write_record` filled."""
     return _decode(group.attrs["record"], kind, group)
+
+
+def save_file(path: Path, record: Any, format_version: int) -> None:
+    """Write a record as one zipped Zarr store."""
+    # Zarr rewrites a group's metadata, which a zip file cannot do in place.
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder, ZipFile(path, "w") as archive:
+        write_record(zarr.create_group(folder), record, format_version)
+        for member in sorted(Path(folder).rglob("*")):
+            if member.is_file():
+                archive.write(member, member.relative_to(folder))
+
+
+def load_stored(path: Path, kind: type[Record], format_version: int) -> Record:
+    """Read what `save_file` wrote, refusing a format newer than `format_version`."""
+    try:
+        ZipFile(path).close()  # Zarr hides this error behind one of its own
+        with zarr.storage.ZipStore(path, mode="r") as store:
+            group = zarr.open_group(store, mode="r")
+            if (found := group.attrs["format_version"]) <= format_version:
+                return read_record(group, kind)
+    except (BadZipFile, KeyError, FileNotFoundError) as error:
+        raise InputError(f"{path} is damaged. Copy it again, or repeat the run.") from error
+    raise InputError(f"{path} has format version {found}, from a newer crlflow. Upgrade to read it.")
 
 
 def _encode(value: Any, arrays: list[np.ndarray]) -> Any:

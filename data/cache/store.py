@@ -12,11 +12,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from crlflow.data.cache.digests import Input, checksum, stamp
-from crlflow.data.cache.disks import CACHE_REMEDY, explaining_space
+import xxhash
+
+from crlflow.data.cache.digests import Input, checksum
+from crlflow.data.cache.folders import (
+    CACHE_REMEDY,
+    explaining_space,
+    private_folder,
+    read_object,
+    write_whole,
+)
 from crlflow.data.cache.leases import is_alive, lease, lease_folder, locked
-from crlflow.data.cache.manifests import CHECKSUMS, MANIFEST, files_in, find_damage, write_manifest
-from crlflow.data.cache.privacy import private_folder
+from crlflow.data.readers.input_files import stamp
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -26,6 +33,10 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 
 Record = TypeVar("Record")
+CHECKSUM_BYTES = 16
+# Each file's size, and each file's checksum. Zarr itself would read a lost chunk as zeros.
+MANIFEST = "manifest.json"
+CHECKSUMS = "checksums.json"
 
 
 @dataclass(frozen=True)
@@ -124,6 +135,26 @@ class Draft:
         return CellMatrix.create(self.path / name, shape, dtype, chunk_rows)
 
 
+@dataclass(frozen=True)
+class FolderCheckpoints:
+    """Where a neural fit saves itself, so that a killed run can go on. A damaged file counts as absent."""
+
+    folder: Path
+
+    def save(self, name: str, state: bytes) -> None:
+        # A run of the same stage that finishes first removes the folder.
+        with suppress(FileNotFoundError):
+            write_whole(self.folder / name, xxhash.xxh3_128_digest(state) + state)
+
+    def load(self, name: str) -> bytes | None:
+        try:
+            content = (self.folder / name).read_bytes()
+        except FileNotFoundError:
+            return None
+        sealed, state = content[:CHECKSUM_BYTES], content[CHECKSUM_BYTES:]
+        return state if xxhash.xxh3_128_digest(state) == sealed else None
+
+
 def build(ref: Ref, make: Callable[[Draft], Any], sources: Sequence[Ref | Input] = ()) -> None:
     """Fill a draft with `make`, which returns the record, and publish it as `ref`.
 
@@ -145,7 +176,7 @@ def build(ref: Ref, make: Callable[[Draft], Any], sources: Sequence[Ref | Input]
             write_record(group, record, FORMAT_VERSION)
             if not (draft.path / MANIFEST).exists():
                 raise ref.changed()
-            write_manifest(draft.path)
+            _write_manifest(draft.path)
             _publish(draft)
         finally:
             shutil.rmtree(draft.path, ignore_errors=True)
@@ -178,7 +209,7 @@ def draft_lease(draft: Path) -> Path:
 def _remove_dead_drafts(ref: Ref) -> None:
     """A killed `ingest` can leave as much on the disk as the next attempt needs."""
     for draft in ref.path.parent.glob(f"{ref.path.stem}.draft-*"):
-        if draft_lease(draft).exists() and not is_alive(draft_lease(draft)):
+        if not is_alive(draft_lease(draft)):
             shutil.rmtree(draft, ignore_errors=True)
 
 
@@ -199,32 +230,34 @@ def _mark_used(folder: Path, cache: Path) -> None:
             os.utime(folder)
 
 
-def save_file(path: Path, record: Any, format_version: int = FORMAT_VERSION) -> None:
-    """Write a record as one zipped Zarr store."""
-    import tempfile
-    import zipfile
-
-    import zarr
-
-    from crlflow.data.cache.records import write_record
-
-    # Zarr rewrites a group's metadata, which a zip file cannot do in place.
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder, zipfile.ZipFile(path, "w") as archive:
-        write_record(zarr.create_group(folder), record, format_version)
-        for member in sorted(Path(folder).rglob("*")):
-            if member.is_file():
-                archive.write(member, member.relative_to(folder))
+def files_in(folder: Path) -> dict[str, Path]:
+    """Every file under `folder` by its relative name. Links to folders are not followed."""
+    files = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return {file.relative_to(folder).as_posix(): file for file in files}
 
 
-def load_file(path: Path, kind: type[Record], format_version: int = FORMAT_VERSION) -> Record:
-    """Read what `save_file` wrote, refusing a format newer than `format_version`."""
-    import zarr
+def _write_manifest(store: Path) -> None:
+    files = {name: file for name, file in files_in(store).items() if name != MANIFEST}
+    (store / CHECKSUMS).write_text(json.dumps({name: checksum(file) for name, file in files.items()}))
+    sizes = {name: (store / name).stat().st_size for name in (*files, CHECKSUMS)}
+    (store / MANIFEST).write_text(json.dumps(sizes))
 
-    from crl_core.errors import InputError
-    from crlflow.data.cache.records import read_record
 
-    with zarr.storage.ZipStore(path, mode="r") as store:
-        group = zarr.open_group(store, mode="r")
-        if (found := group.attrs["format_version"]) > format_version:
-            raise InputError(f"{path} has format version {found}, from a newer crlflow. Upgrade to read it.")
-        return read_record(group, kind)
+def find_damage(store: Path, thorough: bool = False) -> str | None:
+    """What is wrong with a store, if anything.
+
+    Unless `thorough`, only files that were written to after the manifest have their content read.
+    """
+    if not (sizes := read_object(store / MANIFEST)):
+        return f"{MANIFEST} is missing or unreadable"
+    try:
+        sealed = (store / MANIFEST).stat().st_mtime_ns
+        found = {name: (store / name).stat() for name in (*sizes, CHECKSUMS)}
+        if resized := next((name for name in sizes if found[name].st_size != sizes[name]), None):
+            return f"{resized} has {found[resized].st_size:,} bytes, not {sizes[resized]:,}"
+        doubtful = [name for name in sizes if thorough or found[name].st_mtime_ns > sealed]
+        expected = read_object(store / CHECKSUMS) if doubtful else {}
+        altered = (n for n in doubtful if n != CHECKSUMS and checksum(store / n) != expected.get(n))
+        return next((f"the content of {name} has changed" for name in altered), None)
+    except (FileNotFoundError, NotADirectoryError) as error:
+        return f"{Path(error.filename).relative_to(store)} is missing"

@@ -4,7 +4,6 @@ Users point --cache at folders with files of their own. So a thing counts as crl
 name and its content all say so, and a link never does.
 """
 
-import json
 import os
 import re
 import time
@@ -13,16 +12,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from crl_core.errors import InputError
 from crlflow.data.cache.digests import DIGEST
-from crlflow.data.cache.leases import HOLDER, SILENT_SECONDS, is_alive, locked
-from crlflow.data.cache.manifests import MANIFEST, files_in, read_manifest
-from crlflow.data.cache.store import draft_lease
-from crlflow.data.results.outputs import SUMMARY, read_summary
+from crlflow.data.cache.folders import read_object
+from crlflow.data.cache.leases import HOLDER, is_alive, locked
+from crlflow.data.cache.store import MANIFEST, draft_lease, files_in
 
 KEY = DIGEST.pattern
 # What only a killed run leaves behind. A draft goes before the lease that tells of its death.
 LEFTOVERS = ("draft", "lease")
+# A run without --out leaves its results in the cache, and their summary lists them.
+SUMMARY = "summary.json"
 # These files show whose a folder is, so they go last.
 MARKS = ("zarr.json", MANIFEST, SUMMARY, HOLDER)
 
@@ -76,13 +75,9 @@ def usage(cache: Path) -> Callable[[Entry], bool]:
         try:
             if entry.kind == "lease":
                 return is_alive(entry.path)
-            if entry.kind != "draft":
-                return any(entry.path.stat().st_mtime >= start for start in starts)
-            if draft_lease(entry.path).exists():
+            if entry.kind == "draft":
                 return is_alive(draft_lease(entry.path))
-            # Version 0.1 takes no lease.
-            written = max(path.lstat().st_mtime for path in (entry.path, *entry.files))
-            return time.time() - written < SILENT_SECONDS
+            return any(entry.path.stat().st_mtime >= start for start in starts)
         except FileNotFoundError:
             return True
 
@@ -137,21 +132,18 @@ def _all_files(folder: Path) -> list[Path] | None:
 
 
 def _store_files(store: Path) -> list[Path] | None:
-    if listed := read_manifest(store):
+    if listed := read_object(store / MANIFEST):
         return [file for name, file in files_in(store).items() if name in listed or name == MANIFEST]
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        if {"format_version", "record"} <= set(json.loads((store / "zarr.json").read_bytes())["attributes"]):
-            return _all_files(store)
-    return None
+    attributes = read_object(store / "zarr.json").get("attributes")
+    is_ours = isinstance(attributes, dict) and {"format_version", "record"} <= attributes.keys()
+    return _all_files(store) if is_ours else None
 
 
 def _result_files(folder: Path) -> list[Path] | None:
-    try:
-        summary = read_summary(folder)
-    except InputError:
+    summary = read_object(folder / SUMMARY)
+    if summary.get("key") != folder.name:
         return None
-    files = [file for name, file in files_in(folder).items() if name in summary.get("files", ())]
-    return files if summary.get("key") == folder.name else None
+    return [file for name, file in files_in(folder).items() if name in summary.get("files", ())]
 
 
 def _digest_files(memory: Path) -> list[Path] | None:

@@ -7,36 +7,39 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from crl_core.arrays import Index
 from crl_core.errors import InputError
 from crl_core.wording import listed
-from crlflow.data.cache.digests import check_exists
-from crlflow.data.labels.barcodes import match_cells
-from crlflow.data.labels.column_names import (
+from crlflow.data.labels.guide_umis import call_rows, passes_rule, rule_note
+from crlflow.data.readers.column_names import (
     BARCODE,
     BATCH_NAMES,
     CELL_NAMES,
     GUIDE_NAMES,
     SAMPLE_NAMES,
     TARGET_NAMES,
+    WELL_SUFFIX,
     among,
     as_text,
     describes_cells,
+    loose_name,
     match_column,
     plain,
     without_depth,
 )
-from crlflow.data.labels.guide_umis import call_rows, passes_rule, rule_note
-from crlflow.data.readers.extensions import PARQUET, TEXT, extension
 from crlflow.data.readers.formats import open_source
-from crlflow.data.readers.grids import ParquetGrid, TextGrid
+from crlflow.data.readers.input_files import TABLES, TEXT, check_exists, extension
 from crlflow.data.readers.source import MAIN, SAMPLE, Guides, Source, guide_table_targets
-from crlflow.data.readers.tables import read_header, read_table
-from crlflow.data.screen.request import Request
+from crlflow.data.readers.tables import read_header
+from crlflow.data.readers.wide_tables import ParquetGrid, TextGrid, read_label_table
+from crlflow.data.vocabulary import Request
 
 # Cell Ranger's name, so that lanes with and without its calls share one column.
 CALLED = "feature_call"
 # Filtering drops some called cells from a matrix; losing more than this is worth a warning.
 MOST_UNMATCHED = 0.25
+# Two lanes share a few per cent of their barcodes by chance, and a lane's own calls cover most of it.
+LEAST_MATCHED = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class Calls:
 def read_calls(path: Path, request: Request) -> Calls:
     """Read any kind of file that --labels takes."""
     check_exists(path)
-    if path.is_dir() or extension(path) not in TEXT + PARQUET or _holds_counts(path, request):
+    if path.is_dir() or extension(path) not in TABLES or _holds_counts(path, request):
         source = open_source(path)
         if _label_columns(source.obs.columns, request):
             return Calls(str(path), without_depth(source.obs), named=True)
@@ -109,19 +112,6 @@ def _with_samples(calls: Calls, source: Source) -> Calls:
     return replace(calls, table=table, targets=calls.targets | source.targets)
 
 
-def read_label_table(path: Path) -> pd.DataFrame:
-    """A whole table of text or Parquet."""
-    if extension(path) in PARQUET:
-        grid = ParquetGrid.open(path)
-        table = grid.frame(list(range(len(grid.names))))
-        table.columns = pd.Index([name or f"Unnamed: {at}" for at, name in enumerate(grid.names)])
-    else:
-        table = read_table(path)
-    if table.empty:
-        raise InputError(f"{path} has no rows under its header. Check the step that wrote it.")
-    return table
-
-
 def call_guides(guides: Guides, what: str) -> Calls:
     """Call guides from their counts by the fixed rule."""
     counts = sparse.vstack([sparse.coo_array(block) for block in guides.counts.rows.blocks()], format="coo")
@@ -149,12 +139,50 @@ def with_calls(obs: pd.DataFrame, calls: Calls) -> tuple[pd.DataFrame, list[str]
             raise InputError(
                 f"Cell names repeat in {calls.what}. Make them unique, as they are in the matrix."
             )
-        positions = match_cells(obs.index, calls.table.index, calls.what)
+        positions = _match_cells(obs.index, calls.table.index, calls.what)
         labelled = np.flatnonzero(calls.table.notna().any(axis=1))
         if (lost := len(np.setdiff1d(labelled, positions))) > MOST_UNMATCHED * len(labelled):
             warnings.append(f"{lost:,} of the {len(labelled):,} cells with labels are not in the matrix.")
     added = calls.table.reset_index(drop=True).reindex(positions).set_axis(obs.index)
     return pd.concat([obs.drop(columns=[name for name in added if name in obs]), added], axis=1), warnings
+
+
+def _match_cells(cells: pd.Index, others: pd.Index, what: Path | str) -> Index:
+    """The position in `others`, which are unique, of each of `cells`; -1 for a cell that is not there."""
+    if cells.has_duplicates:
+        raise InputError(
+            f"Cannot match {what} to the matrix, where cell names repeat: "
+            f"{listed(cells[cells.duplicated()], 3)}. Give each lane as an input of its own, with a "
+            "--labels file for each, or make the names unique."
+        )
+    if len(others) and all(names.str.isdecimal().all() for names in (cells, others)):
+        ours, theirs = min(map(int, cells)), min(map(int, others))
+        if {ours, theirs} == {0, 1}:
+            raise InputError(
+                f"The matrix numbers its cells from {ours} and {what} from {theirs}, so the labels could be "
+                "off by one. Name the cells in both, or remove the numbers to match them row for row."
+            )
+    positions = others.get_indexer(cells)
+    if (positions < 0).all():
+        positions = _respelt(cells, others)
+    if (matched := int((positions >= 0).sum())) < max(1, LEAST_MATCHED * min(len(cells), len(others))):
+        raise InputError(
+            f"Only {matched:,} of the {len(others):,} cells in {what} are among the {len(cells):,} of the "
+            f"matrix. It has {listed(others, 3)}, and the matrix has {listed(cells, 3)}. Check that both "
+            "come from the same lane and spell the cells alike."
+        )
+    return positions
+
+
+def _respelt(cells: pd.Index, others: pd.Index) -> Index:
+    """Match despite dots for hyphens, or a suffix that one side lacks. Another suffix is another lane."""
+    ours, theirs = cells.str.replace("-", "."), others.str.replace("-", ".")
+    wells = [
+        {match[0] if (match := WELL_SUFFIX.search(name)) else "" for name in side} for side in (ours, theirs)
+    ]
+    if {""} in wells and all(len(side) == 1 for side in wells):
+        ours, theirs = ours.map(loose_name), theirs.map(loose_name)
+    return theirs.get_indexer(ours) if ours.is_unique and theirs.is_unique else np.full(len(cells), -1)
 
 
 def _by_numbers(calls: Calls, cells: pd.Index) -> Calls:

@@ -1,22 +1,29 @@
 """Each cell's condition: what the labels mean, and whether they make a screen."""
 
-from collections.abc import Set
+from collections.abc import Callable, Mapping, Set
 
 import numpy as np
 import pandas as pd
 
 from crl_core.errors import InputError
 from crl_core.wording import flag, listed, suggestion
-from crlflow.data.labels.column_names import GUIDE_COUNT_NAMES, among, commonest
-from crlflow.data.labels.guideless import guideless_controls, has_named_guide
+from crlflow.data.labels.control_words import NEGATIVE_KINDS, control_kind, control_word, is_no_call
 from crlflow.data.labels.label_columns import Labelling, choose_labels, guide_columns, has_labels, label_hint
-from crlflow.data.labels.unlabelled import UNLABELLED, without_controls, without_labels
-from crlflow.data.labels.words import NEGATIVE_KINDS, control_kind
-from crlflow.data.readers.limits import check_size
+from crlflow.data.labels.lanes import Lanes
+from crlflow.data.labels.parser import Parsed
+from crlflow.data.readers.column_names import (
+    BATCH_NAMES,
+    GUIDE_COUNT_NAMES,
+    MISSING,
+    SAMPLE_NAMES,
+    among,
+    as_text,
+    commonest,
+    plain,
+)
+from crlflow.data.readers.source import check_size
 from crlflow.data.readers.tables import read_mapping
-from crlflow.data.screen.lanes import LANE, Lanes
-from crlflow.data.screen.record import CONTROL
-from crlflow.data.screen.request import Request
+from crlflow.data.vocabulary import CONTROL, LANE, MIN_CELLS, Request
 
 # A vector carries one guide or two. More in most cells is a high-multiplicity design.
 MOST_GUIDES = 2
@@ -29,6 +36,8 @@ MANY_GUIDES = (
     "Most cells carry three guides or more. The methods do not model such high-multiplicity screens: they "
     "learn from the cells with one target, which are few here and may not be typical."
 )
+NO_LABELS = "none"
+UNLABELLED = "No labels are used: every cell counts as a control, and there is no perturbation."
 
 
 def read_conditions(
@@ -37,23 +46,23 @@ def read_conditions(
     """The labelling of the cells, with notes and warnings about it."""
     if request.labels_optional and not has_labels(lanes, request):
         hint = label_hint(lanes.obs) if request.perturbation is None else ""
-        return without_labels(lanes.obs.index), [UNLABELLED], [f"No labels were read. {hint}"] * bool(hint)
+        return _without_labels(lanes.obs.index), [UNLABELLED], [f"No labels were read. {hint}"] * bool(hint)
     own = read_mapping(request.mapping) if request.mapping else {}
     stated = _stated_targets(lanes)
     mapping = {guide: own.get(target, target) for guide, target in stated.items()} | own
     labelling, doubts = choose_labels(lanes, genes, mapping, request)
     _check_lanes(labelling, lanes.obs)
     if request.labels_optional and request.control is None and not labelling.parsed.controls:
-        labelling, note = without_controls(labelling, mapping)
+        labelling, note = _without_controls(labelling, mapping)
         return labelling, [note], doubts
     warnings = labelling.parsed.warnings + doubts + _many_guides(labelling, lanes.obs)
     has_empty_labels = labelling.parsed.targets.get("", ()) is None
     guides = [] if request.guide == "" else guide_columns(lanes.obs, request)
     if request.guide != "" and not labelling.is_summary:
-        guideless = guideless_controls(lanes.obs, labelling.condition, guides)
+        guideless = _guideless_controls(lanes.obs, labelling.condition, guides)
         labelling = labelling.without(guideless.to_numpy())
         warnings += [GUIDELESS.format(guideless.sum())] * bool(guideless.any())
-    notes = _pooled_kinds(labelling, has_named_guide(lanes.obs, guides))
+    notes = _pooled_kinds(labelling, _has_named_guide(lanes.obs, guides))
     _check_controls(labelling, request.control)
     parsed = labelling.parsed
     check_size(
@@ -77,6 +86,38 @@ def read_conditions(
     if has_empty_labels:
         warnings.append(f"{int((labelling.labels == '').sum()):,} cells are left out for now. {EMPTY_LABELS}")
     return labelling, notes, warnings
+
+
+def _without_labels(cells: pd.Index) -> Labelling:
+    """Every cell a control, for a method that needs no labels."""
+    condition = pd.Series(CONTROL, index=cells, dtype=object)
+    parsed = Parsed({}, {}, {}, {}, [], [])
+    return Labelling(NO_LABELS, pd.Series(None, index=cells, dtype=object), parsed, condition)
+
+
+def _without_controls(found: Labelling, mapping: Mapping[str, str]) -> tuple[Labelling, str]:
+    """Labels that name kinds of cell and no perturbations, with a note. The commonest is the baseline.
+
+    They are kept as written, since the plus of "CD4+ T" joins nothing and "negative" may be a class.
+    """
+    kinds = {label: mapping.get(label, label) for label in found.labels.dropna().unique()}
+    kinds = {label: "" if kind in MISSING else kind for label, kind in kinds.items()}
+    named = found.labels.map(kinds).astype(object)
+    named = named.where(named.notna(), "")
+    sizes = named[named != ""].value_counts().sort_index()
+    if sizes.empty or sizes.max() < MIN_CELLS:
+        reason = f"No label in the column {found.column!r} has {MIN_CELLS} cells."
+        return _without_labels(found.labels.index), f"{reason} {UNLABELLED}"
+    baseline = sizes.idxmax()
+    targets: dict[str, tuple[str, ...] | None] = {
+        label: None if not kind else () if kind == baseline else (kind,) for label, kind in kinds.items()
+    }
+    parsed = Parsed(targets, dict.fromkeys(kinds, 1), {}, {}, [], [])
+    note = (
+        f"No label is a control, so the labels are taken as written, and the commonest, {baseline!r}, stands "
+        "in for the controls. --control names another."
+    )
+    return Labelling(found.column, found.labels, parsed, named.where(named != baseline, CONTROL)), note
 
 
 def _stated_targets(lanes: Lanes) -> dict[str, str]:
@@ -144,10 +185,60 @@ def _check_controls(labelling: Labelling, control: str | None) -> None:
 
 
 def _many_guides(labelling: Labelling, obs: pd.DataFrame) -> list[str]:
-    called = (labelling.condition != "").to_numpy()
+    called = labelling.called
     counts = [labelling.labels[called].map(labelling.parsed.n_guides)]
     counts += [
         pd.to_numeric(obs[name][called].astype(object), errors="coerce")
         for name in among(obs.columns, GUIDE_COUNT_NAMES)
     ]
     return [MANY_GUIDES] if called.any() and any(np.mean(n > MOST_GUIDES) > 0.5 for n in counts) else []
+
+
+def _guideless_controls(obs: pd.DataFrame, condition: pd.Series, guide_columns: list[str]) -> pd.Series:
+    """The controls that carry no guide, where other controls carry one.
+
+    Their guide may only have gone undetected, so they are a mixture of all the perturbations.
+    """
+    is_control, lacks = condition == CONTROL, pd.Series(False, index=obs.index)
+    counts = obs[among(obs.columns, (*GUIDE_COUNT_NAMES, "nperts"))]
+    signs = [~_in_any(obs[guide_columns], lambda name: not is_no_call(name))]
+    # scPerturb gives every control an `nperts` of 0, so a count never overrules a guide's name.
+    unnamed = ~_has_named_guide(obs, guide_columns)
+    signs += [unnamed & as_text(counts[name]).isin(["0", "0.0"]) for name in counts]
+    for sign in signs:
+        if (is_control & ~sign).any():
+            lacks |= is_control & sign & _is_recorded(sign, obs, condition)
+    if lacks.any() and (left := int((is_control & ~lacks).sum())) < MIN_CELLS:
+        raise InputError(
+            f"Only {left} controls carry a guide, and at least {MIN_CELLS} are needed. The other "
+            f"{lacks.sum():,} have none, and may carry any perturbation undetected. If they were never "
+            'given a guide and are the baseline that you mean, give --guide "".'
+        )
+    return lacks
+
+
+def _has_named_guide(obs: pd.DataFrame, guide_columns: list[str]) -> pd.Series:
+    """Whether a cell has a guide's name, and not just a word such as "control"."""
+
+    def is_guide(name: str) -> bool:
+        word = control_word(name)
+        return not is_no_call(name) and (word is None or word[0] in NEGATIVE_KINDS or word[1] != name)
+
+    return _in_any(obs[guide_columns], is_guide)
+
+
+def _in_any(table: pd.DataFrame, holds: Callable[[str], bool]) -> pd.Series:
+    """Whether any value in a row passes the test, which sees each distinct value once."""
+    found = pd.Series(False, index=table.index)
+    for _, column in table.items():
+        text = as_text(column)
+        found |= text.isin(list(filter(holds, text.dropna().unique())))
+    return found
+
+
+def _is_recorded(lacks: pd.Series, obs: pd.DataFrame, condition: pd.Series) -> pd.Series:
+    """Whether a cell's lane or batch records guides. It does not if most of its perturbed cells lack one."""
+    names = among(obs.columns, [plain(LANE), *BATCH_NAMES, *SAMPLE_NAMES])
+    groups = [as_text(obs[name]).fillna("").to_numpy() for name in names] or [np.zeros(len(obs))]
+    unrecorded = lacks.astype(float).where(~condition.isin(["", CONTROL]))
+    return ~(unrecorded.groupby(groups).transform("mean") > 0.5)

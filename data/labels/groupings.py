@@ -9,7 +9,9 @@ import pandas as pd
 from crl_core.arrays import Index, Mask
 from crl_core.errors import InputError
 from crl_core.wording import flag, listed
-from crlflow.data.labels.column_names import (
+from crlflow.data.labels.control_words import UNTREATED, control_kind
+from crlflow.data.labels.label_columns import Labelling
+from crlflow.data.readers.column_names import (
     BATCH_NAMES,
     MISSING,
     POPULATION_NAMES,
@@ -23,10 +25,7 @@ from crlflow.data.labels.column_names import (
     match_column,
     plain,
 )
-from crlflow.data.labels.label_columns import Labelling
-from crlflow.data.labels.words import UNTREATED, control_kind
-from crlflow.data.screen.lanes import LANE
-from crlflow.data.screen.record import CONTROL, MIN_CELLS, Groupings
+from crlflow.data.vocabulary import CONTROL, LANE, MIN_CELLS, Groupings
 
 UNKNOWN = "unknown"
 AROUND_BARCODE = re.compile(r"(.*?)[ACGT]{12,}(.*)")
@@ -62,7 +61,7 @@ class GroupFinder:
 
     def __post_init__(self) -> None:
         self.condition = self.labelling.condition
-        self.called: Mask = (self.condition != "").to_numpy()
+        self.called = self.labelling.called
 
     def read(self, asked: str | None, is_mixture: bool) -> tuple[Groupings, pd.Series]:
         """The groupings and each cell's batch. A method that models a mixture gets no populations."""

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Set
 from itertools import takewhile
 
-from crlflow.data.labels.words import control_word
+from crlflow.data.labels.control_words import control_word
 
 STRAND = re.compile(r"_[+-]_\d[^_]*")
 _LIBRARIES = r"[hm]glib[ab]|gecko|brunello|brie|dolcetto|calabrese"

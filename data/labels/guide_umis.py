@@ -9,8 +9,8 @@ import pandas as pd
 from crl_core.arrays import Mask, Vector
 from crl_core.errors import InputError
 from crl_core.wording import listed
-from crlflow.data.labels.column_names import BATCH_NAMES, MISSING, SAMPLE_NAMES, among, as_text, plain
-from crlflow.data.labels.words import is_no_call
+from crlflow.data.labels.control_words import is_no_call
+from crlflow.data.readers.column_names import BATCH_NAMES, MISSING, SAMPLE_NAMES, among, as_text, plain
 
 # Stray molecules rarely reach five UMIs, or in a deeply sequenced cell a twentieth of its own guide's.
 MIN_GUIDE_UMIS = 5

@@ -3,14 +3,17 @@
 import re
 from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 import pandas as pd
 
 from crl_core.arrays import Mask
 from crl_core.errors import InputError
 from crl_core.wording import flag, listed
-from crlflow.data.labels.column_names import (
+from crlflow.data.labels.control_words import control_word
+from crlflow.data.labels.lanes import Lanes
+from crlflow.data.labels.parser import Level, Parsed, parse_labels
+from crlflow.data.readers.column_names import (
     GUIDE_NAMES,
     TARGET_NAMES,
     VAGUE_NAMES,
@@ -23,12 +26,8 @@ from crlflow.data.labels.column_names import (
     match_column,
     plain,
 )
-from crlflow.data.labels.parser import Level, Parsed, parse_labels
-from crlflow.data.labels.words import control_word
-from crlflow.data.readers.limits import LIMITS, check_size
-from crlflow.data.screen.lanes import Lanes
-from crlflow.data.screen.record import CONTROL
-from crlflow.data.screen.request import Request
+from crlflow.data.readers.source import LIMITS, check_size
+from crlflow.data.vocabulary import CONTROL, Request
 
 ROW_NAMES = "(row names)"
 # Two columns tell the same story if one predicts the other in this share of the cells that both call.
@@ -50,15 +49,25 @@ class Labelling:
     parsed: Parsed
     condition: pd.Series  # "" for no call
 
+    @cached_property
+    def called(self) -> Mask:
+        return (self.condition != "").to_numpy()
+
+    @property
+    def targets(self) -> dict[str, tuple[str, ...]]:
+        """The targets of each condition."""
+        rows = self.parsed.targets.items()
+        return {CONTROL: ()} | {self.parsed.condition(label): row for label, row in rows if row is not None}
+
     @property
     def is_summary(self) -> bool:
-        called = self.labels[self.condition != ""].dropna()
+        called = self.labels[self.called].dropna()
         return len(called) > 1 and called.is_unique
 
     def marks_controls(self, values: pd.Series) -> bool:
         """Whether the controls share none of these values with the perturbed cells."""
         is_control = (self.condition == CONTROL).to_numpy()
-        perturbed = values[(self.condition != "").to_numpy() & ~is_control]
+        perturbed = values[self.called & ~is_control]
         return len(perturbed) > 0 and set(values[is_control].dropna()).isdisjoint(perturbed)
 
     def without(self, cells: Mask) -> "Labelling":
@@ -97,9 +106,8 @@ def choose_labels(
         return _read(obs.assign(**{name: _side_by_side(obs[columns])}), genes, mapping, request, name)
 
     if asked is not None and "," in asked and not match_column(obs.columns, asked):
-        return read_together(
-            [find_column(obs, name.strip(), "perturbation") for name in asked.split(",")]
-        ), []
+        columns = [find_column(obs, name.strip(), "perturbation") for name in asked.split(",")]
+        return read_together(columns), []
     chosen = (
         _recognise(lanes, request, read) if asked is None else read(find_column(obs, asked, "perturbation"))
     )
@@ -140,7 +148,7 @@ def _other_positions(obs: pd.DataFrame, column: str) -> list[str]:
 def _without_further_targets(chosen: Labelling, guides: Labelling) -> tuple[Labelling, list[str]]:
     """Leave out the cells that carry more targets than their label names, as when it is the top guide's."""
     known = {name for row in chosen.parsed.targets.values() for name in row or ()}
-    pairs = pd.MultiIndex.from_arrays([chosen.labels.where(chosen.condition != ""), guides.labels])
+    pairs = pd.MultiIndex.from_arrays([chosen.labels.where(chosen.called), guides.labels])
     further, confirmed, checked = [], 0, 0
     for (ours, theirs), size in pairs.to_frame().value_counts().items():
         named = set(chosen.parsed.targets[ours] or ())
@@ -172,11 +180,9 @@ def _recognise(lanes: Lanes, request: Request, read: Callable[[str], Labelling])
     readings = [read(column) for column in usual]
     first = next((reading for reading in readings if reading.parsed.controls), readings[0])
     rivals = []
-    for other in readings:
+    for rank, other in enumerate(readings):
         # A column with the better name may hold the perturbations, under a control that is not recognised.
-        is_better = among([first.column], VAGUE_NAMES) or usual.index(other.column) < usual.index(
-            first.column
-        )
+        is_better = among([first.column], VAGUE_NAMES) or rank < usual.index(first.column)
         is_likely = is_better and not among([other.column], VAGUE_NAMES) and other.labels.nunique() > 1
         if other is not first and (other.parsed.controls or is_likely) and not _agree(first, other):
             rivals.append(other.column)
@@ -215,8 +221,7 @@ def _read(
 
 def _agree(first: Labelling, other: Labelling) -> bool:
     """Whether `other` only spells the same conditions, or the guides behind them."""
-    both = (first.condition != "") & (other.condition != "")
-    both &= (first.condition != CONTROL) | (other.condition != CONTROL)
+    both = ((first.condition != CONTROL) | (other.condition != CONTROL)) & first.called & other.called
     ours, theirs = first.condition[both], other.condition[both]
     if not both.any() or (ours == theirs).mean() >= AGREEMENT:
         return True

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from crl_core.arrays import Mask, Vector
+from crl_core.arrays import Vector
 from crl_core.errors import InputError
 from crl_core.wording import listed
-from crlflow.data.labels.column_names import (
+from crlflow.data.labels.control_words import is_no_call
+from crlflow.data.labels.label_columns import Labelling
+from crlflow.data.readers.column_names import (
     DEPTH_NAMES,
     GUIDE_NAMES,
     among,
@@ -17,9 +19,7 @@ from crlflow.data.labels.column_names import (
     find_column,
     plain,
 )
-from crlflow.data.labels.label_columns import Labelling
-from crlflow.data.labels.words import is_no_call
-from crlflow.data.screen.record import Scale
+from crlflow.data.vocabulary import Scale
 
 # A comma that cannot be grouping thousands.
 DECIMAL_COMMA = r"-?(?:0,\d+|\d+,(?:\d\d?|\d{4,}))"
@@ -30,7 +30,7 @@ MOST_OVER_DEPTH = 0.01
 
 
 @dataclass
-class Design:
+class OptionalColumns:
     """Reads the optional columns of the cells in `obs`, and keeps account of what it chose."""
 
     obs: pd.DataFrame
@@ -38,9 +38,8 @@ class Design:
     columns: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
-    @property
-    def called(self) -> Mask:
-        return (self.labelling.condition != "").to_numpy()
+    def __post_init__(self) -> None:
+        self.called = self.labelling.called
 
     def guide(self, asked: str | None) -> pd.Series:
         """Each cell's guide: the named or recognised column, or its label when the labels are guides."""

@@ -8,6 +8,15 @@ from unicodedata import normalize
 
 from crl_core.errors import InputError
 from crl_core.wording import listed
+from crlflow.data.labels.control_words import (
+    NEGATIVE_KINDS,
+    UNTREATED,
+    control_kind,
+    control_word,
+    is_no_call,
+    join_phrases,
+    mentions_control,
+)
 from crlflow.data.labels.guide_names import (
     ELEMENT,
     GUIDE_TAG,
@@ -18,16 +27,7 @@ from crlflow.data.labels.guide_names import (
     guide_targets,
     shared_prefix,
 )
-from crlflow.data.labels.words import (
-    NEGATIVE_KINDS,
-    UNTREATED,
-    control_kind,
-    control_word,
-    is_no_call,
-    join_phrases,
-    mentions_control,
-)
-from crlflow.data.screen.record import CONTROL
+from crlflow.data.vocabulary import CONTROL
 
 # What is known of a column's labels beforehand: they name targets, they name guides, or either.
 Level = Literal["targets", "guides", "either"]

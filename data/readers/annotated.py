@@ -12,8 +12,7 @@ import pandas as pd
 
 from crl_core.errors import InputError
 from crl_core.wording import listed
-from crlflow.data.labels.column_names import among, usual_names, without_depth
-from crlflow.data.readers.chunks import check_chunks
+from crlflow.data.readers.column_names import among, usual_names, without_depth
 from crlflow.data.readers.pixels import checked_shape, pixel_table
 from crlflow.data.readers.source import (
     MAIN,
@@ -25,8 +24,8 @@ from crlflow.data.readers.source import (
     guide_table_targets,
     split_features,
 )
-from crlflow.data.readers.stored import is_array, matrix_shape, stored_rows
-from crlflow.data.screen.record import ImageShape
+from crlflow.data.readers.stored import check_chunks, is_array, matrix_shape, stored_rows
+from crlflow.data.vocabulary import ImageShape
 
 EXPRESSION_MODALITIES = usual_names("rna gene gex genes geneexpression expression")
 GUIDE_MODALITIES = usual_names("guide guides gdo grna sgrna crispr crisprguidecapture")

@@ -1,7 +1,7 @@
 """NumPy and Zarr arrays: images, or rows of measurements, with any labels that are stored beside them."""
 
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -12,25 +12,23 @@ import numpy as np
 import pandas as pd
 import zarr
 
-from crl_core.arrays import Mask
 from crl_core.errors import InputError
 from crl_core.wording import listed
-from crlflow.data.labels.column_names import GUIDE_NAMES, TARGET_NAMES, among, usual_names
-from crlflow.data.readers.chunks import check_chunks
-from crlflow.data.readers.limits import check_size
+from crlflow.data.readers.column_names import GUIDE_NAMES, TARGET_NAMES, among, usual_names
+from crlflow.data.readers.input_files import TABLES, extension, readable
 from crlflow.data.readers.pixels import checked_shape, pixel_table
-from crlflow.data.readers.rows import SAMPLE_VALUES, Block, block_rows
-from crlflow.data.readers.source import Source, Values
-from crlflow.data.readers.tables import readable
-from crlflow.data.screen.record import ImageShape
-from crlflow.data.screen.scale import find_layer
+from crlflow.data.readers.rows import SAMPLE_VALUES, Sliced
+from crlflow.data.readers.source import Source, Values, check_size, find_layer
+from crlflow.data.readers.stored import check_chunks
+from crlflow.data.readers.wide_tables import read_label_table
+from crlflow.data.vocabulary import ImageShape
 
-LABEL = "label"
 ARRAY_NAMES = usual_names("images image imgs x data arr0")
 LABEL_NAMES = usual_names("labels y targets environment environments env arr1")
 ONLY_ARRAY = "the array"
 # A compressed archive cannot be read in parts, so its array is held whole.
 MOST_ARCHIVED_BYTES = 4 * 2**30
+LABEL = "label"
 
 
 @dataclass(frozen=True)
@@ -50,36 +48,6 @@ class _Archived:
             )
         with readable(self.path, "NumPy arrays"), np.load(self.path) as archive:
             return archive[self.name]
-
-
-@dataclass(frozen=True)
-class _ArrayRows:
-    path: Path
-    array: Any
-    channels_first: bool
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.array.shape[0], prod(self.array.shape[1:])
-
-    @property
-    def n_values(self) -> int:
-        return prod(self.shape)
-
-    def blocks(self) -> Iterator[Block]:
-        step = block_rows(self.shape[1])
-        return (self._read(slice(start, start + step)) for start in range(0, self.shape[0], step))
-
-    def sample(self, keep: Mask) -> Block:
-        start = int(keep.argmax())
-        rows = slice(start, start + max(1, SAMPLE_VALUES // self.shape[1]))
-        return self._read(rows)[keep[rows]]
-
-    def _read(self, rows: slice) -> np.ndarray:
-        with readable(self.path, "an array"):
-            block = np.asarray(self.array[rows])
-        block = np.moveaxis(block, 1, -1) if self.channels_first else block
-        return block.astype(np.float32, order="C").reshape(len(block), -1)
 
 
 def read_arrays(path: Path, layer: str | None) -> Source:
@@ -105,15 +73,21 @@ def read_arrays(path: Path, layer: str | None) -> Source:
     return Source(
         "Zarr array" if path.is_dir() else "NumPy array",
         obs.reindex(range(array.shape[0])).rename(index=str),
-        {name: Values(_ArrayRows(path, _loaded(array), channels_first), var)},
+        {name: Values(_flat_rows(path, _loaded(array), channels_first), var)},
         notes=["The second axis of the array is read as the channels."] * channels_first,
         image=image,
         eight_bit=array.dtype == np.uint8,
     )
 
 
-def read_list(path: Path) -> pd.DataFrame:
-    """A .npy file of labels, as a table with one column."""
+def read_image_labels(path: Path) -> pd.DataFrame:
+    """A table of labels, or a .npy file of them as a table with one column."""
+    if extension(path) in TABLES:
+        return read_label_table(path)
+    if extension(path) != ".npy":
+        raise InputError(
+            f"Cannot read labels for images from {path}. Give a CSV, TSV or Parquet table, or .npy."
+        )
     array = _arrays(path)[ONLY_ARRAY]
     if array.shape[1:] not in ((), (1,)) or not array.shape:
         raise InputError(
@@ -168,6 +142,17 @@ def _layout(path: Path, shape: tuple[int, ...]) -> tuple[ImageShape | None, bool
         case (first, middle, last):
             return (check(middle, last, first), True) if first < last else (check(first, middle, last), False)
     return None, False
+
+
+def _flat_rows(path: Path, array: Any, channels_first: bool) -> Sliced:
+    def read(rows: slice) -> np.ndarray:
+        with readable(path, "an array"):
+            block = np.asarray(array[rows])
+        block = np.moveaxis(block, 1, -1) if channels_first else block
+        return block.astype(np.float32, order="C").reshape(len(block), -1)
+
+    width = prod(array.shape[1:])
+    return Sliced((array.shape[0], width), read, max(1, SAMPLE_VALUES // width))
 
 
 def _loaded(array: Any) -> Any:

@@ -1,31 +1,43 @@
-"""Cell Ranger's matrices, as HDF5 or Matrix Market, with the guide files beside them."""
+"""Cell Ranger's matrices, as HDF5 or Matrix Market, with the guide files and the samples of `multi`."""
 
-import gzip
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import scipy.io
 
 from crl_core.errors import InputError
-from crlflow.data.readers.input_files import CALLS, beside, find_reference, find_samples
-from crlflow.data.readers.limits import check_size
-from crlflow.data.readers.rows import SAMPLE_VALUES, Entries, Scattered
-from crlflow.data.readers.samples import sample_table
+from crlflow.data.readers.input_files import (
+    CALLS,
+    Sample,
+    beside,
+    find_reference,
+    find_samples,
+    readable,
+    unpacked,
+)
+from crlflow.data.readers.rows import SAMPLE_VALUES, Entries, Scattered, Stacked
 from crlflow.data.readers.source import (
     MAIN,
+    SAMPLE,
     Guides,
     Source,
     Values,
     check_shape,
+    check_size,
     guide_table_targets,
     split_features,
 )
-from crlflow.data.readers.stored import Stored
-from crlflow.data.readers.tables import read_table, readable, text_lines
+from crlflow.data.readers.stored import Stored, opened
+from crlflow.data.readers.tables import read_table, text_lines
+
+APART = "They are not from one run: give each sample's folder as an input of its own."
 
 
 def read_hdf5(path: Path, root: Any, key: str) -> Source:
@@ -45,10 +57,8 @@ def read_hdf5(path: Path, root: Any, key: str) -> Source:
 
 def read_market(path: Path) -> Source:
     """A Matrix Market file, with the lists of barcodes and features beside it."""
-    barcodes, features = (
-        beside(path, "barcodes.tsv"),
-        beside(path, "features.tsv") or beside(path, "genes.tsv"),
-    )
+    barcodes = beside(path, "barcodes.tsv")
+    features = beside(path, "features.tsv") or beside(path, "genes.tsv")
     if not barcodes or not features:
         raise InputError(
             f"{path} needs barcodes.tsv and features.tsv beside it, gzipped or not. Copy them there."
@@ -68,6 +78,23 @@ def read_market(path: Path) -> Source:
     return _source("Cell Ranger matrix folder", path, Values(rows, var), cells)
 
 
+def join_samples(folder: Path, sources: list[Source]) -> Source:
+    """The samples of a run that has no matrix of all its cells, as before Cell Ranger 10."""
+    sources = [source for source in sources if len(source.obs)] or sources[:1]
+    first, obs = sources[0], pd.concat(source.obs for source in sources)
+    if obs.index.has_duplicates:
+        raise InputError(f"The samples in {folder} share barcodes. {APART}")
+    counts = [source.guides.counts for source in sources if source.guides]
+    return replace(
+        first,
+        obs=obs,
+        matrices={MAIN: _stacked(folder, [source.matrices[MAIN] for source in sources])},
+        guides=Guides(_stacked(folder, counts), obs.index) if len(counts) == len(sources) else None,
+        calls=tuple(file for source in sources for file in source.calls),
+        targets={guide: target for source in sources for guide, target in source.targets.items()},
+    )
+
+
 def _source(kind: str, path: Path, values: Values, cells: pd.Index) -> Source:
     check_shape(path, path.name, values.rows, len(cells), len(values.var))
     genes, guides = split_features(values)
@@ -84,14 +111,13 @@ def _source(kind: str, path: Path, values: Values, cells: pd.Index) -> Source:
     if not any(sample.calls for sample in samples) and (file := beside(path, CALLS)):
         calls = [file]
     counts = Guides(guides, cells) if guides else None
-    return Source(kind, sample_table(cells, samples), {MAIN: genes}, counts, tuple(calls), targets, notes)
+    return Source(kind, _sample_table(cells, samples), {MAIN: genes}, counts, tuple(calls), targets, notes)
 
 
 def _entries(path: Path, shape: tuple[int, int], n_values: int, by_cell: bool) -> Iterator[Entries]:
     """The entries a piece at a time; SciPy's own reader would hold them all."""
-    opener = gzip.open if path.suffix == ".gz" else open
     seen = 0
-    with readable(path, "a Matrix Market file"), opener(path, "rb") as file:
+    with unpacked(path, "a Matrix Market file") as file:
         while (line := file.readline()) and (line.startswith(b"%") or not line.strip()):
             pass
         types = {"row": "int64", "column": "int64", "value": "float32"}
@@ -100,10 +126,32 @@ def _entries(path: Path, shape: tuple[int, int], n_values: int, by_cell: bool) -
             if ((row < 0) | (row >= shape[0]) | (column < 0) | (column >= shape[1])).any():
                 raise ValueError("an entry lies outside the matrix")
             seen += len(piece)
-            yield (
-                (row, column, piece["value"].to_numpy())
-                if by_cell
-                else (column, row, piece["value"].to_numpy())
-            )
+            cell, gene = (row, column) if by_cell else (column, row)
+            yield cell, gene, piece["value"].to_numpy()
         if seen != n_values:
             raise ValueError(f"its header promises {n_values:,} entries and it has {seen:,}")
+
+
+def _sample_table(cells: pd.Index, samples: list[Sample]) -> pd.DataFrame:
+    """The cells with their samples, if there are any. A cell that no sample has is in none."""
+    names = np.full(len(cells), None, object)
+    for sample in samples:
+        inside = cells.isin(_listed_cells(sample.cells)) if sample.cells else np.ones(len(cells), bool)
+        if others := set(names[inside]) - {None}:
+            raise InputError(f"The samples {min(others)!r} and {sample.name!r} share barcodes. {APART}")
+        names[inside] = sample.name
+    return pd.DataFrame({SAMPLE: names} if names.any() else {}, index=cells)
+
+
+def _stacked(folder: Path, parts: list[Values]) -> Values:
+    if not all(part.var.index.equals(parts[0].var.index) for part in parts):
+        raise InputError(f"The samples in {folder} list different features. {APART}")
+    return Values(Stacked([part.rows for part in parts]), parts[0].var)
+
+
+def _listed_cells(path: Path) -> list[str]:
+    """The barcodes of a matrix, or all the fields of a list, which may have a genome's name before each."""
+    if path.suffix != ".h5":
+        return [field for _, line in text_lines(path) for field in re.split(r'[\s,;"]+', line)]
+    with opened(path) as root:
+        return list(root["matrix/barcodes"].asstr()[:])

@@ -4,25 +4,37 @@ from collections.abc import Collection
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
+
+from crl_core.arrays import Matrix
 from crl_core.errors import InputError
 from crl_core.wording import listed
-from crlflow.data.cache.digests import check_exists, contents
 from crlflow.data.readers.annotated import read_anndata, read_mudata
-from crlflow.data.readers.cellranger import read_hdf5, read_market
-from crlflow.data.readers.extensions import HDF5, NUMPY, PARQUET, TEXT, extension
-from crlflow.data.readers.grids import ParquetGrid, TextGrid
+from crlflow.data.readers.arrays import read_arrays
+from crlflow.data.readers.cellranger import join_samples, read_hdf5, read_market
 from crlflow.data.readers.input_files import (
+    HDF5,
+    NUMPY,
     PICTURE_TYPES,
+    TABLES,
+    check_exists,
+    contents,
+    extension,
     find_matrices,
     find_pictures,
     find_samples,
+    is_folder,
     is_zarr,
 )
-from crlflow.data.readers.samples import join_samples
+from crlflow.data.readers.pictures import read_pictures
+from crlflow.data.readers.pixels import BYTE, UNIT, describe, main_matrix, own_range, scaled
+from crlflow.data.readers.rows import dense
 from crlflow.data.readers.source import Source
 from crlflow.data.readers.stored import is_array, opened
-from crlflow.data.readers.tabular import read_grid
-from crlflow.data.screen.record import MIN_CELLS
+from crlflow.data.readers.table_layout import read_grid
+from crlflow.data.readers.wide_tables import open_grid
+from crlflow.data.vocabulary import MIN_CELLS, ImageShape, PixelRange
 
 FORMATS = (
     "crlflow reads .h5ad, .h5mu, AnnData Zarr, Cell Ranger output, CSV, TSV or Parquet tables, NumPy or Zarr "
@@ -40,7 +52,7 @@ REMEDIES = {
 
 
 def holds_arrays(path: Path) -> bool:
-    """Whether an input is arrays or pictures, which `images` opens, and names no genes."""
+    """Whether an input is arrays or pictures, which name no genes."""
     if not path.is_dir():
         return extension(path) in NUMPY
     if is_zarr(path):
@@ -65,10 +77,35 @@ def open_source(path: Path, named: Collection[str] = (), labelled_cells: Collect
         return _container(path)
     if kind == ".mtx":
         return read_market(path)
-    if kind in TEXT + PARQUET:
-        return read_grid((TextGrid if kind in TEXT else ParquetGrid).open(path), named, labelled_cells)
+    if kind in TABLES:
+        return read_grid(open_grid(path), named, labelled_cells)
     remedy = REMEDIES.get(kind, "If it is one of these, give it the usual extension.")
     raise InputError(f"Cannot read {path}. {FORMATS} {remedy}")
+
+
+def read_images(path: Path, image: ImageShape, pixel_range: PixelRange) -> tuple[list[str], Matrix]:
+    """The names and pixels (images, values) of an array, a folder, one picture or an h5ad file.
+
+    image, pixel_range: those of the screen that a model was fitted on, which the new images must suit.
+    """
+    check_exists(path)
+    if extension(path) in PICTURE_TYPES:
+        source = read_pictures(path.parent, pd.DataFrame(index=[path.name]))
+    elif is_folder(path) and any(find_pictures(path)):
+        source = read_pictures(path, pd.DataFrame(index=sorted(find_pictures(path))))
+    else:
+        source = read_arrays(path, None) if holds_arrays(path) else open_source(path)
+    is_grey = source.image == (*image[:2], 1) and image[2] == 3
+    if source.image != image and not is_grey:
+        found = f"images of {describe(source.image)}" if source.image else "no images"
+        raise InputError(
+            f"{path} holds {found}, and the model was fitted on {describe(image)}. Give such images."
+        )
+    name = main_matrix(source)
+    own = own_range(source, name)
+    low, high = own if source.eight_bit or pixel_range in (UNIT, BYTE) else pixel_range
+    values = np.vstack([dense(block) for block in scaled(source.matrices[name].rows, low, high).blocks()])
+    return list(source.obs.index), np.repeat(values.clip(0, 1), 3 if is_grey else 1, axis=1)
 
 
 def _folder(path: Path) -> Source:

@@ -1,10 +1,24 @@
-"""The files in and beside an input that are read. Cache keys use this, so it imports nothing heavy."""
+"""A user's files: their kinds, those in and beside an input that are read, and opening them.
 
+Cache keys use this, so it imports nothing heavy.
+"""
+
+import csv
+import gzip
 import os
 import re
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import xxhash
+
+from crl_core.errors import InputError
+from crl_core.wording import listed
 
 # GEO puts a sample's name before each of Cell Ranger's file names.
 MATRIX_FILE = re.compile(r"(.*?)(?:matrix)?\.mtx(?:\.gz)?")
@@ -20,9 +34,16 @@ SAMPLES = "per_sample_outs"
 CALLS, REFERENCE = "protospacer_calls_per_cell.csv", "feature_reference.csv"
 # What lists a sample's cells, smallest first.
 CELL_LISTS = ("*filtered_barcodes.csv*", "*filtered_*_bc_matri*/barcodes.tsv*", FILTERED[0])
+# The kinds of file that are read, by the end of their names.
+HDF5 = (".h5ad", ".h5mu", ".h5", ".hdf5")
+TEXT = (".csv", ".tsv", ".txt", ".tab")
+PARQUET = (".parquet", ".pq")
+NUMPY = (".npy", ".npz")
+TABLES = TEXT + PARQUET
 PICTURE_TYPES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp")
 # Pictures may be sorted into folders, as in train/control. Deeper than that, the input is some other folder.
 PICTURE_DEPTH = 2
+READ_ERRORS = (OSError, EOFError, ValueError, KeyError, RuntimeError, zlib.error, csv.Error, BadZipFile)
 
 
 @dataclass(frozen=True)
@@ -34,9 +55,14 @@ class Sample:
     calls: Path | None
 
 
+def extension(path: Path) -> str:
+    """The file's extension in lower case, looking past .gz."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
 def files_read(path: Path) -> list[Path]:
     """Everything whose content decides how `path` is read, which leaves out Cell Ranger's BAM file."""
-    if path.is_dir() and not is_zarr(path):
+    if is_folder(path):
         if matrices := find_matrices(path):
             return [file for matrix in matrices for file in files_read(matrix)]
         # The pictures' names matter too, and a folder's digest covers them.
@@ -50,12 +76,17 @@ def files_read(path: Path) -> list[Path]:
 
 def names_read(path: Path) -> list[str]:
     """The names of folders that are read as data, and so belong in a cache key: those of the samples."""
-    matrices = find_matrices(path) if path.is_dir() and not is_zarr(path) else [path]
+    matrices = find_matrices(path) if is_folder(path) else [path]
     return [sample.name for matrix in matrices for sample in find_samples(matrix)]
 
 
 def is_zarr(folder: Path) -> bool:
     return any((folder / name).exists() for name in ("zarr.json", ".zgroup", ".zarray"))
+
+
+def is_folder(path: Path) -> bool:
+    """Whether it is a folder of files, and no Zarr store."""
+    return path.is_dir() and not is_zarr(path)
 
 
 def find_pictures(folder: Path, depth: int = PICTURE_DEPTH) -> Iterator[str]:
@@ -68,6 +99,12 @@ def find_pictures(folder: Path, depth: int = PICTURE_DEPTH) -> Iterator[str]:
                 yield entry.name
             elif depth and entry.is_dir() and os.access(entry, os.R_OK):
                 yield from (f"{entry.name}/{name}" for name in find_pictures(Path(entry), depth - 1))
+
+
+def find_tables(folder: Path) -> list[Path]:
+    """The tables in a folder of pictures, which are searched for their labels."""
+    files = (path for path in sorted(folder.iterdir()) if path.is_file() and not path.name.startswith("."))
+    return [path for path in files if extension(path) in TABLES]
 
 
 def find_matrices(folder: Path) -> list[Path]:
@@ -140,3 +177,75 @@ def beside(matrix: Path, name: str) -> Path | None:
     places = [place for folder in folders for place in (folder / "crispr_analysis", folder)]
     files = (place / f"{prefix}{name}{end}" for place in places for prefix in prefixes for end in ("", ".gz"))
     return next((file for file in files if file.is_file()), None)
+
+
+def check_exists(path: Path) -> None:
+    with opening():
+        if not path.exists():
+            folder = next(parent for parent in path.absolute().parents if parent.is_dir())
+            raise InputError(f"There is no file or folder {path}. {folder} holds {contents(folder)}.")
+
+
+def contents(folder: Path) -> str:
+    """The first names in a folder, for a message."""
+    return listed(sorted(child.name for child in folder.iterdir() if not child.name.startswith(".")), 20)
+
+
+def stamp(files: Iterable[Path]) -> str:
+    """A mark that changes whenever one of the files is written, replaced or removed. Nothing is read."""
+    marks = []
+    for file in files:
+        with suppress(FileNotFoundError):
+            marks.append((str(file), identity(file.stat())))
+    return digest_of(sorted(marks))
+
+
+def identity(status: os.stat_result) -> tuple[int, ...]:
+    """What every host sees alike of a file on a shared disk, which leaves out the device."""
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def digest_of(value: object) -> str:
+    return xxhash.xxh3_128_hexdigest(repr(value).encode())
+
+
+def changed(path: Path) -> InputError:
+    return InputError(
+        f"{path} changed while it was being analysed, and may still be being copied. "
+        "Run again when it is at rest."
+    )
+
+
+@contextmanager
+def opening(path: Path | None = None) -> Iterator[None]:
+    """Turn the system's refusal to open a file into a message. `path` is named if the system names none."""
+    try:
+        yield
+    except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError) as error:
+        raise InputError(f"Cannot open {error.filename or path}: {error.strerror}.") from None
+
+
+@contextmanager
+def readable(path: Path, kind: str) -> Iterator[None]:
+    """Turn a library's failure to read `path` into a message for the user."""
+    try:
+        with opening(path):
+            yield
+    except InputError:
+        raise
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as CSV in the UTF-8 encoding.") from None
+    except READ_ERRORS as error:
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise InputError(
+            f"Cannot read {path} as {kind} ({cause}). It may be truncated, still being copied, or another "
+            "kind of file. Copy or export it again."
+        ) from None
+
+
+@contextmanager
+def unpacked(path: Path, kind: str, mode: str = "rb", encoding: str | None = None) -> Iterator[Any]:
+    """The open file, gzipped or not, which is `readable` during the block."""
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    with readable(path, kind), opener(path, mode, encoding=encoding) as file:
+        yield file

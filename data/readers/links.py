@@ -3,14 +3,13 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from crl_core.errors import InputError
-from crlflow.data.readers.extensions import HDF5, PARQUET, TEXT, extension
-from crlflow.data.readers.input_files import find_pictures, is_zarr
+from crlflow.data.readers.input_files import HDF5, files_read, find_pictures, find_tables, is_zarr, opening
 
 Named = Iterator[tuple[str, Path]]
 
@@ -21,6 +20,13 @@ UNREAD = re.compile(
 )
 
 
+def files_behind(paths: Iterable[Path]) -> list[Path]:
+    """Every file that is read for these inputs."""
+    with opening():
+        parts = (part for path in paths for part in files_read(path))
+        return list(dict.fromkeys(file for part in parts for file in reached(part).values()))
+
+
 def reached(path: Path) -> dict[str, Path]:
     """Each file that is read for `path`, under its place in the input, which is "" for the path itself."""
     if path.is_dir():
@@ -29,11 +35,8 @@ def reached(path: Path) -> dict[str, Path]:
 
 
 def _among_pictures(folder: Path) -> Named:
-    """The pictures, and the tables that are searched for their labels."""
     yield from ((name, folder / name) for name in find_pictures(folder))
-    for file in folder.iterdir():
-        if extension(file) in TEXT + PARQUET and file.is_file() and not file.name.startswith("."):
-            yield file.name, file
+    yield from ((file.name, file) for file in find_tables(folder))
 
 
 def _in_zarr(folder: Path, place: str = "", above: tuple[Path, ...] = (), in_array: bool = False) -> Named:

@@ -1,20 +1,15 @@
 """Pixels as a screen's features: their shape, their names, and their scaling to 0..1."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from crl_core.arrays import Mask
 from crl_core.errors import InputError
 from crl_core.wording import listed
-from crlflow.data.readers.limits import LIMITS
-from crlflow.data.readers.rows import Block, Rows, dense
-from crlflow.data.readers.source import MAIN, Source, Values
-from crlflow.data.screen.record import ImageShape, PixelRange, Scale
-from crlflow.data.screen.scale import Choice, find_layer
+from crlflow.data.readers.rows import Changed, Rows, dense
+from crlflow.data.readers.source import LIMITS, MAIN, Source
+from crlflow.data.vocabulary import ImageShape, PixelRange
 
 # A convolution needs a few pixels a side. At 256, ten thousand colour images already take 8 GB.
 SIDES = (4, 256)
@@ -70,53 +65,10 @@ def check_alike(sources: list[Source]) -> None:
         raise InputError(f"The lanes differ in shape: {found}. Make them alike, or analyse them apart.")
 
 
-@dataclass(frozen=True)
-class Scaled:
-    """Pixels with the range from `low` to `high` brought to 0..1."""
-
-    source: Rows
-    low: float
-    high: float
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.source.shape
-
-    @property
-    def n_values(self) -> int:
-        return self.shape[0] * self.shape[1]
-
-    def blocks(self) -> Iterator[Block]:
-        return map(self._scaled, self.source.blocks())
-
-    def sample(self, keep: Mask) -> Block:
-        return self._scaled(self.source.sample(keep))
-
-    def _scaled(self, block: Block) -> Block:
-        return (dense(block) - np.float32(self.low)) / np.float32(self.high - self.low)
-
-
-def choose_pixels(
-    sources: list[Source], layer: str | None, scale: Scale | None
-) -> tuple[list[Choice], PixelRange]:
-    """Each lane's pixels in 0..1, and the range that new images of the same kind are to be scaled by.
-
-    Bytes and fractions have ranges of their own. Lanes of any other kind share one, so that they compare.
-    """
-    if scale not in (None, "continuous"):
-        raise InputError(f"--scale {scale} does not fit images, whose pixels are continuous. Leave it out.")
-    names = [find_layer(source.matrices, layer) if layer else main_matrix(source) for source in sources]
-    ranges = [own_range(source, name) for source, name in zip(sources, names, strict=True)]
-    others = [found for found in ranges if found not in (UNIT, BYTE)]
-    shared = (min(low for low, _ in others), max(high for _, high in others)) if others else ranges[0]
-    choices = []
-    for source, name, found in zip(sources, names, ranges, strict=True):
-        (low, high), values = found if found in (UNIT, BYTE) else shared, source.matrices[name]
-        rows = values.rows if (low, high) == UNIT else Scaled(values.rows, low, high)
-        reason = f"pixels, with {low:g} read as 0 and {high:g} as 1"
-        chosen = "named by --layer" if layer else "the images"
-        choices.append(Choice(name, Values(rows, values.var), chosen, "continuous", reason))
-    return choices, shared
+def scaled(pixels: Rows, low: float, high: float) -> Rows:
+    """The pixels with the range from `low` to `high` brought to 0..1."""
+    start, length = np.float32(low), np.float32(high - low)
+    return Changed(pixels, pixels.shape[1], lambda block: (dense(block) - start) / length)
 
 
 def main_matrix(source: Source) -> str:

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from math import prod
 from pathlib import Path
 from typing import Protocol, TypeAlias
 
@@ -10,6 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from crl_core.arrays import Index, Mask, Vector
+from crl_core.blocks import pieces
 
 Block: TypeAlias = np.ndarray | sparse.csr_array  # float32, cells x genes
 Entries: TypeAlias = tuple[Index, Index, Vector]  # cells, genes, values
@@ -63,29 +65,77 @@ def kept_blocks(rows: Rows, keep: Mask) -> Iterator[Block]:
 
 
 @dataclass(frozen=True)
-class Columns:
-    """Some columns of another matrix, in a given order."""
+class Changed:
+    """Another matrix, of which `change` gives each block `width` columns."""
 
     source: Rows
-    columns: Index
+    width: int
+    change: Callable[[Block], Block]
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.source.shape[0], len(self.columns)
+        return self.source.shape[0], self.width
 
     @property
     def n_values(self) -> int:
-        return min(self.source.n_values, self.shape[0] * self.shape[1])
+        return min(self.source.n_values, prod(self.shape))
 
     def blocks(self) -> Iterator[Block]:
-        return (block[:, self.columns] for block in self.source.blocks())
+        return map(self.change, self.source.blocks())
 
     def sample(self, keep: Mask) -> Block:
-        return self.source.sample(keep)[:, self.columns]
+        return self.change(self.source.sample(keep))
 
 
 def pick_columns(rows: Rows, columns: Index) -> Rows:
-    return rows if np.array_equal(columns, np.arange(rows.shape[1])) else Columns(rows, columns)
+    """Some columns of a matrix, in a given order."""
+    if np.array_equal(columns, np.arange(rows.shape[1])):
+        return rows
+    return Changed(rows, len(columns), lambda block: block[:, columns])
+
+
+@dataclass(frozen=True)
+class Sliced:
+    """A dense matrix of which `read` gives any run of rows. A sample is a run of `sampled` rows."""
+
+    shape: tuple[int, int]
+    read: Callable[[slice], np.ndarray]
+    sampled: int
+
+    @property
+    def n_values(self) -> int:
+        return prod(self.shape)
+
+    def blocks(self) -> Iterator[Block]:
+        return map(self.read, pieces(self.shape[0], block_rows(self.shape[1])))
+
+    def sample(self, keep: Mask) -> Block:
+        start = int(keep.argmax())
+        rows = slice(start, start + self.sampled)
+        return self.read(rows)[keep[rows]]
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """Matrices with the same columns, one under another."""
+
+    parts: list[Rows]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return sum(part.shape[0] for part in self.parts), self.parts[0].shape[1]
+
+    @property
+    def n_values(self) -> int:
+        return sum(part.n_values for part in self.parts)
+
+    def blocks(self) -> Iterator[Block]:
+        return (block for part in self.parts for block in part.blocks())
+
+    def sample(self, keep: Mask) -> Block:
+        masks = np.split(keep, np.cumsum([part.shape[0] for part in self.parts])[:-1])
+        part, mask = max(zip(self.parts, masks, strict=True), key=lambda pair: pair[1].sum())
+        return part.sample(mask)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
-"""What every reader returns: one file's cells and matrices, not yet interpreted."""
+"""What every reader returns: one file's cells and matrices, not yet interpreted, and the most it may hold."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,10 +9,10 @@ import pandas as pd
 
 from crl_core.arrays import Mask
 from crl_core.errors import InputError
-from crl_core.wording import listed
-from crlflow.data.labels.column_names import among, as_text
+from crl_core.wording import listed, suggestion
+from crlflow.data.readers.column_names import among, as_text
 from crlflow.data.readers.rows import Rows, pick_columns
-from crlflow.data.screen.record import ImageShape
+from crlflow.data.vocabulary import ImageShape
 
 MAIN = "X"
 RAW = ".raw"
@@ -19,6 +20,14 @@ RAW = ".raw"
 SAMPLE = "sample"
 EXPRESSION_TYPE = "Gene Expression"
 GUIDE_TYPE = "CRISPR Guide Capture"
+# Replogle et al. 2022 has 2 million cells and 10,000 targets, and a human and mouse reference together
+# about 120,000 genes. Past these limits the per-cell tables, which are held whole, outgrow a workstation.
+LIMITS = {"cells": 30_000_000, "genes": 250_000, "perturbations": 100_000}
+LIMIT_REMEDIES = {
+    "cells": "Write a file with part of the screen, or use the filtered matrix if this is the raw one.",
+    "genes": "Rows must be cells and columns genes: transpose the matrix, or keep only the genes.",
+    "perturbations": "Name the column of targets with --perturbation, or map guides to them with --mapping.",
+}
 
 
 @dataclass(frozen=True)
@@ -86,3 +95,23 @@ def check_shape(path: Path, key: str, rows: Rows, cells: int, genes: int) -> Non
             f"{path} names {cells:,} cells and {genes:,} genes, but its matrix {listed([key])} is "
             f"{rows.shape[0]:,} x {rows.shape[1]:,}. Export it again."
         )
+
+
+def check_size(what: str, **sizes: int) -> None:
+    """Refuse `what` if its `cells`, `genes` or `perturbations` are over the limit."""
+    for kind, size in sizes.items():
+        if size > LIMITS[kind]:
+            raise InputError(
+                f"{what} has {size:,} {kind}; the limit is {LIMITS[kind]:,}. {LIMIT_REMEDIES[kind]}"
+            )
+
+
+def find_layer(matrices: Collection[str], layer: str) -> str:
+    """The matrix that --layer names."""
+    name = layer if layer in matrices else {"raw": RAW, "x": MAIN}.get(layer.casefold(), layer)
+    if name not in matrices:
+        raise InputError(
+            f"--layer: there is no matrix {layer!r}.{suggestion(layer, matrices)} The input has "
+            f"{listed(matrices)}."
+        )
+    return name

@@ -16,10 +16,10 @@ from scipy import sparse
 from crl_core.arrays import Index, Mask
 from crl_core.blocks import pieces
 from crl_core.errors import InputError
-from crlflow.data.readers.direct import Extents, locate
-from crlflow.data.readers.limits import check_size
+from crlflow.data.readers.input_files import readable
 from crlflow.data.readers.rows import SAMPLE_VALUES, Block, Entries, Rows, Scattered, block_rows, stack
-from crlflow.data.readers.tables import readable
+from crlflow.data.readers.source import check_size
+from crlflow.data.vocabulary import MIN_CELLS
 
 # A sample is drawn from this many places, because files are often sorted by condition or by lane.
 SAMPLE_PLACES = 8
@@ -27,6 +27,8 @@ SAMPLE_PLACES = 8
 STORED_CHUNK = 2**20
 # Rows with this many values are quicker fetched one by one than read with all that lies between them.
 LONG_ROW = 500
+# More values than a cell has guides, whose matrix is empty in blocks when the cells are sorted.
+FILLED_VALUES = 10
 
 
 @contextmanager
@@ -47,13 +49,10 @@ def is_array(node: Any) -> bool:
 def matrix_shape(node: Any) -> tuple[int, int] | None:
     """The shape of a dense or sparse matrix of numbers, and None for anything else."""
     shape = node.shape if is_array(node) else node.attrs.get("shape", node.attrs.get("h5sparse_shape"))
-    if (
-        shape is None
-        or len(shape) != 2
-        or (node if is_array(node) else node["data"]).dtype.kind not in "biuf"
-    ):
+    if shape is None or len(shape) != 2:
         return None
-    return int(shape[0]), int(shape[1])
+    values = node if is_array(node) else node["data"]
+    return (int(shape[0]), int(shape[1])) if values.dtype.kind in "biuf" else None
 
 
 def stored_rows(path: Path, root: Any, key: str) -> Rows:
@@ -123,8 +122,106 @@ class Stored:
 
 
 @dataclass(frozen=True)
+class ScreenMatrix:
+    """A screen's values for all genes, with a row for each row of `Screen.cells`. It pickles as a handle."""
+
+    stored: Stored
+    rows: Index
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), self.stored.shape[1]
+
+    def slices(self) -> list[slice]:
+        """The rows of each chunk."""
+        return pieces(self.shape[0], block_rows(self.shape[1]))
+
+    def read(self, rows: slice) -> Block:
+        return self.stored.take(self.rows[rows])
+
+    def chunks(self) -> Iterator[tuple[slice, Block]]:
+        slices = self.slices()
+        return zip(slices, _read_ahead([partial(self.read, rows) for rows in slices]), strict=True)
+
+    def take(self, rows: Index) -> Block:
+        """The given rows, in the given order."""
+        return self.stored.take(self.rows[rows])
+
+
+def copied(blocks: Iterable[Block], store: Path, key: str, shape: tuple[int, int]) -> Iterator[Block]:
+    """Pass the blocks on, writing them into a Zarr store as one CSR matrix."""
+    attributes = {"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": list(shape)}
+    group = zarr.create_group(store / key, attributes=attributes)
+    codec = zarr.codecs.BloscCodec(cname="lz4", clevel=3, shuffle="shuffle")
+    create = partial(group.create_array, shape=(0,), chunks=(STORED_CHUNK,), compressors=codec)
+    data, indices = create("data", dtype="float32"), create("indices", dtype="int32")
+    lengths = [np.zeros(1, np.int64)]
+    for block in blocks:
+        rows = sparse.csr_array(block)
+        rows.sum_duplicates()
+        data.append(rows.data)
+        indices.append(rows.indices)
+        lengths.append(np.diff(rows.indptr))
+        yield block
+    group.create_array("indptr", data=np.cumsum(np.concatenate(lengths)), chunks=(STORED_CHUNK // 16,))
+
+
+@dataclass(frozen=True)
+class Extents:
+    """A flattened array, of which the values from `starts[i]` on lie together at the byte `offsets[i]`."""
+
+    path: Path
+    dtype: np.dtype
+    starts: Index  # (extents + 1,): ends with the array's size
+    offsets: Index  # (extents,)
+
+    def read(self, starts: Index, stops: Index) -> np.ndarray:
+        """The values of some ascending spans, one after another."""
+        if len(starts) and (starts[0] < 0 or stops[-1] > self.starts[-1] or (stops < starts).any()):
+            raise ValueError("the sparse matrix points outside its values")
+        values, size = np.empty(int((stops - starts).sum()), self.dtype), self.dtype.itemsize
+        cuts = np.union1d(np.r_[starts, stops], self.starts)
+        inside = np.searchsorted(starts, cuts[:-1], "right") > np.searchsorted(stops, cuts[:-1], "right")
+        first, lengths = cuts[:-1][inside], np.diff(cuts)[inside] * size
+        extent = np.searchsorted(self.starts, first, "right") - 1
+        places = self.offsets[extent] + (first - self.starts[extent]) * size
+        unread = values.view(np.uint8).data
+        with self.path.open("rb") as file:
+            for place, length in zip(places.tolist(), lengths.tolist(), strict=True):
+                file.seek(place)
+                if file.readinto(unread[:length]) < length:
+                    raise ValueError("the file ends before its matrix does")
+                unread = unread[length:]
+        return values
+
+
+def locate(path: Path, array: Any) -> Extents | None:
+    """Where an array of the file at `path` lies, or None if its bytes there are not simply its values."""
+    if not isinstance(array, h5py.Dataset) or Path(array.file.filename) != path or array.file.userblock_size:
+        return None
+    if array.chunks is None:
+        offset = array.id.get_offset()
+        if offset is None:
+            return None
+        return Extents(path, array.dtype, np.array([0, array.size]), np.array([offset]))
+    if array.ndim > 1 or not array.size or array.id.get_create_plist().get_nfilters():
+        return None
+    chunks: list[tuple[int, int]] = []
+    array.id.chunk_iter(lambda chunk: chunks.append((chunk.chunk_offset[0], chunk.byte_offset)))
+    if len(chunks) != -(-array.size // array.chunks[0]):
+        return None
+    starts, offsets = np.array(sorted(chunks)).T
+    apart = np.r_[True, np.diff(offsets) != np.diff(starts) * array.dtype.itemsize]
+    return Extents(path, array.dtype, np.r_[starts[apart], array.size], offsets[apart])
+
+
+@dataclass(frozen=True)
 class _Direct:
-    """A matrix that can be read without HDF5. A dense one has no `indices`."""
+    """An uncompressed matrix, read straight from its file. A dense one has no `indices`.
+
+    HDF5 only says where the bytes lie. Reading them without it is four times as quick, takes microseconds for
+    a lone row, and needs no lock between threads.
+    """
 
     width: int
     offsets: Index  # (rows + 1,)
@@ -212,46 +309,34 @@ def _by_gene(path: Path, key: str, shape: tuple[int, int]) -> Iterator[Entries]:
             yield genes.col, genes.row + start, genes.data
 
 
-def copied(blocks: Iterable[Block], store: Path, key: str, shape: tuple[int, int]) -> Iterator[Block]:
-    """Pass the blocks on, writing them into a Zarr store as one CSR matrix."""
-    attributes = {"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": list(shape)}
-    group = zarr.create_group(store / key, attributes=attributes)
-    codec = zarr.codecs.BloscCodec(cname="lz4", clevel=3, shuffle="shuffle")
-    create = partial(group.create_array, shape=(0,), chunks=(STORED_CHUNK,), compressors=codec)
-    data, indices = create("data", dtype="float32"), create("indices", dtype="int32")
-    lengths = [np.zeros(1, np.int64)]
-    for block in blocks:
-        rows = sparse.csr_array(block)
-        rows.sum_duplicates()
-        data.append(rows.data)
-        indices.append(rows.indices)
-        lengths.append(np.diff(rows.indptr))
-        yield block
-    group.create_array("indptr", data=np.cumsum(np.concatenate(lengths)), chunks=(STORED_CHUNK // 16,))
+def check_chunks(store: Path, node: Any) -> None:
+    """Refuse a dense or sparse matrix that lacks a chunk which cannot have been left out for being empty.
+
+    Zarr would read a chunk that a store has lost, or not yet received, as zeros.
+    """
+    parts = [node[name] for name in ("data", "indices")] if isinstance(node, zarr.Group) else [node]
+    for array in parts:
+        if isinstance(array, zarr.Array) and (lost := _lost_chunk(store / array.path, array)):
+            raise InputError(
+                f"{store} lacks the chunk {lost.relative_to(store)}, so it is incomplete or still being "
+                "copied. Copy it again. If all the values there are zero, save the matrix as a sparse one."
+            )
 
 
-@dataclass(frozen=True)
-class ScreenMatrix:
-    """A screen's values for all genes, with a row for each row of `Screen.cells`. It pickles as a handle."""
+def _lost_chunk(folder: Path, array: zarr.Array) -> Path | None:
+    """A missing chunk of many rows, in columns that other rows fill. A sparse matrix needs every one."""
+    shape = np.array(array.shards or array.chunks)
+    count, *bands = -(-np.array(array.shape) // shape)
+    for band in np.ndindex(*bands):
+        files = [folder / array.metadata.encode_chunk_key((row, *band)) for row in range(count)]
+        stored = np.array([file.exists() for file in files], bool)
+        missing = ~stored & (np.minimum(shape[0], array.shape[0] - shape[0] * np.arange(count)) >= MIN_CELLS)
+        if missing.any() and (not bands or _is_filled(array, shape * (stored.argmax(), *band), shape)):
+            return files[missing.argmax()]
+    return None
 
-    stored: Stored
-    rows: Index
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.rows), self.stored.shape[1]
-
-    def slices(self) -> list[slice]:
-        """The rows of each chunk."""
-        return pieces(self.shape[0], block_rows(self.shape[1]))
-
-    def read(self, rows: slice) -> Block:
-        return self.stored.take(self.rows[rows])
-
-    def chunks(self) -> Iterator[tuple[slice, Block]]:
-        slices = self.slices()
-        return zip(slices, _read_ahead([partial(self.read, rows) for rows in slices]), strict=True)
-
-    def take(self, rows: Index) -> Block:
-        """The given rows, in the given order."""
-        return self.stored.take(self.rows[rows])
+def _is_filled(array: zarr.Array, corner: np.ndarray, shape: np.ndarray) -> bool:
+    stops = corner + np.r_[MIN_CELLS, shape[1:]]
+    values = array[tuple(map(slice, corner.tolist(), stops.tolist()))]
+    return bool(np.count_nonzero(values != (array.fill_value or 0)) > FILLED_VALUES * len(values))

@@ -1,21 +1,18 @@
-"""Tables of text, as people type them and spreadsheets save them."""
+"""Small tables of text, as people type them and spreadsheets save them."""
 
 import csv
-import gzip
 import unicodedata
-import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from zipfile import BadZipFile
 
 import pandas as pd
 
 from crl_core.errors import InputError
 from crl_core.wording import listed
-from crlflow.data.labels.column_names import GUIDE_NAMES, TARGET_NAMES, among, plain
+from crlflow.data.readers.column_names import GUIDE_NAMES, TARGET_NAMES, among, plain
+from crlflow.data.readers.input_files import readable, unpacked
 
 DELIMITERS = "\t;,"
 # Enough lines for a table's own rows to outnumber any title above it.
@@ -24,38 +21,9 @@ SNIFFED_LINES = 30
 Row = tuple[int, list[str]]  # a line's number and its fields
 
 
-@contextmanager
-def readable(path: Path, kind: str) -> Iterator[None]:
-    """Turn a library's failure to read `path` into a message for the user."""
-    try:
-        yield
-    except InputError:
-        raise
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as CSV in the UTF-8 encoding.") from None
-    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
-        raise InputError(f"Cannot open {error.filename or path}: {error.strerror}.") from None
-    except (
-        OSError,
-        EOFError,
-        ValueError,
-        KeyError,
-        RuntimeError,
-        zlib.error,
-        csv.Error,
-        BadZipFile,
-    ) as error:
-        cause = str(error).strip().partition("\n")[0][:200]
-        raise InputError(
-            f"Cannot read {path} as {kind} ({cause}). It may be truncated, still being copied, or another "
-            "kind of file. Copy or export it again."
-        ) from None
-
-
 def text_lines(path: Path) -> Iterator[tuple[int, str]]:
     """The numbered lines of a text file, gzipped or not, without the empty rows."""
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    with readable(path, "text"), opener(path, "rt", encoding="utf-8-sig") as file:
+    with unpacked(path, "text", "rt", "utf-8-sig") as file:
         for number, line in enumerate(file, 1):
             if line.lstrip(f'{DELIMITERS}" \xa0\n'):
                 yield number, unicodedata.normalize("NFC", line)
@@ -189,3 +157,27 @@ def read_mapping(path: Path) -> dict[str, str]:
     keys = among(header, ["label", *GUIDE_NAMES, "id"])
     targets = among(header, ["target", *(name for name in TARGET_NAMES if name != "label")])
     return read_pairs(path, *((keys[0], targets[0]) if keys and targets else ("label", "target")))
+
+
+def read_gene_sets(path: Path) -> dict[str, list[str]]:
+    """The sets of a GMT file: on each line a name, a description and the genes, separated by tabs."""
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+    except OSError as error:
+        raise InputError(f"Cannot open the gene sets {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save the GMT file as UTF-8, uncompressed.") from None
+    sets: dict[str, list[str]] = {}
+    for number, line in enumerate(lines, 1):
+        fields = [field.strip().strip('"') for field in line.split("\t")]
+        if not any(fields):
+            continue
+        if len(fields) < 3 or not fields[0]:
+            raise InputError(
+                f"Line {number} of {path} is not in GMT format: a name, a description and the genes, "
+                "separated by tabs."
+            )
+        sets[fields[0]] = list(dict.fromkeys([*sets.get(fields[0], []), *filter(None, fields[2:])]))
+    if not sets:
+        raise InputError(f"{path} holds no gene sets.")
+    return sets

@@ -7,14 +7,13 @@ dataclasses inside it are the format: add fields only with a default, and never 
 
 from dataclasses import dataclass
 from pathlib import Path
-from zipfile import BadZipFile, ZipFile
 
 from crl_core.combinations.decoding import Decoder
 from crl_core.combinations.latents import Sampler
 from crl_core.combinations.predictor import Predictor
 from crl_core.errors import InputError
-from crlflow.data.cache.store import Record, load_file, save_file
-from crlflow.data.screen.record import Scale
+from crlflow.data.cache.records import load_stored, save_file
+from crlflow.data.vocabulary import Scale
 
 FILE_NAME = "model.zarr.zip"
 FORMAT_VERSION = 1
@@ -43,12 +42,3 @@ def load_model(folder: Path) -> Model:
         cause = f"has no {FILE_NAME}" if folder.is_dir() else "is not a folder"
         raise InputError(f"{folder} {cause}. Name the folder that `crlflow run --out` wrote.")
     return load_stored(path, Model, FORMAT_VERSION)
-
-
-def load_stored(path: Path, kind: type[Record], format_version: int) -> Record:
-    """A model's file from a folder of results."""
-    try:
-        ZipFile(path).close()  # Zarr hides this error behind one of its own
-        return load_file(path, kind, format_version)
-    except (BadZipFile, KeyError, FileNotFoundError) as error:
-        raise InputError(f"{path} is damaged. Copy it again, or repeat the run.") from error

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, cast
 
 from crl_core.errors import InputError
 from crlflow.data.cache.digests import checksum
-from crlflow.data.cache.disks import OUT_REMEDY, explaining_space
+from crlflow.data.cache.folders import OUT_REMEDY, explaining_space, read_object
 from crlflow.data.cache.leases import holding, is_alive
 from crlflow.data.results.ownership import (
     REMEDY,
@@ -206,7 +206,7 @@ def _may_be_from(record: _Record, origin: Collection[str]) -> bool:
 
 
 def _present_checksum(folder: Path, name: str) -> str:
-    return _summary_checksum(_summary(folder) or {}) if name == SUMMARY else checksum(folder / name)
+    return _summary_checksum(_summary(folder)) if name == SUMMARY else checksum(folder / name)
 
 
 def _records(folder: Path) -> list[_Record]:
@@ -246,8 +246,7 @@ def _remove_abandoned(folder: Path, swapping: bool) -> None:
 
 def read_summary(folder: Path) -> dict[str, Any]:
     """The `summary.json` of a finished run."""
-    summary = _summary(folder)
-    if summary is None:
+    if not (summary := _summary(folder)):
         raise InputError(f"{folder} holds no finished run: it has no {SUMMARY} from `crlflow run`.")
     if summary["format_version"] > FORMAT_VERSION:
         raise InputError(
@@ -256,9 +255,7 @@ def read_summary(folder: Path) -> dict[str, Any]:
     return summary
 
 
-def _summary(folder: Path) -> dict[str, Any] | None:
-    try:
-        summary = json.loads((folder / SUMMARY).read_bytes())
-    except (OSError, ValueError):
-        return None
-    return summary if isinstance(summary, dict) and {"format_version", "stages"} <= summary.keys() else None
+def _summary(folder: Path) -> dict[str, Any]:
+    """Empty unless the folder has one of ours."""
+    summary = read_object(folder / SUMMARY)
+    return summary if {"format_version", "stages"} <= summary.keys() else {}

@@ -13,15 +13,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import xxhash
-
 from crl_core.errors import InputError
-from crlflow.data.cache.disks import OUT_REMEDY, explaining_space
+from crlflow.data.cache.digests import checksum
+from crlflow.data.cache.folders import OUT_REMEDY, explaining_space
 
 REMEDY = "Choose another --out, or give --overwrite."
 SEAL = re.compile(rb"\n<!-- crlflow ([0-9a-f ]*) checksum ([0-9a-f]{32}) -->\n\Z")
 LONGEST_SEAL = 256
-PIECE_BYTES = 2**20
 
 
 def mark(*words: str) -> str:
@@ -62,7 +60,7 @@ class Target:
             return
         if not (seal := _read_seal(path)):
             cause = f"is not a file of {self.what} as this crlflow writes them, or has been changed"
-        elif _checksum(path, len(seal[0])) != seal[2].decode():
+        elif checksum(path, len(seal[0])) != seal[2].decode():
             cause = "has been changed since crlflow wrote it"
         elif set(seal[1].decode().split()).isdisjoint(self._marks):
             cause = f"is not a file of {self.what} from this input"
@@ -75,13 +73,13 @@ class Target:
         """A path to write to, which is sealed and put in place if the block succeeds and nothing is lost."""
         with replacing(self.path) as draft:
             yield draft
-            content = _checksum(draft)
+            content = checksum(draft)
             with draft.open("ab") as file:
                 file.write(f"\n<!-- crlflow {' '.join(self._marks)} checksum {content} -->\n".encode())
             try:
                 self.check()
             except InputError:
-                if not self.path.is_file() or _checksum(self.path) != content:
+                if not self.path.is_file() or checksum(self.path) != content:
                     raise
 
     @property
@@ -149,12 +147,3 @@ def _read_seal(path: Path) -> re.Match[bytes] | None:
     with path.open("rb") as file:
         file.seek(max(path.stat().st_size - LONGEST_SEAL, 0))
         return SEAL.search(file.read())
-
-
-def _checksum(path: Path, without: int = 0) -> str:
-    """Of all but the last `without` bytes."""
-    digest, size = xxhash.xxh3_128(), path.stat().st_size - without
-    with path.open("rb") as file:
-        for start in range(0, size, PIECE_BYTES):
-            digest.update(file.read(min(PIECE_BYTES, size - start)))
-    return digest.hexdigest()

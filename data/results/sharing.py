@@ -9,6 +9,7 @@ from typing import Any
 
 import platformdirs
 
+from crlflow.data.cache.folders import read_object
 from crlflow.data.results.ownership import mark, replacing
 
 # Places, and free text for the cluster, where tokens and accounts go. None of them can change a result.
@@ -51,9 +52,7 @@ def remember_paths(summary: Mapping[str, Any], settings: Mapping[str, Any]) -> N
 
 def recall_settings(summary: Mapping[str, Any]) -> dict[str, Any]:
     """A run's settings, with whole paths if this user ran it."""
-    with suppress(OSError, ValueError):
-        return summary["settings"] | json.loads(_note(summary).read_bytes())
-    return summary["settings"]
+    return summary["settings"] | read_object(_note(summary))
 
 
 def _note(summary: Mapping[str, Any]) -> Path:

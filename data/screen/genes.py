@@ -1,20 +1,24 @@
-"""The names of the genes, and the genes that several lanes share."""
+"""The names of the genes, the genes that the lanes share, and their values in one stream."""
 
 import re
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
-from crl_core.arrays import Index
+from crl_core.arrays import Index, Mask
 from crl_core.errors import InputError
 from crl_core.wording import listed
-from crlflow.data.labels.barcodes import unique_names
-from crlflow.data.labels.column_names import GUIDE_NAMES, among, as_text, commonest, usual_names
+from crlflow.data.labels.control_words import control_word
 from crlflow.data.labels.guide_names import guide_targets
+from crlflow.data.labels.lanes import Lanes, unique_names
 from crlflow.data.labels.parser import JOINER, SPREADSHEET_DATE
-from crlflow.data.labels.words import control_word
+from crlflow.data.readers.column_names import GUIDE_NAMES, among, as_text, commonest, usual_names
+from crlflow.data.readers.rows import Block, Rows, kept_blocks, pick_columns
+from crlflow.data.screen.scale import Choice, choose_matrix, choose_pixels
+from crlflow.data.vocabulary import PixelRange, Request
 
 IDENTIFIER = re.compile(r"(?:\w+_)?ENS[A-Z]*G\d+(?:\.\d+)?|FBgn\d+|WBGene\d+|\d+")
 # Seurat's exports number the genes of `.raw`, and keep their names in `_index` or `features`.
@@ -36,6 +40,38 @@ class Genes:
     n_unshared: int
     notes: list[str]
     warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Joined:
+    """The chosen matrix of each lane that has cells left, over the genes that they share."""
+
+    choices: list[Choice]
+    genes: Genes
+    rows: list[Rows]
+    keep: list[Mask]
+    pixel_range: PixelRange | None  # None unless the values are images
+
+    def blocks(self) -> Iterator[Block]:
+        for rows, keep in zip(self.rows, self.keep, strict=True):
+            yield from kept_blocks(rows, keep)
+
+
+def join_values(lanes: Lanes, request: Request, summary: bool, guides: Set[str]) -> Joined:
+    """Choose each lane's matrix, and line up their genes. Features named as `guides` are not genes."""
+    used = [(source, keep) for source, keep in zip(lanes.sources, lanes.keep, strict=True) if keep.any()]
+    if lanes.sources[0].image:
+        choices, pixel_range = choose_pixels([source for source, _ in used], request.layer, request.scale)
+    else:
+        choose = partial(choose_matrix, layer=request.layer, scale=request.scale, summary=summary)
+        choices, pixel_range = [choose(source.matrices, keep) for source, keep in used], None
+    if len({choice.scale for choice in choices}) > 1:
+        scales = ", ".join(f"lane {at} holds {choice.scale}" for at, choice in enumerate(choices, 1))
+        raise InputError(f"The lanes mix scales: {scales}. Supply the raw counts of every lane.")
+    values = [choice.values.only(~symbols(choice.values.var).isin(guides)) for choice in choices]
+    genes = shared_genes([lane.var for lane in values])
+    rows = [pick_columns(lane.rows, at) for lane, at in zip(values, genes.columns, strict=True)]
+    return Joined(choices, genes, rows, [keep for _, keep in used], pixel_range)
 
 
 def symbols(var: pd.DataFrame) -> pd.Index:

@@ -6,25 +6,22 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from crl_core.arrays import Mask, Matrix, Vector
+from crl_core.arrays import Matrix, Vector
 from crl_core.errors import InputError
 from crl_core.wording import flag, listed
-from crlflow.data.labels.column_names import among, as_text
-from crlflow.data.labels.conditions import MANY_GUIDES, read_conditions
+from crlflow.data.labels.conditions import MANY_GUIDES, NO_LABELS, read_conditions
 from crlflow.data.labels.groupings import GroupFinder
 from crlflow.data.labels.guide_umis import RULE
 from crlflow.data.labels.label_columns import Labelling
-from crlflow.data.labels.optional_columns import Design
-from crlflow.data.labels.unlabelled import NO_LABELS
+from crlflow.data.labels.lanes import Lanes, open_lanes
+from crlflow.data.labels.optional_columns import OptionalColumns
+from crlflow.data.readers.column_names import among, as_text
 from crlflow.data.readers.pixels import describe
 from crlflow.data.readers.rows import Block, dense, kept_blocks
 from crlflow.data.readers.stored import Stored
-from crlflow.data.screen.copies import copies
-from crlflow.data.screen.genes import guides_among, symbols
-from crlflow.data.screen.lanes import Joined, Lanes, join_values, open_lanes
-from crlflow.data.screen.record import CONTROL, MIN_CELLS, Groupings, Place, Receipt, Scale, Screen
-from crlflow.data.screen.request import Request
-from crlflow.data.screen.survey import Survey, survey
+from crlflow.data.screen.genes import Joined, guides_among, join_values, symbols
+from crlflow.data.screen.survey import Survey, copies, survey
+from crlflow.data.vocabulary import CONTROL, MIN_CELLS, Groupings, Place, Receipt, Request, Scale, Screen
 
 SCALE_PHRASES = {"counts": "counts", "log": "log-normalised values", "continuous": "continuous measurements"}
 # A small panel leaves the odd cell empty. A Zarr store that has lost a chunk leaves many, and no other trace.
@@ -68,10 +65,11 @@ class Reading:
 
     def survey(self, blocks: Iterable[Block]) -> Survey:
         """The full pass, over `joined.blocks()` or a stream that copies them on the way."""
-        called = (self.labelling.condition != "").to_numpy()
         is_expression = self.scale != "continuous" and not self.labelling.is_summary
         names, is_given = self.joined.genes.names, self.request.scale is not None
-        return survey(blocks, self.cells.index, names, called, self.scale, is_expression, is_given)
+        return survey(
+            blocks, self.cells.index, names, self.labelling.called, self.scale, is_expression, is_given
+        )
 
     def variance(self) -> Matrix | None:
         """A summary's variances, (conditions, genes), if it has them."""
@@ -96,28 +94,26 @@ def open_screen(request: Request) -> Reading:
     labelling, notes, warnings = read_conditions(lanes, genes - guides, request)
     if guides:
         notes.append(f"The features {listed(sorted(guides), 3)} are guides, and are not read as genes.")
-    design = Design(lanes.obs, labelling, {"perturbation": labelling.column}, warnings)
-    finder = GroupFinder(lanes.obs, labelling, design.columns, warnings)
+    optional = OptionalColumns(lanes.obs, labelling, {"perturbation": labelling.column}, warnings)
+    finder = GroupFinder(lanes.obs, labelling, optional.columns, warnings)
     if labelling.is_summary:
         _check_one_population(finder.populations() if request.batch != "" else {}, labelling)
         groupings = Groupings(pd.DataFrame(index=lanes.obs.index), [], [], [])
         cells = pd.DataFrame({"guide": "", "batch": "", "n_cells": _summary_sizes(labelling, lanes.obs)})
     else:
-        guide = design.guide(request.guide)
+        guide = optional.guide(request.guide)
         groupings, batch = finder.read(request.batch, request.labels_optional)
         cells = pd.DataFrame({"guide": guide, "batch": batch})
-    _sizes(labelling, labelling.condition, cells, request, design.warnings)
-    covariates = design.covariates(request.covariates)
+    _sizes(labelling, labelling.condition, cells, request, optional.warnings)
+    covariates = optional.covariates(request.covariates)
     joined = join_values(lanes, request, labelling.is_summary, guides)
-    notes, warnings = (
-        lanes.notes + joined.genes.notes + notes,
-        lanes.warnings + joined.genes.warnings + warnings,
-    )
+    notes = lanes.notes + joined.genes.notes + notes
+    warnings = lanes.warnings + joined.genes.warnings + warnings
     reading = Reading(
-        request, lanes, labelling, joined, cells, groupings, covariates, design.columns, notes, warnings
+        request, lanes, labelling, joined, cells, groupings, covariates, optional.columns, notes, warnings
     )
     # Only to refuse a bad --depth now, before the pass over the values.
-    Design(lanes.obs, labelling).depth(request.depth, reading.scale, None)
+    OptionalColumns(lanes.obs, labelling).depth(request.depth, reading.scale, None)
     return reading
 
 
@@ -132,15 +128,12 @@ def finish(reading: Reading, found: Survey | None) -> Screen:
         raise InputError(
             "No gene varies between the labelled cells. Check the matrix, or name another with --layer."
         )
-    design = Design(lanes.obs, labelling, dict(reading.columns), reading.warnings + seen.warnings)
-    depth = (
-        None
-        if labelling.is_summary
-        else design.depth(reading.request.depth, scale, found.molecules if found else None)
-    )
-    condition, dropped, small = _leave_out(reading, seen, depth, design.warnings)
+    optional = OptionalColumns(lanes.obs, labelling, dict(reading.columns), reading.warnings + seen.warnings)
+    total = found.molecules if found else None
+    depth = None if labelling.is_summary else optional.depth(reading.request.depth, scale, total)
+    condition, dropped, small = _leave_out(reading, seen, depth, optional.warnings)
     sizes = condition[condition != ""].value_counts()
-    targets = _targets(labelling)
+    targets = labelling.targets
     choices = reading.joined.choices
     receipt = Receipt(
         format=_distinct(source.format for source in lanes.sources)
@@ -153,7 +146,7 @@ def finish(reading: Reading, found: Survey | None) -> Screen:
         scale=reading.scale,
         scale_reason=_distinct(choice.scale_reason for choice in choices),
         summary=labelling.is_summary,
-        columns=design.columns,
+        columns=optional.columns,
         controls=sorted(labelling.parsed.controls),
         labels={label: labelling.parsed.condition(label) for label in sorted(labelling.parsed.targets)},
         conditions={
@@ -166,7 +159,7 @@ def finish(reading: Reading, found: Survey | None) -> Screen:
         dropped_conditions=small,
         scanned=found is not None,
         notes=reading.notes,
-        warnings=design.warnings,
+        warnings=optional.warnings,
         image=lanes.sources[0].image,
     )
     depths = (
@@ -202,8 +195,7 @@ def _leave_out(
     reading: Reading, seen: Survey, depth: Vector | None, warnings: list[str]
 ) -> tuple[pd.Series, dict[str, int], dict[str, int]]:
     """The conditions, "" for cells left out; those cells by reason; the conditions that were too small."""
-    labelling = reading.labelling
-    called: Mask = (labelling.condition != "").to_numpy()
+    labelling, called = reading.labelling, reading.labelling.called
     empty = called & (seen.total == 0) & (reading.scale != "continuous" and not labelling.is_summary)
     if empty.sum() > MOST_EMPTY * called.sum():
         warnings.append(
@@ -255,7 +247,7 @@ def _sizes(
         )
     if request.labels_optional:
         return sizes
-    others, targets = sizes.drop(CONTROL).sort_values(ascending=False), _targets(labelling)
+    others, targets = sizes.drop(CONTROL).sort_values(ascending=False), labelling.targets
     if others.empty:
         raise InputError(
             f"There are no perturbations: the column {labelling.column!r} holds only controls and cells "
@@ -271,12 +263,6 @@ def _sizes(
     return sizes
 
 
-def _targets(labelling: Labelling) -> dict[str, tuple[str, ...]]:
-    parsed = labelling.parsed
-    called = {parsed.condition(label): row for label, row in parsed.targets.items() if row is not None}
-    return {CONTROL: (), **called}
-
-
 def _check_one_population(populations: dict[str, pd.Series], labelling: Labelling) -> None:
     """A summary has one row of controls, which is no baseline for another study or cell type."""
     for name, values in populations.items():
@@ -290,7 +276,7 @@ def _check_one_population(populations: dict[str, pd.Series], labelling: Labellin
 
 def _summary_sizes(labelling: Labelling, obs: pd.DataFrame) -> pd.Series:
     """The cells behind each row of a summary, NaN where it does not say."""
-    repeated = labelling.condition.duplicated(keep=False) & (labelling.condition != "")
+    repeated = labelling.condition.duplicated(keep=False) & labelling.called
     if repeated.any():
         first = labelling.condition[repeated].iloc[0]
         raise InputError(

@@ -1,18 +1,18 @@
-"""Which matrix of a file to use, and whether it holds counts, logarithms or measurements."""
+"""Which matrix of a file to use, and whether it holds counts, logarithms, measurements or pixels."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
 from crl_core.arrays import Mask, Matrix
 from crl_core.errors import InputError
-from crl_core.wording import flag, listed, suggestion
-from crlflow.data.labels.column_names import among, usual_names
+from crl_core.preprocessing.normalisation import LARGEST_LOG
+from crl_core.wording import flag, listed
+from crlflow.data.readers.column_names import among, usual_names
+from crlflow.data.readers.pixels import BYTE, UNIT, main_matrix, own_range, scaled
 from crlflow.data.readers.rows import SAMPLE_VALUES, Block, dense
-from crlflow.data.readers.source import MAIN, RAW, Values
-from crlflow.data.screen.logs import EQUAL_TOTALS
-from crlflow.data.screen.record import Scale
+from crlflow.data.readers.source import MAIN, RAW, Source, Values, find_layer
+from crlflow.data.vocabulary import WHOLE, Logs, PixelRange, Scale
 
 # log2 of a million: no logarithm of expression is larger, even of counts per million.
 LOG_CEILING = 20.0
@@ -60,6 +60,13 @@ MEANINGS = {
     "log": "they are log-normalised expression",
     "continuous": "they are measurements to be used as they are",
 }
+# Normalising gives every cell one total, up to rounding. Undone in another base, the totals differ far more.
+EQUAL_TOTALS = 0.005
+BASES = (np.e, 2.0, 10.0)
+# Counts up to this one show the base. Larger ones are blurred when a table keeps only a few decimals.
+SMALL_COUNT = 6
+# A cell whose smallest count is not 1 is recovered only up to a factor; this share must be whole.
+RECOVERED_SHARE = 0.9
 
 
 @dataclass(frozen=True)
@@ -103,6 +110,29 @@ def choose_matrix(
     return Choice(
         name, matrices[name], reason, chosen, f"given by --scale; {evidence}" if scale else evidence
     )
+
+
+def choose_pixels(
+    sources: list[Source], layer: str | None, scale: Scale | None
+) -> tuple[list[Choice], PixelRange]:
+    """Each lane's pixels in 0..1, and the range that new images of the same kind are to be scaled by.
+
+    Bytes and fractions have ranges of their own. Lanes of any other kind share one, so that they compare.
+    """
+    if scale not in (None, "continuous"):
+        raise InputError(f"--scale {scale} does not fit images, whose pixels are continuous. Leave it out.")
+    names = [find_layer(source.matrices, layer) if layer else main_matrix(source) for source in sources]
+    ranges = [own_range(source, name) for source, name in zip(sources, names, strict=True)]
+    others = [found for found in ranges if found not in (UNIT, BYTE)]
+    shared = (min(low for low, _ in others), max(high for _, high in others)) if others else ranges[0]
+    choices = []
+    for source, name, found in zip(sources, names, ranges, strict=True):
+        (low, high), values = found if found in (UNIT, BYTE) else shared, source.matrices[name]
+        rows = values.rows if (low, high) == UNIT else scaled(values.rows, low, high)
+        reason = f"pixels, with {low:g} read as 0 and {high:g} as 1"
+        chosen = "named by --layer" if layer else "the images"
+        choices.append(Choice(name, Values(rows, values.var), chosen, "continuous", reason))
+    return choices, shared
 
 
 def look(sample: Block, summary: bool = False) -> str:
@@ -158,17 +188,6 @@ def _is_unlogged(values: Matrix) -> bool:
     return bool(telling.any() and np.mean((np.abs(steps - np.rint(steps)) < 1e-3).all(axis=1)[telling]) > 0.5)
 
 
-def find_layer(matrices: Collection[str], layer: str) -> str:
-    """The matrix that --layer names."""
-    name = layer if layer in matrices else {"raw": RAW, "x": MAIN}.get(layer.casefold(), layer)
-    if name not in matrices:
-        raise InputError(
-            f"--layer: there is no matrix {layer!r}.{suggestion(layer, matrices)} The input has "
-            f"{listed(matrices)}."
-        )
-    return name
-
-
 def _is_usual(name: str) -> bool:
     return name in (MAIN, RAW) or bool(among([name], COUNT_LAYERS))
 
@@ -210,3 +229,27 @@ def _settle(name: str, kind: str, scale: Scale | None, names: list[str]) -> Scal
         "means": "Supply means of log-normalised values, or give",
     }.get(kind, "Give")
     raise InputError(f"{problem}: they are {evidence}. {remedy} {options}.")
+
+
+def read_logs(sample: Matrix) -> Logs:
+    """What lies behind a sample of log-normalised cells. Where it shows no base, that is the natural one."""
+    sample = sample[(sample > 0).any(axis=1) & np.isfinite(sample).all(axis=1)].astype(float)
+    if not len(sample):
+        return Logs()
+    linear = {base: np.expm1(np.minimum(sample * np.log(base), LARGEST_LOG)) for base in BASES}
+    misses = {base: _misses(values) for base, values in linear.items()}
+    base = min(misses, key=lambda base: np.median(misses[base]))
+    if np.mean(misses[base] < WHOLE) > RECOVERED_SHARE:
+        return Logs(base, counted=True)
+    spread = {base: values.sum(axis=1).std() / values.sum(axis=1).mean() for base, values in linear.items()}
+    base = min(spread, key=lambda base: spread[base])
+    return Logs(base, totalled=True) if spread[base] < EQUAL_TOTALS else Logs()
+
+
+def _misses(linear: Matrix) -> Matrix:
+    """For each cell with small multiples of its least value, their mean distance from whole numbers."""
+    counts = linear / np.where(linear > 0, linear, np.inf).min(axis=1, keepdims=True)
+    small = (counts > 1) & (counts < SMALL_COUNT + 0.5)
+    distance = np.sum(np.abs(counts - np.maximum(np.rint(counts), 2)), axis=1, where=small)
+    shown = small.any(axis=1)
+    return distance[shown] / small.sum(axis=1)[shown] if shown.any() else np.ones(1)

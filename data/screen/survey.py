@@ -1,4 +1,4 @@
-"""The one pass over all the values: each cell's total, which genes vary, and whether the scale holds."""
+"""The one pass over all the values: totals, varying genes, copied cells, and whether the scale holds."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,9 +13,8 @@ from crl_core.errors import InputError
 from crl_core.progress import report
 from crl_core.wording import listed
 from crlflow.data.readers.rows import Block, dense
-from crlflow.data.screen.logs import Logs, read_logs
-from crlflow.data.screen.record import Scale
-from crlflow.data.screen.scale import LOG_CEILING
+from crlflow.data.screen.scale import LOG_CEILING, read_logs
+from crlflow.data.vocabulary import Logs, Scale
 
 # Rounded logarithms of a few genes are all whole in a rare cell by chance; a lane of counts is many cells.
 MOST_WHOLE_CELLS = 0.01
@@ -23,6 +22,8 @@ MOST_WHOLE_CELLS = 0.01
 FEWEST_SUMMED = 5
 # The first cells, from which the base of a logarithm is judged.
 JUDGED_CELLS = 200
+# Twins are copies when they are this many times as common within conditions as between them.
+BEYOND_CHANCE = 10
 
 
 @dataclass(frozen=True)
@@ -216,3 +217,28 @@ def _totals_among_genes(block: Block, totals: Vector, genes: list[str]) -> list[
         f"{genes[top]!r} is read as a gene, but it exceeds all other genes together in every cell, as a "
         "total would. If it is a table's column of totals, name it with --depth or --ignore."
     ]
+
+
+def copies(fingerprint: np.ndarray, detected: Index, condition: np.ndarray) -> Mask:
+    """The later of cells that have the same values and condition, unless chance explains such twins.
+
+    They arise when a file is joined to itself. Cells with few `detected` genes are often alike by chance, so
+    each number of them is judged by itself.
+    """
+    cells = pd.DataFrame({"detected": detected, "print": fingerprint, "condition": condition})
+    cells = cells[condition != ""]
+    later = cells.duplicated()
+    found = np.zeros(len(condition), bool)
+    if later.any():
+        alike, twins, everyone, together = (
+            _pairs(cells, *columns) for columns in (["print"], ["print", "condition"], [], ["condition"])
+        )
+        chance = (alike - twins) / (everyone - together).clip(lower=1) * together
+        found[cells.index] = later & cells["detected"].map(twins > BEYOND_CHANCE * chance)
+    return found
+
+
+def _pairs(cells: pd.DataFrame, *columns: str) -> pd.Series:
+    """For each number of detected genes, the pairs of cells that agree in the `columns`."""
+    sizes = cells.groupby(["detected", *columns]).size()
+    return (sizes * (sizes - 1) / 2).groupby(level=0).sum()

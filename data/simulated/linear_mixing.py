@@ -21,7 +21,7 @@ from crl_core.errors import InputError
 from crl_core.scores.exact import Truth
 from crl_core.simulation.linear_mixing import Design, Simulation, simulate
 from crl_core.simulation.nonlinear_mixing import LayeredSimulation
-from crlflow.data.screen.record import CONTROL
+from crlflow.data.vocabulary import CONTROL
 
 # The sample sizes are those of the first row of the paper's table for each.
 PRESETS = {

@@ -15,7 +15,7 @@ import pandas as pd
 from crl_core.simulation.digits import morphomnist
 from crl_core.simulation.pendulum import pendulum
 from crl_core.simulation.scenes import Scenes
-from crlflow.data.simulated.digits import read_digits
+from crlflow.data.readers.mnist import read_digits
 
 
 def simulate_pendulum(seed: int, *, samples: int = 5000, size: int = 32) -> ad.AnnData:

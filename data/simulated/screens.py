@@ -27,7 +27,7 @@ from crl_core.causal_models import random_model
 from crl_core.errors import InputError
 from crl_core.graphs import random_dag, topological_order
 from crl_core.simulation.counts import draw_counts, random_genes, sparse_loadings, thin
-from crlflow.data.screen.record import CONTROL
+from crlflow.data.vocabulary import CONTROL
 
 # The reference intervention, in standard deviations of its target.
 SHIFT = -1.5

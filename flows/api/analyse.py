@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from crl_core.errors import InputError
 from crlflow.api.analysis import run_analysis
 from crlflow.data.cache.digests import checksum
-from crlflow.data.cache.disks import CACHE_REMEDY, explaining_space
+from crlflow.data.cache.folders import CACHE_REMEDY, explaining_space
 from crlflow.data.cache.leases import lease
 from crlflow.data.results.outputs import write_h5ad
 from crlflow.data.results.ownership import check_writable
@@ -60,7 +60,7 @@ def _spill(screen: Any, cache: Path, stack: ExitStack) -> Path:
     """Write a screen in memory where the workers can read it, for as long as `stack` is open."""
     from anndata import AnnData
 
-    from crlflow.data.screen.annotations import storable
+    from crlflow.data.results.writers import storable
 
     if not isinstance(screen, AnnData):
         raise InputError(f"The screen must be an AnnData or a path, not a {type(screen).__name__}.")

@@ -6,8 +6,8 @@ from importlib import metadata
 from pathlib import Path
 
 from crlflow import keys, pipeline
+from crlflow.data.cache.folders import private_folder
 from crlflow.data.cache.leases import lease
-from crlflow.data.cache.privacy import private_folder
 from crlflow.data.cache.store import Ref, unharmed
 from crlflow.data.readers.arrivals import Arrival
 from crlflow.data.results.outputs import RESULT_FILES, SUMMARY, check_destination, publish
@@ -109,6 +109,6 @@ def _check_tables(settings: Settings) -> None:
 
         read_groups(settings.groups)
     if settings.gene_sets:
-        from crlflow.data.readers.gene_sets import read_gene_sets
+        from crlflow.data.readers.tables import read_gene_sets
 
         read_gene_sets(settings.gene_sets)

@@ -16,10 +16,9 @@ from crl_core.preprocessing.normalisation import dense
 from crl_core.wording import listed, suggestion
 from crlflow.data.cache.digests import Input
 from crlflow.data.cache.store import Ref, build
-from crlflow.data.labels.column_names import as_text
-from crlflow.data.readers.images import read_images
-from crlflow.data.screen.record import Screen
-from crlflow.data.screen.request import Request
+from crlflow.data.readers.column_names import as_text
+from crlflow.data.readers.formats import read_images
+from crlflow.data.vocabulary import Request, Screen
 from crlflow.settings.reading import Reading
 from crlflow.tasks import ingest
 from crlflow.tasks.climb.features import Features

@@ -10,8 +10,7 @@ from typing import Any
 from crl_core.wording import listed
 from crlflow.data.readers.pixels import describe
 from crlflow.data.screen.reading import finish, open_screen
-from crlflow.data.screen.record import CONTROL, Receipt
-from crlflow.data.screen.request import Request
+from crlflow.data.vocabulary import CONTROL, Receipt, Request
 from crlflow.settings.job import Settings
 from crlflow.settings.reading import Reading
 

@@ -8,9 +8,18 @@ from crl_core.errors import InputError
 from crlflow.api.analysis import named_files
 from crlflow.batch.index import printable
 from crlflow.batch.jobs import Batch, Job
-from crlflow.data.readers.extensions import HDF5, NUMPY, PARQUET, TEXT, extension
 from crlflow.data.readers.formats import REMEDIES, holds_arrays
-from crlflow.data.readers.input_files import MATRIX_FILE, files_read, find_matrices, is_zarr
+from crlflow.data.readers.input_files import (
+    HDF5,
+    MATRIX_FILE,
+    NUMPY,
+    PARQUET,
+    TEXT,
+    extension,
+    files_read,
+    find_matrices,
+    is_zarr,
+)
 from crlflow.data.readers.tables import SNIFFED_LINES, text_lines
 from crlflow.data.results.outputs import SUMMARY
 

@@ -12,7 +12,7 @@ from crlflow.api.analysis import named_files
 from crlflow.batch import screens
 from crlflow.batch.index import PAGE, Entry, Index, now, read_entries, write_index
 from crlflow.batch.jobs import Batch, Job, folded, without_clashes
-from crlflow.data.cache.digests import check_exists
+from crlflow.data.readers.input_files import check_exists
 from crlflow.data.results.ownership import check_writable
 from crlflow.data.results.sharing import message_filter
 from crlflow.execution import running, tracking

@@ -10,7 +10,7 @@ from typing import Any, get_args
 from crl_core.errors import InputError
 from crl_core.wording import suggestion
 from crlflow.batch.jobs import Batch, Job
-from crlflow.data.labels.column_names import plain
+from crlflow.data.readers.column_names import plain
 from crlflow.data.readers.tables import read_table
 from crlflow.settings.base import Section
 from crlflow.settings.job import Settings

@@ -12,7 +12,7 @@ from crl_core.simulation.digits import morphomnist
 from crl_core.simulation.pendulum import pendulum
 from crlflow.bench.climb_table import FIRST_SEED, table_row
 from crlflow.bench.runner import Bench
-from crlflow.data.simulated.digits import read_digits
+from crlflow.data.readers.mnist import read_digits
 from crlflow.tasks.figures import drawn, picture_grid
 
 

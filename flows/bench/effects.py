@@ -14,8 +14,8 @@ from anndata import AnnData
 from crl_core.graphs import closure
 from crlflow.bench.runner import Bench, mean_and_error
 from crlflow.data.cache.store import Ref
-from crlflow.data.screen.record import CONTROL, Screen
 from crlflow.data.simulated.screens import PRESETS, simulate_screen
+from crlflow.data.vocabulary import CONTROL, Screen
 from crlflow.pipeline import compute
 from crlflow.settings.job import Settings
 from crlflow.tasks.effects import Effects

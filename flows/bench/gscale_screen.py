@@ -16,8 +16,8 @@ from crlflow.bench.effects import FIRST_SEED
 from crlflow.bench.runner import Bench, mean_and_error
 from crlflow.bench.screens import INDUCED, INTERFERON, PAPALEXI
 from crlflow.data.cache.store import Ref
-from crlflow.data.screen.record import CONTROL, Screen
 from crlflow.data.simulated.screens import simulate_screen
+from crlflow.data.vocabulary import CONTROL, Screen
 from crlflow.pipeline import compute
 from crlflow.settings.job import Settings
 from crlflow.tasks.fit import Fitted

@@ -10,8 +10,8 @@ from anndata import AnnData
 
 from crlflow.bench.effects import FIRST_SEED, analysed
 from crlflow.bench.runner import Bench
-from crlflow.data.screen.record import CONTROL, MIN_CELLS, Screen
 from crlflow.data.simulated.nuisances import INERT, NUISANCES, PLANTED, PLANTED_GENES, nuisance_screen
+from crlflow.data.vocabulary import CONTROL, MIN_CELLS, Screen
 from crlflow.tasks.effects import Effects
 from crlflow.tasks.ingest import open_matrix
 

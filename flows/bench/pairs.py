@@ -17,8 +17,8 @@ from crlflow.bench import sampling
 from crlflow.bench.predicting import evaluated
 from crlflow.bench.runner import Bench, mean_and_error
 from crlflow.data.results.model import Model, load_model
-from crlflow.data.screen.record import CONTROL, Screen
 from crlflow.data.simulated.screens import simulate_screen
+from crlflow.data.vocabulary import CONTROL, Screen
 from crlflow.tasks.combinations.measured import scorable
 from crlflow.tasks.combinations.scorecard import CEILING, OURS, Evaluation
 from crlflow.tasks.summaries.rows import cell_counts, read_means

@@ -16,8 +16,8 @@ from crl_core.metrics import match_latents, mcc, shd
 from crlflow.bench.effects import FIRST_SEED, PUBLIC_SCREENS, analysed, control_cells
 from crlflow.bench.runner import Bench, mean_and_error
 from crlflow.data.cache.store import Ref
-from crlflow.data.screen.record import Screen
 from crlflow.data.simulated.screens import PRESETS, simulate_screen, thin_controls
+from crlflow.data.vocabulary import Screen
 from crlflow.tasks.fit import Fitted
 from crlflow.tasks.graph import Graph
 from crlflow.tasks.programs import Programs

@@ -12,7 +12,7 @@ from pydantic import ByteSize, TypeAdapter
 
 from crl_core.errors import InputError
 from crlflow.data.cache import upkeep
-from crlflow.data.cache.manifests import CHECKSUMS, find_damage
+from crlflow.data.cache.store import CHECKSUMS, find_damage
 from crlflow.data.cache.upkeep import Entry
 from crlflow.settings.loading import load
 from crlflow.settings.running import Running

@@ -20,8 +20,8 @@ from distributed import Client, Scheduler, Security, SpecCluster
 from distributed.utils import get_ip_interface
 
 from crl_core.errors import InputError
+from crlflow.data.cache.folders import write_private
 from crlflow.data.cache.leases import lease
-from crlflow.data.cache.privacy import write_private
 from crlflow.execution.cluster import ANSWER_SECONDS, Cluster
 from crlflow.settings.running import Slurm
 from crlflow.tasks.parallel import GPU

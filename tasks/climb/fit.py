@@ -17,9 +17,9 @@ from crl_core.methods.climb import agreement, method
 from crl_core.methods.climb.counterfactuals import soundness
 from crl_core.neural.training import Training
 from crl_core.preprocessing.normalisation import dense
-from crlflow.data.cache.checkpoints import FolderCheckpoints
-from crlflow.data.cache.store import Draft, Ref, save_file
-from crlflow.data.screen.record import CONTROL, Screen
+from crlflow.data.cache.records import save_file
+from crlflow.data.cache.store import Draft, FolderCheckpoints, Ref
+from crlflow.data.vocabulary import CONTROL, Screen
 from crlflow.tasks.climb import findings
 from crlflow.tasks.climb.features import fit_features
 from crlflow.tasks.climb.model import FILE_NAME, FORMAT_VERSION, ClimbModel, fingerprint

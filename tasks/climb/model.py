@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from crl_core.arrays import Matrix, Vector
 from crl_core.fits import Fit
 from crl_core.methods.climb.counterfactuals import intervened
-from crlflow.data.screen.record import ImageShape, PixelRange, Screen
+from crlflow.data.vocabulary import ImageShape, PixelRange, Screen
 from crlflow.tasks.climb.features import Features
 
 FILE_NAME = "climb.zarr.zip"

@@ -16,7 +16,7 @@ from crl_core.combinations.means import Sums, add_up, no_sums
 from crl_core.effects import genes
 from crl_core.preprocessing.normalisation import Block, uncapped
 from crlflow.data.cache.matrices import CellMatrix
-from crlflow.data.screen.record import Scale
+from crlflow.data.vocabulary import Scale
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.screening.passes import worth_compiling
 

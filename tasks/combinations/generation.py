@@ -13,7 +13,7 @@ from crl_core.preprocessing.normalisation import dense
 from crl_core.wording import listed
 from crlflow.data.results.model import Model
 from crlflow.data.results.predictions import Rows, write_h5ad
-from crlflow.data.screen.record import CONTROL
+from crlflow.data.vocabulary import CONTROL
 from crlflow.tasks.combinations.cells import Cells
 from crlflow.tasks.combinations.scorecard import COLUMNS
 

@@ -11,7 +11,7 @@ from crl_core.combinations.forecasts import forecast
 from crl_core.combinations.learning import FEWEST_COMBINATIONS, learn
 from crl_core.combinations.predictor import MOST_MEMBERS, Members, Predictor
 from crl_core.wording import listed
-from crlflow.data.screen.record import Screen
+from crlflow.data.vocabulary import Screen
 from crlflow.tasks.programs import Programs
 
 # With fewer cells, a measured mean is mostly noise.

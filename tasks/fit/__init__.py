@@ -18,7 +18,7 @@ from crl_core.responders.loadings import regression_decoder, shrunken_loadings
 from crl_core.wording import listed
 from crlflow.data.cache.matrices import CellMatrix
 from crlflow.data.cache.store import Draft, Ref
-from crlflow.data.screen.record import CONTROL, Screen
+from crlflow.data.vocabulary import CONTROL, Screen
 from crlflow.tasks.factors import Factors, environments
 from crlflow.tasks.figures import Exhibit
 from crlflow.tasks.naming import GENE_COLUMN

@@ -17,10 +17,9 @@ from crl_core.methods.registry import find_method
 from crl_core.neural.training import Training
 from crl_core.scores.estimators import find_estimator
 from crl_core.wording import listed
-from crlflow.data.cache.checkpoints import FolderCheckpoints
 from crlflow.data.cache.matrices import CellMatrix
-from crlflow.data.cache.store import Draft, Ref
-from crlflow.data.screen.record import Screen
+from crlflow.data.cache.store import Draft, FolderCheckpoints, Ref
+from crlflow.data.vocabulary import Screen
 from crlflow.tasks.factors import FITTED_CELLS, Factors
 from crlflow.tasks.fit import UNMET, Fitted, responders, turned
 from crlflow.tasks.gscale.interventions import choose_interventions, overview, shortfalls, standings

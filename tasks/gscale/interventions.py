@@ -10,7 +10,7 @@ from crl_core.arrays import Index
 from crl_core.environments import Environments
 from crl_core.methods.gscale.checks import discrepant
 from crl_core.wording import listed
-from crlflow.data.screen.record import CONTROL, MIN_CELLS
+from crlflow.data.vocabulary import CONTROL, MIN_CELLS
 from crlflow.tasks.figures import Exhibit
 from crlflow.tasks.programs import Programs
 

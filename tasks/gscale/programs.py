@@ -14,7 +14,7 @@ from crl_core.methods.gscale.pairing import PAIRING_SAMPLES
 from crl_core.programs.grouping import stability
 from crl_core.wording import listed
 from crlflow.data.cache.store import Draft, Ref
-from crlflow.data.screen.record import CONTROL, Screen
+from crlflow.data.vocabulary import CONTROL, Screen
 from crlflow.tasks import programs as by_shifts
 from crlflow.tasks.gscale.space import Measured
 from crlflow.tasks.naming import name_programs

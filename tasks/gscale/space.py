@@ -13,11 +13,11 @@ from crl_core.scores.exact import ExactEstimator
 from crlflow.data.cache.store import Ref
 from crlflow.data.readers.rows import dense
 from crlflow.data.readers.stored import ScreenMatrix
-from crlflow.data.screen.record import ImageShape, Screen
 from crlflow.data.simulated.linear_mixing import PRESETS as LINEAR_KINDS
 from crlflow.data.simulated.linear_mixing import read_truth, stored_truth
 from crlflow.data.simulated.nonlinear_mixing import PRESETS as LAYERED_KINDS
 from crlflow.data.simulated.nonlinear_mixing import read_layered_truth
+from crlflow.data.vocabulary import ImageShape, Screen
 from crlflow.tasks.ingest import open_matrix
 from crlflow.tasks.preprocess import Prepared
 

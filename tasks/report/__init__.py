@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from crlflow.data.cache.store import Draft, Ref
-from crlflow.data.screen.record import Screen
+from crlflow.data.vocabulary import Screen
 from crlflow.tasks.combinations.scorecard import Evaluation
 from crlflow.tasks.effects import Effects
 from crlflow.tasks.extrapolate import Extrapolation

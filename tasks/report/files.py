@@ -11,8 +11,7 @@ import pandas as pd
 
 from crlflow.data.cache.store import Ref
 from crlflow.data.results.outputs import SUMMARY, write_h5ad
-from crlflow.data.results.spreadsheets import write_csv
-from crlflow.data.screen.annotations import storable
+from crlflow.data.results.writers import storable, write_csv
 from crlflow.tasks.report.findings import findings, headline
 from crlflow.tasks.report.study import Study
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from crlflow.data.results.templates import open_templates
-from crlflow.data.screen.record import CONTROL
+from crlflow.data.vocabulary import CONTROL
 from crlflow.tasks.figures import data_address
 from crlflow.tasks.report import drawings
 from crlflow.tasks.report.findings import count, findings, headline

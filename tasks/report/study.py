@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from crl_core.programs.enrichment import enrich, leading
-from crlflow.data.readers.gene_sets import read_gene_sets
-from crlflow.data.screen.record import Screen
+from crlflow.data.readers.tables import read_gene_sets
+from crlflow.data.vocabulary import Screen
 from crlflow.tasks.combinations.scorecard import Evaluation
 from crlflow.tasks.effects import Effects
 from crlflow.tasks.extrapolate import Extrapolation

@@ -10,7 +10,7 @@ from scipy.sparse.csgraph import connected_components
 from crl_core.arrays import Index, Matrix
 from crl_core.preprocessing.normalisation import Block, dense, group_sums, uncapped
 from crl_core.programs.checks import differ
-from crlflow.data.screen.record import CONTROL, MIN_CELLS, Screen
+from crlflow.data.vocabulary import CONTROL, MIN_CELLS, Screen
 
 # A cluster that is this many times as common under a perturbation as among the controls is its doing.
 INDUCED = 20

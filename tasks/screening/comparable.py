@@ -7,7 +7,7 @@ import pandas as pd
 
 from crl_core.arrays import Index, Mask
 from crlflow.data.labels.groupings import REPLICATE, lacks_controls, refines
-from crlflow.data.screen.record import CONTROL, MIN_CELLS, Screen
+from crlflow.data.vocabulary import CONTROL, MIN_CELLS, Screen
 
 GUIDES, BATCHES, CULTURES = "guides", "batches", "each condition's replicates"
 

@@ -12,7 +12,7 @@ from crl_core.effects.units import choose_plots, deflate, fit_excess, fit_probes
 from crl_core.preprocessing.normalisation import group_sums
 from crl_core.preprocessing.nuisance import make_design
 from crlflow.data.labels.groupings import CELL_TYPE, stratify
-from crlflow.data.screen.record import CONTROL, Screen
+from crlflow.data.vocabulary import CONTROL, Screen
 
 MIX_CHANGED = "changes the mix of cell types"
 

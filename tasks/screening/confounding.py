@@ -7,7 +7,7 @@ import pandas as pd
 
 from crl_core.arrays import Index, Mask, Vector
 from crl_core.programs.checks import CHECK_Z, lopsided
-from crlflow.data.screen.record import Screen
+from crlflow.data.vocabulary import Screen
 from crlflow.tasks.preprocess import Prepared
 
 # Beyond this ratio, what the regression leaves of depth moved the components of thinned cells.

@@ -12,7 +12,7 @@ from crl_core.effects.units import choose_plots
 from crl_core.errors import InputError
 from crl_core.wording import listed
 from crlflow.data.labels.groupings import stratify
-from crlflow.data.screen.record import CONTROL, MIN_CELLS, Screen
+from crlflow.data.vocabulary import CONTROL, MIN_CELLS, Screen
 from crlflow.tasks.screening.comparable import find_units, incomparable
 
 # Barcodes this far below their batch's median depth are mostly debris and ambient RNA.

@@ -15,8 +15,7 @@ from crl_core.errors import InputError
 from crl_core.preprocessing.normalisation import Block, Transform, fit_transform, size_weights, uncapped
 from crl_core.preprocessing.nuisance import Design, batch_levels, make_design, regressors
 from crlflow.data.readers.stored import ScreenMatrix
-from crlflow.data.screen.logs import Logs, as_tested
-from crlflow.data.screen.record import Screen
+from crlflow.data.vocabulary import Logs, Screen, as_tested
 from crlflow.tasks.screening.filters import Labels
 from crlflow.tasks.screening.passes import worth_compiling
 from crlflow.tasks.screening.variation import Variation, learn_variation

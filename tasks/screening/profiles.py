@@ -18,7 +18,7 @@ from crl_core.programs.signatures import (
     whitener,
 )
 from crlflow.data.cache.store import Ref
-from crlflow.data.screen.record import MIN_CELLS, Screen
+from crlflow.data.vocabulary import MIN_CELLS, Screen
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.screening.component_tests import control_cells
 

@@ -14,7 +14,7 @@ from crlflow.data.cache.matrices import CellMatrix
 from crlflow.data.cache.store import Draft
 from crlflow.data.readers.rows import block_rows
 from crlflow.data.readers.stored import ScreenMatrix
-from crlflow.data.screen.logs import Logs
+from crlflow.data.vocabulary import Logs
 from crlflow.tasks.parallel import fan_out
 from crlflow.tasks.screening.passes import spans, worth_compiling
 

@@ -12,7 +12,7 @@ from crl_core.combinations.denoising import Singles, denoise
 from crl_core.combinations.means import Means
 from crl_core.effects.standing_out import shape_p_values
 from crlflow.data.cache.store import Draft, Ref
-from crlflow.data.screen.record import Screen
+from crlflow.data.vocabulary import Screen
 from crlflow.tasks.effects import CHECK_COLUMNS, Effects
 from crlflow.tasks.summaries.rows import cell_counts, read_singles
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.results.model import load_model
-from crlflow.data.screen.record import Screen
+from crlflow.data.vocabulary import Screen
 from crlflow.tasks.combinations.measured import scorable
 from crlflow.tasks.combinations.scorecard import Evaluation, fair_forecast, score_means, unvalidated
 from crlflow.tasks.extrapolate import Extrapolation

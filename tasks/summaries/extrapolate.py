@@ -9,7 +9,7 @@ from crl_core.combinations.latents import Sampler
 from crl_core.combinations.predictor import Predictor
 from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.results.model import Model, save_model
-from crlflow.data.screen.record import Screen
+from crlflow.data.vocabulary import Screen
 from crlflow.tasks.combinations.measured import program_codes, scorable, with_learning
 from crlflow.tasks.combinations.suggestions import describe, suggest_pairs
 from crlflow.tasks.extrapolate import Extrapolation

@@ -11,7 +11,7 @@ from crl_core.combinations.denoising import Singles, denoise
 from crl_core.programs.grouping import SAME_PROGRAM, group, orientation, stability
 from crl_core.programs.signatures import Signatures
 from crlflow.data.cache.store import Draft, Ref
-from crlflow.data.screen.record import Screen
+from crlflow.data.vocabulary import Screen
 from crlflow.tasks.effects import CHECK_COLUMNS, Effects
 from crlflow.tasks.naming import GENE_COLUMN, name_programs
 from crlflow.tasks.programs import MEMBER_TYPES, MOST_PROGRAMS, Programs, too_many

@@ -9,7 +9,7 @@ from crl_core.combinations.denoising import Singles, raw_singles
 from crl_core.combinations.means import Means
 from crl_core.preprocessing.normalisation import dense
 from crlflow.data.cache.store import Ref
-from crlflow.data.screen.record import CONTROL, Screen
+from crlflow.data.vocabulary import CONTROL, Screen
 from crlflow.tasks.ingest import open_matrix
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from crl_core.errors import InputError
 from crlflow.api.prediction import predict
-from crlflow.data.cache.store import save_file
+from crlflow.data.cache.records import save_file
 from crlflow.data.results.model import FILE_NAME, FORMAT_VERSION, load_model
 
 # Written by the first release from a simulated screen. Never regenerate it: every release must open it.

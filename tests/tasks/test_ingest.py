@@ -18,8 +18,8 @@ from scipy import sparse
 from crl_core.errors import InputError
 from crlflow.data.readers import rows, stored
 from crlflow.data.readers.formats import open_source
-from crlflow.data.screen.record import Screen
 from crlflow.data.simulated.screens import simulate_screen
+from crlflow.data.vocabulary import Screen
 from crlflow.tasks.ingest import open_matrix
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -323,7 +323,7 @@ def test_any_matrix_reads_back_in_blocks_of_any_size(
         for name in (
             "readers.rows.BLOCK_VALUES",
             "readers.stored.SAMPLE_VALUES",
-            "readers.grids.PIECE_BYTES",
+            "readers.wide_tables.PIECE_BYTES",
         ):
             patch.setattr(f"crlflow.data.{name}", block_values)
         matrix = open_source(writer(adata, tmp_path_factory.mktemp("any"))[0]).matrices["X"].rows

@@ -7,8 +7,8 @@ from sklearn.cluster import KMeans
 
 from crl_core.errors import InputError
 from crlflow import analyse, simulate
-from crlflow.data.screen.record import Screen
 from crlflow.data.simulated.nuisances import HIT, NUISANCES, PLANTED, PLANTED_GENES, nuisance_screen
+from crlflow.data.vocabulary import Screen
 from crlflow.tasks.effects import Effects
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.programs import Programs

@@ -12,7 +12,7 @@ from crl_core.neural.training import Training
 from crl_core.scores.estimators import find_estimator, summarise
 from crl_core.scores.exact import ExactEstimator
 from crl_core.simulation.linear_mixing import Design, simulate
-from crlflow.data.cache.checkpoints import FolderCheckpoints
+from crlflow.data.cache.store import FolderCheckpoints
 from crlflow.tasks import scores as stage
 from crlflow.tasks.factors import environments
 from crlflow.tasks.graph import Graph

@@ -15,7 +15,7 @@ from urllib.parse import unquote
 import platformdirs
 
 from crl_core.errors import InputError
-from crlflow.data.cache.privacy import private_folder, write_private
+from crlflow.data.cache.folders import private_folder, write_private
 
 CLIENT_KEY, SERVER_KEY = "PREFECT_API_AUTH_STRING", "PREFECT_SERVER_API_AUTH_STRING"
 SIGN_IN = "/sign-in"

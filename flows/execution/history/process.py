@@ -12,7 +12,7 @@ import threading
 
 from filelock import FileLock
 
-from crlflow.data.cache.privacy import DATABASE
+from crlflow.data.cache.folders import DATABASE
 from crlflow.execution.history.access import SIGN_IN, SIGN_IN_PAGE
 from crlflow.execution.history.database import create_database
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO
 
 from crl_core.errors import InputError
-from crlflow.data.cache.privacy import OTHERS, protect_cache, protect_history
+from crlflow.data.cache.folders import OTHERS, protect_cache, protect_history
 from crlflow.execution.history import access
 
 LOOPBACK = "127.0.0.1"

@@ -10,8 +10,8 @@ import pytest
 
 from crl_core.errors import InputError
 from crlflow.data.cache import digests
-from crlflow.data.cache.checkpoints import FolderCheckpoints
-from crlflow.data.cache.store import FORMAT_VERSION, Ref, build, load_file, save_file
+from crlflow.data.cache.records import load_stored, save_file
+from crlflow.data.cache.store import FORMAT_VERSION, FolderCheckpoints, Ref, build
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ def test_records_keep_labels_that_could_not_be_zarr_keys(tmp_path):
         by_label={"a/b": Inner(np.eye(2)), "A/B": Inner(np.arange(3)), "array": Inner(np.array([True]))},
         table=table,
     )
-    save_file(tmp_path / "record.zip", record)
-    loaded = load_file(tmp_path / "record.zip", Record)
+    save_file(tmp_path / "record.zip", record, 1)
+    loaded = load_stored(tmp_path / "record.zip", Record, 1)
     assert loaded.inner[0].values.tolist() == ["é", "", "é"]
     assert loaded.inner[1].values.shape == (0, 3)
     for label, inner in record.by_label.items():
@@ -46,7 +46,7 @@ def test_records_keep_labels_that_could_not_be_zarr_keys(tmp_path):
 def test_a_newer_format_is_refused(tmp_path):
     save_file(tmp_path / "record.zip", Record(), format_version=2)
     with pytest.raises(InputError, match="newer crlflow"):
-        load_file(tmp_path / "record.zip", Record, format_version=1)
+        load_stored(tmp_path / "record.zip", Record, format_version=1)
 
 
 def with_matrix(draft):

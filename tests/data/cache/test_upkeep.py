@@ -1,6 +1,5 @@
 """`crlflow cache`. Pruning beside a real run is among the tests of faults."""
 
-import json
 import os
 import shutil
 import time
@@ -13,8 +12,7 @@ from typer.testing import CliRunner
 from crl_core.errors import InputError
 from crlflow.cli.commands import application
 from crlflow.data.cache import leases, upkeep
-from crlflow.data.cache.manifests import CHECKSUMS, MANIFEST
-from crlflow.data.cache.store import Ref, build
+from crlflow.data.cache.store import MANIFEST, Ref, build
 from crlflow.data.results.outputs import publish
 
 DAY = 86_400
@@ -41,13 +39,6 @@ def store(cache, stage, days=0):
     build(ref, lambda draft: Record(np.random.default_rng(0).random(1000)))
     aged(ref.path, days * DAY)
     return ref
-
-
-def as_released(ref):
-    sizes = json.loads((ref.path / MANIFEST).read_bytes())
-    del sizes[CHECKSUMS]
-    (ref.path / CHECKSUMS).unlink()
-    (ref.path / MANIFEST).write_text(json.dumps(sizes))
 
 
 def command(cache, *words):
@@ -85,12 +76,9 @@ def test_an_unclear_limit_removes_nothing(tmp_path, words):
 
 def test_only_its_own_is_removed(tmp_path):
     cache, elsewhere = tmp_path / "cache", store(tmp_path / "elsewhere", "fit")
-    as_released(store(cache, "released"))
     (store(cache, "unlisted").path / MANIFEST).unlink()
     written(cache / "stores" / f"fit-{KEY}.checkpoints" / "step")
-    draft = written(cache / "stores" / f"fit-{KEY}.draft-{KEY}" / "chunk")
-    for path in (draft, draft.parent):
-        aged(path, DAY)
+    written(cache / "stores" / f"fit-{KEY}.draft-{KEY}" / "chunk")
     written(cache / "digests" / KEY, KEY)
     publish(cache / "results" / KEY, [written(tmp_path / "edges.csv")], {"key": KEY, "stages": []})
     publish(cache / "results" / "paper", [tmp_path / "edges.csv"], {"key": KEY, "stages": []})
@@ -139,7 +127,6 @@ def test_a_lease_keeps_beating(tmp_path, monkeypatch):
 
 def test_verify_finds_a_flipped_bit_that_left_size_and_time_alone(tmp_path):
     sound, rotten = store(tmp_path, "sound"), store(tmp_path, "rotten")
-    as_released(sound)
     chunk = rotten.path / "a0" / "c" / "0"
     content, before = bytearray(chunk.read_bytes()), chunk.stat()
     content[500] ^= 1
@@ -148,6 +135,5 @@ def test_verify_finds_a_flipped_bit_that_left_size_and_time_alone(tmp_path):
     status, printed = command(tmp_path, "verify")
     assert status == 1
     assert f"{rotten.path.name}: the content of a0/c/0" in printed
-    assert "by size alone" in printed
     assert command(tmp_path, "verify", "--remove")[0] == 0
     assert list(tmp_path.glob("stores/*")) == [sound.path]

@@ -8,10 +8,9 @@ import zarr
 from PIL import Image
 
 from crl_core.errors import InputError
-from crlflow.data.readers.images import read_images
+from crlflow.data.readers.formats import read_images
 from crlflow.data.screen.reading import finish, open_screen
-from crlflow.data.screen.record import Screen
-from crlflow.data.screen.request import Request
+from crlflow.data.vocabulary import Request, Screen
 from crlflow.tasks.ingest import open_matrix
 
 pytestmark = pytest.mark.filterwarnings("ignore")

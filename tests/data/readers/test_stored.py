@@ -7,8 +7,8 @@ from scipy import sparse
 
 from crl_core.errors import InputError
 from crlflow.data.readers import stored
-from crlflow.data.readers.direct import locate
 from crlflow.data.readers.rows import dense, stack
+from crlflow.data.readers.stored import locate
 
 VALUES = np.random.default_rng(0).poisson(0.5, (60, 40)) * (np.arange(60) % 7 > 0)[:, None]
 LAYOUTS = {

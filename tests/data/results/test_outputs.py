@@ -4,9 +4,9 @@ import pandas as pd
 import pytest
 
 from crl_core.errors import InputError
-from crlflow.data.readers.gene_sets import read_gene_sets
+from crlflow.data.readers.tables import read_gene_sets
 from crlflow.data.results.outputs import check_destination, publish, read_summary
-from crlflow.data.results.spreadsheets import read_csv, write_csv
+from crlflow.data.results.writers import read_csv, write_csv
 
 
 def source(tmp_path, name, text):

@@ -10,7 +10,7 @@ from scipy import sparse
 from crl_core.errors import InputError
 from crlflow.data.readers.rows import dense, stack
 from crlflow.data.screen.reading import finish, open_screen
-from crlflow.data.screen.request import Request
+from crlflow.data.vocabulary import Request
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*names are not unique")
 

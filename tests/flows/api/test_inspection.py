@@ -6,8 +6,8 @@ from typer.testing import CliRunner
 
 from crlflow.api import inspection
 from crlflow.cli.commands import application
-from crlflow.data.screen.record import Screen
 from crlflow.data.simulated.screens import simulate_screen
+from crlflow.data.vocabulary import Screen
 from crlflow.settings.job import Settings
 
 

@@ -19,7 +19,7 @@ from fault_rig import STAGES
 from forks import Child, eventually, fails, has_ended, succeeds, warmed
 
 import crlflow
-from crlflow.data.cache.manifests import CHECKSUMS
+from crlflow.data.cache.store import CHECKSUMS
 from crlflow.settings.running import Running
 
 USUAL = ["--cache", "cache", "--no-track", "--no-umap", "--workers", 1]

@@ -1,13 +1,15 @@
-"""A screen as every later stage sees it, and the receipt of how it was read."""
+"""What every room shares: the request to read a screen, the screen that later stages see, and its receipt."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from crl_core.arrays import Index, Mask
-from crlflow.data.screen.logs import Logs
+from crl_core.preprocessing.normalisation import LARGEST_LOG, Block, dense
 
 Scale = Literal["counts", "log", "continuous"]
 ImageShape = tuple[int, int, int]  # height, width, channels
@@ -16,6 +18,76 @@ PixelRange = tuple[float, float]  # the values, as stored in the input, that are
 CONTROL = "control"
 # Fewer cells than this give no usable covariance, for the controls or for a perturbation.
 MIN_CELLS = 20
+# A recovered count may be this far from a whole number. By chance the distance averages a quarter.
+WHOLE = 0.05
+# The column that says which input a cell came from. Its values count the inputs, since results are cached
+# by content and must not depend on the files' names.
+LANE = "input_lane"
+
+
+@dataclass(frozen=True)
+class Request:
+    """The reading flags, which `crlflow.settings.reading` documents. None means: recognise it."""
+
+    inputs: tuple[Path, ...]
+    labels: tuple[Path, ...] = ()
+    mapping: Path | None = None
+    perturbation: str | None = None
+    control: str | None = None
+    batch: str | None = None
+    guide: str | None = None
+    depth: str | None = None
+    covariates: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    layer: str | None = None
+    where: tuple[str, ...] = ()
+    scale: Scale | None = None
+    labels_optional: bool = False  # the method needs neither labels nor controls
+    fewest_cells: int = MIN_CELLS  # of unlabelled input; a model that is fitted already needs only one
+
+    @property
+    def label_columns(self) -> list[str]:
+        """The columns that --perturbation and --guide name. A comma may be part of a name, or join two."""
+        names = [self.perturbation, *(self.perturbation or "").split(","), self.guide]
+        return [name.strip() for name in names if name]
+
+    @property
+    def named_columns(self) -> list[str]:
+        """Every column that a flag names. In a table, none of them is a gene."""
+        filtered = [clause.partition("=")[0] for clause in self.where]
+        roles = [*self.label_columns, self.batch, self.depth]
+        return [name for name in (*roles, *self.covariates, *self.ignore, *filtered) if name]
+
+
+@dataclass(frozen=True)
+class Logs:
+    """Values that are `log(1 + expression)` in some base."""
+
+    base: float = np.e
+    counted: bool = False  # expression is counts over a size, so the counts can be recovered
+    totalled: bool = False  # expression has the same total in every cell
+
+    @property
+    def undone(self) -> bool:
+        """Whether the tests undo the logarithm, and normalise the cells anew."""
+        return self.counted or self.totalled
+
+    def undo(self, block: Block) -> Block:
+        """The counts where they can be recovered, and otherwise the expression."""
+        rows = sparse.csr_array(block)
+        values = np.expm1(np.minimum(rows.data * np.log(self.base), LARGEST_LOG))
+        if self.counted and len(values):
+            sizes = np.diff(rows.indptr)
+            least = np.minimum.reduceat(np.where(values > 0, values, np.inf), rows.indptr[:-1][sizes > 0])
+            values /= np.repeat(least, sizes[sizes > 0])
+            values = np.where(np.abs(values - np.rint(values)) < WHOLE * values, np.rint(values), values)
+        undone = sparse.csr_array((values.astype(np.float32), rows.indices, rows.indptr), rows.shape)
+        return undone if sparse.issparse(block) else dense(undone)
+
+
+def as_tested(block: Block, logs: Logs | None) -> Block:
+    """A block on the scale `Screen.tested_scale`."""
+    return logs.undo(block) if logs and logs.undone else block
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Handwritten digits: those of an MNIST file, or else scikit-learn's."""
 
-import gzip
 import struct
 from collections import Counter
 from collections.abc import Iterator
@@ -11,11 +10,10 @@ import numpy as np
 from crl_core.arrays import Stack, Vector
 from crl_core.errors import InputError
 from crl_core.simulation.digits import MNIST_SIDE
-from crlflow.data.readers.extensions import extension
-from crlflow.data.readers.tables import find_delimiter, readable, text_rows
+from crlflow.data.readers.input_files import TEXT, extension, unpacked
+from crlflow.data.readers.tables import find_delimiter, text_rows
 
 PIXELS, WHITE = MNIST_SIDE**2, 255
-TABLES = (".csv", ".tsv", ".txt")
 # An IDX file of bytes in three dimensions starts with this number and its three sizes.
 IDX_HEADER, IDX_PICTURES = struct.Struct(">4I"), 0x803
 # scikit-learn's 8 x 8 digits fill their frame. MNIST's fill 20 pixels of 28.
@@ -23,13 +21,13 @@ MARGIN = 2
 
 
 def read_digits(path: Path | None) -> Stack:
-    """(count, side, side), light on dark. A name that ends in one of `TABLES` is a table, any other IDX."""
+    """(count, side, side), light on dark. A file that is not named as a table of text is IDX."""
     if path is None:
         from sklearn.datasets import load_digits
 
         return np.pad(load_digits().images, [(0, 0), (MARGIN, MARGIN), (MARGIN, MARGIN)])
     path = path.expanduser()
-    digits = (_table if extension(path) in TABLES else _idx)(path).reshape(-1, MNIST_SIDE, MNIST_SIDE)
+    digits = (_table if extension(path) in TEXT else _idx)(path).reshape(-1, MNIST_SIDE, MNIST_SIDE)
     if not len(digits):
         raise InputError(f"{path} holds no digits. Name a file of MNIST's pictures.")
     peaks = digits.max(axis=(1, 2))
@@ -41,8 +39,7 @@ def read_digits(path: Path | None) -> Stack:
 
 
 def _idx(path: Path) -> Stack:
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    with readable(path, "MNIST digits"), opener(path, "rb") as file:
+    with unpacked(path, "MNIST digits") as file:
         kind, count, *shape = IDX_HEADER.unpack(file.read(IDX_HEADER.size).ljust(IDX_HEADER.size))
         if (kind, *shape) != (IDX_PICTURES, MNIST_SIDE, MNIST_SIDE):
             raise InputError(

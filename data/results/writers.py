@@ -1,10 +1,11 @@
-"""Result tables as CSV in which a spreadsheet never takes a name for a formula."""
+"""Tables as results hold them: in CSV that no spreadsheet takes for formulas, and in types that suit h5ad."""
 
 import re
 from collections.abc import Callable
 from pathlib import Path
 
 import pandas as pd
+from pandas.api.types import infer_dtype, is_numeric_dtype
 
 # A leading apostrophe makes a spreadsheet read the cell as text. Names that already have one
 # before such a character get another, so that reading the file back is exact.
@@ -22,6 +23,8 @@ NAME_COLUMNS = (
     "second",
     "gene_set",
 )
+# HDF5 would take a slash in a column's name for a path.
+SLASH = "\N{DIVISION SLASH}"
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:
@@ -42,3 +45,20 @@ def _map_text(table: pd.DataFrame, change: Callable[[str], str]) -> pd.DataFrame
             table[column].astype(object).map(lambda cell: change(cell) if isinstance(cell, str) else cell)
         )
     return table.rename(columns=change)
+
+
+def storable(table: pd.DataFrame) -> pd.DataFrame:
+    """A copy in which whatever is neither numbers nor text is text. Missing values stay missing."""
+    columns = {str(name).replace("/", SLASH): _column(values).array for name, values in table.items()}
+    name = table.index.name
+    index = table.index.astype(str).rename(name if isinstance(name, str) and name not in columns else None)
+    return pd.DataFrame(columns, index=index)
+
+
+def _column(values: pd.Series) -> pd.Series:
+    if values.dtype == object:
+        values = values.infer_objects()
+    kinds = values.cat.categories if isinstance(values.dtype, pd.CategoricalDtype) else values
+    if is_numeric_dtype(kinds) or (infer_dtype(kinds, skipna=False) == "string" and not kinds.hasnans):
+        return values
+    return values.astype(object).map(str, na_action="ignore").astype("category")

@@ -1,8 +1,6 @@
-"""One or several inputs as one screen: their cells in one table, and their values in one stream."""
+"""The cells of one or several inputs in one table, with the labels that came in or beside each."""
 
-from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +9,13 @@ import pandas as pd
 from crl_core.arrays import Mask
 from crl_core.errors import InputError
 from crl_core.wording import listed, suggestion
-from crlflow.data.labels.barcodes import unique_names
 from crlflow.data.labels.calls import Calls, call_guides, cell_ranger_calls, read_calls, with_calls
-from crlflow.data.labels.column_names import (
+from crlflow.data.readers.arrays import read_arrays, read_image_labels
+from crlflow.data.readers.column_names import (
     BARCODE,
+    CELL_NAMES,
+    FILE_NAMES,
+    among,
     as_text,
     commonest,
     find_column,
@@ -22,19 +23,11 @@ from crlflow.data.labels.column_names import (
     match_column,
 )
 from crlflow.data.readers.formats import holds_arrays, open_source
-from crlflow.data.readers.images import open_arrays
-from crlflow.data.readers.limits import check_size
-from crlflow.data.readers.pixels import check_alike, choose_pixels
-from crlflow.data.readers.rows import Block, Rows, kept_blocks, pick_columns
-from crlflow.data.readers.source import Source
-from crlflow.data.screen.genes import Genes, shared_genes, symbols
-from crlflow.data.screen.record import PixelRange
-from crlflow.data.screen.request import Request
-from crlflow.data.screen.scale import Choice, choose_matrix
-
-# The column that says which input a cell came from. Its values count the inputs, since results are cached
-# by content and must not depend on the files' names.
-LANE = "input_lane"
+from crlflow.data.readers.input_files import TEXT, check_exists, extension, is_folder
+from crlflow.data.readers.pictures import read_folder
+from crlflow.data.readers.pixels import check_alike
+from crlflow.data.readers.source import Source, check_size
+from crlflow.data.vocabulary import LANE, Request
 
 
 @dataclass(frozen=True)
@@ -53,21 +46,6 @@ class Lanes:
         return sum(map(len, self.keep))
 
 
-@dataclass(frozen=True)
-class Joined:
-    """The chosen matrix of each lane that has cells left, over the genes that they share."""
-
-    choices: list[Choice]
-    genes: Genes
-    rows: list[Rows]
-    keep: list[Mask]
-    pixel_range: PixelRange | None  # None unless the values are images
-
-    def blocks(self) -> Iterator[Block]:
-        for rows, keep in zip(self.rows, self.keep, strict=True):
-            yield from kept_blocks(rows, keep)
-
-
 def open_lanes(request: Request) -> Lanes:
     """Read what the inputs say about their cells, and nothing of their values."""
     _check_request(request)
@@ -78,7 +56,7 @@ def open_lanes(request: Request) -> Lanes:
     )
     is_shared = len(files) == 1 < len(request.inputs)
     sources = (
-        open_arrays(request)
+        _open_arrays(request)
         if bare
         else [
             _open_lane(path, calls, is_shared, request)
@@ -100,30 +78,13 @@ def open_lanes(request: Request) -> Lanes:
         notes.append("Cell names repeat, so they are made unique with a suffix.")
     for name in request.ignore:
         find_column(obs, name, "ignore")
-    keep = select(obs, request.where)
+    keep = _select(obs, request.where)
     masks = np.split(keep, np.cumsum([len(source.obs) for source in sources])[:-1])
     second_file = list(dict.fromkeys(name for calls in files for name in calls.table))
     return Lanes(sources, masks, obs[keep], second_file, list(dict.fromkeys(notes)), warnings)
 
 
-def join_values(lanes: Lanes, request: Request, summary: bool, guides: Set[str]) -> Joined:
-    """Choose each lane's matrix, and line up their genes. Features named as `guides` are not genes."""
-    used = [(source, keep) for source, keep in zip(lanes.sources, lanes.keep, strict=True) if keep.any()]
-    if lanes.sources[0].image:
-        choices, pixel_range = choose_pixels([source for source, _ in used], request.layer, request.scale)
-    else:
-        choose = partial(choose_matrix, layer=request.layer, scale=request.scale, summary=summary)
-        choices, pixel_range = [choose(source.matrices, keep) for source, keep in used], None
-    if len({choice.scale for choice in choices}) > 1:
-        scales = ", ".join(f"lane {at} holds {choice.scale}" for at, choice in enumerate(choices, 1))
-        raise InputError(f"The lanes mix scales: {scales}. Supply the raw counts of every lane.")
-    values = [choice.values.only(~symbols(choice.values.var).isin(guides)) for choice in choices]
-    genes = shared_genes([lane.var for lane in values])
-    rows = [pick_columns(lane.rows, at) for lane, at in zip(values, genes.columns, strict=True)]
-    return Joined(choices, genes, rows, [keep for _, keep in used], pixel_range)
-
-
-def select(obs: pd.DataFrame, clauses: tuple[str, ...]) -> Mask:
+def _select(obs: pd.DataFrame, clauses: tuple[str, ...]) -> Mask:
     """The cells that match every column named, by any of the values given for that column."""
     matches: dict[str, Mask] = {}
     for clause in clauses:
@@ -159,6 +120,45 @@ def _check_request(request: Request) -> None:
             f"There are {len(paths)} inputs and {len(request.labels)} --labels files. Give one file for "
             "all, or one for each input in the same order."
         )
+
+
+def _open_arrays(request: Request) -> list[Source]:
+    """Each lane of a request whose first input `holds_arrays`, with its labels among its columns."""
+    if request.labels and len(request.labels) != len(request.inputs):
+        raise InputError(
+            "Arrays and folders of pictures need a --labels file each, in the order of the inputs."
+        )
+    for path in (*request.inputs, *request.labels):
+        check_exists(path)
+    if others := [path for path in request.inputs if not holds_arrays(path)]:
+        raise InputError(
+            f"{others[0]} cannot be a lane beside arrays or pictures. Save all lanes in one way."
+        )
+    tables = request.labels or [None] * len(request.inputs)
+    return [
+        read_folder(path, table) if is_folder(path) else _labelled(read_arrays(path, request.layer), table)
+        for path, table in zip(request.inputs, tables, strict=True)
+    ]
+
+
+def _labelled(source: Source, path: Path | None) -> Source:
+    """An array names no rows, so a table is matched by a column of row numbers, or else row for row."""
+    if path is None:
+        return source
+    table = read_image_labels(path)
+    is_list = len(table.columns) == 1 and extension(path) in TEXT
+    if is_list and len(table) != len(source.obs):
+        raise InputError(
+            f"{path} has {len(table):,} rows under its header, {listed(table.columns, 3)}, and the array has "
+            f"{len(source.obs):,}. Give a header in the first row, then a label for each, with NA for none."
+        )
+    obs, warnings = with_calls(source.obs, Calls(str(path), table, named=False))
+    for column in among(obs.columns, CELL_NAMES + FILE_NAMES):
+        if (names := as_text(obs[column]).fillna("")).is_unique and names.ne("").all():
+            obs = obs.drop(columns=column).set_axis(pd.Index(names.to_numpy()))
+            break
+    note = "The labels are matched to the array by a column of row numbers, or else row for row."
+    return replace(source, obs=obs, notes=[*source.notes, note], warnings=source.warnings + warnings)
 
 
 def _open_lane(path: Path, calls: Calls | None, is_shared: bool, request: Request) -> Source:
@@ -204,3 +204,17 @@ def _one_table(sources: list[Source]) -> tuple[pd.DataFrame, list[str]]:
             "given twice."
         )
     return obs, warnings
+
+
+def unique_names(names: list[str]) -> list[str]:
+    """Number the second and later uses of a name, as AnnData does: A, A-1, A-2."""
+    taken, last, unique = set(names), dict[str, int](), []
+    for name in names:
+        spelt = name
+        while name in last and spelt in taken:
+            last[name] += 1
+            spelt = f"{name}-{last[name]}"
+        last.setdefault(name, 0)
+        taken.add(spelt)
+        unique.append(spelt)
+    return unique

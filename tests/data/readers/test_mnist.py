@@ -6,7 +6,7 @@ import pytest
 
 from crl_core.errors import InputError
 from crlflow.api.simulation import simulate
-from crlflow.data.simulated.digits import read_digits
+from crlflow.data.readers.mnist import read_digits
 
 DIGITS = np.pad(np.random.default_rng(0).integers(0, 256, (3, 20, 20), dtype=np.uint8), [(0,), (4,), (4,)])
 LINES = [",".join(map(str, digit.ravel())) for digit in DIGITS]

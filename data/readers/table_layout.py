@@ -10,22 +10,19 @@ import pandas as pd
 from crl_core.arrays import Mask
 from crl_core.errors import InputError
 from crl_core.wording import listed
-from crlflow.data.labels.barcodes import loose_name
-from crlflow.data.labels.column_names import (
+from crlflow.data.readers.column_names import (
     BARCODE,
     CELL_NAMES,
     among,
     as_text,
     describes_cells,
+    loose_name,
     match_column,
 )
-from crlflow.data.readers.grids import ParquetGrid, TextGrid
-from crlflow.data.readers.limits import check_size
 from crlflow.data.readers.rows import SAMPLE_VALUES, Block, Entries, Scattered, kept_blocks
-from crlflow.data.readers.source import MAIN, Source, Values
-from crlflow.data.screen.record import MIN_CELLS
-
-Grid = TextGrid | ParquetGrid
+from crlflow.data.readers.source import MAIN, Source, Values, check_size
+from crlflow.data.readers.wide_tables import Grid
+from crlflow.data.vocabulary import MIN_CELLS
 
 # Facts about cells stand before the genes or after them. Further in, `Rep` and `day` are genes.
 MARGIN = 40

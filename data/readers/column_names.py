@@ -36,6 +36,7 @@ DEPTH_NAMES = usual_names("totalumi totalumis totalcounts ncounts ncountrna numi
 CELL_NAMES = usual_names(
     "cellbarcode barcode cell cellid cellname barcodes cells cbc obsnames index id unnamed0"
 )
+FILE_NAMES = usual_names("file filename filepath path image imagename imagepath picture name")
 GUIDE_COUNT_NAMES = usual_names("nguides numguides numfeatures moi")
 # Several values in one of these mean that the cells are not one population.
 STUDY_NAMES = usual_names("dataset study experiment")
@@ -55,6 +56,7 @@ QUALITY_NAME = re.compile(
 # How R and pandas write a missing value into a table.
 MISSING = ("", "NA", "NaN", "nan")
 BARCODE = re.compile(r"[ACGT]{12,}")
+WELL_SUFFIX = re.compile(r"(?<=[ACGT]{8})[-.]\d+$")
 
 
 def plain(name: str) -> str:
@@ -128,3 +130,8 @@ def as_text(column: pd.Series) -> pd.Series:
         for v in values.tolist()
     ]
     return pd.Series(np.array([*spelt, None], dtype=object)[codes], index=column.index)
+
+
+def loose_name(name: str) -> str:
+    """A cell's name without the number of its GEM well, and with the dots that R puts for hyphens."""
+    return WELL_SUFFIX.sub("", name).replace("-", ".")

@@ -13,10 +13,11 @@ import pyarrow as pa
 from pyarrow import csv, parquet
 
 from crl_core.errors import InputError
-from crlflow.data.labels.column_names import MISSING
-from crlflow.data.readers.limits import check_size
+from crlflow.data.readers.column_names import MISSING
+from crlflow.data.readers.input_files import PARQUET, extension, readable
 from crlflow.data.readers.rows import block_rows
-from crlflow.data.readers.tables import Row, find_delimiter, readable, split_header, text_lines, text_rows
+from crlflow.data.readers.source import check_size
+from crlflow.data.readers.tables import Row, find_delimiter, read_table, split_header, text_lines, text_rows
 
 # A column's kind is judged from about this many of the table's first values, and from at least 30 rows.
 HEAD_VALUES = 200_000
@@ -201,6 +202,26 @@ class ParquetGrid:
         with readable(self.path, "Parquet"), parquet.ParquetFile(self.path) as file:
             for batch in file.iter_batches(block_rows(len(names)), columns=names, use_threads=False):
                 yield _as_block(batch.select(names))
+
+
+Grid = TextGrid | ParquetGrid
+
+
+def open_grid(path: Path) -> Grid:
+    return (ParquetGrid if extension(path) in PARQUET else TextGrid).open(path)
+
+
+def read_label_table(path: Path) -> pd.DataFrame:
+    """A whole table of text or Parquet."""
+    if extension(path) in PARQUET:
+        grid = ParquetGrid.open(path)
+        table = grid.frame(list(range(len(grid.names))))
+        table.columns = pd.Index([name or f"Unnamed: {at}" for at, name in enumerate(grid.names)])
+    else:
+        table = read_table(path)
+    if table.empty:
+        raise InputError(f"{path} has no rows under its header. Check the step that wrote it.")
+    return table
 
 
 def _as_series(column: pa.ChunkedArray) -> pd.Series:

@@ -1,13 +1,19 @@
-"""Keeping the cache to its owner: it holds unpublished screens.
+"""The folders that crlflow writes to: keeping them to their owner, and one message for a full disk.
 
-Users point --cache at folders with files of their own, and those keep their permissions.
+The cache holds unpublished screens. But users point --cache at folders with files of their own, and those
+keep their permissions.
 """
 
+import errno
+import json
 import os
 import re
 import stat
-from contextlib import suppress
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
@@ -20,6 +26,12 @@ ENTRY = re.compile(r"([a-z]+-)?[0-9a-f]{32}(\..+)?")
 DATABASE, LOCK = "prefect.db", "publish.lock"
 # What a Prefect server of ours leaves in its folder.
 HISTORY = re.compile(r"prefect\.(db.*|draft)|start\.lock|memo_store\.toml|storage|ui")
+CACHE_REMEDY = (
+    "Make room, as with `crlflow cache prune`, or choose another --cache. Finished stages are kept."
+)
+OUT_REMEDY = "Make room, or choose another --out. What was there before is unchanged."
+# HDF5 and Arrow give the system's words without its number.
+FULL = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
 
 def protect_cache(cache: Path) -> None:
@@ -60,6 +72,24 @@ def write_private(path: Path, text: str) -> Path:
     return path
 
 
+def write_whole(path: Path, content: bytes) -> None:
+    """Write a file that appears whole or not at all."""
+    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, which is empty if the file is missing, unreadable or something else."""
+    with suppress(OSError, ValueError):
+        if isinstance(content := json.loads(path.read_bytes()), dict):
+            return content
+    return {}
+
+
 def _close_entries(folder: Path, and_folder: bool) -> None:
     """The folder itself is ours only if all that it holds is."""
     with suppress(OSError):
@@ -76,3 +106,23 @@ def _close(path: Path) -> None:
         status = path.lstat()
         if status.st_mode & OTHERS and status.st_uid == os.geteuid() and not stat.S_ISLNK(status.st_mode):
             path.chmod(stat.S_IMODE(status.st_mode) & ~OTHERS)
+
+
+class DiskFull(OSError):
+    """A write failed for lack of room. The message names the folder and the remedy."""
+
+
+@contextmanager
+def explaining_space(folder: Path, remedy: str) -> Iterator[None]:
+    """Raise `DiskFull` for any error in the block that a lack of room led to, in any library."""
+    try:
+        yield
+    except DiskFull:
+        raise
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause is not None:
+            if reason := next((words for words in FULL if words in str(cause)), None):
+                raise DiskFull(f"Cannot write to {folder}: {reason}. {remedy}") from error
+            cause = cause.__context__
+        raise
