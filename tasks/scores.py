@@ -11,9 +11,8 @@ from crl_core.environments import Environments
 from crl_core.neural.training import Training
 from crl_core.scores.choice import suitable_estimator
 from crl_core.scores.estimators import ScoreSummary, find_estimator, summarise
-from crl_core.scores.exact import ExactEstimator
 from crlflow.data.cache.store import Draft, FolderCheckpoints, Ref
-from crlflow.data.simulated.linear_mixing import read_truth
+from crlflow.data.simulated.oracle import exact_scores
 from crlflow.data.vocabulary import CONTROL, Screen
 from crlflow.tasks.factors import environments
 from crlflow.tasks.parallel import fan_out
@@ -62,10 +61,10 @@ def run(
     name = scores or (suitable_estimator(data) if continuous else "gaussian")
     estimator = find_estimator(name)
     if name == "exact":
-        truth = read_truth(
-            inputs[0], factors.peek("perturbations"), *_located(ingest, factors), lscale_score_noise
+        cells, values = _located(ingest, factors)
+        estimator = exact_scores(
+            inputs[0], factors.peek("perturbations"), cells, [], values, lscale_score_noise
         )
-        estimator = ExactEstimator(truth)
     if estimator.joint:
         differences = estimator.estimate(data, Training(seed, device, FolderCheckpoints(draft.checkpoints)))
         summary = summarise(name, differences, data)

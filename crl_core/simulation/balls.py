@@ -7,10 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from crl_core.arrays import Index, Matrix
+from crl_core.blocks import pieces
 from crl_core.causal_models import CausalModel, Intervention
 from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.graphs import random_dag
+from crl_core.simulation.linear_mixing import draw_environments, seeded
 
 # These follow the authors' scripts. The paper's text gives two identical interventions, and more edges than
 # four nodes can hold.
@@ -48,16 +50,16 @@ class Balls:
 
 def simulate(seed: int, balls: int, size: int, samples: int) -> Balls:
     """`samples` pictures of the controls, and of each of two hard interventions on every coordinate."""
-    _check(seed, balls, size, samples)
-    rng, n = np.random.default_rng(seed), 2 * balls
+    _check(balls, size, samples)
+    rng, n = seeded(seed), 2 * balls
     graph = random_dag(n, min(1, NEIGHBOURS / (n - 1)), rng)
     weights = graph.T * rng.choice([-1, 1], (n, n)) * rng.uniform(*WEIGHT_SIZES, (n, n))
     variances = rng.uniform(*NOISE_VARIANCES, n)
     model = CausalModel("linear", graph, weights[:, :, None], np.zeros((n, 1)), np.ones((n, 1)), variances)
     interventions = [Intervention(node, variance=factor) for node in range(n) for factor in VARIANCE_FACTORS]
-    regimes = [[], *([change] for change in interventions)]
-    latents = np.concatenate([sample_in_box(model, under, samples, rng) for under in regimes])
-    environment = np.repeat(np.arange(len(regimes)), samples)
+    latents, environment = draw_environments(
+        lambda under: sample_in_box(model, under, samples, rng), interventions
+    )
     return Balls(render(latents, size), environment, latents, model, interventions)
 
 
@@ -71,13 +73,13 @@ def render(latents: Matrix, size: int) -> NDArray[np.uint8]:
     pixels = np.arange(size, dtype=np.float32) + (1 - size) / 2
     centres = (latents * (size / 2 - radius)).astype(np.float32).reshape(-1, balls, 2, 1)
     pictures, step = np.empty((len(latents), size, size, 3), np.uint8), BLOCK_PIXELS // size**2
-    for start in range(0, len(latents), step):
-        block = centres[start : start + step]
+    for rows in pieces(len(latents), step):
+        block = centres[rows]
         canvas = np.ones((3, len(block), size, size), np.float32)
         for colour, (x, y) in zip(colours, block.transpose(1, 2, 0, 3), strict=True):
             distance = np.sqrt((pixels + y)[:, :, None] ** 2 + (pixels - x)[:, None, :] ** 2)
             canvas += (radius + 0.5 - distance).clip(0, 1) * (colour[:, None, None, None] - canvas)
-        pictures[start : start + step] = np.rint(255 * canvas).transpose(1, 2, 3, 0)
+        pictures[rows] = np.rint(255 * canvas).transpose(1, 2, 3, 0)
     return pictures
 
 
@@ -92,9 +94,7 @@ def sample_in_box(
     return kept[:samples]
 
 
-def _check(seed: int, balls: int, size: int, samples: int) -> None:
-    if seed < 0:
-        raise InputError(f"The seed must be 0 or more, not {seed}.")
+def _check(balls: int, size: int, samples: int) -> None:
     if not 1 <= balls <= MOST_BALLS:
         raise InputError(f"There can be 1 to {MOST_BALLS} balls, not {balls}.")
     if size not in SIZES:

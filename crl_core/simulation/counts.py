@@ -7,6 +7,7 @@ from scipy import sparse
 from scipy.special import softmax
 
 from crl_core.arrays import Index, Matrix, Vector
+from crl_core.blocks import pieces
 
 # The reference simulation's genes. With them a regression on the true latents reaches an MCC of 0.99.
 LOADING_PROBABILITY = 0.1
@@ -66,8 +67,7 @@ def draw_counts(
     n_cells, n_genes = remaining.shape
     nuisance = rng.standard_normal((n_cells, genes.nuisance.shape[1]))
     depths = depth * rng.lognormal(0, DEPTH_SD, n_cells)
-    step = max(1, BLOCK_VALUES // n_genes)
-    blocks = [slice(start, start + step) for start in range(0, n_cells, step)]
+    blocks = pieces(n_cells, BLOCK_VALUES // n_genes)
 
     def profile(rows: slice) -> Matrix:
         log_rate = genes.base + latents[rows] @ genes.loadings.T + nuisance[rows] @ genes.nuisance.T

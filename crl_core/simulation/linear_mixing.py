@@ -1,12 +1,14 @@
 """Simulated experiments with linear mixing, X = G Z, and one intervention on each node."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Integral
 from typing import Literal
 
 import numpy as np
 
-from crl_core.arrays import Matrix
+from crl_core.arrays import Index, Matrix
 from crl_core.causal_models import CausalModel, Intervention, Mechanisms, random_model
 from crl_core.environments import Environments
 from crl_core.errors import InputError
@@ -57,18 +59,43 @@ class Design:
 
 @dataclass(frozen=True)
 class Simulation:
-    """Data with its truth. Environment i + 1 acts on node i. mixing: (d, n). latents: (cells, n)."""
+    """Data with its truth. latents: (cells, n). mixing: (d, n), or the identity where there are `layers`.
+
+    layers: of tanh, their matrices in the order applied, all (n, n) but the last, (d, n).
+    """
 
     data: Environments
     latents: Matrix
     mixing: Matrix
     model: CausalModel
     interventions: list[Intervention]
+    layers: list[Matrix] = field(default_factory=list)
 
     def truth(self, noise: float = 0.0) -> Truth:
         """What `ExactEstimator` needs for `data`."""
-        encoder = np.linalg.pinv(self.mixing)
-        return Truth(self.model, self.interventions, self.mixing, encoder, np.zeros(len(encoder)), noise)
+        encoder, offset = np.linalg.pinv(self.mixing), np.zeros(len(self.model.graph))
+        return Truth(self.model, self.interventions, self.mixing, encoder, offset, noise, self.layers)
+
+    def shuffled(self, rng: np.random.Generator) -> "Simulation":
+        """The environments in a random order, so that their numbers say nothing of their pairs."""
+        order = rng.permutation(len(self.interventions))
+        environment = np.r_[0, np.argsort(order) + 1][self.data.environment]
+        data = replace(self.data, environment=environment, node=self.data.node[order])
+        return replace(self, data=data, interventions=[self.interventions[m] for m in order])
+
+
+def seeded(seed: int) -> np.random.Generator:
+    if seed < 0:
+        raise InputError(f"The seed must be 0 or more, not {seed}.")
+    return np.random.default_rng(seed)
+
+
+def draw_environments(
+    draw: Callable[[list[Intervention]], Matrix], interventions: list[Intervention]
+) -> tuple[Matrix, Index]:
+    """The latents that `draw` gives under no intervention and then under each, and each row's environment."""
+    parts = [draw([]), *(draw([change]) for change in interventions)]
+    return np.concatenate(parts), np.repeat(np.arange(len(parts)), list(map(len, parts)))
 
 
 def random_mixing(dimension: int, nodes: int, rng: np.random.Generator) -> Matrix:
@@ -82,10 +109,8 @@ def random_mixing(dimension: int, nodes: int, rng: np.random.Generator) -> Matri
 
 
 def simulate(design: Design, seed: int) -> Simulation:
-    """Draw a graph, its mechanisms, a mixing matrix and the samples of every environment."""
-    if seed < 0:
-        raise InputError(f"The seed must be 0 or more, not {seed}.")
-    rng = np.random.default_rng(seed)
+    """Draw a graph, its mechanisms, a mixing matrix and the samples. Environment i + 1 acts on node i."""
+    rng = seeded(seed)
     graph = random_dag(design.nodes, design.density, rng)
     model = random_model(graph, design.mechanisms, rng, design.weakest_edge)
     interventions = [
@@ -94,9 +119,7 @@ def simulate(design: Design, seed: int) -> Simulation:
         else Intervention(node, GAINS[design.intervention], VARIANCE_FACTORS[design.mechanisms])
         for node in range(design.nodes)
     ]
-    regimes = [[], *([change] for change in interventions)]
-    latents = np.concatenate([model.sample(design.samples, rng, under) for under in regimes])
+    latents, environment = draw_environments(partial(model.sample, design.samples, rng), interventions)
     mixing = random_mixing(design.dimension, design.nodes, rng)
-    environment = np.repeat(np.arange(design.nodes + 1), design.samples)
     data = Environments(latents @ mixing.T, environment, np.arange(design.nodes))
     return Simulation(data, latents, mixing, model, interventions)

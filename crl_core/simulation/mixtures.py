@@ -81,10 +81,8 @@ def simulate_mixture(design: MixtureDesign, seed: int) -> MixtureSimulation:
     """The noise has nodes + 1 equally likely components, as the paper assumes."""
     rng, n, d = np.random.default_rng(seed), design.nodes, design.dimension
     model = random_model(random_dag(n, design.density, rng), design.mechanisms, rng)
-    means, spreads = (
-        rng.uniform(*MEANS, (n + 1, n)),
-        np.exp(rng.uniform(np.log(SPREADS[0]), np.log(SPREADS[1]), (n + 1, n))),
-    )
+    means = rng.uniform(*MEANS, (n + 1, n))
+    spreads = np.exp(rng.uniform(np.log(SPREADS[0]), np.log(SPREADS[1]), (n + 1, n)))
     layers = (
         _dense_layers(n, d, design.layers, rng) if design.mixing == "dense" else _sparse_layers(n, d, rng)
     )

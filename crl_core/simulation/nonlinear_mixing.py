@@ -1,17 +1,17 @@
 """Simulated experiments with layers of tanh as the mixing, and two hard interventions on each node."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 
 import numpy as np
 
 from crl_core.arrays import Matrix
-from crl_core.causal_models import CausalModel, Intervention, Mechanisms, random_model
+from crl_core.causal_models import Intervention, Mechanisms, random_model
 from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.graphs import random_dag
-from crl_core.scores.exact import Truth
-from crl_core.simulation.linear_mixing import Design, random_mixing
+from crl_core.simulation.linear_mixing import Design, Simulation, draw_environments, random_mixing, seeded
 
 # The paper's two interventions scale the noise variance by these: Section 7.2.1, then Section 7.2.2.
 SINGLE_LAYER_FACTORS, DEEP_FACTORS = (4.0, 9.0), (0.25, 4.0)
@@ -43,47 +43,13 @@ class LayeredDesign(Design):
 THREE_LAYERS = LayeredDesign("linear", dimension=5, samples=10_000, layers=3)
 
 
-@dataclass(frozen=True)
-class LayeredSimulation:
-    """Data with its truth. Environments i + 1 and n + i + 1 act on node i.
-
-    latents: (cells, n). layers: the matrices in the order applied, all (n, n) but the last, (d, n).
-    """
-
-    data: Environments
-    latents: Matrix
-    layers: list[Matrix]
-    model: CausalModel
-    interventions: list[Intervention]
-
-    def truth(self) -> Truth:
-        """What `ExactEstimator` needs for `data`."""
-        return layered_truth(self.model, self.interventions, self.layers)
-
-    def shuffled(self, rng: np.random.Generator) -> "LayeredSimulation":
-        """The environments in a random order, so that their numbers say nothing of their pairs."""
-        order = rng.permutation(len(self.interventions))
-        environment = np.r_[0, np.argsort(order) + 1][self.data.environment]
-        data = replace(self.data, environment=environment, node=self.data.node[order])
-        return replace(self, data=data, interventions=[self.interventions[m] for m in order])
-
-
-def layered_truth(model: CausalModel, interventions: list[Intervention], layers: list[Matrix]) -> Truth:
-    """The oracle for observations that came through `layers`."""
-    identity = np.eye(len(model.graph))
-    return Truth(model, interventions, identity, identity, np.zeros(len(identity)), layers=layers)
-
-
-def simulate_layers(design: LayeredDesign, seed: int) -> LayeredSimulation:
-    """Draw a graph, its mechanisms, the layers and the samples of every environment, in float32."""
-    if seed < 0:
-        raise InputError(f"The seed must be 0 or more, not {seed}.")
-    rng, n = np.random.default_rng(seed), design.nodes
+def simulate_layers(design: LayeredDesign, seed: int) -> Simulation:
+    """Draw a model, the layers and samples in float32. Environments i + 1 and n + i + 1 act on node i."""
+    rng, n = seeded(seed), design.nodes
     model = random_model(random_dag(n, design.density, rng), design.mechanisms, rng, design.weakest_edge)
     factors = SINGLE_LAYER_FACTORS if design.layers == 1 else DEEP_FACTORS
     interventions = [Intervention(node, variance=factor) for factor in factors for node in range(n)]
-    regimes = [[], *([change] for change in interventions)]
-    latents = np.concatenate([model.sample(design.samples, rng, under) for under in regimes])
+    latents, environment = draw_environments(partial(model.sample, design.samples, rng), interventions)
     values, layers = latents, []
     for width in [n] * (design.layers - 1) + [design.dimension]:
         if design.layers == 1:
@@ -92,9 +58,8 @@ def simulate_layers(design: LayeredDesign, seed: int) -> LayeredSimulation:
             layers.append(_deep_layer(values[: design.samples], width, design.strength, rng))
         values = values @ layers[-1].T
         np.tanh(values, out=values)
-    environment = np.repeat(np.arange(len(regimes)), design.samples)
     data = Environments(values.astype(np.float32), environment, np.tile(np.arange(n), 2))
-    return LayeredSimulation(data, latents, layers, model, interventions)
+    return Simulation(data, latents, np.eye(n), model, interventions, layers)
 
 
 def _deep_layer(controls: Matrix, width: int, strength: float, rng: np.random.Generator) -> Matrix:

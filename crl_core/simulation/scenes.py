@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.blocks import pieces
 from crl_core.errors import InputError
 
 SMALLEST, LARGEST = 16, 256
@@ -65,9 +66,7 @@ class Scenes:
 
     def _pictures(self, factors: Matrix, rows: Index) -> Matrix:
         pictures = np.empty((len(rows), np.prod(self.image)), dtype=np.float32)
-        step = BLOCK_PIXELS // (self.image[0] * self.image[1])
-        for start in range(0, len(rows), step):
-            block = slice(start, start + step)
+        for block in pieces(len(rows), BLOCK_PIXELS // (self.image[0] * self.image[1])):
             pictures[block] = self.draw(factors[block].astype(np.float32), rows[block])
         return pictures
 

@@ -67,25 +67,16 @@ class ScreenDesign:
 
     def __post_init__(self) -> None:
         singles = self.active + self.n_inert
+        sizes = (self.n_programs, self.n_cells, self.n_controls, self.n_guides, self.n_genes, self.n_batches)
+        extras = (self.active, self.n_inert, self.n_pairs, self.n_nuisance, self.batch_sd)
+        shares = (self.edge_probability, *self.responders, self.opposite, self.knockdown, self.ambient)
         rules = {
-            "n_programs, n_cells, n_controls, n_guides, n_genes, n_batches and depth must be positive": min(
-                self.n_programs, self.n_cells, self.n_controls, self.n_guides, self.n_genes, self.n_batches
-            )
-            > 0
-            and self.depth > 0,
-            "n_active, n_inert, n_pairs, n_nuisance and batch_sd cannot be negative": min(
-                self.active, self.n_inert, self.n_pairs, self.n_nuisance, self.batch_sd
-            )
-            >= 0,
+            "n_programs, n_cells, n_controls, n_guides, n_genes, n_batches and depth must be positive": (
+                min(sizes) > 0 and self.depth > 0
+            ),
+            "n_active, n_inert, n_pairs, n_nuisance and batch_sd cannot be negative": min(extras) >= 0,
             "edge_probability, responders, opposite, knockdown and ambient must lie between 0 and 1": all(
-                0 <= share <= 1
-                for share in (
-                    self.edge_probability,
-                    *self.responders,
-                    self.opposite,
-                    self.knockdown,
-                    self.ambient,
-                )
+                0 <= share <= 1 for share in shares
             ),
             "mechanism must be linear or quadratic": self.mechanism in ("linear", "quadratic"),
             "intervention must be hard, soft or shift": self.intervention in CHANGES,

@@ -19,13 +19,14 @@ from crl_core.scores.estimators import find_estimator
 from crl_core.wording import listed
 from crlflow.data.cache.matrices import CellMatrix
 from crlflow.data.cache.store import Draft, FolderCheckpoints, Ref
+from crlflow.data.simulated.oracle import exact_scores
 from crlflow.data.vocabulary import Screen
 from crlflow.tasks.factors import FITTED_CELLS, Factors
 from crlflow.tasks.fit import UNMET, Fitted, responders, turned
 from crlflow.tasks.gscale.interventions import choose_interventions, overview, shortfalls, standings
 from crlflow.tasks.gscale.noisy import with_responder_model
 from crlflow.tasks.gscale.pictures import reconstructions, traversals
-from crlflow.tasks.gscale.space import Measured, exact_scores, has_nuisance
+from crlflow.tasks.gscale.space import Measured, has_nuisance
 from crlflow.tasks.naming import GENE_COLUMN
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.programs import Programs
@@ -84,7 +85,7 @@ def run(
     if chosen_scores == "exact":
         columns = [screen.genes[column] for column in space.columns] if isinstance(space, Measured) else []
         sampled = screen.cells.index[rows].tolist()
-        estimator = exact_scores(inputs[0], chosen.names, sampled, columns, data.values)
+        estimator = exact_scores(inputs[0], chosen.names, sampled, columns, data.values, 0.0)
     fit = find_method("gscale")(data, options, training, estimator)
     if COLLAPSED in fit.guarantee:
         raise InputError(f"There is nothing to report: {COLLAPSED}. Leave out --variant published.")

@@ -9,14 +9,9 @@ import numpy as np
 from crl_core.arrays import Index, Matrix
 from crl_core.environments import Environments
 from crl_core.factors.dimension import balanced_sample
-from crl_core.scores.exact import ExactEstimator
 from crlflow.data.cache.store import Ref
 from crlflow.data.readers.rows import dense
 from crlflow.data.readers.stored import ScreenMatrix
-from crlflow.data.simulated.linear_mixing import PRESETS as LINEAR_KINDS
-from crlflow.data.simulated.linear_mixing import read_truth, stored_truth
-from crlflow.data.simulated.nonlinear_mixing import PRESETS as LAYERED_KINDS
-from crlflow.data.simulated.nonlinear_mixing import read_layered_truth
 from crlflow.data.vocabulary import ImageShape, Screen
 from crlflow.tasks.ingest import open_matrix
 from crlflow.tasks.preprocess import Prepared
@@ -70,15 +65,6 @@ class Measured:
 
     def _chosen(self, block: Matrix) -> Matrix:
         return block if len(self.columns) == block.shape[1] else block[:, self.columns]
-
-
-def exact_scores(
-    path: Path, interventions: list[str], cells: list[str], columns: list[str], values: Matrix
-) -> ExactEstimator:
-    """The oracle of a simulated file whose mixing is layers of tanh, or linear. values: (cells, columns)."""
-    if "layers" in stored_truth(path, "model", [*LINEAR_KINDS, *LAYERED_KINDS]):
-        return ExactEstimator(read_layered_truth(path, interventions, columns))
-    return ExactEstimator(read_truth(path, interventions, cells, values, 0.0))
 
 
 def has_nuisance(prepared: Prepared) -> bool:

@@ -12,7 +12,7 @@ from crl_core.graphs import closure
 from crl_core.metrics import match_latents, mcc
 from crl_core.preprocessing.normalisation import dense
 from crl_core.simulation.counts import thin
-from crlflow.data.simulated.linear_mixing import simulate_preset
+from crlflow.api.simulation import simulate
 from crlflow.data.simulated.screens import simulate_screen
 from crlflow.tasks.effects import Effects
 from crlflow.tasks.factors import Factors
@@ -164,13 +164,13 @@ def test_the_published_variant_runs_on_counts_without_a_responder_model(stages, 
 
 
 def test_the_checks_keep_the_true_edges_of_measurements(stages):
-    data = simulate_preset("linear-hard", seed=1, nodes=4, dimension=8, samples=1500)
+    data = simulate("linear-hard", seed=1, nodes=4, dimension=8, samples=1500)
     refs = stages(data, until="graph", scale="continuous", intervention="hard")
     assert called(refs, data.obsm["Z"]) == np.argwhere(data.uns["truth"]["graph"]).tolist() != []
 
 
 def test_noisy_measurements_also_face_a_change_of_dimension(stages):
-    data = simulate_preset("linear-hard", seed=1, nodes=4, dimension=8, samples=1500)
+    data = simulate("linear-hard", seed=1, nodes=4, dimension=8, samples=1500)
     data.X = np.asarray(data.X) + np.random.default_rng(0).normal(0, 1e-3, data.shape)
     refs = stages(data, until="graph", scale="continuous", intervention="hard")
     assert called(refs, data.obsm["Z"]) == np.argwhere(data.uns["truth"]["graph"]).tolist()
