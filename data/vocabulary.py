@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from crl_core.arrays import Index, Mask
+from crl_core.arrays import Index, Mask, Matrix
 from crl_core.preprocessing.normalisation import LARGEST_LOG, Block, dense
 
 Scale = Literal["counts", "log", "continuous"]
@@ -172,6 +172,7 @@ class Screen:
     place: Place | None  # None when the matrix was converted into the stage's store
     image: ImageShape | None = None
     pixel_range: PixelRange | None = None
+    umap: Matrix | None = None  # the input's own obsm["X_umap"], which may be unusable
 
     @property
     def tested_scale(self) -> Scale:

@@ -1,11 +1,15 @@
 """UMAP (McInnes, Healy and Melville 2018) for the few thousand cells of a picture.
 
 All edges that are due in an epoch move their points at once, so the loop is a handful of array operations and
-nothing has to be compiled.
+nothing has to be compiled. That is why it is written here: the established libraries make a cold run slower.
+For 4,000 cells x 40 components and 200 epochs, in CPU seconds of a fresh process with its imports, this takes
+1.3. scanpy takes 73 on its first run and 4.7 once Numba has a cache, umap-learn 14 even then, and scranpy and
+fastumap 2.5. manifolds-rs 0.4 takes 0.9, which is too small a gain for a young 45 MB dependency.
 """
 
 import numpy as np
 from scipy import sparse
+from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
 from crl_core.arrays import Index, Matrix
@@ -22,6 +26,9 @@ SOFTENING = 1e-3
 BISECTIONS = 40
 # Rows of distances held at a time.
 BLOCK_CELLS = 500
+# In one map a neighbour from another lane is about as like a cell as one from its own, and in maps that were
+# laid over each other not at all. The bar lies half way, and must be missed by this many standard errors.
+LEAST_LIKENESS, STANDARD_ERRORS = 0.5, 2.0
 
 
 def umap(values: Matrix, rng: np.random.Generator) -> Matrix:
@@ -66,6 +73,23 @@ def fuzzy_graph(values: Matrix) -> sparse.csr_array:
     weights = np.exp(-beyond / np.exp(log_width)).ravel()
     graph = sparse.csr_array((weights, neighbours.ravel(), k * np.arange(cells + 1)), (cells, cells))
     return graph + graph.T - graph.multiply(graph.T)
+
+
+def is_one_map(points: Matrix, values: Matrix, lane: Index) -> bool:
+    """Whether the lanes' points (cells, 2) can be from one embedding of their values (cells, d).
+
+    The evidence is the cells whose nearest point is from another lane, and their cosines with that neighbour
+    and with the nearest of their own lane. Lanes that do not meet on the map give none, and so pass.
+    """
+    centred, shortfall = values - values.mean(axis=0), np.zeros(len(values))
+    unit = centred / np.maximum(np.linalg.norm(centred, axis=1, keepdims=True), np.finfo(np.float32).tiny)
+    for inside in (lane == name for name in np.unique(lane)):
+        if 1 < inside.sum() < len(inside):
+            own_distance, own = KDTree(points[inside]).query(points[inside], 2)
+            other_distance, other = KDTree(points[~inside]).query(points[inside])
+            gap = LEAST_LIKENESS * unit[inside][own[:, 1]] - unit[~inside][other]
+            shortfall[inside] = np.sum(unit[inside] * gap, axis=1) * (other_distance < own_distance[:, 1])
+    return bool(shortfall.sum() <= STANDARD_ERRORS * np.linalg.norm(shortfall))
 
 
 def _start(values: Matrix, rng: np.random.Generator) -> np.ndarray:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from crl_core.arrays import Mask
+from crl_core.arrays import Mask, Matrix
 from crl_core.errors import InputError
 from crl_core.wording import listed, suggestion
 from crlflow.data.labels.calls import Calls, call_guides, cell_ranger_calls, read_calls, with_calls
@@ -44,6 +44,19 @@ class Lanes:
     @property
     def n_cells(self) -> int:
         return sum(map(len, self.keep))
+
+    @property
+    def umap(self) -> Matrix | None:
+        """The inputs' own map of the kept cells, if any has one. It is NaN in a lane that has none."""
+        maps = [
+            (source.umap, keep) for source, keep in zip(self.sources, self.keep, strict=True) if keep.any()
+        ]
+        if all(points is None for points, _ in maps):
+            return None
+        parts = (
+            pd.DataFrame(index=range(keep.sum())) if points is None else points[keep] for points, keep in maps
+        )
+        return pd.concat(parts).to_numpy(float)
 
 
 def open_lanes(request: Request) -> Lanes:

@@ -4,6 +4,7 @@ A part that is read here must not be in `crlflow.data.readers.links.UNREAD`, whi
 """
 
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,7 @@ def read_anndata(path: Path, root: Any, prefix: str = "") -> Source:
         and is_array(group["X"])
         and group["X"].dtype == np.uint8
         and len(matrices) == 1,
+        umap=_umap(group, obs.index),
     )
 
 
@@ -96,7 +98,10 @@ def read_mudata(path: Path, root: Any) -> Source:
             )
         obs = obs.assign(**{name: table[name].reindex(obs.index).array for name in table if name not in obs})
     notes = [f"Expression is read from the modality {names[0]!r}."]
-    return Source("MuData", obs, genes.matrices, guides=guides, targets=targets, notes=notes, in_place=True)
+    umap = genes.umap
+    if umap is None and (shared := _umap(root, top.index)) is not None:
+        umap = shared.reindex(obs.index)
+    return replace(genes, format="MuData", obs=obs, guides=guides, targets=targets, notes=notes, umap=umap)
 
 
 def _image_shape(path: Path, group: Any, columns: int) -> ImageShape | None:
@@ -111,6 +116,19 @@ def _image_shape(path: Path, group: Any, columns: int) -> ImageShape | None:
             "columns. Set it to the height, width and channels of the image in each row."
         )
     return checked_shape(path, height, width, channels)
+
+
+def _umap(group: Any, cells: pd.Index) -> pd.DataFrame | None:
+    """The input's own map. Only a picture needs it, so a faulty one is no reason to refuse the input."""
+    obsm = group.get("obsm", {})
+    # Before AnnData 0.7, obsm was one array with a field for each entry.
+    if "X_umap" not in ((obsm.dtype.names or ()) if is_array(obsm) else obsm):
+        return None
+    try:
+        points = obsm[...]["X_umap"] if is_array(obsm) else _element(obsm["X_umap"])
+        return pd.DataFrame(np.asarray(points, float), index=cells)
+    except (ValueError, TypeError):
+        return pd.DataFrame(index=cells)
 
 
 def _tables(path: Path, group: Any, has_raw: bool) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
@@ -137,15 +155,20 @@ def _tables_before_07(path: Path) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFr
 
 
 def _frame(node: Any) -> pd.DataFrame:
+    if not isinstance(frame := _element(node), pd.DataFrame):
+        raise ValueError(f"{node.name} is not a table")
+    frame.index, frame.columns = frame.index.astype(str), frame.columns.astype(str)
+    return frame
+
+
+def _element(node: Any) -> Any:
     # Stages that only read the matrix import this module too, and AnnData takes a second to import.
     from anndata.io import read_elem
 
     with warnings.catch_warnings(action="ignore"):
         try:
-            frame = read_elem(node)
-        except Exception as error:  # AnnData's errors for a damaged or too new table share no narrower type.
+            return read_elem(node)
+        except (
+            Exception
+        ) as error:  # AnnData's errors for a damaged or too new element share no narrower type.
             raise ValueError(str(error)) from error
-    if not isinstance(frame, pd.DataFrame):
-        raise ValueError(f"{node.name} is not a table")
-    frame.index, frame.columns = frame.index.astype(str), frame.columns.astype(str)
-    return frame

@@ -16,7 +16,7 @@ Named = Iterator[tuple[str, Path]]
 ZARR_METADATA = ("zarr.json", ".zgroup", ".zarray", ".zattrs", ".zmetadata")
 # The parts of an AnnData that nothing reads. `Z` and `truth` are a simulation's, for exact scores.
 UNREAD = re.compile(
-    r"(/mod/[^/]+)?(/raw)?/(obsp|varp|varm|obsm/(?!Z$).*|uns/(?!image|truth|.*_categories).*)"
+    r"(/mod/[^/]+)?(/raw)?/(obsp|varp|varm|obsm/(?!Z$|X_umap($|/)).*|uns/(?!image|truth|.*_categories).*)"
 )
 
 

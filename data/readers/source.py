@@ -64,6 +64,7 @@ class Source:
     in_place: bool = False  # later stages can read a dense or CSR matrix from the input itself
     image: ImageShape | None = None  # the matrices' columns are then pixels, as they are stored
     eight_bit: bool = False  # the pixels are stored as bytes
+    umap: pd.DataFrame | None = None  # obsm["X_umap"], without columns if it is no matrix of numbers
 
 
 def split_features(values: Values) -> tuple[Values, Values | None]:

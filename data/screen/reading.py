@@ -188,6 +188,7 @@ def finish(reading: Reading, found: Survey | None) -> Screen:
         place=reading.place,
         image=receipt.image,
         pixel_range=reading.joined.pixel_range,
+        umap=lanes.umap,
     )
 
 

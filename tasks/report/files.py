@@ -56,6 +56,8 @@ def write_cells(study: Study, fit: Ref | None, path: Path) -> None:
         cells.obsm["X_crl"] = fit.matrix("latents").read(slice(None))
         if (fit.path / "noise").exists():
             cells.obsm["U_crl"] = fit.matrix("noise").read(slice(None))
+    if study.embedding and study.embedding.given:
+        cells.obsm["X_umap"] = study.screen.umap
     write_h5ad(cells, path)
 
 

@@ -141,7 +141,7 @@ class Study:
     @property
     def _narrators(self) -> list:
         records = (self.screen, self.prepared, self.effects, self.programs, self.factors, self.scores)
-        later = (self.fitted, self.graph, self.extrapolation, self.evaluation)
+        later = (self.fitted, self.graph, self.embedding, self.extrapolation, self.evaluation)
         return [record for record in (*records, *later) if record is not None]
 
     @cached_property

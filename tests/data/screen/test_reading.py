@@ -533,3 +533,28 @@ def test_decimal_commas_and_the_short_header_of_r(read):
 
 def test_a_column_that_spells_out_the_labels_is_no_mix_of_populations(read):
     assert read(screen(condition_cell_type=np.char.add(LABELS, "_k562")))[0].warnings == []
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_inputs_own_map_follows_its_cells(read, tmp_path):
+    from mudata import MuData
+
+    points, data = COUNTS[:, -2:], screen()
+    both = MuData({"rna": screen(), "adt": screen(genes=[f"P{at}" for at in range(30)])})
+    both.obsm["X_umap"] = points
+    both.write(tmp_path / "top.h5mu")
+    data.obsm["X_umap"] = pd.DataFrame(points, index=data.obs_names, columns=["UMAP_1", "UMAP_2"])
+    data.write_zarr(tmp_path / "screen.zarr")
+    MuData({"rna": data}).write(tmp_path / "inner.h5mu")
+    with h5py.File(tmp_path / "old.h5ad", "w") as file:
+        file["X"], file["var"] = COUNTS, np.rec.fromarrays([np.array(GENES, "S")], names="index")
+        file["obs"] = np.rec.fromarrays(
+            [data.obs_names.to_numpy("S"), LABELS.astype("S")], names="index,gene"
+        )
+        file["obsm"] = np.array([(row,) for row in points], [("X_umap", "f4", 2)])
+    for name in ("top.h5mu", "inner.h5mu", "screen.zarr", "old.h5ad"):
+        np.testing.assert_array_equal(read(tmp_path / name)[0].umap, points)
+    assert np.isnan(read(data, screen())[0].umap).any(axis=1).tolist() == [False] * 120 + [True] * 120
+    assert read(data, screen(), where=("input_lane=lane2",))[0].umap is None
+    data.obsm["X_umap"] = np.full((120, 2), "text")
+    assert read(data)[0].umap.shape == (120, 0)
