@@ -1,1 +1,5 @@
-"""Where data comes from and rests: readers, simulated data sets, the Zarr store and result files."""
+"""Where data comes from and rests.
+
+Each part imports only those before it: `vocabulary`, `readers`, `labels`, `screen`, `cache`, `results`,
+`simulated`.
+"""

@@ -10,18 +10,10 @@ from pathlib import Path
 
 import xxhash
 
+from crl_core.errors import InputError
 from crlflow.data.cache.folders import private_folder, write_whole
-from crlflow.data.readers.input_files import (
-    changed,
-    check_exists,
-    digest_of,
-    files_read,
-    identity,
-    names_read,
-    opening,
-    stamp,
-)
-from crlflow.data.readers.links import files_behind, reached
+from crlflow.data.readers.input_files import check_exists, files_read, names_read, opening
+from crlflow.data.readers.links import reached
 
 # A file can change again within one tick of its disk's clock, leaving its times as they are. A tick is at
 # most 2 s where times are whole seconds (FAT), and 10 ms elsewhere.
@@ -60,6 +52,13 @@ class Input:
         return changed(self.path)
 
 
+def files_behind(paths: Iterable[Path]) -> list[Path]:
+    """Every file that is read for these inputs."""
+    with opening():
+        parts = (part for path in paths for part in files_read(path))
+        return list(dict.fromkeys(file for part in parts for file in reached(part).values()))
+
+
 def content(path: Path, cache: Path) -> tuple[str, ...]:
     """The digests of an input and of the files that are read beside it."""
     with opening():
@@ -76,7 +75,7 @@ def digest(path: Path, cache: Path) -> str:
         digests = {file: _file_digest(file, cache) for file in set(files.values())}
     if stamp(files.values()) != before:
         raise changed(path)
-    return digest_of([(name, digests[file]) for name, file in files.items()])
+    return _digest_of([(name, digests[file]) for name, file in files.items()])
 
 
 def checksum(path: Path, without: int = 0) -> str:
@@ -86,6 +85,22 @@ def checksum(path: Path, without: int = 0) -> str:
         for start in range(0, size, PIECE_BYTES):
             digest.update(file.read(min(PIECE_BYTES, size - start)))
     return digest.hexdigest()
+
+
+def stamp(files: Iterable[Path]) -> str:
+    """A mark that changes whenever one of the files is written, replaced or removed. Nothing is read."""
+    marks = []
+    for file in files:
+        with suppress(FileNotFoundError):
+            marks.append((str(file), _identity(file.stat())))
+    return _digest_of(sorted(marks))
+
+
+def changed(path: Path) -> InputError:
+    return InputError(
+        f"{path} changed while it was being analysed, and may still be being copied. "
+        "Run again when it is at rest."
+    )
 
 
 def _settle(files: Iterable[Path]) -> None:
@@ -99,15 +114,24 @@ def _file_digest(path: Path, cache: Path) -> str:
     status = path.stat()
     if status.st_size < REMEMBERED_BYTES:
         return checksum(path)
-    memory = cache / "digests" / digest_of((status.st_dev, *identity(status)))
+    memory = cache / "digests" / _digest_of((status.st_dev, *_identity(status)))
     with suppress(OSError, UnicodeDecodeError):
         if DIGEST.fullmatch(value := memory.read_text()):
             os.utime(memory)
             return value
     value = checksum(path)
-    if identity(path.stat()) == identity(status):
+    if _identity(path.stat()) == _identity(status):
         # A failure here costs only another read.
         with suppress(OSError):
             private_folder(cache)
             write_whole(private_folder(memory.parent) / memory.name, value.encode())
     return value
+
+
+def _identity(status: os.stat_result) -> tuple[int, ...]:
+    """What every host sees alike of a file on a shared disk, which leaves out the device."""
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _digest_of(value: object) -> str:
+    return xxhash.xxh3_128_hexdigest(repr(value).encode())

@@ -5,7 +5,6 @@ keep their permissions.
 """
 
 import errno
-import json
 import os
 import re
 import stat
@@ -13,7 +12,6 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import platformdirs
 
@@ -82,32 +80,6 @@ def write_whole(path: Path, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def read_object(path: Path) -> dict[str, Any]:
-    """The object in a JSON file, which is empty if the file is missing, unreadable or something else."""
-    with suppress(OSError, ValueError):
-        if isinstance(content := json.loads(path.read_bytes()), dict):
-            return content
-    return {}
-
-
-def _close_entries(folder: Path, and_folder: bool) -> None:
-    """The folder itself is ours only if all that it holds is."""
-    with suppress(OSError):
-        if folder.stat().st_mode & OTHERS:
-            children = list(folder.iterdir())
-            ours = [child for child in children if ENTRY.fullmatch(child.name)]
-            for path in ours + [folder] * (and_folder and ours == children):
-                _close(path)
-
-
-def _close(path: Path) -> None:
-    """A live run may remove the path at any moment, and some disks have no permissions."""
-    with suppress(OSError):
-        status = path.lstat()
-        if status.st_mode & OTHERS and status.st_uid == os.geteuid() and not stat.S_ISLNK(status.st_mode):
-            path.chmod(stat.S_IMODE(status.st_mode) & ~OTHERS)
-
-
 class DiskFull(OSError):
     """A write failed for lack of room. The message names the folder and the remedy."""
 
@@ -126,3 +98,21 @@ def explaining_space(folder: Path, remedy: str) -> Iterator[None]:
                 raise DiskFull(f"Cannot write to {folder}: {reason}. {remedy}") from error
             cause = cause.__context__
         raise
+
+
+def _close_entries(folder: Path, and_folder: bool) -> None:
+    """The folder itself is ours only if all that it holds is."""
+    with suppress(OSError):
+        if folder.stat().st_mode & OTHERS:
+            children = list(folder.iterdir())
+            ours = [child for child in children if ENTRY.fullmatch(child.name)]
+            for path in ours + [folder] * (and_folder and ours == children):
+                _close(path)
+
+
+def _close(path: Path) -> None:
+    """A live run may remove the path at any moment, and some disks have no permissions."""
+    with suppress(OSError):
+        status = path.lstat()
+        if status.st_mode & OTHERS and status.st_uid == os.geteuid() and not stat.S_ISLNK(status.st_mode):
+            path.chmod(stat.S_IMODE(status.st_mode) & ~OTHERS)

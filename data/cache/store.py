@@ -14,16 +14,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import xxhash
 
-from crlflow.data.cache.digests import Input, checksum
-from crlflow.data.cache.folders import (
-    CACHE_REMEDY,
-    explaining_space,
-    private_folder,
-    read_object,
-    write_whole,
-)
+from crlflow.data.cache.digests import Input, checksum, stamp
+from crlflow.data.cache.folders import CACHE_REMEDY, explaining_space, private_folder, write_whole
 from crlflow.data.cache.leases import is_alive, lease, lease_folder, locked
-from crlflow.data.readers.input_files import stamp
+from crlflow.data.readers.input_files import read_object
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from crlflow.data.cache.digests import DIGEST
-from crlflow.data.cache.folders import read_object
 from crlflow.data.cache.leases import HOLDER, is_alive, locked
 from crlflow.data.cache.store import MANIFEST, draft_lease, files_in
+from crlflow.data.readers.input_files import read_object
 
 KEY = DIGEST.pattern
 # What only a killed run leaves behind. A draft goes before the lease that tells of its death.

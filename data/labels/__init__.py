@@ -1,1 +1,1 @@
-"""Who was perturbed, from any lab's columns, files and spellings."""
+"""Who was perturbed: the cells of all lanes with their labels, from any lab's columns, files and spellings."""

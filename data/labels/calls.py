@@ -13,13 +13,12 @@ from crl_core.wording import listed
 from crlflow.data.labels.guide_umis import call_rows, passes_rule, rule_note
 from crlflow.data.readers.column_names import (
     BARCODE,
-    BATCH_NAMES,
     CELL_NAMES,
-    GUIDE_NAMES,
-    SAMPLE_NAMES,
-    TARGET_NAMES,
+    GROUP_NAMES,
+    LABEL_NAMES,
     WELL_SUFFIX,
     among,
+    as_names,
     as_text,
     describes_cells,
     loose_name,
@@ -31,7 +30,7 @@ from crlflow.data.readers.formats import open_source
 from crlflow.data.readers.input_files import TABLES, TEXT, check_exists, extension
 from crlflow.data.readers.source import MAIN, SAMPLE, Guides, Source, guide_table_targets
 from crlflow.data.readers.tables import read_header
-from crlflow.data.readers.wide_tables import ParquetGrid, TextGrid, read_label_table
+from crlflow.data.readers.wide_tables import open_grid, read_label_table
 from crlflow.data.vocabulary import Request
 
 # Cell Ranger's name, so that lanes with and without its calls share one column.
@@ -66,9 +65,8 @@ def read_calls(path: Path, request: Request) -> Calls:
             return Calls(str(path), without_depth(source.obs), named=True)
         if source.calls:
             return _with_samples(cell_ranger_calls(source, path, request), source)
-        counts = (
-            source.matrices.get("counts") or source.matrices.get(MAIN) or next(iter(source.matrices.values()))
-        )
+        matrices = source.matrices
+        counts = matrices.get("counts") or matrices.get(MAIN) or next(iter(matrices.values()))
         calls = call_guides(source.guides or Guides(counts, source.obs.index), str(path))
         return _with_samples(calls, source)
     table = read_label_table(path)
@@ -77,7 +75,7 @@ def read_calls(path: Path, request: Request) -> Calls:
     if (key := _cell_column(table, request)) is None:
         note = "The labels name no cells, so they are matched by a column of numbers or else row for row."
         return Calls(str(path), table, named=False, notes=[note])
-    table = table.drop(columns=key).set_axis(pd.Index(as_text(table[key]).fillna("").to_numpy()))
+    table = table.drop(columns=key).set_axis(as_names(table[key]))
     labels = list(dict.fromkeys(_label_columns(table.columns, request)))
     _check_one_lane(path, table)
     table, notes = call_rows(path, table, labels) if labels else (table, [])
@@ -188,7 +186,7 @@ def _respelt(cells: pd.Index, others: pd.Index) -> Index:
 def _by_numbers(calls: Calls, cells: pd.Index) -> Calls:
     """The calls under a column that turns out to hold the matrix's cell names, which are numbers."""
     for name, column in calls.table.items():
-        numbers = pd.Index(as_text(column).fillna("").to_numpy())
+        numbers = as_names(column)
         if numbers.is_unique and numbers.isin(cells).mean() > 0.5:
             return replace(calls, table=calls.table.drop(columns=name).set_axis(numbers), named=True)
     return calls
@@ -196,16 +194,15 @@ def _by_numbers(calls: Calls, cells: pd.Index) -> Calls:
 
 def _label_columns(columns: pd.Index | list[str], request: Request) -> list[str]:
     asked = (match_column(columns, name) for name in request.label_columns)
-    return [*filter(None, asked), *among(columns, TARGET_NAMES + GUIDE_NAMES)]
+    return [*filter(None, asked), *among(columns, LABEL_NAMES)]
 
 
 def _holds_counts(path: Path, request: Request) -> bool:
     """Whether a table has no column of labels, and most of its columns are counts of guides."""
-    grid = None if extension(path) in TEXT else ParquetGrid.open(path)
-    names = (grid.names if grid else read_header(path))[1:]
+    names = (read_header(path) if extension(path) in TEXT else open_grid(path).names)[1:]
     if len(names) < 2 or _label_columns(names, request) or 2 * sum(map(describes_cells, names)) >= len(names):
         return False
-    numeric = (grid or TextGrid.open(path)).numeric
+    numeric = open_grid(path).numeric
     return 2 * sum(numeric) > len(numeric)
 
 
@@ -226,7 +223,7 @@ def _cell_column(table: pd.DataFrame, request: Request) -> str | None:
 
 
 def _check_one_lane(path: Path, table: pd.DataFrame) -> None:
-    for name in among(table.columns, BATCH_NAMES + SAMPLE_NAMES):
+    for name in among(table.columns, GROUP_NAMES):
         if (table[name].groupby(level=0).nunique() > 1).any():
             raise InputError(
                 f"In {path} one cell name occurs under several values of {name!r}, so it names different "

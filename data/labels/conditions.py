@@ -12,10 +12,9 @@ from crlflow.data.labels.label_columns import Labelling, choose_labels, guide_co
 from crlflow.data.labels.lanes import Lanes
 from crlflow.data.labels.parser import Parsed
 from crlflow.data.readers.column_names import (
-    BATCH_NAMES,
+    GROUP_NAMES,
     GUIDE_COUNT_NAMES,
     MISSING,
-    SAMPLE_NAMES,
     among,
     as_text,
     commonest,
@@ -238,7 +237,7 @@ def _in_any(table: pd.DataFrame, holds: Callable[[str], bool]) -> pd.Series:
 
 def _is_recorded(lacks: pd.Series, obs: pd.DataFrame, condition: pd.Series) -> pd.Series:
     """Whether a cell's lane or batch records guides. It does not if most of its perturbed cells lack one."""
-    names = among(obs.columns, [plain(LANE), *BATCH_NAMES, *SAMPLE_NAMES])
+    names = among(obs.columns, [plain(LANE), *GROUP_NAMES])
     groups = [as_text(obs[name]).fillna("").to_numpy() for name in names] or [np.zeros(len(obs))]
     unrecorded = lacks.astype(float).where(~condition.isin(["", CONTROL]))
     return ~(unrecorded.groupby(groups).transform("mean") > 0.5)

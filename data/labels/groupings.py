@@ -13,9 +13,9 @@ from crlflow.data.labels.control_words import UNTREATED, control_kind
 from crlflow.data.labels.label_columns import Labelling
 from crlflow.data.readers.column_names import (
     BATCH_NAMES,
+    GROUP_NAMES,
     MISSING,
     POPULATION_NAMES,
-    SAMPLE_NAMES,
     STIMULUS_NAMES,
     STUDY_NAMES,
     TREATMENT_NAMES,
@@ -92,7 +92,7 @@ class GroupFinder:
     def _samples(self, asked: str | None) -> dict[str, pd.Series]:
         """Batches, lanes, wells and the like, with those that --batch names first."""
         named = self._named(asked) if asked else {}
-        usual = among(self.obs.columns, [plain(LANE), *BATCH_NAMES, *SAMPLE_NAMES])
+        usual = among(self.obs.columns, [plain(LANE), *GROUP_NAMES])
         found = self._varying(usual) | self._around_barcodes()
         for name in among(self.obs.columns, BATCH_NAMES):
             if name not in named and self._sizes(self._levels(name)).median() < 2:
@@ -204,9 +204,8 @@ def stratify(
         replaces = refines(values[called], strata[called])
         finer = values if replaces else strata + "/" + values
         share = _share_with_controls(pd.factorize(finer)[0], condition)
-        if name in always or share >= (
-            FURTHER_KEEPS * kept if set(used) - set(always) else FIRST_KEEPS * kept
-        ):
+        needed = FURTHER_KEEPS if set(used) - set(always) else FIRST_KEEPS
+        if name in always or share >= needed * kept:
             strata, used, kept = finer, [name] if replaces else [*used, name], share
     return strata, used
 

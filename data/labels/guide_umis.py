@@ -10,7 +10,7 @@ from crl_core.arrays import Mask, Vector
 from crl_core.errors import InputError
 from crl_core.wording import listed
 from crlflow.data.labels.control_words import is_no_call
-from crlflow.data.readers.column_names import BATCH_NAMES, MISSING, SAMPLE_NAMES, among, as_text, plain
+from crlflow.data.readers.column_names import GROUP_NAMES, MISSING, among, as_text, plain
 
 # Stray molecules rarely reach five UMIs, or in a deeply sequenced cell a twentieth of its own guide's.
 MIN_GUIDE_UMIS = 5
@@ -69,7 +69,7 @@ def call_rows(path: Path, table: pd.DataFrame, labels: list[str]) -> tuple[pd.Da
 
 def _umi_column(path: Path, rows: pd.DataFrame, labels: list[str]) -> str | None:
     """The column that counts each row's guide, if the table is such a list and not one of cells or calls."""
-    groups = among(rows.columns, BATCH_NAMES + SAMPLE_NAMES)
+    groups = among(rows.columns, GROUP_NAMES)
     others = [name for name in rows if name not in labels + groups and not ROW_NUMBER.fullmatch(plain(name))]
     if rows.index.is_unique:
         # Beside other facts about the cells, the UMIs are those of a finished call, or the cells' depths.

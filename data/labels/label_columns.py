@@ -15,6 +15,7 @@ from crlflow.data.labels.lanes import Lanes
 from crlflow.data.labels.parser import Level, Parsed, parse_labels
 from crlflow.data.readers.column_names import (
     GUIDE_NAMES,
+    LABEL_NAMES,
     TARGET_NAMES,
     VAGUE_NAMES,
     among,
@@ -82,7 +83,7 @@ def has_labels(lanes: Lanes, request: Request) -> bool:
     """Whether a flag names a column of labels, or there is one to be recognised."""
     if request.perturbation is not None:
         return bool(request.perturbation)
-    usual = among(lanes.obs.columns, TARGET_NAMES + GUIDE_NAMES)
+    usual = among(lanes.obs.columns, LABEL_NAMES)
     named = request.guide or request.mapping or request.control is not None
     return bool(usual or named or _rows_are_conditions(lanes.obs, request.control))
 
@@ -169,7 +170,7 @@ def _without_further_targets(chosen: Labelling, guides: Labelling) -> tuple[Labe
 
 
 def _recognise(lanes: Lanes, request: Request, read: Callable[[str], Labelling]) -> Labelling:
-    obs, names = lanes.obs, TARGET_NAMES + GUIDE_NAMES
+    obs, names = lanes.obs, LABEL_NAMES
     usual = among(lanes.second_file if holds_labels(lanes.second_file, None) else obs.columns, names)
     if request.guide and not among(usual, TARGET_NAMES):
         return read(find_column(obs, request.guide, "guide"))

@@ -1,6 +1,7 @@
 """The cells of one or several inputs in one table, with the labels that came in or beside each."""
 
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from crlflow.data.readers.column_names import (
     CELL_NAMES,
     FILE_NAMES,
     among,
+    as_names,
     as_text,
     commonest,
     find_column,
@@ -46,17 +48,17 @@ class Lanes:
         return sum(map(len, self.keep))
 
     @property
+    def used(self) -> list[tuple[Source, Mask]]:
+        """The lanes that have cells left."""
+        return [(source, keep) for source, keep in zip(self.sources, self.keep, strict=True) if keep.any()]
+
+    @property
     def umap(self) -> Matrix | None:
         """The inputs' own map of the kept cells, if any has one. It is NaN in a lane that has none."""
-        maps = [
-            (source.umap, keep) for source, keep in zip(self.sources, self.keep, strict=True) if keep.any()
-        ]
-        if all(points is None for points, _ in maps):
+        if all(source.umap is None for source, _ in self.used):
             return None
-        parts = (
-            pd.DataFrame(index=range(keep.sum())) if points is None else points[keep] for points, keep in maps
-        )
-        return pd.concat(parts).to_numpy(float)
+        maps = (pd.DataFrame(source.umap, source.obs.index)[keep] for source, keep in self.used)
+        return pd.concat(maps).to_numpy(float)
 
 
 def open_lanes(request: Request) -> Lanes:
@@ -64,18 +66,12 @@ def open_lanes(request: Request) -> Lanes:
     _check_request(request)
     bare = holds_arrays(request.inputs[0])
     files = [] if bare else [read_calls(path, request) for path in request.labels]
-    given: list[Calls | None] = (
-        [*files] * (len(request.inputs) // len(files)) if files else [None] * len(request.inputs)
-    )
     is_shared = len(files) == 1 < len(request.inputs)
-    sources = (
-        _open_arrays(request)
-        if bare
-        else [
-            _open_lane(path, calls, is_shared, request)
-            for path, calls in zip(request.inputs, given, strict=True)
-        ]
-    )
+    if bare:
+        sources = _open_arrays(request)
+    else:
+        given = zip_longest(request.inputs, files * len(request.inputs) if is_shared else files)
+        sources = [_open_lane(path, calls, is_shared, request) for path, calls in given]
     check_alike(sources)
     check_size("The screen", cells=sum(len(source.obs) for source in sources))
     notes = [note for source in sources for note in source.notes]
@@ -147,10 +143,9 @@ def _open_arrays(request: Request) -> list[Source]:
         raise InputError(
             f"{others[0]} cannot be a lane beside arrays or pictures. Save all lanes in one way."
         )
-    tables = request.labels or [None] * len(request.inputs)
     return [
         read_folder(path, table) if is_folder(path) else _labelled(read_arrays(path, request.layer), table)
-        for path, table in zip(request.inputs, tables, strict=True)
+        for path, table in zip_longest(request.inputs, request.labels)
     ]
 
 
@@ -165,13 +160,12 @@ def _labelled(source: Source, path: Path | None) -> Source:
             f"{path} has {len(table):,} rows under its header, {listed(table.columns, 3)}, and the array has "
             f"{len(source.obs):,}. Give a header in the first row, then a label for each, with NA for none."
         )
-    obs, warnings = with_calls(source.obs, Calls(str(path), table, named=False))
-    for column in among(obs.columns, CELL_NAMES + FILE_NAMES):
-        if (names := as_text(obs[column]).fillna("")).is_unique and names.ne("").all():
-            obs = obs.drop(columns=column).set_axis(pd.Index(names.to_numpy()))
-            break
     note = "The labels are matched to the array by a column of row numbers, or else row for row."
-    return replace(source, obs=obs, notes=[*source.notes, note], warnings=source.warnings + warnings)
+    source = _joined_to(source, Calls(str(path), table, named=False, notes=[note]))
+    for column in among(source.obs.columns, CELL_NAMES + FILE_NAMES):
+        if (names := as_names(source.obs[column])).is_unique and "" not in names:
+            return replace(source, obs=source.obs.drop(columns=column).set_axis(names))
+    return source
 
 
 def _open_lane(path: Path, calls: Calls | None, is_shared: bool, request: Request) -> Source:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from crl_core.arrays import Matrix
 from crl_core.errors import InputError
 from crl_core.wording import listed
 from crlflow.data.readers.column_names import among, usual_names, without_depth
@@ -61,11 +62,8 @@ def read_anndata(path: Path, root: Any, prefix: str = "") -> Source:
         targets=guide_table_targets(counts.var) if counts else {},
         in_place=True,
         image=image,
-        eight_bit="X" in group
-        and is_array(group["X"])
-        and group["X"].dtype == np.uint8
-        and len(matrices) == 1,
-        umap=_umap(group, obs.index),
+        eight_bit=len(matrices) == 1 and is_array(group.get("X")) and group["X"].dtype == np.uint8,
+        umap=_umap(group, len(obs)),
     )
 
 
@@ -98,9 +96,8 @@ def read_mudata(path: Path, root: Any) -> Source:
             )
         obs = obs.assign(**{name: table[name].reindex(obs.index).array for name in table if name not in obs})
     notes = [f"Expression is read from the modality {names[0]!r}."]
-    umap = genes.umap
-    if umap is None and (shared := _umap(root, top.index)) is not None:
-        umap = shared.reindex(obs.index)
+    if (umap := genes.umap) is None and (shared := _umap(root, len(top))) is not None:
+        umap = pd.DataFrame(shared, top.index).reindex(obs.index).to_numpy()
     return replace(genes, format="MuData", obs=obs, guides=guides, targets=targets, notes=notes, umap=umap)
 
 
@@ -118,7 +115,7 @@ def _image_shape(path: Path, group: Any, columns: int) -> ImageShape | None:
     return checked_shape(path, height, width, channels)
 
 
-def _umap(group: Any, cells: pd.Index) -> pd.DataFrame | None:
+def _umap(group: Any, cells: int) -> Matrix | None:
     """The input's own map. Only a picture needs it, so a faulty one is no reason to refuse the input."""
     obsm = group.get("obsm", {})
     # Before AnnData 0.7, obsm was one array with a field for each entry.
@@ -126,9 +123,9 @@ def _umap(group: Any, cells: pd.Index) -> pd.DataFrame | None:
         return None
     try:
         points = obsm[...]["X_umap"] if is_array(obsm) else _element(obsm["X_umap"])
-        return pd.DataFrame(np.asarray(points, float), index=cells)
+        return pd.DataFrame(np.asarray(points, float), range(cells)).to_numpy()
     except (ValueError, TypeError):
-        return pd.DataFrame(index=cells)
+        return np.empty((cells, 0))
 
 
 def _tables(path: Path, group: Any, has_raw: bool) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:

@@ -14,7 +14,7 @@ import zarr
 
 from crl_core.errors import InputError
 from crl_core.wording import listed
-from crlflow.data.readers.column_names import GUIDE_NAMES, TARGET_NAMES, among, usual_names
+from crlflow.data.readers.column_names import LABEL_NAMES, among, usual_names
 from crlflow.data.readers.input_files import TABLES, extension, readable
 from crlflow.data.readers.pixels import checked_shape, pixel_table
 from crlflow.data.readers.rows import SAMPLE_VALUES, Sliced
@@ -24,7 +24,7 @@ from crlflow.data.readers.wide_tables import read_label_table
 from crlflow.data.vocabulary import ImageShape
 
 ARRAY_NAMES = usual_names("images image imgs x data arr0")
-LABEL_NAMES = usual_names("labels y targets environment environments env arr1")
+LIST_NAMES = usual_names("labels y targets environment environments env arr1")
 ONLY_ARRAY = "the array"
 # A compressed archive cannot be read in parts, so its array is held whole.
 MOST_ARCHIVED_BYTES = 4 * 2**30
@@ -68,8 +68,8 @@ def read_arrays(path: Path, layer: str | None) -> Source:
         key: other for key, other in arrays.items() if other.shape in ((array.shape[0],), (array.shape[0], 1))
     }
     obs = pd.DataFrame({key: _column(path, key, other) for key, other in lists.items() if key != name})
-    if not among(obs.columns, TARGET_NAMES + GUIDE_NAMES):
-        obs = obs.rename(columns=dict.fromkeys(among(obs.columns, LABEL_NAMES)[:1], LABEL))
+    if not among(obs.columns, LABEL_NAMES):
+        obs = obs.rename(columns=dict.fromkeys(among(obs.columns, LIST_NAMES)[:1], LABEL))
     return Source(
         "Zarr array" if path.is_dir() else "NumPy array",
         obs.reindex(range(array.shape[0])).rename(index=str),

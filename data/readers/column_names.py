@@ -24,6 +24,7 @@ GUIDE_NAMES = usual_names(
     "guideidentity guideid guideids guide guides guidename guidecall featurecall sgrna grna sgrnaid grnaid "
     "sgrnaname grnaname sgidab sgid protospacer"
 )
+LABEL_NAMES = TARGET_NAMES + GUIDE_NAMES
 # Labs use these for perturbations, but also for stimulations and cell types.
 VAGUE_NAMES = usual_names("condition label")
 BATCH_NAMES = usual_names("batch batchid gemgroup gemwell lane channel biorep replicate rep")
@@ -32,6 +33,7 @@ SAMPLE_NAMES = usual_names(
     "sample sampleid samplename origident library libraryid well wellid plate plateid donor donorid patient "
     "mouse animal clone cloneid hashtag hashid"
 )
+GROUP_NAMES = BATCH_NAMES + SAMPLE_NAMES
 DEPTH_NAMES = usual_names("totalumi totalumis totalcounts ncounts ncountrna numi umicount librarysize depth")
 CELL_NAMES = usual_names(
     "cellbarcode barcode cell cellid cellname barcodes cells cbc obsnames index id unnamed0"
@@ -72,8 +74,8 @@ def among(columns: Iterable[str], names: Iterable[str]) -> list[str]:
 
 def describes_cells(name: str) -> bool:
     """Whether a column of numbers with this name is a fact about the cells and not a gene."""
-    groups = (TARGET_NAMES, GUIDE_NAMES, BATCH_NAMES, SAMPLE_NAMES, DEPTH_NAMES, CELL_NAMES)
-    known = (*groups, GUIDE_COUNT_NAMES, POPULATION_NAMES, TREATMENT_NAMES, OTHER_NAMES)
+    roles = (LABEL_NAMES, GROUP_NAMES, DEPTH_NAMES, CELL_NAMES)
+    known = (*roles, GUIDE_COUNT_NAMES, POPULATION_NAMES, TREATMENT_NAMES, OTHER_NAMES)
     return any(plain(name) in names for names in known) or bool(QUALITY_NAME.fullmatch(name))
 
 
@@ -94,7 +96,7 @@ def holds_labels(columns: Iterable[str], asked: str | None) -> bool:
     columns = list(columns)
     if asked is not None:
         return any(match_column(columns, name.strip()) for name in (asked, *asked.split(",")))
-    return bool(among(columns, set(TARGET_NAMES + GUIDE_NAMES) - set(VAGUE_NAMES)))
+    return bool(among(columns, set(LABEL_NAMES) - set(VAGUE_NAMES)))
 
 
 def find_column(obs: pd.DataFrame, name: str, flag: str) -> str:
@@ -135,3 +137,8 @@ def as_text(column: pd.Series) -> pd.Series:
 def loose_name(name: str) -> str:
     """A cell's name without the number of its GEM well, and with the dots that R puts for hyphens."""
     return WELL_SUFFIX.sub("", name).replace("-", ".")
+
+
+def as_names(column: pd.Series) -> pd.Index:
+    """A column as text that names its rows, with "" where it is missing."""
+    return pd.Index(as_text(column).fillna("").to_numpy())

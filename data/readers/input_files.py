@@ -5,21 +5,27 @@ Cache keys use this, so it imports nothing heavy.
 
 import csv
 import gzip
+import json
 import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
-import xxhash
-
 from crl_core.errors import InputError
 from crl_core.wording import listed
 
+# The kinds of file that are read, by the end of their names.
+HDF5 = (".h5ad", ".h5mu", ".h5", ".hdf5")
+TEXT = (".csv", ".tsv", ".txt", ".tab")
+PARQUET = (".parquet", ".pq")
+NUMPY = (".npy", ".npz")
+TABLES = TEXT + PARQUET
+PICTURE_TYPES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp")
 # GEO puts a sample's name before each of Cell Ranger's file names.
 MATRIX_FILE = re.compile(r"(.*?)(?:matrix)?\.mtx(?:\.gz)?")
 HDF5_FILE = re.compile(r"(.*?)(?:(?:sample_)?(?:filtered|raw)_\w+_bc_matri\w+)?\.h5")
@@ -34,15 +40,9 @@ SAMPLES = "per_sample_outs"
 CALLS, REFERENCE = "protospacer_calls_per_cell.csv", "feature_reference.csv"
 # What lists a sample's cells, smallest first.
 CELL_LISTS = ("*filtered_barcodes.csv*", "*filtered_*_bc_matri*/barcodes.tsv*", FILTERED[0])
-# The kinds of file that are read, by the end of their names.
-HDF5 = (".h5ad", ".h5mu", ".h5", ".hdf5")
-TEXT = (".csv", ".tsv", ".txt", ".tab")
-PARQUET = (".parquet", ".pq")
-NUMPY = (".npy", ".npz")
-TABLES = TEXT + PARQUET
-PICTURE_TYPES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp")
 # Pictures may be sorted into folders, as in train/control. Deeper than that, the input is some other folder.
 PICTURE_DEPTH = 2
+# What the libraries raise for a file that is damaged, or of another kind.
 READ_ERRORS = (OSError, EOFError, ValueError, KeyError, RuntimeError, zlib.error, csv.Error, BadZipFile)
 
 
@@ -191,31 +191,6 @@ def contents(folder: Path) -> str:
     return listed(sorted(child.name for child in folder.iterdir() if not child.name.startswith(".")), 20)
 
 
-def stamp(files: Iterable[Path]) -> str:
-    """A mark that changes whenever one of the files is written, replaced or removed. Nothing is read."""
-    marks = []
-    for file in files:
-        with suppress(FileNotFoundError):
-            marks.append((str(file), identity(file.stat())))
-    return digest_of(sorted(marks))
-
-
-def identity(status: os.stat_result) -> tuple[int, ...]:
-    """What every host sees alike of a file on a shared disk, which leaves out the device."""
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def digest_of(value: object) -> str:
-    return xxhash.xxh3_128_hexdigest(repr(value).encode())
-
-
-def changed(path: Path) -> InputError:
-    return InputError(
-        f"{path} changed while it was being analysed, and may still be being copied. "
-        "Run again when it is at rest."
-    )
-
-
 @contextmanager
 def opening(path: Path | None = None) -> Iterator[None]:
     """Turn the system's refusal to open a file into a message. `path` is named if the system names none."""
@@ -249,3 +224,11 @@ def unpacked(path: Path, kind: str, mode: str = "rb", encoding: str | None = Non
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     with readable(path, kind), opener(path, mode, encoding=encoding) as file:
         yield file
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, which is empty if the file is missing, unreadable or something else."""
+    with suppress(OSError, ValueError):
+        if isinstance(content := json.loads(path.read_bytes()), dict):
+            return content
+    return {}

@@ -1,15 +1,21 @@
 """The files that a reader reaches from one path, through the links of the file system and of HDF5."""
 
-import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from crl_core.errors import InputError
-from crlflow.data.readers.input_files import HDF5, files_read, find_pictures, find_tables, is_zarr, opening
+from crlflow.data.readers.input_files import (
+    HDF5,
+    find_pictures,
+    find_tables,
+    is_folder,
+    is_zarr,
+    read_object,
+)
 
 Named = Iterator[tuple[str, Path]]
 
@@ -20,30 +26,21 @@ UNREAD = re.compile(
 )
 
 
-def files_behind(paths: Iterable[Path]) -> list[Path]:
-    """Every file that is read for these inputs."""
-    with opening():
-        parts = (part for path in paths for part in files_read(path))
-        return list(dict.fromkeys(file for part in parts for file in reached(part).values()))
-
-
 def reached(path: Path) -> dict[str, Path]:
     """Each file that is read for `path`, under its place in the input, which is "" for the path itself."""
+    if is_folder(path):
+        names = [*find_pictures(path), *(table.name for table in find_tables(path))]
+        return {name: path / name for name in sorted(names)}
     if path.is_dir():
-        return dict(sorted(_in_zarr(path) if is_zarr(path) else _among_pictures(path)))
+        return dict(sorted(_in_zarr(path)))
     return {"": path} | dict(_behind_hdf5(path) if path.suffix.lower() in HDF5 else ())
-
-
-def _among_pictures(folder: Path) -> Named:
-    yield from ((name, folder / name) for name in find_pictures(folder))
-    yield from ((file.name, file) for file in find_tables(folder))
 
 
 def _in_zarr(folder: Path, place: str = "", above: tuple[Path, ...] = (), in_array: bool = False) -> Named:
     """Groups, arrays and chunks, and nothing else that has been put among them."""
     if (home := folder.resolve()) in above:
         return
-    in_array = in_array or (folder / ".zarray").exists() or _is_array_v3(folder)
+    in_array |= (folder / ".zarray").exists() or read_object(folder / "zarr.json").get("node_type") == "array"
     for child in folder.iterdir():
         name = f"{place}/{child.name}"
         if child.name in ZARR_METADATA:
@@ -56,12 +53,6 @@ def _in_zarr(folder: Path, place: str = "", above: tuple[Path, ...] = (), in_arr
             yield from _in_zarr(child, name, (*above, home), in_array)
         elif in_array:
             yield name, child
-
-
-def _is_array_v3(folder: Path) -> bool:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        return json.loads((folder / "zarr.json").read_bytes())["node_type"] == "array"
-    return False
 
 
 def _behind_hdf5(path: Path) -> list[tuple[str, Path]]:

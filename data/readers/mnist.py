@@ -77,10 +77,8 @@ def _lines(path: Path) -> Iterator[tuple[int, Vector]]:
         try:
             values = np.array(fields, dtype=np.float32)
         except ValueError:
-            if (
-                2 * sum(any(map(str.isalpha, field)) for field in fields) > len(fields)
-                or len(fields) < MNIST_SIDE
-            ):
+            words = sum(any(map(str.isalpha, field)) for field in fields)
+            if 2 * words > len(fields) or len(fields) < MNIST_SIDE:
                 continue
             values = np.array([np.nan])
         if (values[1:-1] == values[2:] - 1).all() and len(values) >= PIXELS:

@@ -160,10 +160,10 @@ class Scattered:
                     if len(part):
                         with Path(folder, str(part["cell"][0] // step)).open("ab") as file:
                             file.write(part.tobytes())
-            for start in range(0, cells, step):
-                band = Path(folder, str(start // step))
+            for number, rows in enumerate(pieces(cells, step)):
+                band = Path(folder, str(number))
                 found = np.fromfile(band, ENTRY) if band.exists() else np.empty(0, ENTRY)
-                yield self._block(found, found["cell"] - start, min(step, cells - start))
+                yield self._block(found, found["cell"] - rows.start, rows.stop - rows.start)
 
     def sample(self, keep: Mask) -> Block:
         parts = [np.empty(0, ENTRY)]

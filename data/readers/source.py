@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from crl_core.arrays import Mask
+from crl_core.arrays import Mask, Matrix
 from crl_core.errors import InputError
 from crl_core.wording import listed, suggestion
 from crlflow.data.readers.column_names import among, as_text
@@ -64,7 +64,7 @@ class Source:
     in_place: bool = False  # later stages can read a dense or CSR matrix from the input itself
     image: ImageShape | None = None  # the matrices' columns are then pixels, as they are stored
     eight_bit: bool = False  # the pixels are stored as bytes
-    umap: pd.DataFrame | None = None  # obsm["X_umap"], without columns if it is no matrix of numbers
+    umap: Matrix | None = None  # obsm["X_umap"], without columns if it is no matrix of numbers
 
 
 def split_features(values: Values) -> tuple[Values, Values | None]:

@@ -1,6 +1,6 @@
 """Dense and sparse matrices in HDF5 or Zarr, in the layout that AnnData and Cell Ranger share."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -23,8 +23,6 @@ from crlflow.data.vocabulary import MIN_CELLS
 
 # A sample is drawn from this many places, because files are often sorted by condition or by lane.
 SAMPLE_PLACES = 8
-# Values in a chunk of a converted matrix: 4 MB, so that a block of cells wastes little at its two ends.
-STORED_CHUNK = 2**20
 # Rows with this many values are quicker fetched one by one than read with all that lies between them.
 LONG_ROW = 500
 # More values than a cell has guides, whose matrix is empty in blocks when the cells are sorted.
@@ -67,6 +65,20 @@ def stored_rows(path: Path, root: Any, key: str) -> Rows:
     if "csc" in str(node.attrs.get("encoding-type", node.attrs.get("h5sparse_format"))):
         return Scattered((cells, genes), node["data"].shape[0], partial(_by_gene, path, key, (genes, cells)))
     return Stored(path, key, (cells, genes), node["data"].shape[0])
+
+
+def check_chunks(store: Path, node: Any) -> None:
+    """Refuse a dense or sparse matrix that lacks a chunk which cannot have been left out for being empty.
+
+    Zarr would read a chunk that a store has lost, or not yet received, as zeros.
+    """
+    parts = [node[name] for name in ("data", "indices")] if isinstance(node, zarr.Group) else [node]
+    for array in parts:
+        if isinstance(array, zarr.Array) and (lost := _lost_chunk(store / array.path, array)):
+            raise InputError(
+                f"{store} lacks the chunk {lost.relative_to(store)}, so it is incomplete or still being "
+                "copied. Copy it again. If all the values there are zero, save the matrix as a sparse one."
+            )
 
 
 @dataclass(frozen=True)
@@ -146,24 +158,6 @@ class ScreenMatrix:
     def take(self, rows: Index) -> Block:
         """The given rows, in the given order."""
         return self.stored.take(self.rows[rows])
-
-
-def copied(blocks: Iterable[Block], store: Path, key: str, shape: tuple[int, int]) -> Iterator[Block]:
-    """Pass the blocks on, writing them into a Zarr store as one CSR matrix."""
-    attributes = {"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": list(shape)}
-    group = zarr.create_group(store / key, attributes=attributes)
-    codec = zarr.codecs.BloscCodec(cname="lz4", clevel=3, shuffle="shuffle")
-    create = partial(group.create_array, shape=(0,), chunks=(STORED_CHUNK,), compressors=codec)
-    data, indices = create("data", dtype="float32"), create("indices", dtype="int32")
-    lengths = [np.zeros(1, np.int64)]
-    for block in blocks:
-        rows = sparse.csr_array(block)
-        rows.sum_duplicates()
-        data.append(rows.data)
-        indices.append(rows.indices)
-        lengths.append(np.diff(rows.indptr))
-        yield block
-    group.create_array("indptr", data=np.cumsum(np.concatenate(lengths)), chunks=(STORED_CHUNK // 16,))
 
 
 @dataclass(frozen=True)
@@ -307,20 +301,6 @@ def _by_gene(path: Path, key: str, shape: tuple[int, int]) -> Iterator[Entries]:
         for start, stop in zip(starts, [*starts[1:], shape[0]], strict=True):
             genes = _compressed(node, start, stop, shape[1]).tocoo()
             yield genes.col, genes.row + start, genes.data
-
-
-def check_chunks(store: Path, node: Any) -> None:
-    """Refuse a dense or sparse matrix that lacks a chunk which cannot have been left out for being empty.
-
-    Zarr would read a chunk that a store has lost, or not yet received, as zeros.
-    """
-    parts = [node[name] for name in ("data", "indices")] if isinstance(node, zarr.Group) else [node]
-    for array in parts:
-        if isinstance(array, zarr.Array) and (lost := _lost_chunk(store / array.path, array)):
-            raise InputError(
-                f"{store} lacks the chunk {lost.relative_to(store)}, so it is incomplete or still being "
-                "copied. Copy it again. If all the values there are zero, save the matrix as a sparse one."
-            )
 
 
 def _lost_chunk(folder: Path, array: zarr.Array) -> Path | None:

@@ -14,6 +14,7 @@ from crlflow.data.readers.column_names import (
     BARCODE,
     CELL_NAMES,
     among,
+    as_names,
     as_text,
     describes_cells,
     loose_name,
@@ -143,7 +144,7 @@ def _obs(frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:
     key = next((name for name in usual + first if 2 * obs[name].nunique() > len(obs)), None)
     if key is None:
         return obs.set_axis(obs.index.astype(str))
-    index = pd.Index(as_text(obs[key]).fillna("").to_numpy())
+    index = as_names(obs[key])
     # Any other first column stays, since in a summary it holds the labels.
     is_only_names = key in usual or bool(BARCODE.search(index[0]))
     return (obs.drop(columns=key) if is_only_names else obs).set_axis(index)

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any, TypedDict, cast
 
 from crl_core.errors import InputError
 from crlflow.data.cache.digests import checksum
-from crlflow.data.cache.folders import OUT_REMEDY, explaining_space, read_object
+from crlflow.data.cache.folders import OUT_REMEDY, explaining_space
 from crlflow.data.cache.leases import holding, is_alive
+from crlflow.data.readers.input_files import read_object
 from crlflow.data.results.ownership import (
     REMEDY,
     check_not_input,

@@ -9,7 +9,7 @@ from typing import Any
 
 import platformdirs
 
-from crlflow.data.cache.folders import read_object
+from crlflow.data.readers.input_files import read_object
 from crlflow.data.results.ownership import mark, replacing
 
 # Places, and free text for the cluster, where tokens and accounts go. None of them can change a result.

@@ -15,7 +15,7 @@ from crlflow.data.labels.control_words import control_word
 from crlflow.data.labels.guide_names import guide_targets
 from crlflow.data.labels.lanes import Lanes, unique_names
 from crlflow.data.labels.parser import JOINER, SPREADSHEET_DATE
-from crlflow.data.readers.column_names import GUIDE_NAMES, among, as_text, commonest, usual_names
+from crlflow.data.readers.column_names import GUIDE_NAMES, among, as_names, commonest, usual_names
 from crlflow.data.readers.rows import Block, Rows, kept_blocks, pick_columns
 from crlflow.data.screen.scale import Choice, choose_matrix, choose_pixels
 from crlflow.data.vocabulary import PixelRange, Request
@@ -59,7 +59,7 @@ class Joined:
 
 def join_values(lanes: Lanes, request: Request, summary: bool, guides: Set[str]) -> Joined:
     """Choose each lane's matrix, and line up their genes. Features named as `guides` are not genes."""
-    used = [(source, keep) for source, keep in zip(lanes.sources, lanes.keep, strict=True) if keep.any()]
+    used = lanes.used
     if lanes.sources[0].image:
         choices, pixel_range = choose_pixels([source for source, _ in used], request.layer, request.scale)
     else:
@@ -69,7 +69,7 @@ def join_values(lanes: Lanes, request: Request, summary: bool, guides: Set[str])
         scales = ", ".join(f"lane {at} holds {choice.scale}" for at, choice in enumerate(choices, 1))
         raise InputError(f"The lanes mix scales: {scales}. Supply the raw counts of every lane.")
     values = [choice.values.only(~symbols(choice.values.var).isin(guides)) for choice in choices]
-    genes = shared_genes([lane.var for lane in values])
+    genes = _shared_genes([lane.var for lane in values])
     rows = [pick_columns(lane.rows, at) for lane, at in zip(values, genes.columns, strict=True)]
     return Joined(choices, genes, rows, [keep for _, keep in used], pixel_range)
 
@@ -79,7 +79,7 @@ def symbols(var: pd.DataFrame) -> pd.Index:
     index = var.index.astype(str)
     if (column := _symbol_column(var)) is None:
         return index
-    given = as_text(var[column]).fillna("").to_numpy()
+    given = as_names(var[column])
     return pd.Index(np.where(given == "", index, given))
 
 
@@ -95,7 +95,7 @@ def guides_among(genes: Set[str], obs: pd.DataFrame) -> set[str]:
     return found if 2 * len(guides) > len(found - controls) else set()
 
 
-def shared_genes(tables: list[pd.DataFrame]) -> Genes:
+def _shared_genes(tables: list[pd.DataFrame]) -> Genes:
     """The genes that every lane has, in the first one's order. A gene that a lane lacks is not a zero."""
     identifiers = [_identifiers(var) for var in tables]
     keys = [ids for ids in identifiers if ids is not None]
@@ -139,7 +139,7 @@ def _symbol_column(var: pd.DataFrame) -> str | None:
     columns = among(var.columns, SYMBOL_NAMES)
     if not columns or not _are_identifiers(var.index.astype(str)):
         return None
-    return next((c for c in columns if not _are_identifiers(pd.Index(as_text(var[c]).fillna("")))), None)
+    return next((c for c in columns if not _are_identifiers(as_names(var[c]))), None)
 
 
 def _identifiers(var: pd.DataFrame) -> pd.Index | None:

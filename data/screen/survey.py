@@ -165,12 +165,8 @@ def _check_scale(
 ) -> None:
     """Refuse a matrix whose cells are not all on one scale."""
     whole = ~fractional & (top > 2)
-    if (
-        scale == "counts"
-        and fractional.any()
-        and 2 * len(fractional_genes) < n_genes
-        and len(fractional_genes) <= 20
-    ):
+    are_few = 2 * len(fractional_genes) < n_genes and len(fractional_genes) <= 20
+    if scale == "counts" and fractional.any() and are_few:
         raise InputError(
             f"The matrix holds counts, but {listed(fractional_genes, 5)} have fractions, as in the cell "
             f"{cells[fractional][0]!r}. If they are columns of a table that are not genes, name them with "

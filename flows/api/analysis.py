@@ -6,10 +6,10 @@ from importlib import metadata
 from pathlib import Path
 
 from crlflow import keys, pipeline
+from crlflow.data.cache.arrivals import Arrival
 from crlflow.data.cache.folders import private_folder
 from crlflow.data.cache.leases import lease
 from crlflow.data.cache.store import Ref, unharmed
-from crlflow.data.readers.arrivals import Arrival
 from crlflow.data.results.outputs import RESULT_FILES, SUMMARY, check_destination, publish
 from crlflow.data.results.ownership import check_writable, origin_of
 from crlflow.data.results.sharing import remember_paths, shareable

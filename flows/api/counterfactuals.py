@@ -16,8 +16,8 @@ from crl_core.arrays import Index, Matrix
 from crl_core.errors import InputError
 from crl_core.wording import listed, suggestion
 from crlflow.api.counterfactual_input import Subjects, open_subjects
+from crlflow.data.cache.arrivals import Arrival
 from crlflow.data.cache.records import load_stored
-from crlflow.data.readers.arrivals import Arrival
 from crlflow.data.results.outputs import read_summary
 from crlflow.data.results.ownership import Target, check_not_input, origin_of
 from crlflow.data.results.predictions import Rows, check_target, to_anndata, write_h5ad

@@ -11,7 +11,6 @@ import xxhash
 
 from crlflow.api.analysis import named_files
 from crlflow.data.cache import digests
-from crlflow.data.readers import input_files, links
 from crlflow.settings.job import Settings
 from crlflow.settings.running import Running
 
@@ -21,7 +20,7 @@ PLACES = (Running.model_fields.keys() - {"seed"}) | {"out", "overwrite"}
 
 def stamp(settings: Settings) -> str:
     """Changes when the settings or the version do, or a file is touched. It reads no values."""
-    return _hash(settings, [input_files.stamp(files_of(settings)), settings.overwrite])
+    return _hash(settings, [digests.stamp(files_of(settings)), settings.overwrite])
 
 
 def fingerprint(settings: Settings) -> str:
@@ -40,7 +39,7 @@ def quiet_seconds(settings: Settings) -> float:
 
 
 def files_of(settings: Settings) -> list[Path]:
-    return links.files_behind(named_files(settings))
+    return digests.files_behind(named_files(settings))
 
 
 def _files(paths: Iterable[Path]) -> set[Path]:

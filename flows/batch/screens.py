@@ -12,7 +12,7 @@ from crlflow.api.analysis import run_analysis
 from crlflow.batch import changes
 from crlflow.batch.index import Entry, now, printable
 from crlflow.batch.jobs import Job
-from crlflow.data.readers.arrivals import open_end, writer
+from crlflow.data.cache.arrivals import open_end, writer
 from crlflow.data.results.outputs import read_summary
 from crlflow.execution.work import Watcher
 from crlflow.settings.job import Settings

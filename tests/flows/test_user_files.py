@@ -19,8 +19,8 @@ import crlflow
 from crlflow import InputError, pipeline
 from crlflow.api.analysis import run_analysis
 from crlflow.cli.commands import application
+from crlflow.data.cache import arrivals
 from crlflow.data.cache.digests import FINE_TICK_SECONDS
-from crlflow.data.readers import arrivals
 from crlflow.execution.work import Watcher
 from crlflow.settings.job import Settings
 

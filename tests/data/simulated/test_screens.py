@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from crl_core.errors import InputError
+from crlflow.api.simulation import simulate
 from crlflow.data.simulated.screens import PRESETS, simulate_screen, thin_controls
 
 
@@ -67,3 +68,8 @@ def test_thinning_plants_the_stated_fold_changes():
 def test_impossible_designs_are_refused(options):
     with pytest.raises(InputError, match=next(iter(options))):
         simulate_screen(**options)
+
+
+def test_an_option_that_is_not_finite_is_refused():
+    with pytest.raises(InputError, match="'depth' is wrong"):
+        simulate("screen", depth="inf")

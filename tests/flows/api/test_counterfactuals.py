@@ -18,7 +18,7 @@ from crlflow.cli.commands import application
 def own_state(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
-        patch.setattr("crlflow.data.readers.arrivals.QUIET_SECONDS", 0)
+        patch.setattr("crlflow.data.cache.arrivals.QUIET_SECONDS", 0)
         yield
 
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from crl_core.errors import InputError
-from crlflow.data.readers.input_files import HDF5, NUMPY, PARQUET, TEXT, changed, check_exists, stamp
-from crlflow.data.readers.links import files_behind
+from crlflow.data.cache.digests import changed, files_behind, stamp
+from crlflow.data.readers.input_files import HDF5, NUMPY, PARQUET, TEXT, check_exists
 
 # A copy that has paused this long is not told from a finished one. Most runs take longer anyway.
 QUIET_SECONDS = 3
