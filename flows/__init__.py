@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Any
 from crl_core.errors import InputError
 
 if TYPE_CHECKING:
-    from crlflow.api.analyse import analyse
+    from crlflow.api.analysis import analyse
+    from crlflow.api.result import Result
     from crlflow.api.simulation import simulate
-    from crlflow.result import Result
 
 __all__ = ["InputError", "Result", "analyse", "simulate"]
 
 # Loaded on first use, so that the command line and the workers import only what they need.
-_HOMES = {"Result": "result", "analyse": "api.analyse", "simulate": "api.simulation"}
+_HOMES = {"Result": "result", "analyse": "analysis", "simulate": "simulation"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'crlflow' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"crlflow.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"crlflow.api.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

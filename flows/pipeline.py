@@ -13,7 +13,7 @@ from crlflow import keys
 from crlflow.data.cache.digests import Input
 from crlflow.data.cache.leases import lease
 from crlflow.data.cache.store import Ref, build
-from crlflow.execution.running import execute
+from crlflow.execution.execute import execute
 from crlflow.execution.work import Outcome, Submit, Task, Watcher, Work
 from crlflow.settings.job import Settings
 

@@ -8,7 +8,7 @@ from crlflow.data.screen.record import MIN_CELLS, Scale
 
 @dataclass(frozen=True)
 class Request:
-    """The reading flags, which `crlflow.settings.reading` documents. None means: recognise it."""
+    """The reading flags, which `crlflow.settings.sections` documents. None means: recognise it."""
 
     inputs: tuple[Path, ...]
     labels: tuple[Path, ...] = ()

@@ -20,7 +20,7 @@ from crlflow.data.labels.column_names import as_text
 from crlflow.data.readers.images import read_images
 from crlflow.data.screen.record import Screen
 from crlflow.data.screen.request import Request
-from crlflow.settings.reading import Reading
+from crlflow.settings.sections import Reading
 from crlflow.tasks import ingest
 from crlflow.tasks.climb.features import Features
 from crlflow.tasks.climb.model import ClimbModel, fingerprint

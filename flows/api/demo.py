@@ -7,10 +7,10 @@ import numpy as np
 
 from crl_core.metrics import match_latents
 from crlflow.api.analysis import check_out
+from crlflow.api.result import Result
 from crlflow.api.simulation import simulate
 from crlflow.data.results.outputs import write_h5ad
 from crlflow.data.results.ownership import Target
-from crlflow.result import Result
 from crlflow.settings.job import Settings
 
 

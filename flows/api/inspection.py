@@ -13,7 +13,7 @@ from crlflow.data.screen.reading import finish, open_screen
 from crlflow.data.screen.record import CONTROL, Receipt
 from crlflow.data.screen.request import Request
 from crlflow.settings.job import Settings
-from crlflow.settings.reading import Reading
+from crlflow.settings.sections import Reading
 
 # Up to this many stored values, a full pass takes a second or two, even over gzipped text.
 SCANNED_VALUES = 10_000_000

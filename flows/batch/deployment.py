@@ -10,7 +10,8 @@ from crl_core.errors import InputError
 from crlflow.batch.index import now
 from crlflow.batch.jobs import SCHEDULE_SETTLE_SECONDS, Batch
 from crlflow.batch.runner import Busy, ScreensFailed, describe, opened
-from crlflow.execution import tracking
+from crlflow.execution.history.server import server
+from crlflow.execution.history.tracking import sign_run
 from crlflow.execution.work import Watcher
 
 
@@ -35,10 +36,10 @@ def batch(
         settings: Flags of `crlflow run`, with underscores. They win over the file.
         settle: Seconds for which a file must have been left alone to count as copied.
     """
-    tracking.sign_run()
+    sign_run()
     job = Batch(source.expanduser().absolute(), out.expanduser().absolute(), config, settings or {}, settle)
     try:
-        with tracking.server(job.shared.cache), opened(job, scheduled=True) as run:
+        with server(job.shared.cache), opened(job, scheduled=True) as run:
             try:
                 run.work_in_flow(Watcher())
             finally:

@@ -36,7 +36,7 @@ class Entry(BaseModel):
     key: str | None = None
     findings: dict[str, str] = {}
     warnings: list[str] = []
-    # What `crlflow.batch.changes` gave when the screen was last looked at.
+    # Of its settings with its files' times, and with their content, when the screen was last looked at.
     stamp: str | None = None
     fingerprint: str | None = None
     # Tries in a row that have not succeeded.

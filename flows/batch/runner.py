@@ -15,8 +15,10 @@ from crlflow.batch.jobs import Batch, Job, folded, without_clashes
 from crlflow.data.cache.digests import check_exists
 from crlflow.data.results.ownership import check_writable
 from crlflow.data.results.sharing import message_filter
-from crlflow.execution import running, tracking
+from crlflow.execution.execute import shared
 from crlflow.execution.history.artifacts import Artifacts, escaped, table_text
+from crlflow.execution.history.server import server
+from crlflow.execution.history.tracking import as_flow
 from crlflow.execution.work import Watcher
 
 LOCK = ".crlflow-batch.lock"
@@ -37,8 +39,8 @@ def run_batch(batch: Batch, watcher: Watcher) -> Index:
         if batch.shared.no_track or not run.due:
             run.work(watcher)
         else:
-            with tracking.server(batch.shared.cache), suppress(ScreensFailed):
-                tracking.as_flow("batch", batch.source.name, partial(run.work_in_flow, watcher))
+            with server(batch.shared.cache), suppress(ScreensFailed):
+                as_flow("batch", batch.source.name, partial(run.work_in_flow, watcher))
         return run.index
 
 
@@ -97,7 +99,7 @@ class Run:
 
     def work(self, watcher: Watcher, artifacts: Artifacts | None = None) -> None:
         """Try each screen that is due."""
-        with running.shared():
+        with shared():
             for done, at in enumerate(self.due):
                 pending, settings = self._entries[at], self._jobs[at].settings
                 assert settings is not None

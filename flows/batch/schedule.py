@@ -10,26 +10,25 @@ from zoneinfo import ZoneInfo, available_timezones
 
 import tzlocal
 import xxhash
-from cronsim import CronSim, CronSimError
 
 from crl_core.errors import InputError
 from crl_core.wording import suggestion
 from crlflow.batch.index import read_entries
 from crlflow.batch.jobs import Batch
 from crlflow.batch.runner import find_jobs
-from crlflow.execution.history.server import Server, connected, server
-from crlflow.execution.history.ui import WATCH_SECONDS, look_after
+from crlflow.execution.history.server import WATCH_SECONDS, Server, connected, server
 
 CRON_FORM = 'Give minute, hour, day, month and weekday, in quotes: "0 2 * * *" is 02:00 every night.'
 CRON_WORDS = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@weekly": "0 0 * * 0", "@monthly": "0 0 1 * *"}
 # One run works. The other place lets a tick that overlaps it end at once, so that ticks never pile up.
 RUNS_AT_ONCE = 2
+# Enough to see whether a cron line means what it was meant to.
+SHOWN_TIMES = 3
 
 
 def serve_batch(batch: Batch, cron: str, timezone: str | None, port: int, say: Callable[[str], None]) -> None:
     """Run the batch at each time that `cron` names, until interrupted. A mistake is raised first."""
     zone, cron = find_zone(timezone), CRON_WORDS.get(cron.strip().lower(), " ".join(cron.split()))
-    meaning, first = read_cron(cron, datetime.now(zone))
     if batch.shared.no_track:
         raise InputError(
             "A schedule is kept by Prefect, so it cannot run with no-track. To do without Prefect, have cron "
@@ -37,15 +36,17 @@ def serve_batch(batch: Batch, cron: str, timezone: str | None, port: int, say: C
         )
     find_jobs(batch)
     read_entries(batch.out, batch.shared.overwrite)
-    with server(batch.shared.cache, lasting=True, port=port), connected() as found:
-        say(f"{meaning} ({zone.key}), first at {first:%Y-%m-%d %H:%M}. Ctrl-C stops it.")
-        say(found.invitation)
-        stopped_by = asyncio.run(_serve(batch, cron, zone, found))
+    with server(batch.shared.cache, lasting=True, port=port):
+        times = [f"{time:%a %Y-%m-%d %H:%M}" for time in next_times(cron, zone, datetime.now(zone))]
+        with connected() as found:
+            say(f"It runs at {', '.join(times)} and so on ({zone.key}). Ctrl-C stops it.")
+            say(found.invitation)
+            stopped_by = asyncio.run(_serve(batch, cron, zone, found))
     signal.raise_signal(stopped_by)
 
 
 def find_zone(name: str | None) -> ZoneInfo:
-    """The named time zone or this machine's, as cron has it. Prefect itself would take UTC."""
+    """The named time zone or this machine's, as cron has it. Prefect has no name for that, and takes UTC."""
     zones = available_timezones()
     try:
         name = name or tzlocal.get_localzone_name() or "UTC"
@@ -59,16 +60,17 @@ def find_zone(name: str | None) -> ZoneInfo:
     return ZoneInfo(name)
 
 
-def read_cron(cron: str, start: datetime) -> tuple[str, datetime]:
-    """What a cron line means in words, and when it first fires after `start`."""
+def next_times(cron: str, zone: ZoneInfo, start: datetime) -> list[datetime]:
+    """The first times after `start` at which Prefect will fire."""
     # Programs disagree on whether a sixth field, the seconds, comes first or last.
     if len(cron.split()) != 5:
         raise InputError(f"The cron line {cron!r} does not have five fields. {CRON_FORM}")
+    from prefect.server.schemas.schedules import CronSchedule
+
     try:
-        times = CronSim(cron, start)
-        return times.explain(), next(times)
-    except (CronSimError, StopIteration) as error:
-        raise InputError(f"The cron line {cron!r} names no time ({error or 'never'}). {CRON_FORM}") from None
+        return asyncio.run(CronSchedule(cron=cron, timezone=zone.key).get_dates(SHOWN_TIMES, start))
+    except ValueError:
+        raise InputError(f"The cron line {cron!r} names no time. {CRON_FORM}") from None
 
 
 async def _serve(batch: Batch, cron: str, zone: ZoneInfo, found: Server) -> int:
@@ -89,7 +91,7 @@ async def _serve(batch: Batch, cron: str, zone: ZoneInfo, found: Server) -> int:
     try:
         serving = asyncio.create_task(runner.start())
         while not (await asyncio.wait([serving], timeout=WATCH_SECONDS))[0]:
-            await asyncio.to_thread(look_after, found)
+            await asyncio.to_thread(found.look_after)
         await serving
     finally:
         for number, handler in before.items():
@@ -103,16 +105,12 @@ async def _deploy(runner: Any, batch: Batch, cron: str, zone: ZoneInfo) -> None:
 
     from crlflow.batch import deployment
 
-    try:
-        schedule = Cron(cron, timezone=zone.key)
-    except ValueError:
-        raise InputError(f"Prefect cannot read the cron line {cron!r}. {CRON_FORM}") from None
     # The same source and results are the same deployment, whose schedule is then replaced.
     places = xxhash.xxh32_hexdigest(bytes(batch.source) + b"\0" + bytes(batch.out))
     await runner.aadd_flow(
         deployment.batch,
         name=f"{re.sub(r'[^A-Za-z0-9.]+', '-', batch.source.name)}-{places}",
-        schedule=schedule,
+        schedule=Cron(cron, timezone=zone.key),
         parameters={
             "source": str(batch.source),
             "out": str(batch.out),

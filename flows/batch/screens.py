@@ -1,22 +1,29 @@
-"""What becomes of one screen in a batch: whether it is due, and its analysis."""
+"""What becomes of one screen in a batch: whether it is due or still changing, and its analysis."""
 
+import json
 import time
 import traceback
 from collections.abc import Callable
 from datetime import timedelta
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from crl_core.errors import InputError, TrainingDiverged
-from crlflow.api.analysis import run_analysis
-from crlflow.batch import changes
+from crlflow.api.analysis import named_files, run_analysis
 from crlflow.batch.index import Entry, now, printable
 from crlflow.batch.jobs import Job
+from crlflow.data.cache import digests
 from crlflow.data.readers.arrivals import open_end, writer
 from crlflow.data.results.outputs import read_summary
 from crlflow.execution.work import Watcher
 from crlflow.settings.job import Settings
+from crlflow.settings.running import Running
 
+# Where a job runs does not change its results.
+PLACES = (Running.model_fields.keys() - {"seed"}) | {"out", "overwrite"}
 # A schedule tries a failed screen again after an hour, then after four times as long each time. So a full
 # disk or a lost cluster heals by itself, and a broken screen is tried seven times in a year.
 FIRST_RETRY, RETRY_GROWTH = timedelta(hours=1), 4
@@ -44,7 +51,7 @@ def judge(job: Job, before: Entry | None, out: Path, scheduled: bool, shown: Cal
     if job.settings is None:
         return _refused(entry, job.problem, shown)
     try:
-        stamp = changes.stamp(job.settings)
+        stamp = _stamp(job.settings)
     except (OSError, InputError) as error:
         return _refused(entry, _explain(error), shown)
     if stamp != entry.stamp:
@@ -81,12 +88,12 @@ def attempt(
         if reason := _unsettled(entry, settings, settle):
             return changed(entry, status="waiting", message=reason, new=True)
         announce(running)
-        fingerprint = changes.fingerprint(settings)
+        fingerprint = _fingerprint(settings)
         if fingerprint == entry.fingerprint:
             return changed(entry, status="done", new=False, attempts=0)
         summary = run_analysis(settings, watcher, record=entry.name).summary
         # A file that changed before the analysis first saw it no longer has this fingerprint.
-        whole = changes.stamp(settings) == entry.stamp
+        whole = _stamp(settings) == entry.stamp
         ended = changed(
             running,
             status="done",
@@ -108,7 +115,7 @@ def attempt(
 
 def _unsettled(entry: Entry, settings: Settings, settle: float) -> str | None:
     """Why the screen's files cannot be taken as copied, if they cannot."""
-    lacking = settle - changes.quiet_seconds(settings)
+    lacking = settle - _quiet_seconds(settings)
     if lacking > settle:
         # The file server's clock is ahead of ours, so go by how long we have seen the files as they are.
         lacking = settle - _age(entry).total_seconds() + 1
@@ -116,15 +123,15 @@ def _unsettled(entry: Entry, settings: Settings, settle: float) -> str | None:
         return f"Its files changed less than {settle:g} s ago, so it is left for the next time."
     if lacking > 0:
         time.sleep(lacking)
-    if changes.stamp(settings) != entry.stamp or 0 <= changes.quiet_seconds(settings) < settle:
+    if _stamp(settings) != entry.stamp or 0 <= _quiet_seconds(settings) < settle:
         return COPYING
-    if found := writer(changes.files_of(settings)):
+    if found := writer(_files_of(settings)):
         return f"{found[0]} has its files open for writing, so it is left for the next time."
     if settle <= LONGEST_WAIT_SECONDS:  # Somebody is waiting, so the files are judged as by `run`.
         return None
     # A folder's tables are left out, since notes may be among them.
     unended = next(filter(open_end, (*settings.inputs, *settings.labels)), None)
-    if unended and max(changes.quiet_seconds(settings), _age(entry).total_seconds()) < STALL_SECONDS:
+    if unended and max(_quiet_seconds(settings), _age(entry).total_seconds()) < STALL_SECONDS:
         return (
             f"{unended.name} ends within a line, as a stalled copy does, so it is left for an hour. If it is "
             "whole, end its last line with a line break."
@@ -134,7 +141,7 @@ def _unsettled(entry: Entry, settings: Settings, settle: float) -> str | None:
 
 def _has_stamp(settings: Settings, stamp: str | None) -> bool:
     try:
-        return changes.stamp(settings) == stamp
+        return _stamp(settings) == stamp
     except (OSError, InputError):
         return False
 
@@ -165,3 +172,32 @@ def _explain(error: Exception) -> str:
 def _is_interrupt(error: BaseException | None) -> bool:
     """Libraries turn an interrupt into all kinds of error on its way up."""
     return error is not None and (isinstance(error, KeyboardInterrupt) or _is_interrupt(error.__context__))
+
+
+def _stamp(settings: Settings) -> str:
+    """Changes when the settings or the version do, or a file is touched. It reads no values."""
+    return _hash(settings, [digests.stamp(_files_of(settings)), settings.overwrite])
+
+
+def _fingerprint(settings: Settings) -> str:
+    """Like `_stamp`, but from the files' content."""
+    return _hash(settings, [digests.content(path, settings.cache) for path in named_files(settings)])
+
+
+def _quiet_seconds(settings: Settings) -> float:
+    """The time since anything in the inputs changed, also what is not read: a copy may end with a companion.
+
+    Copying programs set a file's modification time to the original's, but cannot set its change time.
+    """
+    paths = {*named_files(settings), *_files_of(settings)}
+    files = (file for path in paths for file in (path.rglob("*") if path.is_dir() else [path]))
+    return time.time() - max((file.stat().st_ctime for file in files if file.is_file()), default=0)
+
+
+def _files_of(settings: Settings) -> list[Path]:
+    return digests.files_behind(named_files(settings))
+
+
+def _hash(settings: Settings, files: Any) -> str:
+    chosen = settings.model_dump(mode="json", exclude=PLACES)
+    return xxhash.xxh3_64_hexdigest(json.dumps([metadata.version("crlflow"), chosen, files]).encode())

@@ -12,9 +12,9 @@ from crl_core.wording import suggestion
 from crlflow.batch.jobs import Batch, Job
 from crlflow.data.labels.column_names import plain
 from crlflow.data.readers.tables import read_table
-from crlflow.settings.base import Section
 from crlflow.settings.job import Settings
 from crlflow.settings.loading import holds_paths
+from crlflow.settings.sections import Section
 
 SHEET_TYPES = (".csv", ".tsv", ".txt")
 # Ten thousand rows of long paths. A larger file is a screen that was given by mistake.

@@ -9,7 +9,7 @@ from rich.console import Console
 from crl_core.errors import InputError
 from crlflow.bench.runner import Bench, Size
 from crlflow.data.results.ownership import Target, check_writable, origin_of
-from crlflow.execution.running import execute
+from crlflow.execution.execute import execute
 from crlflow.execution.work import Submit, Watcher
 from crlflow.settings.running import Running
 

@@ -1,29 +1,29 @@
 """The command line. Only the chosen command's module is loaded, so that help and cached runs are quick."""
 
-import importlib
 import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from pkgutil import resolve_name
 from typing import Annotated
 
 import typer
 
 from crl_core.errors import InputError, TrainingDiverged
 
-# Each command's module in `crlflow.cli`, whose `register(app)` adds it, and its line in the list.
+# Each command's module here, which has a function or a group of its name, and its line in the list.
 COMMANDS = {
-    "demo": ("analysing", "Simulate a small screen and analyse it."),
-    "inspect": ("analysing", "Show how the input would be read."),
-    "run": ("analysing", "Find a screen's programs, graph and pairs to try."),
-    "predict": ("asking", "Predict combinations from a finished run."),
-    "counterfactual": ("asking", "Show cells or images under an intervention."),
-    "simulate": ("research", "Write a data set with its ground truth."),
-    "bench": ("research", "Run a benchmark."),
-    "batch": ("unattended", "Analyse many screens."),
-    "schedule": ("unattended", "Run a batch at set times."),
-    "ui": ("unattended", "Open the Prefect UI on past runs."),
-    "cache": ("upkeep", "List, verify or prune the cache."),
+    "demo": ("analysis", "Simulate a small screen and analyse it."),
+    "inspect": ("analysis", "Show how the input would be read."),
+    "run": ("analysis", "Find a screen's programs, graph and pairs to try."),
+    "predict": ("predictions", "Predict combinations from a finished run."),
+    "counterfactual": ("predictions", "Show cells or images under an intervention."),
+    "simulate": ("benchmarks", "Write a data set with its ground truth."),
+    "bench": ("benchmarks", "Run a benchmark."),
+    "batch": ("batches", "Analyse many screens."),
+    "schedule": ("batches", "Run a batch at set times."),
+    "ui": ("batches", "Open the Prefect UI on past runs."),
+    "cache": ("cache", "List, verify or prune the cache."),
 }
 
 
@@ -37,11 +37,13 @@ def application(arguments: Sequence[str]) -> typer.Typer:
         rich_markup_mode="rich" if chosen in COMMANDS else None,
     )
     app.callback()(_crlflow)
-    if chosen in COMMANDS:
-        importlib.import_module(f"crlflow.cli.{COMMANDS[chosen][0]}").register(app)
-    else:
+    if chosen not in COMMANDS:
         for name, (_, line) in COMMANDS.items():
             app.command(name, help=line)(lambda: None)
+    elif isinstance(command := resolve_name(f"crlflow.cli.{COMMANDS[chosen][0]}:{chosen}"), typer.Typer):
+        app.add_typer(command, name=chosen)
+    else:
+        app.command()(command)
     return app
 
 

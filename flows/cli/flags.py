@@ -1,16 +1,17 @@
 """Flags made from the settings' fields, so that each setting is declared once."""
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 from pydantic.fields import FieldInfo
 
-from crlflow.settings.base import Section
+from crl_core.errors import InputError
 from crlflow.settings.job import Settings
 from crlflow.settings.loading import JOINED, holds_paths
+from crlflow.settings.sections import Section
 
 Command = Callable[..., None]
 Config = Annotated[Path | None, typer.Option(help="A TOML file of settings. A flag wins over it.")]
@@ -67,3 +68,14 @@ def _metavar(annotation: Any) -> str:
     if choices := [get_args(option) for option in options if get_origin(option) is Literal]:
         return "|".join(choices[0])
     return "PATH" if holds_paths(annotation) else "NUMBER" if int in options or float in options else "TEXT"
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
+    """The values of `--set NAME=VALUE` by name, as text. A later one replaces an earlier."""
+    values = {}
+    for assignment in assignments:
+        name, equals, value = assignment.partition("=")
+        if not equals:
+            raise InputError(f"--set takes NAME=VALUE, not '{assignment}'.")
+        values[name.strip()] = value.strip()
+    return values

@@ -2,19 +2,21 @@
 
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from distributed import Client, Future, KilledWorker
 from distributed.client import ClosedClientError
 
+from crl_core.errors import InputError
 from crl_core.progress import Listener
 from crlflow.tasks.parallel import GPU
 
 Value = TypeVar("Value")
 
-POLL_SECONDS = 2
+POLL_SECONDS, CONNECT_SECONDS, CLOSE_SECONDS = 2, 15, 5
 # Long enough for a worker that has died to be started again.
 WORKERLESS_SECONDS = 30
 # A busy scheduler answers within seconds. One behind a broken network never does.
@@ -142,3 +144,36 @@ def _beside(anchor: object, call: Callable[[], Value]) -> Value:
 def _is_stuck(worker: dict[str, Any]) -> bool:
     """Dask pauses a worker that is near its memory limit. With no task running, it frees none."""
     return worker["status"] == "paused" and not worker["metrics"].get("task_counts", {}).get("executing")
+
+
+class _Client(Client):
+    """Unless it counts as closed, a client that failed tries for 30 s to close when it is collected."""
+
+    def start(self, **options: Any) -> None:
+        try:
+            # Dask's own limit does not cover something that takes the call and then says nothing.
+            super().start(callback_timeout=CONNECT_SECONDS, **options)
+        except BaseException:
+            self.status = "closed"
+            raise
+
+    def leave(self) -> None:
+        with suppress(OSError):
+            self.close(timeout=CLOSE_SECONDS)
+        self.status = "closed"
+
+
+@contextmanager
+def connected(target: Any) -> Iterator[Client]:
+    """A client of the scheduler at an address, or of a cluster object."""
+    try:
+        client = _Client(target, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
+        reason = f"no answer in {CONNECT_SECONDS} s" if isinstance(error, TimeoutError) else error
+        raise InputError(
+            f"Cannot reach a Dask scheduler at {target} ({reason}). Correct --scheduler, or leave it out."
+        ) from None
+    try:
+        yield client
+    finally:
+        client.leave()

@@ -1,4 +1,4 @@
-"""Where a task runs: on this process's threads, or on the right worker of a cluster."""
+"""Where a task runs: on this process's threads or on the right worker of a cluster, and on which device."""
 
 import os
 from collections.abc import Callable
@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from crl_core import progress
 from crl_core.errors import InputError
 from crlflow import keys
-from crlflow.execution.devices import has_gpu, is_demanded, try_device
 from crlflow.execution.work import Outcome, Task, Watcher
 from crlflow.execution.worker import SAME_INSTALLATION, Common, perform
 from crlflow.settings.running import Running, usable_cores
@@ -22,6 +21,8 @@ if TYPE_CHECKING:
 # Read now, because starting a Dask worker sets it to 1 in this process too.
 _asked = os.environ.get("OMP_NUM_THREADS", "")
 USER_THREADS = int(_asked) if _asked.isdecimal() else None
+# The files through which the drivers of NVIDIA, AMD and Windows' Linux are reached.
+DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 NO_GPU_WORKER = (
     f"needs a worker with a GPU, and there is none. Start one with `dask worker --resources {GPU}=1`, "
     "or with gpu-jobs in [slurm], or use --device auto."
@@ -37,8 +38,8 @@ class Runner:
 
     def prepare(self) -> None:
         """Raise now whatever would stop a later stage."""
-        if is_demanded(self.running.device):
-            try_device(self.running.device)
+        if _is_demanded(self.running.device):
+            _try_device(self.running.device)
 
     def run(self, name: str, task: Task) -> Outcome[Any]:
         threads = (USER_THREADS or usable_cores()) if task.neural else 1
@@ -46,7 +47,7 @@ class Runner:
             return self._on_this_machine(name, task)()
 
     def _on_this_machine(self, name: str, task: Task) -> Callable[[], Outcome[Any]]:
-        if task.neural and not has_gpu():
+        if task.neural and not _has_gpu():
             self._say_cpu(name, "no CUDA GPU was found")
         return task.on(self.running.device)
 
@@ -72,10 +73,10 @@ class ClusterRunner(Runner):
                 self.watcher.started("waiting for workers")
                 cluster.await_workers()
             self._check_workers()
-        if not is_demanded(device):
+        if not _is_demanded(device):
             return
         if cluster.local or cluster.workers(gpu=True):
-            cluster.run(f"--device {device}", partial(try_device, device), gpu=not cluster.local)
+            cluster.run(f"--device {device}", partial(_try_device, device), gpu=not cluster.local)
         elif not cluster.expects(gpu=True):
             raise InputError(f"--device {device} {NO_GPU_WORKER}")
 
@@ -93,7 +94,7 @@ class ClusterRunner(Runner):
             return self._on_this_machine(name, task), False
         if not task.neural or device == "cpu":
             return task.on("cpu"), False
-        if is_demanded(device) or cluster.workers(gpu=True) or cluster.expects(gpu=True):
+        if _is_demanded(device) or cluster.workers(gpu=True) or cluster.expects(gpu=True):
             return task.on(device), True
         self._say_cpu(name, f"no worker has the resource {GPU}")
         return task.on("cpu"), False
@@ -113,3 +114,28 @@ class ClusterRunner(Runner):
             # A worker that has just died is no obstacle.
             if answer is not None and not isinstance(answer, OSError):
                 raise InputError(f"{address} cannot load this crlflow ({answer}). {SAME_INSTALLATION}")
+
+
+def check_jobs_have_device(running: Running) -> None:
+    """Refuse, before any job waits in SLURM's queue, a device that none of the jobs will have."""
+    slurm = running.slurm
+    if _is_demanded(running.device) and slurm.wanted and not (slurm.gpu_jobs or running.scheduler):
+        raise InputError(f"--device {running.device} {NO_GPU_WORKER}")
+
+
+def _is_demanded(device: str) -> bool:
+    return device not in ("auto", "cpu")
+
+
+def _has_gpu() -> bool:
+    """Whether PyTorch is likely to find a GPU here. This chooses a message; PyTorch chooses the device."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    cpu_build = keys.library_versions()["torch"].endswith("+cpu")
+    return not hidden and not cpu_build and any(Path(driver).exists() for driver in DRIVERS)
+
+
+def _try_device(device: str) -> None:
+    """Raise `InputError` unless PyTorch can compute on `device` in this process."""
+    from crl_core.neural.descent import find_device
+
+    find_device(device)

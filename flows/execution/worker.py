@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 import time
 import warnings
 from collections.abc import Callable
@@ -14,7 +15,6 @@ from crl_core import progress
 from crl_core.errors import InputError
 from crlflow import keys
 from crlflow.data.cache.digests import Input
-from crlflow.execution.devices import release_gpu
 from crlflow.settings.running import usable_cores
 from crlflow.tasks.parallel import Colleagues, spreading
 
@@ -88,4 +88,10 @@ def perform(
         try:
             return call()
         finally:
-            release_gpu()
+            _release_gpu()
+
+
+def _release_gpu() -> None:
+    """Give back the GPU memory that PyTorch keeps for reuse: the next fit may be another worker's."""
+    if empty_cache := getattr(sys.modules.get("torch.cuda"), "empty_cache", None):
+        empty_cache()

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from crlflow.settings.base import Section
+from crlflow.settings.sections import Section
 
 
 class Lscale(Section):

@@ -3,13 +3,9 @@
 from importlib import metadata
 from typing import Any
 
-from crlflow.settings.base import Section
 from crlflow.settings.fitting import Fitting
-from crlflow.settings.prediction import Prediction
-from crlflow.settings.reading import Reading
-from crlflow.settings.reporting import Reporting
 from crlflow.settings.running import Running
-from crlflow.settings.screening import Screening
+from crlflow.settings.sections import Prediction, Reading, Reporting, Screening, Section
 
 
 class Settings(Running, Reporting, Prediction, Fitting, Screening, Reading):

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from crl_core.errors import InputError
 from crl_core.wording import suggestion
-from crlflow.settings.base import Section
+from crlflow.settings.sections import Section
 
 Loaded = TypeVar("Loaded", bound=Section)
 

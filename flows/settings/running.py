@@ -7,7 +7,7 @@ from typing import Any
 import platformdirs
 from pydantic import Field, field_validator
 
-from crlflow.settings.base import Section
+from crlflow.settings.sections import Section
 
 # Every worker process loads the numerical libraries, and small networks gain nothing from more threads.
 MOST_CORES = 8

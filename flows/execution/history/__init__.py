@@ -1,1 +1,1 @@
-"""The history of runs: the Prefect server that keeps it, and what is shown in its UI."""
+"""The history of runs: the Prefect server that keeps it, how a job is recorded, and what its UI shows."""

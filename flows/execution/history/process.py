@@ -6,15 +6,16 @@ So it ends with the process that started it, even if that one is killed.
 import asyncio
 import gc
 import os
+import shutil
 import socket
 import sys
 import threading
+from pathlib import Path
 
 from filelock import FileLock
 
 from crlflow.data.cache.privacy import DATABASE
 from crlflow.execution.history.access import SIGN_IN, SIGN_IN_PAGE
-from crlflow.execution.history.database import create_database
 
 # Time for the events that were received to be written.
 STOP_SECONDS = 10
@@ -66,8 +67,27 @@ async def _migrate() -> None:
     # Two starts would race to create or upgrade the database.
     with FileLock(home / "start.lock"):
         if database.database_config.connection_url.endswith(f":///{path}") and not path.exists():
-            create_database(path)
+            await _create(path)
         await database.create_db()
+
+
+async def _create(path: Path) -> None:
+    """Have Prefect make the database aside. Some of its migrations cannot be repeated once cut short."""
+    from prefect.server.database import provide_database_interface
+    from prefect.server.database.configurations import AioSqliteConfiguration
+    from prefect.server.database.dependencies import temporary_database_config
+
+    draft = path.with_name("crlflow-draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir()
+    with temporary_database_config(AioSqliteConfiguration(f"sqlite+aiosqlite:///{draft / path.name}")):
+        database = provide_database_interface()
+        await database.create_db()
+        await (await database.engine()).dispose()
+    # The database goes last, after any journal that SQLite has left beside it.
+    for file in sorted(draft.iterdir(), reverse=True):
+        file.replace(path.with_name(file.name))
+    draft.rmdir()
 
 
 if __name__ == "__main__":

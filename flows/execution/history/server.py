@@ -18,6 +18,7 @@ from typing import IO
 from crl_core.errors import InputError
 from crlflow.data.cache.privacy import OTHERS, protect_cache, protect_history
 from crlflow.execution.history import access
+from crlflow.execution.history.crashes import close_abandoned
 
 LOOPBACK = "127.0.0.1"
 NO_TELEMETRY = {
@@ -53,6 +54,9 @@ NO_BLOCKS = {
 START_SECONDS = 300
 ANSWER_SECONDS = 10
 STOP_SECONDS = 15
+# How soon a lasting server shows a killed run as Crashed.
+WATCH_SECONDS = 15
+PROCESS = "crlflow.execution.history.process"
 
 
 @dataclass
@@ -76,6 +80,16 @@ class Server:
         """Where the UI is, and how to get in."""
         password = f"\nIts password is in {self.key_file}" if self.key_file else ""
         return f"Prefect UI: {self.address}{password}"
+
+    def look_after(self) -> None:
+        """Close killed runs, and raise if our own server has stopped. The lab's may be away for a while."""
+        import httpx
+        from prefect import get_client
+
+        if self.process and self.process.poll() is not None:
+            raise self.unreachable(f"status {self.process.returncode}")
+        with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
+            close_abandoned(client)
 
     def unreachable(self, error: object) -> Exception:
         """The error for a server that does not answer."""
@@ -151,8 +165,6 @@ def _greet(found: Server) -> None:
     import httpx
     from prefect import get_client
 
-    from crlflow.execution.history.crashes import close_abandoned
-
     try:
         patience = START_SECONDS if found.process else ANSWER_SECONDS
         with get_client({"timeout": patience}, sync_client=True) as client:
@@ -206,14 +218,7 @@ def _embedded(cache: Path, key: str, lasting: bool, port: int) -> Iterator[Serve
             defaults = SERVER_DEFAULTS | own | ({} if lasting else NO_BLOCKS)
             mode = "lasting" if lasting else "brief"
             process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "crlflow.execution.history.process",
-                    str(listener.fileno()),
-                    mode,
-                ],
+                [sys.executable, "-P", "-m", PROCESS, str(listener.fileno()), mode],
                 env=defaults | dict(os.environ) | {access.SERVER_KEY: key},
                 umask=OTHERS,
                 stdin=subprocess.PIPE,

@@ -139,7 +139,6 @@ def test_a_lease_keeps_beating(tmp_path, monkeypatch):
 
 def test_verify_finds_a_flipped_bit_that_left_size_and_time_alone(tmp_path):
     sound, rotten = store(tmp_path, "sound"), store(tmp_path, "rotten")
-    as_released(sound)
     chunk = rotten.path / "a0" / "c" / "0"
     content, before = bytearray(chunk.read_bytes()), chunk.stat()
     content[500] ^= 1
@@ -148,6 +147,5 @@ def test_verify_finds_a_flipped_bit_that_left_size_and_time_alone(tmp_path):
     status, printed = command(tmp_path, "verify")
     assert status == 1
     assert f"{rotten.path.name}: the content of a0/c/0" in printed
-    assert "by size alone" in printed
     assert command(tmp_path, "verify", "--remove")[0] == 0
     assert list(tmp_path.glob("stores/*")) == [sound.path]

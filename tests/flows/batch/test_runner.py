@@ -13,19 +13,19 @@ from anndata import AnnData, read_h5ad
 from typer.testing import CliRunner
 
 import crlflow
-from crlflow.batch import changes, screens
+from crlflow.batch import runner, screens
 from crlflow.batch.index import now
 from crlflow.batch.jobs import Batch
 from crlflow.batch.runner import Busy, opened
 from crlflow.cli.commands import application
-from crlflow.execution import running
+from crlflow.execution.execute import shared
 from crlflow.execution.work import Watcher
 
 
 @pytest.fixture(scope="module", autouse=True)
 def one_cluster():
-    with running.shared(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(running, "shared", nullcontext)
+    with shared(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runner, "shared", nullcontext)
         yield
 
 
@@ -215,10 +215,10 @@ def test_the_index_shows_no_folder_of_the_machine(folder, cache, tmp_path):
 def test_a_table_that_ends_within_a_line_waits_for_its_copy_to_go_on(folder, tick, monkeypatch):
     data = read_h5ad(folder / "good.h5ad")
     (folder / "table.csv").write_text(data.obs.join(data.to_df().add_prefix("G")).to_csv(index=False)[:-3])
-    monkeypatch.setattr(changes, "quiet_seconds", lambda _: 120)
+    monkeypatch.setattr(screens, "_quiet_seconds", lambda _: 120)
     assert tick(settle=60)["table"].status == "waiting"
     assert not (folder / "results" / "table").exists()
-    monkeypatch.setattr(changes, "quiet_seconds", lambda _: 3700)
+    monkeypatch.setattr(screens, "_quiet_seconds", lambda _: 3700)
     assert tick(settle=60)["table"].status == "done"
 
 

@@ -16,7 +16,7 @@ from forks import eventually
 import crlflow
 from crl_core import progress
 from crlflow import keys, pipeline
-from crlflow.execution.running import execute, shared
+from crlflow.execution.execute import execute, shared
 from crlflow.execution.work import Outcome, Task, Watcher
 from crlflow.tasks.parallel import fan_out
 
@@ -25,16 +25,16 @@ STAGES = [name for name in pipeline.CELL_STAGES if name != "umap"]
 IMPORTS = (
     *(f"distributed.http.{page}" for page in ("scheduler.info", "scheduler.prometheus", "worker.prometheus")),
     *("prometheus_client", "filelock", "anndata.experimental", "pyarrow.dataset", "rich._emoji_codes"),
-    *("crlflow.execution.cluster", "crlflow.execution.connection", "crlflow.batch.runner"),
-    *("pandas.io.formats.csvs", "crlflow.cli.commands", "crlflow.cli.analysing", "crlflow.cli.upkeep"),
-    *("crlflow.cli.terminal", "crlflow.api.analysis", "crlflow.data.cache.records", "crlflow.api.simulation"),
+    *("crlflow.execution.cluster", "crlflow.batch.runner", "pandas.io.formats.csvs", "crlflow.api.analysis"),
+    *("crlflow.cli.commands", "crlflow.cli.analysis", "crlflow.cli.cache", "crlflow.data.cache.records"),
+    "crlflow.api.simulation",
 )
 
 
 def warm(stages=pipeline.CELL_STAGES):
     import dask
 
-    from crlflow.execution.opening import RESTFUL
+    from crlflow.execution.provisioning import RESTFUL
 
     dask.config.set(RESTFUL)
     for name in IMPORTS:
@@ -133,17 +133,17 @@ def files_limited(size):
 
 
 def impatient():
-    from crlflow.execution import cluster, connection
+    from crlflow.execution import cluster
 
-    connection.CLOSE_SECONDS = cluster.WORKERLESS_SECONDS = 1
+    cluster.CLOSE_SECONDS = cluster.WORKERLESS_SECONDS = 1
     cluster.POLL_SECONDS, cluster.ANSWER_SECONDS = 0.2, 5
 
 
 def hasty():
     """Too quick for a scheduler that is there, if the machine is busy."""
-    from crlflow.execution import connection
+    from crlflow.execution import cluster
 
-    connection.CONNECT_SECONDS = connection.CLOSE_SECONDS = 1
+    cluster.CONNECT_SECONDS = cluster.CLOSE_SECONDS = 1
 
 
 def other_source():

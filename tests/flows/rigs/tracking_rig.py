@@ -14,8 +14,7 @@ import fault_rig
 from forks import eventually
 
 from crlflow import pipeline
-from crlflow.execution import tracking
-from crlflow.execution.history import crashes, server
+from crlflow.execution.history import crashes, server, tracking
 from crlflow.execution.history.artifacts import Artifacts
 from crlflow.execution.work import Outcome
 
@@ -88,7 +87,7 @@ def waiting_flow(cache, name):
         print("waiting", flush=True)
         return Outcome(eventually(lambda: Path(name).exists() and Path(name).read_text()), False, 0)
 
-    with tracking.server(cache):
+    with server.server(cache):
         print(tracking.run_flow("test", name, lambda submit: submit("wait", None).value, wait), flush=True)
 
 
@@ -103,7 +102,7 @@ def batch_of_two(cache, name):
         waiting_flow(cache, name)
         print(tracking.run_flow("test", "later", later, lambda _, work: work), flush=True)
 
-    with tracking.server(cache):
+    with server.server(cache):
         tracking.as_flow("test", f"batch of {name}", both)
 
 
@@ -115,7 +114,7 @@ def sweep_among(cache, changes):
     with subprocess.Popen(["true"]) as ended:
         labels = crashes.signature() | {crashes.PROCESS: str(ended.pid)}
     crashes.SILENCE = timedelta(0)
-    with tracking.server(cache), get_client(sync_client=True) as client:
+    with server.server(cache), get_client(sync_client=True) as client:
         for name, change in changes.items():
             made = client.create_flow_run(flow(environment, name="crlflow-test"), name=name, state=Running())
             if change is not None:

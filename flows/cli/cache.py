@@ -12,7 +12,7 @@ from pydantic import ByteSize, TypeAdapter
 
 from crl_core.errors import InputError
 from crlflow.data.cache import upkeep
-from crlflow.data.cache.manifests import CHECKSUMS, find_damage
+from crlflow.data.cache.manifests import find_damage
 from crlflow.data.cache.upkeep import Entry
 from crlflow.settings.loading import load
 from crlflow.settings.running import Running
@@ -22,22 +22,17 @@ SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
 
 Cache = Annotated[str | None, typer.Option(metavar="PATH", help=Running.model_fields["cache"].description)]
 
-
-def register(app: typer.Typer) -> None:
-    commands = typer.Typer(help="List, verify or prune the cache. With no command, list it.")
-    commands.callback(invoke_without_command=True)(_cache)
-    commands.command("list")(_list)
-    commands.command("verify")(_verify)
-    commands.command("prune")(_prune)
-    app.add_typer(commands, name="cache")
+cache = typer.Typer(help="List, verify or prune the cache. With no command, list it.")
 
 
+@cache.callback(invoke_without_command=True)
 def _cache(context: typer.Context, cache: Cache = None) -> None:
     context.obj = cache
     if context.invoked_subcommand is None:
         _list(context)
 
 
+@cache.command("list")
 def _list(context: typer.Context, cache: Cache = None) -> None:
     """Show what the cache holds, least recently used first."""
     folder = _folder(context, cache)
@@ -55,6 +50,7 @@ def _list(context: typer.Context, cache: Cache = None) -> None:
     print(f"{folder} holds {_size(_total(found))}." + (" A run is using it." if runs else ""))
 
 
+@cache.command("verify")
 def _verify(
     context: typer.Context,
     cache: Cache = None,
@@ -63,18 +59,14 @@ def _verify(
     """Read every store and compare it with its checksums. Exit 1 if a damaged one remains."""
     folder = _folder(context, cache)
     stores = [entry for entry in upkeep.entries(folder) if entry.kind == "store"]
-    damaged = remaining = old = 0
+    damaged = remaining = 0
     for store in stores:
         if (damage := find_damage(store.path, thorough=True)) and store.path.exists():
             gone = remove and upkeep.remove(folder, store)
             damaged, remaining = damaged + 1, remaining + (not gone)
             fate = " Removed." if gone else " In use, so kept." if remove else ""
             print(f"{store.path.name}: {damage}.{fate}")
-        else:
-            old += store.path / CHECKSUMS not in store.files
     print(f"Stores checked: {len(stores):,}. Damaged: {damaged:,}.")
-    if old:
-        print(f"Checked by size alone, because an earlier crlflow kept no checksums: {old:,}.")
     if remaining:
         print(
             "`crlflow cache verify --remove` removes them once no run uses them. A run computes them again."
@@ -82,6 +74,7 @@ def _verify(
         raise typer.Exit(1)
 
 
+@cache.command("prune")
 def _prune(
     context: typer.Context,
     cache: Cache = None,

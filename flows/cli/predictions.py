@@ -1,18 +1,15 @@
-"""The commands that put a question to a finished run."""
+"""`crlflow predict` and `counterfactual`: what a finished run says of cells that were never measured."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from crlflow.cli.flags import Overwrite
+from crl_core.progress import listening
+from crlflow.cli.flags import Overwrite, parse_assignments
+from crlflow.execution.work import watching
 
 Directory = Annotated[Path, typer.Argument(metavar="DIR", help="The results of a finished run.")]
-
-
-def register(app: typer.Typer) -> None:
-    for command in (predict, counterfactual):
-        app.command()(command)
 
 
 def predict(
@@ -29,9 +26,7 @@ def predict(
     overwrite: Overwrite = False,
 ) -> None:
     """Predict combinations of perturbations from a finished run."""
-    from crl_core.progress import listening
     from crlflow.api.prediction import write_predictions
-    from crlflow.cli.terminal import watching
 
     with watching() as watcher, listening(watcher.advanced):
         watcher.started("predict")
@@ -68,7 +63,6 @@ def counterfactual(
 ) -> None:
     """Show what cells or images would have been under an intervention on CLIMB's factors."""
     from crlflow.api.counterfactuals import write_counterfactuals
-    from crlflow.cli.assignments import parse_assignments
 
     held = parse_assignments(assignments)
     print("\n".join(write_counterfactuals(directory, held, source, cells or [], out, overwrite)))

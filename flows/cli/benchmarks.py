@@ -1,4 +1,4 @@
-"""The commands for studying the methods themselves."""
+"""`crlflow simulate` and `bench`: data with a known truth, and the methods measured on them."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -6,15 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from crl_core.errors import InputError
-from crlflow.cli.assignments import parse_assignments
-from crlflow.cli.flags import Overwrite, with_flags
+from crlflow.cli.flags import Overwrite, parse_assignments, with_flags
+from crlflow.execution.work import watching
 from crlflow.settings.loading import load
 from crlflow.settings.running import Running
-
-
-def register(app: typer.Typer) -> None:
-    for command in (simulate, bench):
-        app.command()(command)
 
 
 def simulate(
@@ -59,7 +54,6 @@ def bench(
     if quick and full:
         raise InputError("Give --quick or --full, not both.")
     from crlflow.bench.suites import run_suite
-    from crlflow.cli.terminal import watching
 
     size: Any = "quick" if quick else "full" if full else "default"
     with watching() as watcher:

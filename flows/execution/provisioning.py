@@ -1,4 +1,4 @@
-"""The cluster that the settings ask for: an existing one, one from SLURM, or one on this machine."""
+"""Joining or starting the cluster that the settings ask for: an existing one, SLURM's, or a local one."""
 
 import logging
 import sys
@@ -45,8 +45,7 @@ def open_cluster(running: Running) -> Iterator["Cluster"]:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         from distributed.utils import silence_logging_cmgr
 
-        from crlflow.execution.cluster import Cluster, OwnCluster
-        from crlflow.execution.connection import connected
+        from crlflow.execution.cluster import Cluster, OwnCluster, connected
 
         stack.enter_context(silence_logging_cmgr("critical"))
         if running.scheduler:

@@ -6,17 +6,15 @@ from contextvars import ContextVar
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from crl_core.errors import InputError
 from crlflow.data.cache.leases import lease
-from crlflow.execution.devices import is_demanded
-from crlflow.execution.runners import NO_GPU_WORKER, ClusterRunner, Runner
-from crlflow.execution.work import Outcome, Submit, Task, Watcher, Work
+from crlflow.execution.history.server import server
+from crlflow.execution.history.tracking import run_flow
+from crlflow.execution.runners import ClusterRunner, Runner, check_jobs_have_device
+from crlflow.execution.work import Outcome, Submit, Watcher, Work
 from crlflow.settings.running import Running
 
 if TYPE_CHECKING:
     from crlflow.execution.cluster import Cluster
-
-__all__ = ["Outcome", "Submit", "Task", "Watcher", "Work", "execute", "shared"]
 
 Value = TypeVar("Value")
 
@@ -29,7 +27,7 @@ class _Keeper:
         self._kept: tuple[object, Cluster] | None = None
 
     def cluster(self, running: Running) -> "Cluster":
-        from crlflow.execution.opening import open_cluster
+        from crlflow.execution.provisioning import open_cluster
 
         kind = running.scheduler or (running.slurm if running.slurm.wanted else running.local_workers)
         if not self._kept or self._kept[0] != kind or not self._kept[1].usable:
@@ -65,19 +63,12 @@ def execute(
 
     Untracked work runs on Dask's threads, which start at once, unless it asks for `processes`.
     """
-    if (
-        is_demanded(running.device)
-        and running.slurm.wanted
-        and not (running.slurm.gpu_jobs or running.scheduler)
-    ):
-        raise InputError(f"--device {running.device} {NO_GPU_WORKER}")
+    check_jobs_have_device(running)
     with ExitStack() as stack:
         held = stack.enter_context(lease(running.cache))
         if not running.no_track:
-            from crlflow.execution import tracking
-
             watcher.started("starting Prefect and Dask")
-            stack.enter_context(tracking.server(running.cache))
+            stack.enter_context(server(running.cache))
         outer = _shared.get()
         keeper = outer or (_Keeper(stack) if _needs_cluster(running, processes) else None)
 
@@ -100,7 +91,7 @@ def execute(
         if not outer:
             # The workers start while the Prefect server does.
             runner()
-        return watched(submit) if running.no_track else tracking.run_flow(flow, subject, watched, submit)
+        return watched(submit) if running.no_track else run_flow(flow, subject, watched, submit)
 
 
 def _needs_cluster(running: Running, processes: bool) -> bool:

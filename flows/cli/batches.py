@@ -1,7 +1,9 @@
-"""The commands for many screens and no one at the keyboard."""
+"""`crlflow batch`, `schedule` and `ui`: many screens, no one at the keyboard, and the history of runs."""
 
 import os
 import sys
+import time
+import webbrowser
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,6 +12,7 @@ import typer
 
 from crlflow.batch.jobs import BATCH_SETTLE_SECONDS, SCHEDULE_SETTLE_SECONDS, Batch
 from crlflow.cli.flags import Config, with_flags
+from crlflow.execution.work import watching
 from crlflow.settings.job import Settings
 from crlflow.settings.loading import load
 from crlflow.settings.running import Running
@@ -32,18 +35,12 @@ UI_PORT = 4200
 _say = partial(print, flush=True)
 
 
-def register(app: typer.Typer) -> None:
-    for command in (batch, schedule, ui):
-        app.command()(command)
-
-
 @with_flags(Settings, without=["out"])
 def batch(
     source: Source, out: Out, config: Config = None, settle: Settle = BATCH_SETTLE_SECONDS, **flags: Any
 ) -> None:
     """Analyse the new and changed screens of a sheet or folder. The exit status is 1 unless all succeeded."""
     from crlflow.batch.runner import describe, run_batch
-    from crlflow.cli.terminal import watching
 
     job = _batch(source, out, config, flags, settle)
     with watching() as watcher:
@@ -79,13 +76,21 @@ def ui(
 ) -> None:
     """Open the Prefect UI on the history of local runs, until stopped."""
     from crlflow.data.results.ownership import check_writable
-    from crlflow.execution.history.ui import serve_ui
+    from crlflow.execution.history.access import sign_in_link
+    from crlflow.execution.history.server import WATCH_SECONDS, connected, server
 
     cache = load(Running, {"cache": cache}).cache
     check_writable(cache, "--cache")
     # Without a desktop, Python would start a text browser in the terminal.
     desktop = sys.platform == "darwin" or bool(os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"})
-    serve_ui(cache, port, desktop and not no_browser, _say)
+    with server(cache, lasting=True, port=port), connected() as found:
+        _say(found.invitation)
+        if desktop and not no_browser:
+            webbrowser.open(sign_in_link(found.address, found.key_file) if found.key_file else found.address)
+        # The lab's server has a UI of its own, which is only opened.
+        while found.process:
+            time.sleep(WATCH_SECONDS)
+            found.look_after()
 
 
 def _batch(source: Path, out: Path, config: Path | None, flags: dict[str, Any], settle: float) -> Batch:

@@ -12,14 +12,12 @@ from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from crlflow.execution.history.server import Server, connected, server
+from crlflow.execution.history.crashes import signature
+from crlflow.execution.history.server import Server, connected
+from crlflow.execution.work import Outcome, Submit, Work
 
 if TYPE_CHECKING:
     from prefect.client.schemas import TaskRun
-
-    from crlflow.execution.work import Outcome, Submit, Work
-
-__all__ = ["as_flow", "run_flow", "server", "sign_run"]
 
 Value = TypeVar("Value")
 
@@ -30,7 +28,7 @@ DELIVERY_SECONDS, POLL_SECONDS = 10, 0.25
 _call: ContextVar[Callable[[], Any]] = ContextVar("call")
 
 
-def run_flow(name: str, subject: str, body: "Callable[[Submit], Value]", submit: "Submit") -> Value:
+def run_flow(name: str, subject: str, body: Callable[[Submit], Value], submit: Submit) -> Value:
     """Run `body` as a flow, inside `server`. What it submits becomes a task, which hands it to `submit`."""
     tasks: list[TaskRun] = []
     with connected() as found:
@@ -92,14 +90,12 @@ def sign_run() -> None:
     from prefect.context import FlowRunContext
     from prefect.exceptions import ObjectNotFound
 
-    from crlflow.execution.history.crashes import signature
-
     context = FlowRunContext.get()
     with suppress(ObjectNotFound):
         context.client.update_flow_run_labels(context.flow_run.id, signature())
 
 
-def _run_task(submit: "Submit", tasks: "list[TaskRun]", label: str, work: "Work") -> "Outcome[Any]":
+def _run_task(submit: Submit, tasks: "list[TaskRun]", label: str, work: Work) -> Outcome[Any]:
     from prefect import task
     from prefect.cache_policies import NO_CACHE
     from prefect.context import TaskRunContext

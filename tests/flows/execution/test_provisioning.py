@@ -4,7 +4,7 @@ import httpx
 import pytest
 from distributed import Client, Security
 
-from crlflow.execution.opening import open_cluster
+from crlflow.execution.provisioning import open_cluster
 from crlflow.settings.running import Running
 
 

@@ -1,4 +1,4 @@
-"""The commands that read a screen."""
+"""`crlflow demo`, `inspect` and `run`: the commands that read a screen."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,20 +7,16 @@ import typer
 
 from crl_core.errors import InputError
 from crlflow.cli.flags import Config, Overwrite, with_flags
+from crlflow.execution.work import watching
 from crlflow.settings.job import Settings
 from crlflow.settings.loading import load
-from crlflow.settings.reading import Reading
 from crlflow.settings.running import Running
+from crlflow.settings.sections import Reading
 
 Inputs = Annotated[
     list[Path] | None,
     typer.Argument(metavar="INPUT...", help="The screen, or its lanes.", show_default=False),
 ]
-
-
-def register(app: typer.Typer) -> None:
-    for command in (demo, inspect, run):
-        app.command()(command)
 
 
 @with_flags(Running)
@@ -75,7 +71,6 @@ def _settings(inputs: list[Path] | None, flags: dict[str, Any], config: Path | N
 
 def _analyse(settings: Settings) -> None:
     from crlflow.api.analysis import run_analysis
-    from crlflow.cli.terminal import watching
 
     with watching() as watcher:
         result = run_analysis(settings, watcher)
