@@ -1,6 +1,5 @@
 """One trial of the CLIMB benchmarks: fit simulated vectors or images, and compare with their truth."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 
 from crl_core.arrays import Index, Mask, Matrix
 from crl_core.benchmarks.climb_baselines import BASELINES, fit_baseline
+from crl_core.benchmarks.measures import timed
 from crl_core.environments import Environments
 from crl_core.fits import Fit, FitOptions
 from crl_core.methods.climb import method
@@ -16,6 +16,7 @@ from crl_core.methods.climb.agreement import agreement, resampled
 from crl_core.methods.climb.counterfactuals import TrueCounterfactual, effectiveness, soundness
 from crl_core.metrics import match_latents, mcc, shd
 from crl_core.neural.training import Training
+from crl_core.simulation.mixtures import MixtureDesign, simulate_mixture
 
 VARIANTS = {
     "default": FitOptions(),
@@ -40,6 +41,13 @@ class Truth:
     auxiliary: Index
 
 
+def vector_trial(design: dict[str, Any], model: str, seed: int, device: str, again: bool) -> dict[str, Any]:
+    """One model on one simulation. iVAE is told each row's true mixture component."""
+    sim = simulate_mixture(MixtureDesign(**design), seed)
+    truth = Truth(sim.data, sim.factors, sim.noise, sim.model.graph, sim.counterfactual, sim.component)
+    return score_trial(truth, model, seed, device, again)
+
+
 def score_trial(
     truth: Truth,
     name: str,
@@ -56,9 +64,7 @@ def score_trial(
     data, training = truth.data, Training(seed, device)
     if name == "iVAE":
         data = replace(data, environment=truth.auxiliary, node=np.arange(truth.auxiliary.max()))
-    start = time.process_time()
-    fit = _fit(name, data, len(truth.graph), training)
-    seconds = time.process_time() - start
+    fit, seconds = timed(_fit, name, data, len(truth.graph), training)
     figures = score_fit(truth, fit, seed) | {"seconds": seconds} | (extra(fit) if extra else {})
     if again:
         sample, training = resampled(data, training, 0)

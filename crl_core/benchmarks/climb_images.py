@@ -27,9 +27,8 @@ def score_scenes(scenes: Scenes, model: str, seed: int, device: str, again: bool
     labels, n = np.zeros(len(scenes.noise), dtype=int), len(scenes.nodes)
     data = Environments(scenes.values, labels, labels[:0], image=scenes.image)
     if model == "iVAE":
-        labels = np.unique(kmeans2(scenes.values, n + 1, minit="points", seed=seed)[1], return_inverse=True)[
-            1
-        ]
+        _, clusters = kmeans2(scenes.values, n + 1, minit="points", seed=seed)
+        labels = np.unique(clusters, return_inverse=True)[1]
 
     def further(fit: Fit) -> dict[str, Any]:
         latents = fit.encode(scenes.values)

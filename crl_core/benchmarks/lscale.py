@@ -1,12 +1,12 @@
 """One graph of the LSCALE-I benchmark: simulate, estimate scores, fit, and compare with the truth."""
 
-import time
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from crl_core.arrays import Matrix
+from crl_core.benchmarks.measures import edge_figures, timed
 from crl_core.environments import Environments
 from crl_core.fits import Fit, FitOptions
 from crl_core.graphs import closure, surrounding
@@ -39,10 +39,7 @@ class _Problem:
         self.design, self.training = Design(**design), Training(seed, device)
         self.simulation: Simulation = simulate(self.design, seed)
         self.options = FitOptions(intervention="hard" if self.design.intervention == "hard" else "soft")
-        start = time.process_time()
-        axes = spanned_axes(np.cov(self.simulation.data.samples(0), rowvar=False))[0]
-        self.data: Environments = self.simulation.data.project(axes)
-        self.seconds = time.process_time() - start
+        (axes, self.data), self.seconds = timed(_reduced, self.simulation.data)
         self.mixing: Matrix = axes @ self.simulation.mixing
 
     def differences(self, name: str, noise: float = 0.0) -> list[ScoreDifference]:
@@ -78,12 +75,12 @@ class _Problem:
             error, distance = mixing_error(transform, surrounding(graph)), shd(graph, result.edges)
         else:
             error, distance = mixing_error(transform, graph), shd(closure(graph), closure(result.edges))
-        false = result.edges & ~(graph if result.kind == "direct" else closure(graph))
+        edges = edge_figures(graph if result.kind == "direct" else closure(graph), result.edges)
         return {
             "mcc": mcc(controls, controls @ transform.T),
             "error": error,
             "shd": distance,
-            "false": float(false.sum() / max(result.edges.sum(), 1)),
+            "false": edges["false"] / max(edges["called"], 1),
             "norm": latent_error(controls, transform),
         }
 
@@ -96,13 +93,17 @@ class _Problem:
         return float(10 * np.log10((true**2).sum() / ((found - true) ** 2).sum()))
 
 
+def _reduced(data: Environments) -> tuple[Matrix, Environments]:
+    axes = spanned_axes(np.cov(data.samples(0), rowvar=False))[0]
+    return axes, data.project(axes)
+
+
 def default_trial(design: dict[str, Any], seed: int, device: str) -> dict[str, Any]:
     """The default, timed from the raw columns. On linear rows also the published algorithm."""
     problem = _Problem(design, seed, device)
-    start = time.process_time()
-    result = fit(problem.data, problem.scores(suitable_estimator(problem.data)), problem.options)
-    seconds = problem.seconds + time.process_time() - start
-    figures = {"default": problem.figures(result) | {"seconds": seconds}}
+    scores, estimating = timed(lambda: problem.scores(suitable_estimator(problem.data)))
+    result, fitting = timed(fit, problem.data, scores, problem.options)
+    figures = {"default": problem.figures(result) | {"seconds": problem.seconds + estimating + fitting}}
     if problem.nonlinear:
         return figures
     exact, estimated = (problem.published(problem.scores(name)) for name in ("exact", "gaussian"))

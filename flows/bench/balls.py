@@ -1,40 +1,16 @@
 """`crlflow bench balls`: GSCALE-I on pictures, as published and by default, beside the paper's figures."""
 
-import time
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
-
-import numpy as np
-
-from crl_core.fits import FitOptions
-from crl_core.methods.registry import find_method
-from crl_core.metrics import mcc, shd
+from crl_core.benchmarks.gscale import balls_trial
 from crl_core.neural.training import Training
-from crl_core.simulation.balls import render, sample_in_box, simulate
-from crlflow.bench.runner import Bench
+from crlflow.bench.runner import Bench, Figures
 
-# The method was developed on seeds below this.
-FIRST_SEED = 1000
 TARGET = 0.90
 # Table 15: the paper's mean MCC over five runs, and that of the best other method, by the number of balls.
 PAPER, BUCHHOLZ = {2: 0.50, 3: 0.76}, {2: 0.87}
-# New observational pictures, on which the MCC is taken.
-TEST_PICTURES = 5000
-
-
-@dataclass(frozen=True)
-class Protocol:
-    """size: the pixels of a side. samples: of each environment. rounds: the most of each training."""
-
-    size: int
-    samples: int
-    rounds: int = Training.rounds
-
-
 PROTOCOLS = {
-    "quick": Protocol(16, 300, rounds=1),
-    "default": Protocol(32, 1000),
-    "full": Protocol(64, 10_000),
+    "quick": {"size": 16, "samples": 300, "rounds": 1},
+    "default": {"size": 32, "samples": 1000, "rounds": Training.rounds},
+    "full": {"size": 64, "samples": 10_000, "rounds": Training.rounds},
 }
 RUNS = {
     "refined": {"quick": 1, "default": 2, "full": 5},
@@ -53,45 +29,16 @@ def run(bench: Bench) -> None:
         quoted = {"paper": PAPER[balls], "Buchholz et al.": BUCHHOLZ.get(balls), "target": TARGET}
         lines = [{"method": source, "MCC": f"{figure:.2f}"} for source, figure in quoted.items() if figure]
         rows += [{"balls": balls} | line for line in (lines + measured if measured else [])]
-    bench.table(
-        f"Balls, {protocol.size} x {protocol.size}, {protocol.samples:,} pictures an environment", rows
-    )
+    bench.table("Balls, {size} x {size}, {samples:,} pictures an environment".format(**protocol), rows)
 
 
-def trial(
-    balls: int,
-    size: int,
-    samples: int,
-    rounds: int,
-    variant: Literal["refined", "published"],
-    seed: int,
-    device: str,
-) -> dict[str, Any]:
-    drawn = simulate(seed, balls, size, samples)
-    data, options = drawn.environments(), FitOptions(variant, "hard", seed=seed)
-    start = time.process_time()
-    fit = find_method("gscale")(data, options, Training(seed, device, rounds=rounds), None)
-    seconds = time.process_time() - start
-    truth = sample_in_box(drawn.model, [], TEST_PICTURES, np.random.default_rng([seed, 1]))
-    latents = fit.encode(render(truth, size).reshape(TEST_PICTURES, -1) / np.float32(255))
-    graph = drawn.model.graph
-    return {
-        "mcc": mcc(truth, latents),
-        "shd": shd(graph, fit.edges),
-        "edges": int(graph.sum()),
-        "seconds": seconds,
-    }
-
-
-def _measured(bench: Bench, balls: int, method: str, variant: str) -> dict[str, Any]:
-    case = asdict(PROTOCOLS[bench.size]) | {"balls": balls, "variant": variant, "device": bench.device}
-    trials = bench.trials(
-        trial, [case | {"seed": FIRST_SEED + number} for number in range(RUNS[variant][bench.size])]
-    )
+def _measured(bench: Bench, balls: int, method: str, variant: str) -> Figures:
+    case: Figures = {"balls": balls, "variant": variant, **PROTOCOLS[bench.size]}
+    trials = bench.seeded(balls_trial, RUNS[variant][bench.size], **case)
     return {
         "method": method,
-        "MCC": f"{np.mean([t['mcc'] for t in trials]):.3f}",
-        "runs": ", ".join(f"{t['mcc']:.3f}" for t in trials),
-        "SHD / true edges": ", ".join(f"{t['shd']} / {t['edges']}" for t in trials),
-        "processor seconds": ", ".join(f"{t['seconds']:.0f}" for t in trials),
+        "MCC": f"{trials['mcc'].mean():.3f}",
+        "runs": ", ".join(f"{each:.3f}" for each in trials["mcc"]),
+        "SHD / true edges": ", ".join(f"{each.shd} / {each.true}" for each in trials.itertuples()),
+        "processor seconds": ", ".join(f"{each:.0f}" for each in trials["seconds"]),
     }

@@ -1,12 +1,12 @@
 """`crlflow bench climb`: the default, the published model and the baselines on simulated vectors."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
 
-from crl_core.benchmarks.climb import MODELS, Truth, score_trial
-from crl_core.simulation.mixtures import MixtureDesign, simulate_mixture
-from crlflow.bench.climb_table import FIRST_SEED, table_row
-from crlflow.bench.runner import Bench
+import pandas as pd
+
+from crl_core.benchmarks.climb import MODELS, vector_trial
+from crl_core.simulation.mixtures import MixtureDesign
+from crlflow.bench.runner import Bench, Figures, how_many, mean_and_error
 
 
 @dataclass(frozen=True)
@@ -34,21 +34,36 @@ SEEDS = {"quick": (1, 1), "default": (3, 1), "full": (5, 5)}
 
 def run(bench: Bench) -> None:
     for setting in [QUICK_SETTING] if bench.size == "quick" else SETTINGS:
-        compared = setting.compared or bench.size == "full"
-        models = QUICK_MODELS if bench.size == "quick" else MODELS if compared else ("default",)
-        wanted = [model for model in models if bench.wants(f"{setting.name}: {model}")]
-        rows = [_row(bench, setting.design, model, compared) for model in wanted]
+        compared, design = setting.compared or bench.size == "full", asdict(setting.design)
+        rows = [
+            model_row(model, bench.seeded(vector_trial, count, design=design, model=model, again=compared))
+            for model, count in wanted_models(bench, setting.name).items()
+            if compared or model == "default"
+        ]
         bench.table(f"{setting.name} (target: {setting.target})", rows)
 
 
-def _row(bench: Bench, design: MixtureDesign, model: str, again: bool) -> dict[str, Any]:
-    seeds = range(FIRST_SEED, FIRST_SEED + SEEDS[bench.size][model != "default"])
-    shared = {"design": asdict(design), "model": model, "again": again, "device": bench.device}
-    return table_row(model, bench.trials(vector_trial, [shared | {"seed": seed} for seed in seeds]))
+def wanted_models(bench: Bench, setting: str) -> dict[str, int]:
+    """The models that run in a setting, on vectors or on pictures, each with its number of seeds."""
+    models, seeds = QUICK_MODELS if bench.size == "quick" else MODELS, SEEDS[bench.size]
+    return {model: seeds[model != "default"] for model in models if bench.wants(f"{setting}: {model}")}
 
 
-def vector_trial(design: dict[str, Any], model: str, seed: int, device: str, again: bool) -> dict[str, Any]:
-    """One model on one simulation. iVAE is told each row's true mixture component."""
-    sim = simulate_mixture(MixtureDesign(**design), seed)
-    truth = Truth(sim.data, sim.factors, sim.noise, sim.model.graph, sim.counterfactual, sim.component)
-    return score_trial(truth, model, seed, device, again)
+def model_row(model: str, trials: pd.DataFrame) -> Figures:
+    """One model's line, from what `score_trial` gave for each seed. Not every seed was fitted twice."""
+    agreements = trials.reindex(columns=["agreement", "agreement_with_style"])
+    factors, styled = (values.dropna() for _, values in agreements.items())
+    shown = [mean_and_error(values) if len(values) else "" for values in (factors, styled)]
+    return {
+        "Model": model,
+        "Seeds": len(trials),
+        "MCC, noise": mean_and_error(trials["noise"]),
+        "MCC, factors": mean_and_error(trials["factors"]),
+        "Between runs": shown[0] if factors.equals(styled) else f"{shown[0]} ({shown[1]})",
+        "Graph called": how_many(trials["identified"]),
+        "Median SHD": f"{trials['shd'].median():g}",
+        "Composition": mean_and_error(trials["composition"]),
+        "Reversibility": mean_and_error(trials["reversibility"]),
+        "Effectiveness": mean_and_error(trials["effectiveness"], 2),
+        "CPU seconds": f"{trials['seconds'].mean():.0f}",
+    }

@@ -2,16 +2,15 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from crl_core.benchmarks.climb import MODELS
 from crl_core.benchmarks.climb_images import score_scenes
 from crl_core.simulation.digits import morphomnist
 from crl_core.simulation.pendulum import pendulum
-from crlflow.bench.climb_table import FIRST_SEED, table_row
-from crlflow.bench.runner import Bench
+from crlflow.bench.climb import model_row, wanted_models
+from crlflow.bench.runner import Bench, Figures, seeds
 from crlflow.data.simulated.digits import read_digits
 from crlflow.tasks.figures import drawn, picture_grid
 
@@ -32,45 +31,36 @@ SETTINGS = (
     Setting("colour-morphomnist", "0.92, 0.86", "0.95, 0.87", (60_000, 32)),
 )
 SIZES = {"quick": (1500, 20), "default": (3000, 32)}
-QUICK_MODELS = ("default", "PCA", "untrained")
-# For the default and for every other model. The paper has five runs of each.
-SEEDS = {"quick": (1, 1), "default": (3, 1), "full": (5, 5)}
 
 
 def run(bench: Bench) -> None:
     read_digits(bench.path)  # A wrong file is refused before any fit.
     for setting in SETTINGS[:1] if bench.size == "quick" else SETTINGS:
-        models = QUICK_MODELS if bench.size == "quick" else MODELS
-        rows = [_row(bench, setting, model) for model in models if bench.wants(f"{setting.kind}: {model}")]
+        rows = [_row(bench, setting, *wanted) for wanted in wanted_models(bench, setting.kind).items()]
         digits = "" if bench.path or setting.kind == "pendulum" else " of scikit-learn's digits"
         figures = f"MCC of the factors, and between runs: target {setting.target}; paper {setting.paper}"
         bench.table(f"{setting.kind}{digits} ({figures})", rows)
 
 
-def _row(bench: Bench, setting: Setting, model: str) -> dict[str, Any]:
+def _row(bench: Bench, setting: Setting, model: str, count: int) -> Figures:
     samples, size = SIZES.get(bench.size, setting.full)
-    shared = {
-        "kind": setting.kind,
-        "samples": samples,
-        "size": size,
-        "mnist": None if setting.kind == "pendulum" else bench.path,
-        "model": model,
-        "device": bench.device,
-    }
-    seeds = range(FIRST_SEED, FIRST_SEED + SEEDS[bench.size][model != "default"])
-    twice = seeds if bench.size == "full" else seeds[:1] if len(seeds) > 1 else ()
-    trials = bench.trials(image_trial, [shared | {"seed": seed, "again": seed in twice} for seed in seeds])
+    mnist = None if setting.kind == "pendulum" else bench.path
+    case = {"kind": setting.kind, "samples": samples, "size": size, "mnist": mnist, "model": model}
+    twice = seeds(count if bench.size == "full" else int(count > 1))
+    trials = bench.trials(
+        image_trial, [case | {"seed": seed, "again": seed in twice} for seed in seeds(count)]
+    )
     if model == "default":
         pictures = np.asarray(trials[0]["pictures"])
         grid = picture_grid("", "", pictures, (size, size, pictures.shape[2] // size**2), trials[0]["rows"])
         with bench.figure(f"climb-{setting.kind}-{bench.size}.png") as draft:
             drawn(grid).save(draft)
-    return table_row(model, trials)
+    return model_row(model, pd.DataFrame(trials))
 
 
 def image_trial(
     kind: str, samples: int, size: int, mnist: Path | None, model: str, seed: int, device: str, again: bool
-) -> dict[str, Any]:
+) -> Figures:
     """One model on one simulation."""
     if kind == "pendulum":
         scenes = pendulum(seed, samples, size)

@@ -1,17 +1,12 @@
-"""Section 7.3.3 of Varici et al. on the Norman screen: is there an edge from DUSP9 to MAPK1/ETS2?"""
+"""`crlflow bench norman`: Section 7.3.3 of Varici et al., with its edge from DUSP9 and its Table 13."""
 
 from pathlib import Path
-from typing import Any
 
 from crl_core.errors import InputError
-from crlflow.bench.runner import Bench
-from crlflow.bench.screens import graphed
-from crlflow.bench.table13 import run as run_table_13
-from crlflow.data.cache.store import Ref
+from crlflow.bench.runner import Bench, Figures, mean_and_error
+from crlflow.bench.stages import Stages, analysed, evaluated
+from crlflow.tasks.combinations.scorecard import CEILING, OURS
 from crlflow.tasks.factors import Factors
-from crlflow.tasks.fit import Fitted
-from crlflow.tasks.graph import Graph
-from crlflow.tasks.programs import Programs
 
 # The paper's Table 12. It lists only these representatives of the groups of Zhang et al. (2023).
 SUPER_NODES = (("OSR2",), ("TBX2",), ("DUSP9",), ("MAPK1", "ETS2"), ("COL2A1",), ("SET",), ("KLF1",))
@@ -20,6 +15,17 @@ RUNS = {
     "published, the paper's groups": {"variant": "published", "given": True},
     "refined, the paper's groups": {"variant": "refined", "given": True},
     "refined, learned groups": {"variant": "refined", "given": False},
+}
+# The paper's Table 13: the MMD of generated cells.
+PAPER = {"singles": "0.057 ± 0.013", "pairs": "0.208 ± 0.036"}
+VARIANTS = ("published", "refined")
+# Each of our columns beside it: the figure of the singles, and the method and metric of the pairs.
+COLUMNS = {
+    "paper's estimate": ("mmd_published", OURS, "mmd_published"),
+    "its floor": ("mmd_published_floor", CEILING, "mmd_published"),
+    "unbiased": ("mmd_generated", OURS, "mmd"),
+    "unbiased floor": ("mmd_floor", CEILING, "mmd"),
+    "unbiased, controls": ("mmd_control", "no change", "mmd"),
 }
 
 
@@ -35,45 +41,63 @@ def run(bench: Bench) -> None:
     for name, figures in zip(names, found, strict=True):
         bench.note(f"{name.capitalize()}: {figures['verdict']}")
     if bench.wants("Table 13"):
-        run_table_13(bench)
+        _generated_cells(bench)
 
 
-def dusp9_edge(path: Path, variant: str, given: bool) -> dict[str, Any]:
+def dusp9_edge(path: Path, variant: str, given: bool) -> Figures:
     groups = {gene: "/".join(genes) for genes in SUPER_NODES for gene in genes} if given else None
-    with graphed(path, groups, variant=variant) as refs:
-        graph, programs = refs["graph"].load(Graph), refs["programs"].load(Programs)
-        genes, factors = refs["factors"].load(Factors).loadings.shape
+    with analysed(path, groups=groups, variant=variant) as run:
+        genes, factors = run["factors"].load(Factors).loadings.shape
         row = {
             "genes": genes,
             "factors": factors,
-            "programs": len(programs.names),
-            "edges suggested": len(graph.edges) + len(graph.rejected),
-            "edges called": len(graph.edges),
-            **{f"{SOURCE} to {target}": _finding(refs, target) for target in TARGETS},
+            "programs": len(run.programs.names),
+            "edges suggested": len(run.suggested),
+            "edges called": len(run.graph.edges),
+            **{f"{SOURCE} to {target}": _finding(run, target) for target in TARGETS},
         }
-    return {"row": row, "verdict": graph.verdict}
+        return {"row": row, "verdict": run.graph.verdict}
 
 
-def _finding(refs: dict[str, Ref], gene: str) -> str:
+def _finding(run: Stages, gene: str) -> str:
     """What became of the edge from DUSP9's program to the gene's."""
-    programs, graph, fitted = (
-        refs["programs"].load(Programs),
-        refs["graph"].load(Graph),
-        refs["fit"].load(Fitted),
-    )
-    home = programs.members.set_index("perturbation")["program"]
+    home = run.program_of
     if missing := [name for name in (SOURCE, gene) if name not in home]:
         return f"no program for {' or '.join(missing)}"
     source, target = home[SOURCE], home[gene]
     if source == target:
         return "in one program"
-    for edge in [*graph.edges.itertuples(), *graph.rejected.itertuples()]:
+    for edge in run.suggested:
         if {edge.source, edge.target} == {source, target}:
             way = "" if edge.source == source else "reversed, "
             return f"{way}weight {edge.weight:.2f}, {getattr(edge, 'reason', 'called')}"
-    pair = [programs.names.index(source), programs.names.index(target)]
-    if fitted.refinement and not fitted.refinement.separable[pair].all():
+    pair, refinement = [run.programs.names.index(name) for name in (source, target)], run.fitted.refinement
+    if refinement and not refinement.separable[pair].all():
         return "not identified: a blend of other programs"
-    if fitted.refinement and fitted.refinement.overlapping[*pair]:
+    if refinement and refinement.overlapping[*pair]:
         return "not identified: their effects overlap"
     return "not found"
+
+
+def _generated_cells(bench: Bench) -> None:
+    found = bench.trials(discrepancies, [{"path": bench.path, "variant": variant} for variant in VARIANTS])
+    rows = []
+    for kind, paper in PAPER.items():
+        for variant, figures in zip(VARIANTS, found, strict=True):
+            columns = zip(COLUMNS, figures[kind], strict=True)
+            measured = {name: mean_and_error(values, 4) if values else "none" for name, values in columns}
+            cells = f"{len(figures[kind][0])} {kind}"
+            rows.append({"cells of": cells, "variant": variant, "paper": paper, **measured})
+    bench.table("MMD of generated against held-out cells (Table 13)", rows)
+    bench.note(
+        "The paper's estimate is the biased one of Zhang et al. (2023), on 32 cells. It depends on the genes "
+        "and their normalisation, so compare it with its floor, which is real cells against real cells."
+    )
+
+
+def discrepancies(path: Path, variant: str) -> Figures:
+    """For singles and for pairs, a list of values for each of `COLUMNS`."""
+    with evaluated(path, variant=variant) as run:
+        singles = run.evaluation.singles.reindex(columns=[column for column, _, _ in COLUMNS.values()])
+        pairs = [run.metric(method, metric).tolist() for _, method, metric in COLUMNS.values()]
+    return {"singles": [singles[column].tolist() for column in singles], "pairs": pairs}

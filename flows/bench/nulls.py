@@ -1,4 +1,4 @@
-"""Targets that do nothing: beside a simulated nuisance, and the control guides of real screens."""
+"""`crlflow bench nulls`: targets that do nothing, beside a simulated nuisance or as real control guides."""
 
 from functools import lru_cache
 from pathlib import Path
@@ -8,17 +8,17 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from crlflow.bench.effects import FIRST_SEED, analysed
-from crlflow.bench.runner import Bench
-from crlflow.data.screen.record import CONTROL, MIN_CELLS, Screen
+from crlflow.bench.runner import Bench, Figures, seeds
+from crlflow.bench.stages import analysed
+from crlflow.bench.truth import PAPALEXI
+from crlflow.data.screen.record import CONTROL, MIN_CELLS
 from crlflow.data.simulated.nuisances import INERT, NUISANCES, PLANTED, PLANTED_GENES, nuisance_screen
 from crlflow.tasks.effects import Effects
-from crlflow.tasks.ingest import open_matrix
 
 SEEDS = {"quick": 1, "default": 20, "full": 100}
 # The public screens with several control guides: the input, and the settings that name further files.
 GUIDED: dict[str, tuple[str, dict[str, str]]] = {
-    "Papalexi": ("papalexi2021.h5ad", {}),
+    "Papalexi": (PAPALEXI, {}),
     "Schraivogel": (
         "formats/schraivogel2020/gene_expression_counts.csv",
         {"labels": "formats/schraivogel2020/assignments_t5.csv"},
@@ -43,12 +43,12 @@ def run(bench: Bench) -> None:
     bench.table("Each control guide in turn as a target", rows)
 
 
-def _simulated(bench: Bench, name: str) -> dict[str, Any]:
+def _simulated(bench: Bench, name: str) -> Figures:
     _, unit, sizes = NUISANCES[name]
-    seeds = range(FIRST_SEED, FIRST_SEED + SEEDS[bench.size])
-    cases = [{"name": name, "size": size, "seed": seed} for size in sizes for seed in seeds]
+    count = SEEDS[bench.size]
+    cases = [{"name": name, "size": size, "seed": seed} for size in sizes for seed in seeds(count)]
     trials = pd.DataFrame(bench.trials(beside_nuisance, cases))
-    by_size = trials.groupby(np.repeat(range(len(sizes)), len(seeds))).sum()
+    by_size = trials.groupby(np.repeat(range(len(sizes)), count)).sum()
 
     def each(column: str) -> str:
         return ", ".join(map(str, by_size[column]))
@@ -56,14 +56,14 @@ def _simulated(bench: Bench, name: str) -> dict[str, Any]:
     return {
         "nuisance": name,
         "sizes": f"{unit} {', '.join(map(str, sizes))}",
-        f"runs of {len(seeds)} with an active target (target: a tenth)": each("false"),
+        f"runs of {count} with an active target (target: a tenth)": each("false"),
         "the same, columns ignored": each("unaware"),
         "planted effect found": each("found"),
         "false among its genes": trials["false_genes"].sum() / max(trials["genes"].sum(), 1),
     }
 
 
-def beside_nuisance(name: str, size: float, seed: int) -> dict[str, Any]:
+def beside_nuisance(name: str, size: float, seed: int) -> Figures:
     null = nuisance_screen(name, size, seed)
     effects = _effects(nuisance_screen(name, size, seed, planted=True))
     genes = effects.genes["gene"][effects.genes["perturbation"] == PLANTED]
@@ -76,9 +76,9 @@ def beside_nuisance(name: str, size: float, seed: int) -> dict[str, Any]:
     }
 
 
-def _real(bench: Bench, folder: Path, name: str) -> dict[str, Any]:
-    (guides,) = bench.trials(control_guides, [{"folder": folder, "name": name}])
-    cases = [{"folder": folder, "name": name, "guide": guide} for guide in guides["guides"]]
+def _real(bench: Bench, folder: Path, name: str) -> Figures:
+    guides = bench.trial(control_guides, folder=folder, name=name)["guides"]
+    cases = [{"folder": folder, "name": name, "guide": guide} for guide in guides]
     trials = pd.DataFrame(bench.trials(guide_as_target, cases))
     return {
         "screen": name,
@@ -89,13 +89,13 @@ def _real(bench: Bench, folder: Path, name: str) -> dict[str, Any]:
     }
 
 
-def control_guides(folder: Path, name: str) -> dict[str, Any]:
+def control_guides(folder: Path, name: str) -> Figures:
     obs = _single_cells(folder, name).obs
     sizes = obs["guide"][obs["perturbation"] == CONTROL].value_counts()
     return {"guides": sorted(guide for guide, size in sizes.items() if guide and size >= MIN_CELLS)}
 
 
-def guide_as_target(folder: Path, name: str, guide: str) -> dict[str, Any]:
+def guide_as_target(folder: Path, name: str, guide: str) -> Figures:
     """The whole screen, in which one control guide's cells have a label of their own."""
     screen = _single_cells(folder, name).copy()
     screen.obs["perturbation"] = screen.obs["perturbation"].mask(screen.obs["guide"] == guide, DECOY)
@@ -117,19 +117,18 @@ def guide_as_target(folder: Path, name: str, guide: str) -> dict[str, Any]:
 @lru_cache(maxsize=1)
 def _single_cells(folder: Path, name: str) -> AnnData:
     """The controls and the singles, with their guides, batches and depth."""
-    path, files = folder / GUIDED[name][0], {key: folder / file for key, file in GUIDED[name][1].items()}
-    with analysed(path, "ingest", **files) as refs:
-        screen = refs["ingest"].load(Screen)
-        rows = np.flatnonzero(screen.cells["condition"].isin([CONTROL, *screen.singles]))
-        values = open_matrix(refs["ingest"], (path,)).take(rows)
-    cells = screen.cells.iloc[rows].rename(columns={"condition": "perturbation"})
-    obs = cells[["perturbation", "guide", "batch"]].astype(str).join(cells[["depth"] * screen.has_depth])
-    return AnnData(values, obs=obs, var=pd.DataFrame(index=screen.genes))
+    path, others = GUIDED[name]
+    files: dict[str, Any] = {setting: folder / file for setting, file in others.items()}
+    with analysed(folder / path, "ingest", **files) as run:
+        cells = run.cells([CONTROL, *run.screen.singles], ["condition", "guide", "batch"])
+    obs = cells.obs.rename(columns={"condition": "perturbation"})
+    cells.obs = obs.astype(dict.fromkeys(["perturbation", "guide", "batch"], str))
+    return cells
 
 
 def _effects(screen: AnnData, **settings: Any) -> Effects:
-    with analysed(screen, "effects", **settings) as refs:
-        return refs["effects"].load(Effects)
+    with analysed(screen, "effects", **settings) as run:
+        return run.effects
 
 
 def _any_active(effects: Effects, names: list[str]) -> bool:

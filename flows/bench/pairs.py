@@ -1,23 +1,21 @@
-"""Predicted combinations: real screens, simulations with a known truth, and speed."""
+"""`crlflow bench pairs`: predicted combinations on real screens and on simulations, and their speed."""
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import anndata
 import numpy as np
-import pandas as pd
 from scipy.stats import spearmanr
 
+from crl_core.benchmarks.sampling import DIMENSIONS, GENES, PAIRS, SAMPLED, SINGLES, efficiency, timings
 from crl_core.combinations.forecasts import forecast
 from crl_core.combinations.predictor import GAIN
 from crl_core.combinations.ranking import rank_pairs
 from crl_core.errors import InputError
-from crlflow.bench import sampling
-from crlflow.bench.predicting import evaluated
-from crlflow.bench.runner import Bench, mean_and_error
+from crlflow.bench.runner import FIRST_SEED, Bench, Figures, mean_and_error
+from crlflow.bench.stages import evaluated
 from crlflow.data.results.model import Model, load_model
-from crlflow.data.screen.record import CONTROL, Screen
+from crlflow.data.screen.record import CONTROL
 from crlflow.data.simulated.screens import simulate_screen
 from crlflow.tasks.combinations.measured import scorable
 from crlflow.tasks.combinations.scorecard import CEILING, OURS, Evaluation
@@ -27,22 +25,21 @@ from crlflow.tasks.summaries.rows import cell_counts, read_means
 SUMMARIES = {"norman2019_effects.h5ad": (0.85, None), "wessels2023_means.h5ad": (0.75, 1000)}
 CELLS, CELLS_WHERE = "formats/two_studies.h5ad", "dataset=norman19"
 GAINS = np.round(np.arange(0.5, 1.01, 0.05), 2).tolist()
-FIRST_SEED = 1000
 SEEDS = {"quick": 1, "default": 10, "full": 30}
+COMPARED = {"MMD": OURS, "shifted controls": "additive", "real against real": CEILING}
 # To check intervals, the pairs get ten times the singles' cells, so their measured means are near the truth.
 FEW_CELLS, MANY_CELLS = 200, 2000
 
 
 def run(bench: Bench) -> None:
-    seeds = range(FIRST_SEED, FIRST_SEED + SEEDS[bench.size])
     if bench.wants("real"):
         _real(bench)
     if bench.wants("simulation"):
-        _simulations(bench, seeds)
+        _simulations(bench)
     if bench.wants("intervals"):
-        _intervals(bench, seeds[: (len(seeds) + 1) // 2])
+        _intervals(bench)
     if bench.wants("speed") and (bench.size != "quick" or bench.only):
-        sampling.run(bench)
+        _speed(bench)
 
 
 def _real(bench: Bench) -> None:
@@ -69,7 +66,7 @@ def _real(bench: Bench) -> None:
         )
     bench.table("The gain, learned on one screen and scored on the other", rows)
     if (bench.path / CELLS).is_file():
-        (figures,) = bench.trials(real_cells, [{"path": bench.path / CELLS}])
+        figures = bench.trial(real_cells, path=bench.path / CELLS)
         bench.table(f"{CELLS}: single cells", figures["overview"])
         bench.note(figures["verdict"])
 
@@ -81,17 +78,15 @@ def most_expressed(path: Path, genes: int | None) -> anndata.AnnData:
     return summary[:, np.sort(np.argsort(-control)[:genes])].copy()
 
 
-def real_summary(path: Path, genes: int | None) -> dict[str, Any]:
+def real_summary(path: Path, genes: int | None) -> Figures:
     summary = most_expressed(path, genes)
-    with evaluated(summary, learn_from_pairs=True) as refs:
-        learned = refs["evaluate"].load(Evaluation).headline["error_ratio"]
-    with evaluated(summary) as refs:
-        evaluation, model = refs["evaluate"].load(Evaluation), load_model(refs["extrapolate"].files)
-        screen = refs["ingest"].load(Screen)
-        measured = scorable(screen, model.singles, cell_counts(screen))
-        inputs = (refs["ingest"].cache.with_name("screen.h5ad"),)
-        means = read_means(inputs, refs["ingest"], screen, measured.labels).values
-    additive, rng = _metric(evaluation, "additive", "l2"), np.random.default_rng(FIRST_SEED)
+    with evaluated(summary, learn_from_pairs=True) as run:
+        learned = run.evaluation.headline["error_ratio"]
+    with evaluated(summary) as run:
+        evaluation, model = run.evaluation, load_model(run["extrapolate"].files)
+        measured = scorable(run.screen, model.singles, cell_counts(run.screen))
+        means = read_means(run.settings.inputs, run["ingest"], run.screen, measured.labels).values
+    additive, rng = run.metric("additive", "l2").mean(), np.random.default_rng(FIRST_SEED)
     predicted = (forecast(replace(model.predictor, gain=gain), measured.members, rng).means for gain in GAINS)
     departures = evaluation.interactions.set_index("combination")["departure"][measured.labels]
     return {
@@ -102,10 +97,9 @@ def real_summary(path: Path, genes: int | None) -> dict[str, Any]:
     }
 
 
-def real_cells(path: Path) -> dict[str, Any]:
-    with evaluated(path, where=[CELLS_WHERE]) as refs:
-        evaluation = refs["evaluate"].load(Evaluation)
-    return {"overview": _overview(evaluation), "verdict": evaluation.verdict}
+def real_cells(path: Path) -> Figures:
+    with evaluated(path, where=[CELLS_WHERE]) as run:
+        return {"overview": _overview(run.evaluation), "verdict": run.evaluation.verdict}
 
 
 def _expected_departures(model: Model, pairs: list[tuple[int, ...]]) -> list[float]:
@@ -114,57 +108,61 @@ def _expected_departures(model: Model, pairs: list[tuple[int, ...]]) -> list[flo
     return [expected[frozenset(pair)] for pair in pairs]
 
 
-def _overview(evaluation: Evaluation) -> list[dict[str, Any]]:
+def _overview(evaluation: Evaluation) -> list[Figures]:
     return evaluation.overview.astype(object).where(evaluation.overview.notna(), "").to_dict("records")
 
 
-def _metric(evaluation: Evaluation, method: str, metric: str) -> float:
-    table = evaluation.table
-    return float(table["value"][(table["method"] == method) & (table["metric"] == metric)].mean())
-
-
-def _simulations(bench: Bench, seeds: range) -> None:
-    rows = []
-    for variant, used in (("refined", seeds), ("published", seeds[:3])):
-        found = pd.DataFrame(bench.trials(simulation, [{"seed": seed, "variant": variant} for seed in used]))
-        figures = {name: mean_and_error(found[name].tolist(), 5) for name in (OURS, "additive", CEILING)}
-        rows.append(
-            {
-                "variant": variant,
-                "seeds": len(used),
-                "MMD": figures[OURS],
-                "shifted controls": figures["additive"],
-                "real against real": figures[CEILING],
-                "ratio (target 0.5)": found[OURS].mean() / found["additive"].mean(),
-                "error ratio of the mean": mean_and_error(found["error_ratio"].tolist()),
-            }
-        )
+def _simulations(bench: Bench) -> None:
+    rows, count = [], SEEDS[bench.size]
+    for variant, seeds in (("refined", count), ("published", min(count, 3))):
+        trials = bench.seeded(simulation, seeds, variant=variant)
+        row = {
+            "variant": variant,
+            "seeds": seeds,
+            **{column: mean_and_error(trials[method], 5) for column, method in COMPARED.items()},
+            "ratio (target 0.5)": trials[OURS].mean() / trials["additive"].mean(),
+            "error ratio of the mean": mean_and_error(trials["error_ratio"]),
+        }
+        rows.append(row)
     bench.table("Ten pairs of the reference simulation with quadratic mechanisms", rows)
 
 
-def simulation(seed: int, variant: str) -> dict[str, Any]:
-    with evaluated(simulate_screen(seed, mechanism="quadratic", n_pairs=10), variant=variant) as refs:
-        evaluation = refs["evaluate"].load(Evaluation)
-    distances = {method: _metric(evaluation, method, "mmd") for method in (OURS, "additive", CEILING)}
-    return {**distances, "error_ratio": evaluation.headline["error_ratio"]}
+def simulation(seed: int, variant: str) -> Figures:
+    with evaluated(simulate_screen(seed, mechanism="quadratic", n_pairs=10), variant=variant) as run:
+        distances = {method: float(run.metric(method, "mmd").mean()) for method in COMPARED.values()}
+        return {**distances, "error_ratio": run.evaluation.headline["error_ratio"]}
 
 
-def _intervals(bench: Bench, seeds: range) -> None:
-    rows = []
+def _intervals(bench: Bench) -> None:
+    rows, seeds = [], (SEEDS[bench.size] + 1) // 2
     for mechanism in ("linear", "quadratic"):
-        found = bench.trials(coverage, [{"seed": seed, "mechanism": mechanism} for seed in seeds])
-        covered = mean_and_error([figures["coverage"] for figures in found])
-        rows.append(
-            {"mechanisms": mechanism, "seeds": len(seeds), "covered": covered, "target": "0.85 to 0.95"}
-        )
+        covered = mean_and_error(bench.seeded(coverage, seeds, mechanism=mechanism)["coverage"])
+        rows.append({"mechanisms": mechanism, "seeds": seeds, "covered": covered, "target": "0.85 to 0.95"})
     bench.table(f"90% intervals of the pairs' means, from {FEW_CELLS} cells a single", rows)
 
 
-def coverage(seed: int, mechanism: str) -> dict[str, Any]:
+def coverage(seed: int, mechanism: str) -> Figures:
     screen = simulate_screen(seed, mechanism=mechanism, n_pairs=4, n_cells=MANY_CELLS, n_genes=500)
     labels = screen.obs["perturbation"]
     single = labels.isin(screen.uns["perturbations"].index)
-    with evaluated(
-        screen[~single | (labels.groupby(labels, observed=True).cumcount() < FEW_CELLS)].copy()
-    ) as refs:
-        return {"coverage": _metric(refs["evaluate"].load(Evaluation), OURS, "coverage")}
+    kept = ~single | (labels.groupby(labels, observed=True).cumcount() < FEW_CELLS)
+    with evaluated(screen[kept].copy()) as run:
+        return {"coverage": float(run.metric(OURS, "coverage").mean())}
+
+
+def _speed(bench: Bench) -> None:
+    seconds = bench.trial(timings, seed=FIRST_SEED)
+    sampling = f"Sample {SAMPLED} cells of {PAIRS} pairs in {DIMENSIONS} dimensions"
+    rows = [
+        {"job": f"Rank {SINGLES * (SINGLES - 1) // 2:,} pairs", "seconds": seconds["rank"], "target": 30},
+        {"job": sampling, "seconds": seconds["sample"], "target": 60},
+        {"job": f"Decode them to counts of {GENES:,} genes", "seconds": seconds["decode"]},
+    ]
+    bench.table("Seconds", rows)
+    rates = bench.trial(efficiency, seed=FIRST_SEED)
+    plain = next(iter(rates.values()))
+    rows = [
+        {"sampler": name, "a second": round(rate), "times the first": rate / plain}
+        for name, rate in rates.items()
+    ]
+    bench.table("Effective samples of the worst coordinate, warm-up included (target: 10 times)", rows)

@@ -6,8 +6,12 @@ since only times of one run can be compared.
 
 import json
 import os
+import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import astuple, dataclass
 from importlib import metadata, util
 from pathlib import Path
@@ -15,14 +19,13 @@ from typing import Any
 
 import h5py
 import pandas as pd
+import psutil
 from anndata.io import read_elem
 
-from crlflow.bench.runner import Bench
+from crlflow.bench.runner import FIRST_SEED, Bench, Figures
 from crlflow.bench.speed_data import Shape, write_screen
-from crlflow.bench.speed_meter import Cost, measure
 from crlflow.data.results.outputs import SUMMARY
 
-SEED = 1000
 # Perturbations, the active among them, cells of each, and controls. The first screen is also scanpy's.
 DESIGNS = {
     "quick": ((10, 8, 200, 1000), (40, 8, 500, 4000), (200, 40, 100, 4000)),
@@ -32,6 +35,8 @@ DESIGNS = {
 GENES = {"quick": (1000, 400), "default": (20_000, 5000), "full": (20_000, 20_000)}
 # The first round pays for what a contender compiles and keeps. The ratios are those of the last.
 ROUNDS = {"quick": 1, "default": 2, "full": 4}
+# Memory grows by 40 MB at most between two looks. Listing the processes costs more, and is done less often.
+LOOK_SECONDS, LOOKS_A_LISTING = 0.02, 10
 
 READ = """
 import sys
@@ -59,6 +64,15 @@ COMMAND_LINE = "from crlflow.cli.commands import main; main()"
 
 
 @dataclass(frozen=True)
+class Cost:
+    """wall, cpu: in seconds. memory: the peak of the summed resident sizes, in GB."""
+
+    wall: float
+    cpu: float
+    memory: float
+
+
+@dataclass(frozen=True)
 class _Analysis:
     cost: Cost
     stages: dict[str, float]  # seconds
@@ -75,7 +89,7 @@ class _Track:
     def screen(self, shape: Shape) -> Path:
         path = self.folder / f"speed-{'-'.join(map(str, astuple(shape)))}.h5ad"
         if not path.exists():
-            write_screen(path, shape, SEED)
+            write_screen(path, shape, FIRST_SEED)
         return path
 
     def python(self, script: str, *arguments: object) -> Cost:
@@ -100,7 +114,7 @@ class _Track:
 
 
 def run(bench: Bench) -> None:
-    folder = bench.path or bench.out
+    folder = bench.path or bench.tables.path.parent
     designs, (genes, fewer) = DESIGNS.get(bench.size, DESIGNS["default"]), GENES[bench.size]
     with tempfile.TemporaryDirectory() as compiled:
         track = _Track(folder, Path(compiled))
@@ -188,7 +202,7 @@ def _ratios(cost: Cost, base: Cost | None, name: str) -> dict[str, float]:
     return {f"Time over {name}": cost.wall / base.wall, f"Memory over {name}": cost.memory / base.memory}
 
 
-def _found(path: Path, out: Path) -> dict[str, Any]:
+def _found(path: Path, out: Path) -> Figures:
     """The calls against the planted truth, to show that the work was done."""
     with h5py.File(path) as file:
         truth = read_elem(file["uns/perturbations"])["program"]
@@ -201,3 +215,30 @@ def _found(path: Path, out: Path) -> dict[str, Any]:
         "Programs": f"{table['program'].nunique()} of {truth.max() + 1}",
         "Edges": len(pd.read_csv(out / "edges.csv")),
     }
+
+
+def measure(command: Sequence[object], environment: Mapping[str, str] | None = None) -> Cost:
+    """Run the command to its end. Pages that its processes share are counted in each of them."""
+    cpu: dict[int, float] = {}
+    peak, looks, start = 0, 0, time.perf_counter()
+    with (
+        tempfile.TemporaryFile() as output,
+        subprocess.Popen(list(map(str, command)), stdout=output, stderr=output, env=environment) as child,
+    ):
+        family = [psutil.Process(child.pid)]
+        while child.poll() is None:
+            resident, looks = 0, looks + 1
+            if looks % LOOKS_A_LISTING == 0:
+                family[1:] = family[0].children(recursive=True)
+            for process in family:
+                with suppress(psutil.NoSuchProcess), process.oneshot():
+                    resident += process.memory_info().rss
+                    cpu[process.pid] = sum(process.cpu_times()[:2])
+            peak = max(peak, resident)
+            time.sleep(LOOK_SECONDS)
+        wall = time.perf_counter() - start
+        if child.returncode:
+            output.seek(0)
+            said = output.read().decode(errors="replace")
+            raise ChildProcessError(f"A timed command ended with status {child.returncode}:\n{said[-2000:]}")
+    return Cost(wall, sum(cpu.values()), peak / 1e9)

@@ -29,14 +29,14 @@ def demo(
     **flags: Any,
 ) -> None:
     """Simulate a small screen, analyse it, and score the result against the planted truth."""
-    from crlflow.api.demo import recovery, write_screen
+    from crlflow.bench.demo import score, write_screen
 
     screen = out / "screen.h5ad"
     own = {"inputs": screen, "out": out, "no_umap": no_umap, "overwrite": overwrite, "intervention": "hard"}
     settings = load(Settings, flags | own)
     write_screen(settings)
     _analyse(settings)
-    print("\n".join(recovery(screen, out)))
+    print("\n".join(score(screen, out)))
 
 
 @with_flags(Reading)

@@ -53,7 +53,7 @@ def bench(
     """Run a benchmark and print it beside the published figures."""
     if quick and full:
         raise InputError("Give --quick or --full, not both.")
-    from crlflow.bench.suites import run_suite
+    from crlflow.bench.runner import run_suite
 
     size: Any = "quick" if quick else "full" if full else "default"
     with watching() as watcher:

@@ -9,7 +9,7 @@ import pytest
 from crl_core.errors import InputError
 from crl_core.neural.training import Training
 from crlflow.api.prediction import predict
-from crlflow.bench.predicting import evaluated
+from crlflow.bench.stages import evaluated
 from crlflow.data.results.model import load_model
 from crlflow.data.simulated.screens import simulate_screen
 from crlflow.tasks import evaluate, extrapolate

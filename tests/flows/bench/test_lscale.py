@@ -1,6 +1,6 @@
 from crl_core.benchmarks.lscale import default_trial
 from crlflow.bench import lscale
-from crlflow.bench.suites import run_suite
+from crlflow.bench.runner import run_suite
 from crlflow.execution.work import Watcher
 from crlflow.settings.running import Running
 

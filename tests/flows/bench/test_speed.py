@@ -4,8 +4,8 @@ import anndata
 import numpy as np
 import pytest
 
+from crlflow.bench.speed import measure
 from crlflow.bench.speed_data import Shape, write_screen
-from crlflow.bench.speed_meter import measure
 
 
 def test_the_meter_counts_a_grandchild_and_reports_a_failure():

@@ -8,7 +8,7 @@ import pytest
 from crl_core.errors import InputError
 from crlflow.api.prediction import predict
 from crlflow.bench.pairs import SUMMARIES, most_expressed
-from crlflow.bench.predicting import evaluated
+from crlflow.bench.stages import evaluated
 from crlflow.data.results.model import load_model
 from crlflow.tasks.combinations.scorecard import Evaluation
 from crlflow.tasks.effects import Effects

@@ -1,11 +1,11 @@
-"""The speed of ranking and sampling pairs, at the size of the Norman screen. Times are processor seconds."""
+"""Trials of the speed of ranking and sampling pairs, at the size of the Norman screen."""
 
-import time
 from typing import Any
 
 import numpy as np
 
 from crl_core.arrays import Stack
+from crl_core.benchmarks.measures import timed
 from crl_core.combinations.addition import Gaussian
 from crl_core.combinations.decoding import count_decoder
 from crl_core.combinations.denoising import denoise, raw_singles
@@ -17,76 +17,45 @@ from crl_core.combinations.ranking import rank_pairs
 from crl_core.sampling.diagnostics import effective_size
 from crl_core.sampling.langevin import sample
 from crl_core.sampling.targets import Gaussians, on_device
-from crlflow.bench.runner import Bench
 
-SINGLES, PAIRS, GENES, DIMENSIONS, CELLS = 105, 130, 2000, 50, 500
+SINGLES, PAIRS, GENES, DIMENSIONS, SAMPLED = 105, 130, 2000, 50, 500
 # A responder's variance along its shift and along one other direction: a hard intervention's quarter, and
 # the widening that Papalexi's strong knockouts show.
 NARROWED, WIDENED = 0.25, 4.0
 # The plain loop's pairs are alike and run one after another, so a few of them give its rate.
 LOOPED_PAIRS, LOOP_STEPS = 10, {1: 20_000, CHAINS: 2000}
-SEED = 1000
 
 
-def run(bench: Bench) -> None:
-    (seconds,) = bench.trials(timings, [{"device": bench.device}])
-    bench.table(
-        "Seconds",
-        [
-            {"job": f"Rank {SINGLES * (SINGLES - 1) // 2:,} pairs", "seconds": seconds["rank"], "target": 30},
-            {
-                "job": f"Sample {CELLS} cells of {PAIRS} pairs in {DIMENSIONS} dimensions",
-                "seconds": seconds["sample"],
-                "target": 60,
-            },
-            {"job": f"Decode them to counts of {GENES:,} genes", "seconds": seconds["decode"]},
-        ],
-    )
-    (rates,) = bench.trials(efficiency, [{"device": bench.device}])
-    plain = next(iter(rates.values()))
-    rows = [
-        {"sampler": name, "a second": round(rate), "times the first": rate / plain}
-        for name, rate in rates.items()
-    ]
-    bench.table("Effective samples of the worst coordinate, warm-up included (target: 10 times)", rows)
-
-
-def timings(device: str) -> dict[str, Any]:
-    rng = np.random.default_rng(SEED)
+def timings(seed: int, device: str) -> dict[str, Any]:
+    rng = np.random.default_rng(seed)
     predictor, pairs = _screen(rng)
     assert predictor.responses is not None
     slopes, noise = predictor.responses.slopes, predictor.responses.noise
     decoder = count_decoder(slopes, noise, predictor.singles.control, np.full(GENES, 0.4), np.ones(1))
-    start = time.process_time()
-    rank_pairs(predictor, [], SINGLES**2)
-    ranked = time.process_time()
-    found = forecast(predictor, pairs, rng, CELLS, device=device)
-    sampled = time.process_time()
-    for mean, latents in zip(found.means, found.latents, strict=True):
-        decoder.draw(mean, latents.values, CELLS, rng)
-    return {"rank": ranked - start, "sample": sampled - ranked, "decode": time.process_time() - sampled}
+    _, ranking = timed(rank_pairs, predictor, [], SINGLES**2)
+    found, sampling = timed(forecast, predictor, pairs, rng, SAMPLED, device=device)
+    cells = zip(found.means, found.latents, strict=True)
+    decoding = sum(timed(decoder.draw, mean, latents.values, SAMPLED, rng)[1] for mean, latents in cells)
+    return {"rank": ranking, "sample": sampling, "decode": decoding}
 
 
-def efficiency(device: str) -> dict[str, Any]:
+def efficiency(seed: int, device: str) -> dict[str, Any]:
     """Effective samples a second on the pairs' states in which both perturbations take effect."""
-    rng = np.random.default_rng(SEED)
+    rng = np.random.default_rng(seed)
     predictor, pairs = _screen(rng)
     states, rates = [plan(predictor, pair).states[0] for pair in pairs], {}
     for chains, steps in LOOP_STEPS.items():
-        start = time.process_time()
-        draws = [_plain_chains(state, chains, steps, rng) for state in states[:LOOPED_PAIRS]]
-        seconds = time.process_time() - start
+        looped = [timed(_plain_chains, state, chains, steps, rng) for state in states[:LOOPED_PAIRS]]
+        draws, seconds = zip(*looped, strict=True)
         name = f"plain loop, {chains} chain{'s' * (chains > 1)} a pair"
-        rates[name] = float(effective_size(np.array(draws)).min(axis=1).sum() / seconds)
+        rates[name] = float(effective_size(np.array(draws)).min(axis=1).sum() / sum(seconds))
     means, precisions = np.array([s.mean for s in states]), np.array([s.precision for s in states])
     target = Gaussians(on_device(means, device), on_device(precisions, device))
     for name, adjusted in (("batched, adjusted", True), ("batched, unadjusted", False)):
-        start = time.process_time()
         first = on_device(means[:, None] + rng.standard_normal((PAIRS, CHAINS, DIMENSIONS)), device)
-        found = sample(
-            target, first, rng, draws=4 * CELLS // CHAINS, steps=Sampler().steps, adjusted=adjusted
-        )
-        rates[name] = float(found.effective_size.sum() / (time.process_time() - start))
+        kept = 4 * SAMPLED // CHAINS
+        found, took = timed(sample, target, first, rng, draws=kept, steps=Sampler().steps, adjusted=adjusted)
+        rates[name] = float(found.effective_size.sum() / took)
     return rates
 
 
