@@ -27,7 +27,7 @@ LANE = "input_lane"
 
 @dataclass(frozen=True)
 class Request:
-    """The reading flags, which `crlflow.settings.reading` documents. None means: recognise it."""
+    """The reading flags, which `crlflow.settings.sections` documents. None means: recognise it."""
 
     inputs: tuple[Path, ...]
     labels: tuple[Path, ...] = ()

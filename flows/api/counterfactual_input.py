@@ -19,7 +19,7 @@ from crlflow.data.cache.store import Ref, build
 from crlflow.data.readers.column_names import as_text
 from crlflow.data.readers.formats import read_images
 from crlflow.data.vocabulary import Request, Screen
-from crlflow.settings.reading import Reading
+from crlflow.settings.sections import Reading
 from crlflow.tasks import ingest
 from crlflow.tasks.climb.features import Features
 from crlflow.tasks.climb.model import ClimbModel, fingerprint

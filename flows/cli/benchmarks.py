@@ -1,4 +1,4 @@
-"""The commands for studying the methods themselves."""
+"""`crlflow simulate` and `bench`: data with a known truth, and the methods measured on them."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -6,15 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from crl_core.errors import InputError
-from crlflow.cli.assignments import parse_assignments
-from crlflow.cli.flags import Overwrite, with_flags
+from crlflow.cli.flags import Overwrite, parse_assignments, with_flags
+from crlflow.execution.work import watching
 from crlflow.settings.loading import load
 from crlflow.settings.running import Running
-
-
-def register(app: typer.Typer) -> None:
-    for command in (simulate, bench):
-        app.command()(command)
 
 
 def simulate(
@@ -58,8 +53,7 @@ def bench(
     """Run a benchmark and print it beside the published figures."""
     if quick and full:
         raise InputError("Give --quick or --full, not both.")
-    from crlflow.bench.suites import run_suite
-    from crlflow.cli.terminal import watching
+    from crlflow.bench.runner import run_suite
 
     size: Any = "quick" if quick else "full" if full else "default"
     with watching() as watcher:
