@@ -6,10 +6,10 @@ from typing import Literal
 import numpy as np
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.edges import EdgeKind
 from crl_core.errors import InputError
 from crl_core.neural.frozen import Frozen
 
-EdgeKind = Literal["direct", "ancestral"]
 Recovery = Literal["exact", "componentwise", "surrounding parents", "parents", "noise", "none"]
 
 _LATENTS: dict[Recovery, str] = {

@@ -1,1 +1,1 @@
-"""Tests of edges, error rates and resampling, as every method uses them."""
+"""Tests of edges, error rates, the search for an order and resampling, as every method uses them."""

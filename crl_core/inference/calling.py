@@ -1,85 +1,56 @@
-"""From test statistics to called edges, with control of the false-discovery rate."""
+"""From tests to called edges, with control of the false-discovery rate."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtrc, chdtri, chndtr
+import scipy  # scipy.stats takes half a second to import, and so is loaded only when an edge is tested.
+from numpy.typing import ArrayLike
 
-from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.arrays import Vector
+from crl_core.edges import Edges
 
-# The causal order was chosen from the same data, so each test also stands for its reverse.
+# Where the causal order was chosen from the same data, each test also stands for its reverse.
 DIRECTIONS = 2
 
 
-@dataclass(frozen=True)
-class EdgeTests:
-    """(n, n) arrays indexed [source, target], as in `Fit`."""
+class ChiSquared(NamedTuple):
+    """One test or several. margin: the noncentrality that the null hypothesis allows."""
 
-    edges: Mask
-    p_values: Matrix
-    q_values: Matrix
-    support: Matrix
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """What an algorithm found, before it is put into words.
-
-    encoder: (n, d). slopes: the edges' weights if the mechanisms are nonlinear, else None.
-    confounded: a hidden variable drives some node.
-    departures: (n,), where the data contradict the model; see `misfit.departures`.
-    converged, refitted: whether the fit that was tested did, and the one on the called graph.
-    doubtful: (n, n), the edges that some order which fits about as well does not call.
-    """
-
-    encoder: Matrix
-    tests: EdgeTests
-    slopes: Matrix | None = None
-    confounded: bool = False
-    departures: Vector | float = 0.0
-    converged: bool = True
-    refitted: bool = True
-    doubtful: Mask | bool = False
+    statistic: Vector | float
+    degrees: Vector | float = 1
+    margin: Vector | float = 0
 
     @property
-    def misfit(self) -> bool:
-        return bool(np.any(self.departures))
+    def p_value(self) -> Vector:
+        return np.asarray(scipy.stats.ncx2.sf(*self))
+
+    def power(self, level: float) -> Vector:
+        """The chance of a p-value under `level`, if the true effect is the observed one."""
+        bar = scipy.stats.ncx2.isf(level, self.degrees, self.margin)
+        # chndtr fails on vast noncentralities; the power is 1 long before this cap.
+        return 1 - scipy.special.chndtr(bar, self.degrees, np.clip(self.statistic, 0, 100 * bar))
 
 
-def call_edges(nodes: int, pairs: Index, statistics: Vector, degrees: Vector, fdr: float) -> EdgeTests:
-    """Benjamini-Hochberg on chi-squared statistics. pairs: (tests, 2); an edge may have several tests.
+def call_edges(
+    nodes: int,
+    pairs: ArrayLike,
+    p_values: Vector,
+    fdr: float,
+    power: Callable[[float], Vector] | None = None,
+    directions: int = DIRECTIONS,
+) -> Edges:
+    """Benjamini-Hochberg. pairs: (tests, 2); an edge with several tests takes the best. NaN counts as 1.
 
-    The support is the power of the test at the observed effect: how often a resample passes the same bar.
+    power: of each test at a given level. Its value at the level that the calls had to pass is the support.
     """
-    p = chdtrc(degrees, statistics)
-    ranking = np.argsort(p)
-    scaled = p[ranking] * DIRECTIONS * len(p) / np.arange(1, len(p) + 1)
-    q = np.minimum.accumulate(scaled[::-1])[::-1][np.argsort(ranking)]
-    bar = chdtri(degrees, fdr * max((q <= fdr).sum(), 1) / max(DIRECTIONS * len(p), 1))
-    # chndtr fails on vast noncentralities; the power is 1 long before this cap.
-    power = 1 - chndtr(bar, degrees, np.minimum(statistics, 100 * bar))
-    p_values, q_values, support = np.ones((nodes, nodes)), np.ones((nodes, nodes)), np.zeros((nodes, nodes))
-    np.minimum.at(p_values, tuple(pairs.T), p)
-    np.minimum.at(q_values, tuple(pairs.T), q)
-    np.maximum.at(support, tuple(pairs.T), power)
-    return EdgeTests(q_values <= fdr, p_values, q_values, support)
-
-
-def stepwise_wald(estimates: Vector, covariance: Matrix, fdr: float) -> Vector:
-    """Wald statistics by backward elimination, one degree of freedom each.
-
-    While the weakest coefficient fails its Benjamini-Hochberg bar it is set to zero, and the others are
-    conditioned on that. Every absent edge pins down the encoder, which sharpens the remaining tests.
-    """
-    estimates, covariance = estimates.copy(), covariance.copy()
-    statistics, alive = np.zeros(len(estimates)), np.arange(len(estimates))
-    while len(alive):
-        statistics[alive] = estimates[alive] ** 2 / np.diag(covariance)[alive].clip(min=np.finfo(float).tiny)
-        weakest = alive[statistics[alive].argmin()]
-        if chdtrc(1, statistics[weakest]) <= fdr * len(alive) / (DIRECTIONS * len(estimates)):
-            break
-        gain = covariance[weakest] / covariance[weakest, weakest]
-        estimates -= gain * estimates[weakest]
-        covariance -= np.outer(gain, covariance[weakest])
-        alive = alive[alive != weakest]
-    return statistics
+    ends, p_values = tuple(np.array(pairs, dtype=int).reshape(-1, 2).T), np.fmin(p_values, 1)
+    q_values = np.minimum(directions * scipy.stats.false_discovery_control(p_values), 1)
+    (p, q), support = np.ones((2, nodes, nodes)), np.full((nodes, nodes), np.nan)
+    np.minimum.at(p, ends, p_values)
+    np.minimum.at(q, ends, q_values)
+    if power and len(p_values):
+        np.fmax.at(support, ends, power(fdr * max((q_values <= fdr).sum(), 1) / (directions * len(p_values))))
+    tested = np.zeros((nodes, nodes), dtype=bool)
+    tested[ends] = True
+    return Edges.of(q <= fdr, tested=tested, support=support, p_value=p, q_value=q)

@@ -60,6 +60,31 @@ class Basis:
         return coefficients[1 : 1 + p] + first @ (self.directions * coefficients[1 + p :]).T
 
 
+class Smoother:
+    """Least squares on a basis, at the samples x (cells, p)."""
+
+    def __init__(self, basis: Basis, x: Matrix) -> None:
+        self._basis, self._features = basis, basis.features(x)
+        self._inverse = np.linalg.pinv(self._features.T @ self._features + basis.penalty, hermitian=True)
+
+    def coefficients(self, y: Matrix) -> Matrix:
+        """Of the fit of y, which is (cells,) or (cells, columns)."""
+        return self._inverse @ (self._features.T @ y)
+
+    def residual(self, y: Matrix) -> Matrix:
+        """What the fit leaves of y."""
+        return y - self._features @ self.coefficients(y)
+
+    def slopes(self, y: Vector) -> Matrix:
+        """The gradient of the fit of y at each sample, (cells, p)."""
+        return self._basis.slopes(self._basis.bends(self._features)[0], self.coefficients(y))
+
+
+def adapted_smoother(x: Matrix, y: Vector, rng: np.random.Generator) -> Smoother:
+    """A nonlinear regression on x (cells, p), whose basis was drawn to suit y (cells,)."""
+    return Smoother(adapted_basis(x, y, rng), x)
+
+
 def adapted_basis(x: Matrix, y: Vector, rng: np.random.Generator) -> Basis:
     """Random ridges for a regression of y (cells,) on x (cells, p), drawn where y bends.
 
@@ -72,10 +97,7 @@ def adapted_basis(x: Matrix, y: Vector, rng: np.random.Generator) -> Basis:
     rows = rng.choice(len(x), min(len(x), PILOT_SAMPLES), replace=False)
     x, y = x[rows], y[rows]
     spread = np.atleast_2d(np.cov(x, rowvar=False))
-    pilot = _random_basis(x, spread, np.linalg.inv(spread), count, rng)
-    features = pilot.features(x)
-    coefficients = np.linalg.solve(features.T @ features + pilot.penalty, y @ features)
-    slopes = pilot.slopes(pilot.bends(features)[0], coefficients)
+    slopes = Smoother(_random_basis(x, spread, np.linalg.inv(spread), count, rng), x).slopes(y)
     return _random_basis(x, spread, np.atleast_2d(np.cov(slopes, rowvar=False)), count, rng)
 
 
@@ -84,3 +106,14 @@ def _random_basis(x: Matrix, spread: Matrix, shape: Matrix, count: int, rng: np.
     directions = rng.multivariate_normal(np.zeros(len(shape)), shape, count, check_valid="ignore").T
     directions /= np.sqrt((directions * (spread @ directions)).sum(axis=0))
     return Basis(directions, -(x[rng.choice(len(x), count)] * directions.T).sum(axis=1))
+
+
+def dependence_probes(fresh: Vector, inputs: Matrix) -> tuple[Matrix, Matrix]:
+    """Functions of the source's unpredicted part, and their derivatives in it.
+
+    They are the part itself, an even and an odd bend of it, and its product with each bounded input.
+    """
+    t, bounded = fresh / fresh.std(), np.tanh((inputs - inputs.mean(axis=0)) / inputs.std(axis=0))
+    even, odd = np.sqrt(1 + t**2), np.tanh(t)
+    probes = np.c_[t, even, odd, t[:, None] * bounded]
+    return probes, np.c_[np.ones(len(t)), t / even, 1 - odd**2, bounded] / fresh.std()

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from crl_core.arrays import Index, Matrix, Stack, Vector
+from crl_core.arrays import Index, Mask, Matrix, Stack, Vector
 from crl_core.environments import Environments
 from crl_core.mechanisms.basis import Basis, adapted_basis
 from crl_core.mechanisms.newton import determinant_terms
@@ -144,6 +144,18 @@ class NonlinearLikelihood:
             own = mechanism.derivatives(encoder, fit)
             gradient, curvature = gradient + own[0], curvature + own[1]
         return gradient, curvature
+
+
+def graph_likelihood(
+    data: Environments, graph: Mask, encoder: Matrix, hard: bool, rng: np.random.Generator
+) -> NonlinearLikelihood:
+    """That of every node's mechanisms on `graph` (d, d), with bases drawn at `encoder`."""
+    mechanisms = [
+        mechanism
+        for node, parents in enumerate(graph.T)
+        for mechanism in node_mechanisms(data, node, np.flatnonzero(parents), encoder, hard, rng)
+    ]
+    return NonlinearLikelihood(mechanisms, len(data.values))
 
 
 def node_mechanisms(

@@ -1,7 +1,7 @@
 """Damped Newton steps on a square encoder, H <- (I + E) H, for both kinds of likelihood."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 from scipy.linalg import LinAlgError, cho_factor, cho_solve
@@ -24,10 +24,15 @@ class Likelihood(Protocol):
         """The gradient (d, d) and the curvature (d * d, d * d) in E at E = 0."""
 
 
-@dataclass(frozen=True)
-class Optimum:
-    """curvature: of the last step, in the free entries of E. It is the information matrix."""
+L = TypeVar("L", bound=Likelihood)
 
+
+@dataclass(frozen=True)
+class Optimum(Generic[L]):
+    """free: (d, d), the entries of E that moved. curvature: in those, at the last step; the information."""
+
+    likelihood: L
+    free: Mask
     encoder: Matrix
     loss: float
     curvature: Matrix
@@ -50,8 +55,8 @@ def determinant_terms(count: float, size: int) -> tuple[Matrix, Matrix]:
 
 
 def minimise(
-    likelihood: Likelihood, encoder: Matrix, free: Mask, tolerance: float = TOLERANCE, steps: int = STEPS
-) -> Optimum:
+    likelihood: L, encoder: Matrix, free: Mask, tolerance: float = TOLERANCE, steps: int = STEPS
+) -> Optimum[L]:
     """Move the entries of E marked `free` (d, d) until a step promises less than `tolerance`."""
     loss, damping, entries = likelihood.loss(encoder), DAMPING, np.flatnonzero(free)
     for _ in range(steps):
@@ -66,7 +71,7 @@ def minimise(
                 damping *= DAMPING_FACTOR
                 continue
             if -gradient @ change[free] / 2 < tolerance:
-                return Optimum(encoder + change @ encoder, loss, curvature, converged=True)
+                return Optimum(likelihood, free, encoder + change @ encoder, loss, curvature, converged=True)
             if (proposed := likelihood.loss(encoder + change @ encoder)) < loss:
                 encoder, loss = encoder + change @ encoder, proposed
                 damping = max(damping / DAMPING_FACTOR, DAMPING)
@@ -74,4 +79,4 @@ def minimise(
             damping *= DAMPING_FACTOR
         else:
             break
-    return Optimum(encoder, loss, curvature, converged=False)
+    return Optimum(likelihood, free, encoder, loss, curvature, converged=False)

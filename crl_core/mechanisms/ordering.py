@@ -1,12 +1,15 @@
 """Mending a causal order by the nonlinear likelihood, where noisy scores got it wrong."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from crl_core.arrays import Index, Mask, Matrix
 from crl_core.environments import Environments
-from crl_core.graphs import closure, topological_order
+from crl_core.graphs import closure, complete_dag, topological_order
+from crl_core.inference.insertion import Insertion
 from crl_core.mechanisms.likelihood import NonlinearLikelihood, node_mechanisms
 from crl_core.mechanisms.newton import minimise
 
@@ -34,19 +37,24 @@ class Directions:
 
 
 def sift(
-    data: Environments, order: Index, encoder: Matrix, hard: bool, rng: np.random.Generator
+    data: Environments,
+    order: Index,
+    encoder: Matrix,
+    hard: bool,
+    refit: Callable[[Mask, Matrix], Matrix],
+    sweeps: int,
+    rng: np.random.Generator,
 ) -> tuple[Index, Matrix]:
-    """Move each node in turn to the earlier place that gains most: at most n (n - 1) / 2 swaps."""
-    for node in order[order < data.nodes]:
-        trial, rows, gain, best = order, encoder, 0.0, LEAST_GAIN
-        for position in range(order.tolist().index(node), 0, -1):
-            if trial[position - 1] >= data.nodes or gain < -HOPELESS:
-                break
-            pair, earlier = trial[position - 1 : position + 1], trial[: position - 1]
-            rows, change = _swap(data, pair, earlier, rows, hard, rng)
-            trial = np.r_[earlier, pair[::-1], trial[position + 1 :]]
-            if (gain := gain + change) > best:
-                order, encoder, best = trial, rows, gain
+    """Move nodes to earlier places while that gains, in `sweeps` of at most n (n - 1) / 2 swaps.
+
+    refit(graph, encoder): the best encoder on all edges of a new order, from a start at it.
+    """
+    search = Insertion(partial(_swap, data, hard=hard, rng=rng), LEAST_GAIN, HOPELESS, steps=(-1,))
+    for _ in range(sweeps):
+        mended, rows = search.sweep(order, encoder, data.nodes)
+        if np.array_equal(mended, order):
+            break
+        order, encoder = mended, refit(complete_dag(mended), rows)
     return order, encoder
 
 

@@ -1,12 +1,18 @@
-"""From the statistics of an `Ancestry` to tested edges. Every (n, n) array is indexed [source, target]."""
+"""From the statistics of an `Ancestry` to tested edges. Every (n, n) array is indexed [source, target].
 
-from dataclasses import dataclass
+The edges' weights are in standard deviations of the programs' own noises.
+"""
+
+from dataclasses import replace
 
 import numpy as np
 from scipy.special import stdtr
 
 from crl_core.arrays import Mask, Matrix, Vector
+from crl_core.edges import EdgeKind, Edges
 from crl_core.graphs import complete_dag, select_acyclic, topological_order
+from crl_core.inference.calling import call_edges
+from crl_core.inference.elimination import TWO_ERRORS, by_conditioning
 from crl_core.responders.ancestry import Uncertainty
 
 # An effect must be significantly larger than a margin, in standard deviations of the target's own noise:
@@ -19,30 +25,8 @@ CORRECTION_DOUBT = 0.5
 MAX_OVERLAP = 0.25
 # The level at which an assumption counts as contradicted.
 MISFIT_LEVEL = 1e-3
-# An edge within this many standard errors of zero is set to zero, which sharpens the others.
-PRUNING_Z = 2.0
 # Gauss-Newton steps from the inverse of the total effects; the residual is nearly linear there.
 STEPS = 6
-
-
-@dataclass(frozen=True)
-class Calls:
-    """Tested edges. `effects` are in standard deviations of the programs' own noises."""
-
-    edges: Mask
-    effects: Matrix
-    errors: Matrix
-    p_values: Matrix
-    q_values: Matrix
-
-    @classmethod
-    def untested(cls, n: int) -> "Calls":
-        return cls(np.zeros((n, n), bool), np.zeros((n, n)), *np.ones((3, n, n)))
-
-    def among(self, tested: Mask) -> "Calls":
-        """The same calls in a larger graph, whose other nodes have no edges."""
-        ones = (among(matrix, tested, 1.0) for matrix in (self.errors, self.p_values, self.q_values))
-        return Calls(among(self.edges, tested, False), among(self.effects, tested, 0.0), *ones)
 
 
 def among(matrix: Matrix, chosen: Mask, fill: float) -> Matrix:
@@ -65,12 +49,11 @@ def square(values: Vector, n: int, diagonal: float = 0.0) -> Matrix:
     return matrix
 
 
-def _q_values(p_values: Matrix) -> Matrix:
-    """Benjamini and Hochberg's adjustment over all ordered pairs."""
-    from scipy.stats import false_discovery_control
-
-    n = len(p_values)
-    return square(false_discovery_control(np.minimum(p_values[~np.eye(n, dtype=bool)], 1)), n, 1.0)
+def _called(p_values: Matrix, effects: Matrix, kind: EdgeKind, fdr: float) -> Edges:
+    """Every ordered pair is tested, so no test stands for its reverse."""
+    pairs = ~np.eye(len(effects), dtype=bool)
+    edges = call_edges(len(effects), np.argwhere(pairs), p_values[pairs], fdr, directions=1)
+    return replace(edges.having(weight=effects), kind=kind)
 
 
 def _errors(spread: Uncertainty) -> Vector:
@@ -98,7 +81,7 @@ def misfit_margin(statistics: Vector, allowed: Mask) -> float:
 
 def call_ancestors(
     statistics: Vector, correction: Vector, spread: Uncertainty, allowed: Mask, fdr: float
-) -> Calls:
+) -> Edges:
     """Call j an ancestor of i if `C[j, i]` is beyond the margin, strongest first and without cycles.
 
     correction: what the noise that grows in responders took off each statistic.
@@ -107,12 +90,10 @@ def call_ancestors(
     effects, errors = square(statistics, n), square(_errors(spread), n, 1.0)
     margin = misfit_margin(statistics, allowed) + CORRECTION_DOUBT * np.abs(square(correction, n))
     p_values = np.where(allowed, beyond(effects, errors, margin, square(spread.freedom, n, 1.0)), 1.0)
-    q_values = _q_values(p_values)
-    found = q_values <= fdr
+    edges = _called(p_values, effects, "ancestral", fdr)
     # Evidence of like size for both directions fits no acyclic graph.
-    contested = found.T & (2 * np.abs(effects.T) > np.abs(effects))
-    edges = select_acyclic(found & ~contested, np.abs(effects) / errors)
-    return Calls(edges, effects, errors, p_values, q_values)
+    contested = edges.graph.T & (2 * np.abs(effects.T) > np.abs(effects))
+    return edges.having(called=select_acyclic(edges.graph & ~contested, np.abs(effects) / errors))
 
 
 def total_effects(direct: Matrix) -> Matrix:
@@ -144,28 +125,9 @@ def fit_direct(statistics: Vector, weight: Matrix, graph: Mask) -> Matrix:
     return direct
 
 
-def constraint_step(statistics: Vector, spread: Uncertainty, weight: Matrix, calls: Calls) -> Vector:
+def constraint_step(statistics: Vector, spread: Uncertainty, weight: Matrix, edges: Edges) -> Vector:
     """The change of the model's parameters that makes them agree with the direct effects, to first order."""
-    return -spread.cross @ weight @ _residual_and_slopes(statistics, calls.effects, calls.edges)[0]
-
-
-def _pruned(direct: Matrix, covariance: Matrix, graph: Mask) -> Mask:
-    """Drop the least significant edge, condition the others on its being zero, and repeat."""
-    estimate, kept = direct[graph], np.ones(graph.sum(), bool)
-    while kept.any():
-        z = np.abs(estimate[kept]) / np.sqrt(np.diag(covariance)[kept])
-        if z.min() > PRUNING_Z:
-            break
-        weakest = np.flatnonzero(kept)[z.argmin()]
-        gain = covariance[weakest] / covariance[weakest, weakest]
-        estimate, covariance = (
-            estimate - gain * estimate[weakest],
-            covariance - np.outer(gain, covariance[weakest]),
-        )
-        kept[weakest] = False
-    pruned = graph.copy()
-    pruned[graph] = kept
-    return pruned
+    return -spread.cross @ weight @ _residual_and_slopes(statistics, edges.matrix("weight"), edges.graph)[0]
 
 
 def distance_weight(statistics: Vector, spread: Uncertainty, n: int) -> Matrix:
@@ -178,15 +140,16 @@ def distance_weight(statistics: Vector, spread: Uncertainty, n: int) -> Matrix:
 
 
 def call_direct(
-    statistics: Vector, spread: Uncertainty, weight: Matrix, ancestors: Calls, allowed: Mask, fdr: float
-) -> Calls:
+    statistics: Vector, spread: Uncertainty, weight: Matrix, ancestors: Edges, allowed: Mask, fdr: float
+) -> Edges:
     """Under hard interventions, test the direct effects along the order that the ancestors give."""
     n = len(allowed)
-    evidence = np.abs(ancestors.effects) / ancestors.errors
-    graph = select_acyclic(~np.eye(n, dtype=bool), evidence + evidence.max() * ancestors.edges)
+    evidence = np.abs(square(statistics, n)) / square(_errors(spread), n, 1.0)
+    graph = select_acyclic(~np.eye(n, dtype=bool), evidence + evidence.max() * ancestors.graph)
     direct = fit_direct(statistics, weight, graph)
     slopes = _residual_and_slopes(statistics, direct, graph)[1]
-    graph = _pruned(direct, np.linalg.inv(slopes.T @ weight @ slopes), graph)
+    covariance = np.linalg.inv(slopes.T @ weight @ slopes)
+    graph[graph] = by_conditioning(direct[graph], covariance, lambda _: TWO_ERRORS)[1]
 
     direct = fit_direct(statistics, weight, graph)
     slopes = _residual_and_slopes(statistics, direct, graph)[1]
@@ -196,12 +159,6 @@ def call_direct(
         np.maximum(*[(solution @ v * solution).sum(axis=1) for v in (spread.nominal, spread.robust)])
     )
     source_spread = np.linalg.norm(total_effects(direct), axis=0)[:, None]
-    p_values = np.where(
-        graph & allowed,
-        beyond(
-            direct, errors, misfit_margin(statistics, allowed) / source_spread, square(spread.freedom, n, 1.0)
-        ),
-        1.0,
-    )
-    q_values = _q_values(p_values)
-    return Calls(q_values <= fdr, direct, errors, p_values, q_values)
+    margin = misfit_margin(statistics, allowed) / source_spread
+    p_values = np.where(graph & allowed, beyond(direct, errors, margin, square(spread.freedom, n, 1.0)), 1.0)
+    return _called(p_values, direct, "direct", fdr)

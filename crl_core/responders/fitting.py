@@ -7,14 +7,14 @@ from scipy.linalg import null_space
 from scipy.special import chdtri, expit
 
 from crl_core.arrays import Mask, Matrix, Vector
+from crl_core.edges import EdgeKind, Edges
 from crl_core.environments import Environments, Noise
-from crl_core.fits import CONTRADICTED, UNFINISHED, EdgeKind, Fit, FitOptions, Recovery, state_guarantee
+from crl_core.fits import CONTRADICTED, UNFINISHED, Fit, FitOptions, Recovery, state_guarantee
 from crl_core.graphs import closure, touching
 from crl_core.responders.ancestry import read_ancestry, signal_precision, uncertainty
 from crl_core.responders.closed_form import starting_mechanisms
 from crl_core.responders.edges import (
     MISFIT_LEVEL,
-    Calls,
     among,
     call_ancestors,
     call_direct,
@@ -92,7 +92,7 @@ class Refinement:
 
 @dataclass(frozen=True)
 class _Tests:
-    calls: Calls
+    calls: Edges
     overlapping: Mask
     cyclic: Mask
     root: Matrix | None = None
@@ -161,17 +161,17 @@ def _coders(
     ).T
 
 
-def _described(calls: Calls, encoder: Matrix, offset: Vector, kind: EdgeKind, fdr: float) -> Fit:
-    recovery: Recovery = "exact" if kind == "direct" else "parents" if calls.edges.any() else "noise"
+def _described(calls: Edges, encoder: Matrix, offset: Vector, kind: EdgeKind, fdr: float) -> Fit:
+    recovery: Recovery = "exact" if kind == "direct" else "parents" if calls.graph.any() else "noise"
     action = "cuts it off from its causes" if kind == "direct" else "changes how it depends on its causes"
     return Fit(
         encoder=encoder,
         offset=offset,
-        edges=calls.edges,
-        weights=_weights(calls.edges * calls.effects, kind),
-        p_values=calls.p_values,
-        q_values=calls.q_values,
-        support=np.full(calls.edges.shape, np.nan),
+        edges=calls.graph,
+        weights=_weights(calls.matrices()["weights"], kind),
+        p_values=calls.matrix("p_value"),
+        q_values=calls.matrix("q_value"),
+        support=np.full(calls.graph.shape, np.nan),
         kind=kind,
         recovery=recovery,
         guarantee=state_guarantee(
@@ -195,20 +195,20 @@ def _test_edges(
     n, ancestry = likelihood.programs, read_ancestry(model, likelihood, noise)
     separable = _separable(ancestry.overlap)
     if separable.sum() < 2:
-        return model, _Tests(Calls.untested(n), *np.zeros((2, n, n), bool))
+        return model, _Tests(Edges.of(np.zeros((n, n), bool), tested=False), *np.zeros((2, n, n), bool))
     statistics, spread = ancestry.statistics(ancestry.spread), uncertainty(model, likelihood, noise)
     alike, weight = overlapping(statistics, spread, n), None
     allowed = np.outer(separable, separable) & ~alike & ~np.eye(n, dtype=bool)
     uncorrected = read_ancestry(model, likelihood, replace(noise, extra=0 * noise.extra))
     correction, sources = uncorrected.statistics(ancestry.spread) - statistics, _varies(ancestry.precision)
     calls = call_ancestors(statistics, correction, spread, allowed & sources[:, None], options.fdr)
-    cyclic = touching(np.diag(closure(calls.q_values <= options.fdr)))
-    if calls.edges.any() and options.intervention == "hard":
+    cyclic = touching(np.diag(closure(calls.matrix("q_value") <= options.fdr)))
+    if calls.graph.any() and options.intervention == "hard":
         weight = distance_weight(statistics, spread, n)
         calls = call_direct(statistics, spread, weight, calls, allowed, options.fdr)
         model = model.like(model.flat() + constraint_step(statistics, spread, weight, calls))
     return model, _Tests(
-        calls, alike, cyclic, spread.root.astype(np.float32) if calls.edges.any() else None, weight
+        calls, alike, cyclic, spread.root.astype(np.float32) if calls.graph.any() else None, weight
     )
 
 
@@ -217,7 +217,10 @@ def refine(data: Environments, noise: Noise, options: FitOptions) -> Refinement:
     frame, kind = Frame.of(data), EDGE_KINDS[options.intervention]
     data, noise = replace(data, values=frame(data.values), noise=None), noise.project(frame.rows)
     model, firm, converged = fit_firm(data)
-    tests, separable = _Tests(Calls.untested(0), *np.zeros((2, 0, 0), bool)), np.ones(data.nodes, bool)
+    tests, separable = (
+        _Tests(Edges.of(np.zeros((0, 0), bool)), *np.zeros((2, 0, 0), bool)),
+        np.ones(data.nodes, bool),
+    )
     if firm.any():
         likelihood = Likelihood(restricted(data, firm))
         separable[firm] = _separable(read_ancestry(model, likelihood, noise.of(firm)).overlap)
@@ -225,13 +228,13 @@ def refine(data: Environments, noise: Noise, options: FitOptions) -> Refinement:
     model, calls = with_shifts(model, data, firm), tests.calls.among(firm)
     precision = model.axis @ signal_precision(model, noise) @ model.axis.T
     hidden = _hidden_causes(model, data) * (kind == "direct")
-    encoder, decoder = _coders(model, data.values, noise, calls.edges * calls.effects, hidden, kind)
+    encoder, decoder = _coders(model, data.values, noise, calls.matrices()["weights"], hidden, kind)
     scale = (data.samples(0) @ encoder.T).std(axis=0)[:, None]
     misfit, alike = find_misfit(data, model), among(tests.overlapping, firm, False)
     doubts = {
         CONTRADICTED: touching(misfit.programs(data.node) | alike.any(axis=0)),
         FEEDBACK: among(tests.cyclic, firm, False),
-        UNFINISHED: calls.edges & (not converged),
+        UNFINISHED: calls.graph & (not converged),
     }
     return Refinement(
         fit=_described(calls, encoder @ frame.rows / scale, frame.centre, kind, options.fdr).without(doubts),

@@ -1,6 +1,6 @@
-"""Programs too faint for the responder model.
+"""Programs too weak for the responder model.
 
-Real controls are skewed and have outliers. Given a faint effect, a mixture gains more by describing
+Real controls are skewed and have outliers. Given a weak effect, a mixture gains more by describing
 those, as a few "responders" in some unrelated direction, than by describing the effect. Such programs
 are left out of the joint fit and taken as plain shifts.
 """
@@ -83,10 +83,10 @@ def fit_firm(data: Environments) -> tuple[Mechanisms, Mask, bool]:
         model, converged = maximise(Likelihood(part), model)
         rare = np.bincount(part.node, expit(model.log_odds) > MIN_FRACTION) == 0
         few = np.bincount(part.node, part.counts[1:] * expit(model.log_odds)) < needed
-        faint = rare | few | _fits_controls(model, part) | _wandered(model, part)
-        model = oriented(model, part.node).of(~faint, part.node)
-        firm[firm] = ~faint
-        if not faint.any():
+        weak = rare | few | _fits_controls(model, part) | _wandered(model, part)
+        model = oriented(model, part.node).of(~weak, part.node)
+        firm[firm] = ~weak
+        if not weak.any():
             break
     return model, firm, converged
 

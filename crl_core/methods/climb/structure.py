@@ -12,8 +12,10 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
-from crl_core.graphs import closure, complete_dag
-from crl_core.inference.calling import EdgeTests, call_edges
+from crl_core.edges import Edges
+from crl_core.graphs import closure
+from crl_core.inference.elimination import TWO_ERRORS, by_refitting
+from crl_core.inference.insertion import Insertion
 from crl_core.methods.climb.mixtures import Mixture, weighted_mixture
 
 # The factors are estimates, and a little of one leaks into another. Between standardised factors that looks
@@ -21,8 +23,6 @@ from crl_core.methods.climb.mixtures import Mixture, weighted_mixture
 LEAKAGE = 0.04
 # In nats, as for LSCALE-I: an edge that loses less than this when reversed has no clear direction.
 CLEAR_DIRECTION = 20.0
-# A parent is dropped, and the others refitted, while its statistic is within two standard errors of 0.
-WEAK = 4.0
 REWEIGHTINGS, SWEEPS = 4, 40
 
 
@@ -30,7 +30,7 @@ REWEIGHTINGS, SWEEPS = 4, 40
 class Structure:
     """tests: the called edges. weights: theirs, (n, n). doubtful: the edges that fit as well reversed."""
 
-    tests: EdgeTests
+    tests: Edges
     weights: Matrix
     doubtful: Mask
 
@@ -58,8 +58,15 @@ class _Regressions:
             self.known[key] = _Mechanism(self.rows * self.mixture.weights @ np.log(variances) / 2, slopes)
         return self.known[key]
 
-    def swap_gain(self, first: int, second: int, earlier: list[int]) -> float:
-        """The nats gained by putting `second` before `first`, when both may depend on `earlier`."""
+    def statistic(self, source: int, target: int, others: Index) -> float:
+        """weight^2 / (standard error^2 + LEAKAGE^2). The likelihood ratio stands for weight^2 / error^2."""
+        full = self(target, [*others, source])
+        ratio, squared = 2 * (self(target, others).cost - full.cost), full.slopes[source] ** 2
+        return float(ratio * squared / (squared + ratio * LEAKAGE**2)) if ratio > 0 else 0.0
+
+    def swap_gain(self, pair: Index, earlier: Index) -> float:
+        """The nats gained by exchanging the pair, when both may depend on `earlier`."""
+        first, second = pair
         forward = self(first, earlier).cost + self(second, [*earlier, first]).cost
         return forward - self(second, earlier).cost - self(first, [*earlier, second]).cost
 
@@ -70,16 +77,14 @@ def choose_graph(factors: Matrix, memberships: Matrix, fdr: float, labelled: boo
     memberships: (components, rows), each row's shares. labelled: they are known, not estimated.
     """
     regress, n = _Regressions(factors, memberships), factors.shape[1]
-    allowed = complete_dag(_best_order(regress))
-    statistics = np.array([_statistics(regress, node, allowed[:, node]) for node in range(n)]).T
-    tests = call_edges(n, np.argwhere(allowed), statistics[allowed], np.ones(allowed.sum()), fdr)
-    edges = tests.edges
+    tests = by_refitting(_best_order(regress), regress.statistic, TWO_ERRORS, fdr)
+    edges = tests.graph
     weights = np.array([regress(node, np.flatnonzero(edges[:, node])).slopes for node in range(n)]).T
     clear = edges & ~(edges @ closure(edges))  # A longer path implies the direction of the others.
     for a, b in np.argwhere(clear):
         if labelled:
-            earlier = np.setdiff1d(np.flatnonzero(edges[:, a] | edges[:, b]), a).tolist()
-            margin = -regress.swap_gain(a, b, earlier)
+            earlier = np.setdiff1d(np.flatnonzero(edges[:, a] | edges[:, b]), a)
+            margin = -regress.swap_gain(np.array([a, b]), earlier)
         else:
             margin = _margin(factors - factors @ weights, memberships, a, b, weights[a, b])
         clear[a, b] = margin > CLEAR_DIRECTION
@@ -100,38 +105,12 @@ def _regress(mixture: Mixture, node: int, parents: list[int]) -> tuple[Vector, V
 
 
 def _best_order(regress: _Regressions) -> Index:
-    """Move each node in turn to the place that gains most, until no move gains a nat."""
-    order, moved = list(range(regress.nodes)), True
-    while moved:
-        moved = False
-        for node in range(regress.nodes):
-            rest = [other for other in order if other != node]
-            swaps = [regress.swap_gain(node, other, rest[:place]) for place, other in enumerate(rest)]
-            gains = np.cumsum([0, *swaps])
-            if gains.max() > gains[order.index(node)] + 1:
-                order, moved = [*rest[: gains.argmax()], node, *rest[gains.argmax() :]], True
-    return np.array(order)
-
-
-def _statistics(regress: _Regressions, node: int, candidates: Mask) -> Vector:
-    """weight^2 / (standard error^2 + LEAKAGE^2) for each candidate parent, (n,), by backward elimination.
-
-    The likelihood ratio statistic stands for weight^2 / standard error^2.
-    """
-    statistics, parents = np.zeros(regress.nodes), set(np.flatnonzero(candidates).tolist())
-    while parents:
-        full = regress(node, parents)
-        for parent in parents:
-            ratio, squared = (
-                2 * (regress(node, parents - {parent}).cost - full.cost),
-                full.slopes[parent] ** 2,
-            )
-            statistics[parent] = ratio * squared / (squared + ratio * LEAKAGE**2) if ratio > 0 else 0
-        weakest = min(parents, key=lambda parent: statistics[parent])
-        if statistics[weakest] > WEAK:
-            break
-        parents.remove(weakest)
-    return statistics
+    """Move nodes, earlier or later, until no move gains a nat."""
+    search = Insertion(lambda pair, earlier, _: (None, regress.swap_gain(pair, earlier)), least=1.0)
+    order = np.arange(regress.nodes)
+    while not np.array_equal(moved := search.sweep(order, None, regress.nodes)[0], order):
+        order = moved
+    return order
 
 
 def _margin(noise: Matrix, memberships: Matrix, a: int, b: int, weight: float) -> float:

@@ -34,7 +34,7 @@ class Verdict:
         """The decoder is sparse, and the edges are not all as good reversed."""
         if self.structure is None:
             return False
-        edges = self.structure.tests.edges
+        edges = self.structure.tests.graph
         return not edges.any() or bool((edges & ~self.structure.doubtful).any())
 
     @property

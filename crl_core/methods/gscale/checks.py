@@ -9,9 +9,9 @@ from scipy.special import chdtri
 from crl_core.arrays import Mask, Matrix, Vector
 from crl_core.environments import Environments
 from crl_core.graphs import complete_dag
+from crl_core.mechanisms.basis import adapted_smoother
 from crl_core.methods.gscale.coordinates import Chart
 from crl_core.methods.gscale.order import causal_order, dependence
-from crl_core.methods.gscale.smoother import Smoother
 
 # Samples of each environment; enough to see a departure of 0.005.
 CHECK_SAMPLES = 4000
@@ -56,7 +56,7 @@ def departures(latents: Environments) -> Departures:
         if not rows.any():
             continue
         z, labels = latents.values[rows], latents.environment[rows]
-        residual = Smoother(z[:, order[:position]], z[:, node], rng).residual(z[:, node])
+        residual = adapted_smoother(z[:, order[:position]], z[:, node], rng).residual(z[:, node])
         errors.append((1 + latents.values[~rows, node].var() / residual.var()) / sizes[node])
         for own in (residual[labels == m] / residual.std() for m in np.unique(labels)):
             drifts.append(
@@ -109,5 +109,5 @@ def complete(latents: Environments, located: Environments) -> bool:
         return True
     rows = rng.permutation(len(latents.values))[: CHECK_SAMPLES * n]
     z = latents.values[rows, :n]
-    residuals = [Smoother(z, axis, rng).residual(axis) for axis in located.values[rows, : n + 1].T]
+    residuals = [adapted_smoother(z, axis, rng).residual(axis) for axis in located.values[rows, : n + 1].T]
     return bool(np.linalg.eigvalsh(np.cov(residuals))[-1] < FREE)

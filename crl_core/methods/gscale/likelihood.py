@@ -5,6 +5,7 @@ telling of a curved mixing, but it needs a causal order and an invertible encode
 """
 
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import Tensor
 from crl_core.arrays import Index, Mask, Matrix
 from crl_core.environments import Environments
 from crl_core.graphs import complete_dag
-from crl_core.mechanisms.likelihood import NonlinearLikelihood, node_mechanisms
+from crl_core.mechanisms.likelihood import graph_likelihood
 from crl_core.mechanisms.newton import minimise
 from crl_core.mechanisms.ordering import sift
 from crl_core.methods.gscale.checks import departures
@@ -104,13 +105,9 @@ def _reorder(network: Invertible, data: Environments, sifting: bool, rng: np.ran
     without pairs to fix the start, the order must be tried against its neighbours: that is `sifting`.
     """
     few = _through(network, data.capped(SEARCH_SAMPLES // len(data.present), rng))
-    order = causal_order(few)
-    mixing = _newton(few, complete_dag(order), np.eye(data.nodes), rng)
-    for _ in range(SWEEPS * sifting):
-        mended, rows = sift(few, order, mixing, True, rng)
-        if np.array_equal(mended, order):
-            break
-        order, mixing = mended, _newton(few, complete_dag(mended), rows, rng)
+    order, refit = causal_order(few), partial(_newton, few, rng=rng)
+    mixing = refit(complete_dag(order), np.eye(data.nodes))
+    order, mixing = sift(few, order, mixing, True, refit, SWEEPS * sifting, rng)
     network.remix(mixing)
     return order
 
@@ -120,15 +117,10 @@ def _sharpen(network: Invertible, data: Environments, rng: np.random.Generator) 
     for cells in SHARPENING_SAMPLES:
         latents = _through(network, data.capped(cells // len(data.present), rng))
         few = latents.capped(SEARCH_SAMPLES // len(data.present), rng)
-        graph = direct_edges(few, LEAST_MARGIN / 2, POSSIBLE).edges
+        graph = direct_edges(few, LEAST_MARGIN / 2, POSSIBLE).graph
         network.remix(_newton(latents, graph, np.eye(data.nodes), rng))
 
 
 def _newton(latents: Environments, graph: Mask, mixing: Matrix, rng: np.random.Generator) -> Matrix:
-    mechanisms = [
-        mechanism
-        for node, parents in enumerate(graph.T)
-        for mechanism in node_mechanisms(latents, node, np.flatnonzero(parents), mixing, True, rng)
-    ]
-    likelihood = NonlinearLikelihood(mechanisms, len(latents.values))
+    likelihood = graph_likelihood(latents, graph, mixing, True, rng)
     return minimise(likelihood, mixing, ~np.eye(len(graph), dtype=bool), TOLERANCE, STEPS).encoder

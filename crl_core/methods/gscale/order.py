@@ -5,7 +5,7 @@ import numpy as np
 from crl_core.arrays import Index, Matrix
 from crl_core.environments import Environments
 from crl_core.graphs import select_acyclic, topological_order
-from crl_core.methods.lscale.nonlinear_edges import dependence_probes
+from crl_core.mechanisms.basis import dependence_probes
 
 
 def dependence(latents: Environments) -> Matrix:

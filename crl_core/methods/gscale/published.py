@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from crl_core.arrays import Mask, Matrix, Stack
+from crl_core.edges import Edges
 from crl_core.environments import Environments
 from crl_core.fits import Fit, FitOptions
 from crl_core.graphs import select_acyclic
-from crl_core.inference.calling import EdgeTests
 from crl_core.methods.gscale import verdict
 from crl_core.methods.gscale.coders import Coder
 from crl_core.methods.gscale.coordinates import Chart
@@ -120,8 +120,7 @@ def conclude(
         "Latent variables and edges were estimated by Algorithm 3 of GSCALE-I (Varici et al.) with "
         f"{'a neural encoder' if coder.width else 'one tanh layer'} and a threshold of {threshold:g}."
     )
-    untested = np.full(edges.shape, np.nan)
-    fit = verdict.assemble(latents, network, EdgeTests(edges, untested, untested, untested), "direct", method)
+    fit = verdict.assemble(latents, network, Edges.of(edges), method)
     held = _held(scores)
     matrix = _latent_changes(coder, scores.points[:held], scores.changes[:held])
     if not np.diag(matrix).min() >= LEAST_DIAGONAL:
@@ -160,7 +159,7 @@ def estimate_graph(coder: Coder, scores: Scores, latents: Environments, threshol
     candidates = (strength > threshold) & ~np.eye(n, dtype=bool)
     # That leaves in doubt a node that is a parent of all others but m. Tests of independence settle it.
     doubtful = candidates.sum(axis=1, keepdims=True) == n - 1
-    return select_acyclic(candidates & (~doubtful | direct_edges(latents, LEAST_MARGIN, fdr).edges), strength)
+    return select_acyclic(candidates & (~doubtful | direct_edges(latents, LEAST_MARGIN, fdr).graph), strength)
 
 
 @torch.no_grad()

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from crl_core.arrays import Matrix
+from crl_core.edges import EdgeKind, Edges
 from crl_core.environments import Environments
-from crl_core.fits import EdgeKind, Fit, FitOptions, state_guarantee
-from crl_core.inference.calling import EdgeTests
+from crl_core.fits import Fit, FitOptions, state_guarantee
 from crl_core.methods.gscale.checks import Departures, departures, discrepant
 from crl_core.methods.gscale.edges import LEAST_MARGIN, ancestral_edges, direct_edges, edge_weights
 from crl_core.neural.frozen import Frozen
@@ -87,7 +87,7 @@ def conclude(latents: Environments, network: Frozen, options: FitOptions, eviden
         f"{evidence.method} Edges were tested against a margin of {margin:.2g} for the encoder's error, at a "
         f"false-discovery rate of {options.fdr:g}."
     )
-    fit = assemble(latents, network, tests, "direct" if evidence.complete else "ancestral", method)
+    fit = assemble(latents, network, tests, method)
     flags = {MISFITTING: departure > MISFIT, INCOMPLETE: not evidence.complete and n > 1}
     return replace(
         fit,
@@ -99,21 +99,17 @@ def conclude(latents: Environments, network: Frozen, options: FitOptions, eviden
     )
 
 
-def assemble(latents: Environments, network: Frozen, tests: EdgeTests, kind: EdgeKind, method: str) -> Fit:
+def assemble(latents: Environments, network: Frozen, tests: Edges, method: str) -> Fit:
     """Standardise on the observational samples, or on all if there are none, and weigh the edges."""
     reference = latents.samples(0) if latents.counts[0] else latents.values
     offset, scale = reference.mean(axis=0), reference.std(axis=0).clip(min=np.finfo(np.float32).eps)
+    standard = replace(latents, values=(latents.values - offset) / scale)
     return Fit(
         encoder=np.diag(1 / scale),
         offset=offset,
-        edges=tests.edges,
-        weights=edge_weights(replace(latents, values=(latents.values - offset) / scale), tests.edges, kind),
-        p_values=tests.p_values,
-        q_values=tests.q_values,
-        support=tests.support,
-        kind=kind,
+        **tests.having(weight=edge_weights(standard, tests.graph, tests.kind)).matrices(),
         recovery="componentwise",
-        guarantee=state_guarantee("componentwise", kind, CONDITIONS),
+        guarantee=state_guarantee("componentwise", tests.kind, CONDITIONS),
         method=method,
         nonlinear=True,
         network=network,
@@ -139,7 +135,5 @@ def _unproven(hard: bool, lacking: int, nodes: int) -> str:
 
 
 def _without_edges(latents: Environments, network: Frozen, guarantee: str, method: str) -> Fit:
-    untested = np.full((latents.nodes, latents.nodes), np.nan)
-    tests = EdgeTests(np.zeros(untested.shape, dtype=bool), untested, untested, untested)
-    fit = assemble(latents, network, tests, "ancestral", method)
+    fit = assemble(latents, network, Edges.of(np.zeros((latents.nodes,) * 2, bool), "ancestral"), method)
     return replace(fit, recovery="parents", guarantee=guarantee, identified=False)

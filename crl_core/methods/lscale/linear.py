@@ -4,12 +4,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import null_space
-from scipy.special import chdtrc
+from scipy.special import chdtrc, chdtri
 
-from crl_core.arrays import Index, Mask, Matrix
+from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.edges import Edges
 from crl_core.environments import Environments, Moments
 from crl_core.graphs import closure, complete_dag, topological_order
-from crl_core.inference.calling import EdgeTests, Estimate, call_edges, stepwise_wald
+from crl_core.inference.calling import DIRECTIONS, ChiSquared, call_edges
+from crl_core.inference.elimination import by_conditioning
 from crl_core.mechanisms.newton import Optimum, minimise
 from crl_core.methods.lscale.linear_likelihood import LinearLikelihood, linear_likelihood
 from crl_core.methods.lscale.misfit import departures
@@ -22,19 +24,34 @@ DOUBT = 3.0
 # Orders tried again: this over n^2, and at least one. That bounds their cost as fits grow slower.
 RETRY_BUDGET = 500
 
-
-@dataclass(frozen=True)
-class Solution:
-    """A maximum of the likelihood on one graph (d, d). Nodes from n on are hidden variables."""
-
-    graph: Mask
-    likelihood: LinearLikelihood
-    free: Mask
-    optimum: Optimum
-
-
+Solution = Optimum[LinearLikelihood]
 # The fits in every order that was tried, the best first.
 Ranking = list[Solution]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What one of LSCALE-I's algorithms found, before it is put into words.
+
+    encoder: (n, d). slopes: the edges' weights if the mechanisms are nonlinear, else None.
+    confounded: a hidden variable drives some node.
+    departures: (n,), where the data contradict the model; see `misfit.departures`.
+    converged, refitted: whether the fit that was tested did, and the one on the called graph.
+    doubtful: (n, n), the edges that some order which fits about as well does not call.
+    """
+
+    encoder: Matrix
+    tests: Edges
+    slopes: Matrix | None = None
+    confounded: bool = False
+    departures: Vector | float = 0.0
+    converged: bool = True
+    refitted: bool = True
+    doubtful: Mask | bool = False
+
+    @property
+    def misfit(self) -> bool:
+        return bool(np.any(self.departures))
 
 
 def fit_linear(data: Environments, moments: Moments, hard: bool, fdr: float, rank: int) -> Estimate:
@@ -46,11 +63,11 @@ def fit_linear(data: Environments, moments: Moments, hard: bool, fdr: float, ran
     ranking = _ordered(moments, node, hard, fdr, rank)
     if size > n and misfit(moments, ranking[0], rank) < CHECK_LEVEL:
         ranking = _allow_hidden_causes(moments, node, ranking, hard, fdr, rank)
-    full, *rivals = (fit for fit in ranking if fit.optimum.loss - ranking[0].optimum.loss < -np.log(fdr))
-    tests, graph = _test_edges(full, n, fdr), full.graph.copy()
-    graph[:n, :n] = tests.edges if hard else closure(tests.edges)
-    sparse = solve(moments, node, graph, full.optimum.encoder, hard)
-    others = [_test_edges(rival, n, fdr).edges for rival in rivals]
+    full, *rivals = (fit for fit in ranking if fit.loss - ranking[0].loss < -np.log(fdr))
+    tests, graph = _test_edges(full, n, fdr), full.likelihood.graph.copy()
+    graph[:n, :n] = tests.graph if hard else closure(tests.graph)
+    sparse = solve(moments, node, graph, full.encoder, hard)
+    others = [_test_edges(rival, n, fdr).graph for rival in rivals]
     # Hidden directions were picked for how much they change, so they count only if all directions do.
     checked = size if misfit(moments, full, rank) < CHECK_LEVEL else n
     return Estimate(
@@ -58,9 +75,9 @@ def fit_linear(data: Environments, moments: Moments, hard: bool, fdr: float, ran
         tests=tests,
         confounded=bool(graph[n:, :n].any()),
         departures=departures(_residuals(data, full).project(np.eye(checked, size)), moments.counts),
-        converged=full.optimum.converged,
-        refitted=sparse.optimum.converged,
-        doubtful=tests.edges & ~np.all([edges if hard else closure(edges) for edges in others], axis=0),
+        converged=full.converged,
+        refitted=sparse.converged,
+        doubtful=tests.graph & ~np.all([edges if hard else closure(edges) for edges in others], axis=0),
     )
 
 
@@ -87,8 +104,7 @@ def solve(moments: Moments, node: Index, graph: Mask, encoder: Matrix, hard: boo
     """Maximise the likelihood from `encoder` (d, d). Scales, and mixing among hidden rows, change nothing."""
     hidden = np.arange(len(graph)) > node.max()
     free = ~np.eye(len(graph), dtype=bool) & ~np.outer(hidden, hidden)
-    likelihood = linear_likelihood(moments, node, graph, hard)
-    return Solution(graph, likelihood, free, minimise(likelihood, encoder, free))
+    return minimise(linear_likelihood(moments, node, graph, hard), encoder, free)
 
 
 def with_hidden(graph: Mask, size: int, confounded: bool) -> Mask:
@@ -101,7 +117,7 @@ def with_hidden(graph: Mask, size: int, confounded: bool) -> Mask:
 
 def causal_rows(solution: Solution, n: int) -> Matrix:
     """Each node's row (n, d): what is independent of its ancestors in its largest environment."""
-    likelihood, encoder = solution.likelihood, solution.optimum.encoder
+    likelihood, encoder = solution.likelihood, solution.encoder
     by_size = len(encoder) + np.argsort(-likelihood.counts[len(encoder) :], kind="stable")
     largest = by_size[np.unique(likelihood.nodes[by_size], return_index=True)[1][:n]]
     return likelihood.regressions(encoder).residuals[largest] @ encoder
@@ -114,7 +130,7 @@ def misfit(moments: Moments, solution: Solution, rank: int) -> float:
     saturated = moments.counts @ np.linalg.slogdet(moments.covariances)[1] / 2
     parameters = solution.free.sum() + likelihood.parents.sum() + 2 * len(likelihood.nodes)
     degrees = (size * (size + 3) + (environments - 1) * rank * (rank + 3)) / 2 - parameters
-    deviance = 2 * (solution.optimum.loss - saturated) * _bartlett(moments)
+    deviance = 2 * (solution.loss - saturated) * _bartlett(moments)
     return float(chdtrc(degrees, max(deviance, 0))) if degrees > 0 else 1.0
 
 
@@ -125,7 +141,7 @@ def _bartlett(moments: Moments) -> float:
 
 def _residuals(data: Environments, solution: Solution) -> Environments:
     """Each sample's residuals (cells, d) from the mechanisms of its environment."""
-    encoder = solution.optimum.encoder
+    encoder = solution.encoder
     rows = solution.likelihood.regressions(encoder).residuals @ encoder
     values = data.values @ rows[: len(encoder)].T
     for m, (node, row) in enumerate(zip(data.node, rows[len(encoder) :], strict=True), 1):
@@ -143,7 +159,7 @@ def _ordered(
     """
     n, peeling, confounded = int(node.max()) + 1, peel_moments(moments, node, upstream), upstream is not None
     best, rivals = _from_start(moments, node, peeling, hard, confounded), []
-    edges, (tried, before) = _test_edges(best, n, fdr).edges, np.zeros((2, n, n), dtype=bool)
+    edges, (tried, before) = _test_edges(best, n, fdr).graph, np.zeros((2, n, n), dtype=bool)
     for _ in range(max(RETRY_BUDGET // n**2, 1)):
         margins = np.where(edges & ~tried & ~closure(before), peeling.margins, np.inf)
         if margins.min() >= (np.inf if misfit(moments, best, rank) < CHECK_LEVEL else DOUBT):
@@ -153,9 +169,9 @@ def _ordered(
         tried[source, target] = wanted[target, source] = True
         again = peel_moments(moments, node, upstream, wanted)
         rival = _from_start(moments, node, again, hard, confounded)
-        if rival.optimum.loss < best.optimum.loss:
+        if rival.loss < best.loss:
             best, rival, peeling, before = rival, best, again, wanted
-            edges = _test_edges(best, n, fdr).edges
+            edges = _test_edges(best, n, fdr).graph
         rivals.append(rival)
     return _ranked([best, *rivals])
 
@@ -175,26 +191,31 @@ def _allow_hidden_causes(
 ) -> Ranking:
     """Let hidden variables drive the nodes, and keep that model if it fits significantly better."""
     n, old, size = int(node.max()) + 1, closed[0], moments.means.shape[1]
-    opened = with_hidden(old.graph[:n, :n], size, confounded=True)
+    opened = with_hidden(old.likelihood.graph[:n, :n], size, confounded=True)
     fits = _ordered(moments, node, hard, fdr, rank, unchanged_directions(moments, node))
-    fits = _ranked([*fits, solve(moments, node, opened, old.optimum.encoder, hard)])
+    fits = _ranked([*fits, solve(moments, node, opened, old.encoder, hard)])
     added = (fits[0].likelihood.parents.sum() - old.likelihood.parents.sum()) * (rank - n) / (size - n)
-    gain = max(old.optimum.loss - fits[0].optimum.loss, 0)
+    gain = max(old.loss - fits[0].loss, 0)
     return fits if chdtrc(added, 2 * gain) < CHECK_LEVEL else closed
 
 
 def _ranked(fits: list[Solution]) -> Ranking:
-    return sorted(fits, key=lambda fit: fit.optimum.loss)
+    return sorted(fits, key=lambda fit: fit.loss)
 
 
-def _test_edges(solution: Solution, n: int, fdr: float) -> EdgeTests:
-    likelihood, optimum = solution.likelihood, solution.optimum
-    estimates, covariance = likelihood.coefficients(optimum.encoder, solution.free, optimum.covariance())
+def _test_edges(solution: Solution, n: int, fdr: float) -> Edges:
+    """Wald tests, each kept while it passes its Benjamini-Hochberg bar. Absent edges pin down the encoder."""
+    likelihood = solution.likelihood
+    estimates, covariance = likelihood.coefficients(solution.encoder, solution.free, solution.covariance())
     mechanism, source = np.nonzero(likelihood.parents)
     pairs = np.c_[source, likelihood.nodes[mechanism]]
     tested = (pairs < n).all(axis=1)
-    statistics = stepwise_wald(estimates[tested], covariance[np.ix_(tested, tested)], fdr)
+    statistics, _ = by_conditioning(
+        estimates[tested],
+        covariance[np.ix_(tested, tested)],
+        lambda left: chdtri(1, fdr * left / (DIRECTIONS * tested.sum())),
+    )
     # Wallace's approximation turns a regression's t statistic into a normal one.
     samples, inputs = likelihood.counts[mechanism[tested]], likelihood.parents.sum(axis=1)[mechanism[tested]]
-    statistics = np.maximum(samples - inputs - 1.5, 0) * np.log1p(statistics / samples)
-    return call_edges(n, pairs[tested], statistics, np.ones(len(statistics)), fdr)
+    tests = ChiSquared(np.maximum(samples - inputs - 1.5, 0) * np.log1p(statistics / samples))
+    return call_edges(n, pairs[tested], tests.p_value, fdr, tests.power)

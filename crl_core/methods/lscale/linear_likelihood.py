@@ -32,8 +32,12 @@ class Regressions:
 
 @dataclass(frozen=True)
 class LinearLikelihood:
-    """K mechanisms: each one's node (K,), parents (K, d), and count (K,) and covariance (K, d, d) of x."""
+    """The K mechanisms of a `graph` (d, d), whose nodes from n on are hidden variables.
 
+    Each has its node (K,), parents (K, d), and the count (K,) and covariance (K, d, d) of x.
+    """
+
+    graph: Mask
     nodes: Index
     parents: Mask
     counts: Vector
@@ -110,6 +114,7 @@ def linear_likelihood(moments: Moments, node: Index, graph: Mask, hard: bool) ->
     hidden = np.arange(size) > node.max()
     observational = graph.T & (hard | hidden[:, None])
     return LinearLikelihood(
+        graph=graph,
         nodes=np.r_[np.arange(size), node],
         parents=np.vstack([observational, graph.T[node] & (not hard)]),
         counts=np.r_[[pool[0] for pool in pools], moments.counts[1:]],

@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 
 from crl_core.arrays import Index, Mask, Matrix
+from crl_core.edges import EdgeKind, Edges
 from crl_core.environments import Environments, Moments
 from crl_core.errors import InputError
-from crl_core.fits import CONTRADICTED, UNFINISHED, EdgeKind, Fit, FitOptions, Recovery, state_guarantee
+from crl_core.fits import CONTRADICTED, UNFINISHED, Fit, FitOptions, Recovery, state_guarantee
 from crl_core.graphs import closure, topological_order, touching
-from crl_core.inference.calling import EdgeTests, Estimate
 from crl_core.inference.units import evened, moment_inflation
 from crl_core.methods.lscale import published
-from crl_core.methods.lscale.linear import fit_linear, only_shifts, refit_linear
+from crl_core.methods.lscale.linear import Estimate, fit_linear, only_shifts, refit_linear
 from crl_core.methods.lscale.misfit import contradicted
 from crl_core.methods.lscale.nonlinear import fit_nonlinear, stays_linear
 from crl_core.methods.lscale.reduction import (
@@ -175,13 +175,13 @@ def _published(data: Environments, moments: Moments, scores: ScoreSummary, optio
     )
     closed = ", every parent of an intervened variable is intervened on too" if len(axes) > data.nodes else ""
     condition = f"{SINGLE_NODE}{closed}, the scores are accurate and the threshold suits the data's units"
-    untested, encoder = np.full(edges.shape, np.nan), encoder @ axes
+    encoder = encoder @ axes
     slopes = (
         _linear_weights(moments, data.node, _standard(encoder, moments), edges, "direct")
         if nonlinear
         else None
     )
-    estimate = Estimate(encoder, EdgeTests(edges, untested, untested, untested), slopes)
+    estimate = Estimate(encoder, Edges.of(edges), slopes)
     return _assemble(data, moments, estimate, hard, method, condition)
 
 
@@ -197,8 +197,8 @@ def _assemble(
     elif not estimate.confounded and estimate.slopes is not None:
         recovery, kind = "surrounding parents", "direct"
         condition = f"every parent acts nonlinearly, {condition}"
-    encoder, tests = _standard(estimate.encoder, moments), estimate.tests
-    linear = _linear_weights(moments, data.node, encoder, tests.edges, kind)
+    encoder, tests = _standard(estimate.encoder, moments), replace(estimate.tests, kind=kind)
+    linear = _linear_weights(moments, data.node, encoder, tests.graph, kind)
     flags = {
         CONFOUNDED: estimate.confounded,
         MISFIT: estimate.misfit,
@@ -207,12 +207,7 @@ def _assemble(
     return Fit(
         encoder=encoder,
         offset=moments.means[0],
-        edges=tests.edges,
-        weights=linear if estimate.slopes is None else estimate.slopes,
-        p_values=tests.p_values,
-        q_values=tests.q_values,
-        support=tests.support,
-        kind=kind,
+        **tests.having(weight=linear if estimate.slopes is None else estimate.slopes).matrices(),
         recovery=recovery,
         guarantee=state_guarantee(recovery, kind, condition),
         method=method,

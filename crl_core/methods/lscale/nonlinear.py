@@ -1,18 +1,19 @@
 """The refined fit for nonlinear mechanisms: choose an order, maximise the likelihood, test, refit."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
+from scipy.special import chdtrc
 
 from crl_core.arrays import Index, Mask, Matrix, Stack
+from crl_core.edges import Edges, typical_slope
 from crl_core.environments import Environments
 from crl_core.graphs import complete_dag, surrounding, topological_order
-from crl_core.inference.calling import EdgeTests, Estimate
-from crl_core.mechanisms.likelihood import NonlinearLikelihood, node_mechanisms
+from crl_core.mechanisms.likelihood import NonlinearLikelihood, graph_likelihood, node_mechanisms
 from crl_core.mechanisms.newton import Optimum, minimise
 from crl_core.mechanisms.ordering import check_directions, sift
+from crl_core.methods.lscale.linear import CHECK_LEVEL, Estimate
 from crl_core.methods.lscale.misfit import departures
-from crl_core.methods.lscale.nonlinear_checks import bends, residuals
 from crl_core.methods.lscale.nonlinear_edges import FullFit, find_edges, quiet_direction, sensitivities
 from crl_core.methods.lscale.peeling import peel_scores, unchanged_directions
 from crl_core.progress import report
@@ -26,13 +27,10 @@ STEPS, SWEEPS = 15, 3
 ATTEMPTS = 3
 # Hidden variables are put first only if that gains this many nats a sample, as one weak edge would.
 CONFOUNDING_GAIN = 0.01
+# With non-Gaussian noise, the encoder's sampling error also looks like a bend. Halving leaves room for it.
+BEND_ALLOWANCE = 2.0
 
-
-@dataclass(frozen=True)
-class _Solution:
-    likelihood: NonlinearLikelihood
-    free: Mask
-    optimum: Optimum
+Solution = Optimum[NonlinearLikelihood]
 
 
 def fit_nonlinear(
@@ -56,36 +54,34 @@ def fit_nonlinear(
     for attempt in range(ATTEMPTS):
         graph = complete_dag(order)
         dense = _solve(data, graph, _unmix(few, encoder, graph) if attempt else encoder, hard, rng)
-        if not bends(dense.likelihood, dense.optimum.encoder, inflation):
+        if not _bends(dense.likelihood, dense.encoder, inflation):
             report("refining", 2, 2)
             return None
         tests, full = _test_edges(data, few, order, dense, hard, fdr, inflation, rng)
-        graph[:n, :n] = tests.edges
+        graph[:n, :n] = tests.graph
         encoder = full.encoder
         if not hard:
-            encoder = _solve(few, graph, _sparsest_encoder(full, graph), hard, rng).optimum.encoder
+            encoder = _solve(few, graph, _sparsest_encoder(full, graph), hard, rng).encoder
         sparse = _solve(data, graph, encoder, hard, rng)
-        directions = check_directions(samples, graph, sparse.optimum.encoder, hard, rng)
+        directions = check_directions(samples, graph, sparse.encoder, hard, rng)
         if not directions.changed:
             break
         order, encoder = directions.order, directions.encoder
     others = []
     for turned, rows in directions.rivals + [(order, encoder)] * directions.changed:
         rival = _solve(data, complete_dag(turned), _unmix(few, rows, complete_dag(turned)), hard, rng)
-        others.append(_test_edges(data, few, turned, rival, hard, fdr, inflation, rng)[0].edges)
+        others.append(_test_edges(data, few, turned, rival, hard, fdr, inflation, rng)[0].graph)
     report("refining", 2, 2)
-    encoder = _unmix(data, sparse.optimum.encoder, surrounding(graph) & (not hard))
+    encoder = _unmix(data, sparse.encoder, surrounding(graph) & (not hard))
     return Estimate(
         encoder=encoder[:n],
         tests=tests,
         slopes=_slopes(few, graph, encoder, rng)[:n, :n],
         confounded=bool(order[0] >= n),
-        departures=departures(
-            residuals(data, dense.likelihood, dense.optimum.encoder), data.counts / inflation
-        ),
-        converged=dense.optimum.converged,
-        refitted=sparse.optimum.converged,
-        doubtful=tests.edges & ~np.all(others, axis=0),
+        departures=departures(_residuals(data, dense), data.counts / inflation),
+        converged=dense.converged,
+        refitted=sparse.converged,
+        doubtful=tests.graph & ~np.all(others, axis=0),
     )
 
 
@@ -93,35 +89,35 @@ def _test_edges(
     data: Environments,
     few: Environments,
     order: Index,
-    dense: _Solution,
+    dense: Solution,
     hard: bool,
     fdr: float,
     inflation: float,
     rng: np.random.Generator,
-) -> tuple[EdgeTests, FullFit]:
+) -> tuple[Edges, FullFit]:
     """Test the edges of the fit with all that `order` allows."""
-    graph, encoder = complete_dag(order), dense.optimum.encoder
+    graph, encoder = complete_dag(order), dense.encoder
     uncertainty = np.zeros((graph.size, graph.size))
-    uncertainty[np.ix_(dense.free.ravel(), dense.free.ravel())] = dense.optimum.covariance()
-    forms = sensitivities(_likelihood(data.capped(MIDDLE_SAMPLES, rng), graph, encoder, hard, rng), encoder)
-    full = FullFit(order, encoder, uncertainty, forms)
+    uncertainty[np.ix_(dense.free.ravel(), dense.free.ravel())] = dense.covariance()
+    likelihood = graph_likelihood(data.capped(MIDDLE_SAMPLES, rng), graph, encoder, hard, rng)
+    full = FullFit(order, encoder, uncertainty, sensitivities(likelihood, encoder))
     return find_edges(data, few, full, hard, fdr, inflation, rng), full
 
 
 def stays_linear(data: Environments, linear: Estimate, inflation: float, rng: np.random.Generator) -> bool:
     """Whether a linear fit leaves nothing to bend, as when only the noise is not Gaussian."""
     latents, identity = data.project(linear.encoder).capped(FINAL_SAMPLES, rng), np.eye(data.nodes)
-    graph = complete_dag(topological_order(linear.tests.edges))
-    return not bends(_likelihood(latents, graph, identity, False, rng), identity, inflation)
+    graph = complete_dag(topological_order(linear.tests.graph))
+    return not _bends(graph_likelihood(latents, graph, identity, False, rng), identity, inflation)
 
 
 def _slopes(data: Environments, graph: Mask, encoder: Matrix, rng: np.random.Generator) -> Matrix:
-    """Each edge's root mean square slope where its target is left alone, signed as its mean."""
+    """Each edge's typical slope where its target is left alone."""
     weights = np.zeros(graph.shape)
     for node, parents in enumerate(graph.T):
         mechanism = node_mechanisms(data, node, np.flatnonzero(parents), encoder, True, rng)[0]
         slopes = -mechanism.slopes(encoder, mechanism.regress(encoder).coefficients)[:, parents]
-        weights[parents, node] = np.copysign(np.sqrt((slopes**2).mean(axis=0)), slopes.mean(axis=0))
+        weights[parents, node] = typical_slope(slopes)
     return weights
 
 
@@ -129,6 +125,10 @@ def _search(
     few: Environments, correlations: Stack, hard: bool, rng: np.random.Generator
 ) -> tuple[Index, Matrix]:
     """The order of all d latents, and their encoder, from the best start, mended by sifting."""
+
+    def solve(graph: Mask, rows: Matrix) -> Solution:
+        return _solve(few, graph, _unmix(few, rows, graph), hard, rng)
+
     moments, hidden = few.moments(), np.arange(few.nodes, few.values.shape[1])
     start = peel_scores(correlations)
     starts = [(np.r_[start.order, hidden], start.rows, 0.0)]
@@ -137,39 +137,20 @@ def _search(
         starts.append((np.r_[hidden, upstream.order], upstream.rows, CONFOUNDING_GAIN * len(few.values)))
     ends = []
     for order, rows, handicap in starts:
-        graph = complete_dag(order)
-        optimum = _solve(few, graph, _unmix(few, rows, graph), hard, rng).optimum
+        optimum = solve(complete_dag(order), rows)
         ends.append((optimum.loss + handicap, order, optimum.encoder))
     _, order, encoder = min(ends, key=lambda end: end[0])
-    for _ in range(SWEEPS):
-        mended, rows = sift(few, order, encoder, hard, rng)
-        if np.array_equal(mended, order):
-            break
-        order, graph = mended, complete_dag(mended)
-        encoder = _solve(few, graph, _unmix(few, rows, graph), hard, rng).optimum.encoder
-    return order, encoder
-
-
-def _likelihood(
-    data: Environments, graph: Mask, encoder: Matrix, hard: bool, rng: np.random.Generator
-) -> NonlinearLikelihood:
-    mechanisms = [
-        mechanism
-        for node, parents in enumerate(graph.T)
-        for mechanism in node_mechanisms(data, node, np.flatnonzero(parents), encoder, hard, rng)
-    ]
-    return NonlinearLikelihood(mechanisms, len(data.values))
+    return sift(few, order, encoder, hard, lambda graph, rows: solve(graph, rows).encoder, SWEEPS, rng)
 
 
 def _solve(
     data: Environments, graph: Mask, encoder: Matrix, hard: bool, rng: np.random.Generator
-) -> _Solution:
+) -> Solution:
     """Maximise over what the model identifies: without a hard intervention, not surrounding parents."""
     hidden = np.arange(len(graph)) >= data.nodes
     open_mixing = surrounding(graph).T & (hidden | (not hard))[:, None]
     free = ~(np.eye(len(graph), dtype=bool) | open_mixing | np.outer(hidden, hidden))
-    likelihood = _likelihood(data, graph, encoder, hard, rng)
-    return _Solution(likelihood, free, minimise(likelihood, encoder, free, TOLERANCE, STEPS))
+    return minimise(graph_likelihood(data, graph, encoder, hard, rng), encoder, free, TOLERANCE, STEPS)
 
 
 def _unmix(data: Environments, encoder: Matrix, graph: Mask) -> Matrix:
@@ -191,3 +172,25 @@ def _sparsest_encoder(full: FullFit, graph: Mask) -> Matrix:
         form = full.sensitivities[later[source] & ~graph[source]].sum(axis=0)
         decoder[:, source] = quiet_direction(form, source, np.flatnonzero(movable))
     return np.linalg.solve(decoder, full.encoder)
+
+
+def _bends(likelihood: NonlinearLikelihood, encoder: Matrix, inflation: float) -> bool:
+    """The Wald test that some ridge has a coefficient."""
+    statistic, degrees = 0.0, 0
+    for mechanism, fit in zip(likelihood.mechanisms, likelihood.regressions(encoder), strict=True):
+        ridges = (np.linalg.cholesky(fit.gram).T @ fit.coefficients)[1 + len(mechanism.parents) :]
+        statistic += len(mechanism.samples) * float(ridges @ ridges) / fit.squares
+        degrees += len(ridges)
+    return bool(degrees and chdtrc(degrees, statistic / (BEND_ALLOWANCE * inflation)) < CHECK_LEVEL)
+
+
+def _residuals(data: Environments, solution: Solution) -> Environments:
+    """Each sample's residuals (cells, d) from the mechanisms of its environment."""
+    likelihood, encoder, values = solution.likelihood, solution.encoder, np.zeros(data.values.shape)
+    fits = zip(likelihood.mechanisms, likelihood.regressions(encoder), strict=True)
+    for node, column in enumerate(values.T):
+        regime = data.environment * np.r_[False, data.node == node][data.environment]
+        for m, (mechanism, fit) in zip(np.unique(regime), fits, strict=False):
+            chunks = mechanism.chunks(encoder)
+            column[regime == m] = np.concatenate([z[:, node] - f @ fit.coefficients for z, f in chunks])
+    return replace(data, values=values)

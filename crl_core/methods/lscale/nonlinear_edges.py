@@ -9,11 +9,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import block_diag
-from scipy.special import chdtrc
 
 from crl_core.arrays import Index, Mask, Matrix, Stack, Vector
+from crl_core.edges import Edges
 from crl_core.environments import Environments
-from crl_core.inference.calling import EdgeTests, call_edges
+from crl_core.inference.calling import ChiSquared
+from crl_core.inference.elimination import SourceTest, latest_first
+from crl_core.mechanisms.basis import Smoother, dependence_probes
 from crl_core.mechanisms.likelihood import Mechanism, NonlinearLikelihood, node_mechanisms
 from crl_core.mechanisms.newton import minimise
 
@@ -63,29 +65,28 @@ def find_edges(
     fdr: float,
     inflation: float,
     rng: np.random.Generator,
-) -> EdgeTests:
-    """Test each node's predecessors, the latest first, dropping those that fail. `few` is a subsample."""
-    pairs, results = [], []
-    for target in range(data.nodes):
-        before = full.order[: full.order.tolist().index(target)]
-        inputs, change = before, np.eye(len(full.order))
-        for source in before[before < data.nodes][::-1]:
-            others = inputs[inputs != source]
-            free, moved = np.zeros(change.shape, dtype=bool), change
+) -> Edges:
+    """Test each node's predecessors, the latest first. `few` is a subsample."""
+
+    def prepare(target: int, before: Index) -> SourceTest:
+        # The remixing of the latents, by the number of inputs. A dropped source's carries over to the next.
+        changes = {len(before): np.eye(len(full.order))}
+
+        def test(source: int, others: Index) -> ChiSquared:
+            free, moved = np.zeros(full.encoder.shape, dtype=bool), changes[len(others) + 1]
             if not hard:
                 free = _open_entries(full.order, target, before, others)
-                moved = _absorb(few, full, change, (source, target), others, free, rng)
-            encoder = moved @ full.encoder
+                moved = _absorb(few, full, moved, (source, target), others, free, rng)
+            changes[len(others)], encoder = moved, moved @ full.encoder
             mechanisms = node_mechanisms(data, target, others, encoder, hard, rng)
             carry = np.kron(moved, np.linalg.inv(moved).T)
             uncertainty = carry @ full.uncertainty @ carry.T + UNCONSTRAINED * np.diag(free.ravel())
             statistic, degrees = _score_test(mechanisms[: 1 if hard else None], source, encoder, uncertainty)
-            pairs.append((source, target))
-            results.append((statistic / inflation, degrees - free[:, source].sum()))
-            if chdtrc(results[-1][1], results[-1][0]) > fdr:
-                inputs, change = others, moved
-    statistics, freedom = np.reshape(results, (-1, 2)).T
-    return call_edges(data.nodes, np.array(pairs, dtype=int).reshape(-1, 2), statistics, freedom, fdr)
+            return ChiSquared(statistic / inflation, degrees - free[:, source].sum())
+
+        return test
+
+    return latest_first(full.order, np.arange(data.nodes), prepare, fdr)
 
 
 def _open_entries(order: Index, target: int, before: Index, inputs: Index) -> Mask:
@@ -130,12 +131,13 @@ def _score(mechanism: Mechanism, source: int, encoder: Matrix) -> tuple[Vector, 
     E moves both sides: some of the source leaks into the residual, or some of the target into the probes.
     """
     z = mechanism.samples @ encoder.T
-    features = np.hstack([block.T for _, block in mechanism.chunks(encoder)]).T
-    gram = features.T @ features + mechanism.basis.penalty
-    coefficients = np.linalg.solve(gram, features.T @ z[:, [mechanism.node, source]])
-    residual, fresh = (z[:, [mechanism.node, source]] - features @ coefficients).T
+    smoother, ends = (
+        Smoother(mechanism.basis_at(encoder), z[:, mechanism.parents]),
+        z[:, [mechanism.node, source]],
+    )
+    coefficients, (residual, fresh) = smoother.coefficients(ends), smoother.residual(ends).T
     probes, probe_slopes = dependence_probes(fresh, z[:, mechanism.parents])
-    probes -= features @ np.linalg.solve(gram, features.T @ probes)
+    probes = smoother.residual(probes)
     sides = (
         (probes, mechanism.slopes(encoder, coefficients[:, 0])),
         (
@@ -150,14 +152,3 @@ def _score(mechanism: Mechanism, source: int, encoder: Matrix) -> tuple[Vector, 
     jacobian[:, mechanism.parents[:, None], mechanism.parents] = 0
     weighted = probes * residual[:, None]
     return weighted.sum(axis=0), weighted.T @ weighted, jacobian.reshape(len(jacobian), -1)
-
-
-def dependence_probes(fresh: Vector, inputs: Matrix) -> tuple[Matrix, Matrix]:
-    """Functions of the source's unpredicted part, and their derivatives in it.
-
-    They are the part itself, an even and an odd bend of it, and its product with each bounded input.
-    """
-    t, bounded = fresh / fresh.std(), np.tanh((inputs - inputs.mean(axis=0)) / inputs.std(axis=0))
-    even, odd = np.sqrt(1 + t**2), np.tanh(t)
-    probes = np.c_[t, even, odd, t[:, None] * bounded]
-    return probes, np.c_[np.ones(len(t)), t / even, 1 - odd**2, bounded] / fresh.std()

@@ -14,8 +14,9 @@ from scipy.special import chdtri, ndtri
 from scipy.stats import rankdata
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.edges import Edges
 from crl_core.graphs import complete_dag
-from crl_core.inference.calling import EdgeTests, call_edges
+from crl_core.inference.elimination import TWO_ERRORS, by_refitting
 from crl_core.methods.climb.structure import CLEAR_DIRECTION
 
 # Every order is tried: 40,320 of them for this many factors.
@@ -35,17 +36,19 @@ LEAKAGE = 0.1
 UNEVEN, LEVEL = 0.06, 0.01
 
 
-def find_graph(factors: Matrix, labels: Index | None, fdr: float) -> tuple[EdgeTests, Mask]:
+def find_graph(factors: Matrix, labels: Index | None, fdr: float) -> tuple[Edges, Mask]:
     """The edges that pass their test, and those of them that an order about as good as the best reverses.
 
     factors: (rows, n), standardised and in random order. labels: (rows,); each may shift every factor.
     """
-    (factors, shifts), n = with_shifts(factors, labels), factors.shape[1]
+    factors, shifts = with_shifts(factors, labels)
     orders = good_orders(ndtri((rankdata(factors, axis=0) - 0.5) / len(factors)), shifts)
-    allowed = complete_dag(orders[0])
-    statistics = np.array([_statistics(factors, shifts, node, allowed[:, node]) for node in range(n)]).T
-    tests = call_edges(n, np.argwhere(allowed), statistics[allowed], np.ones(allowed.sum()), fdr)
-    return tests, tests.edges & np.any([complete_dag(order).T for order in orders], axis=0)
+
+    def statistic(source: int, target: int, others: Index) -> float:
+        return dependence(factors[:, target], factors[:, source], factors[:, others], shifts)
+
+    tests = by_refitting(orders[0], statistic, TWO_ERRORS, fdr)
+    return tests, tests.graph & np.any([complete_dag(order).T for order in orders], axis=0)
 
 
 def with_shifts(factors: Matrix, labels: Index | None) -> tuple[Matrix, Matrix]:
@@ -98,19 +101,6 @@ def hinges(values: Matrix) -> tuple[Matrix, Mask]:
     along = values @ directions.T
     bent = [np.maximum(along - knot, 0) for knot in np.quantile(along, KNOTS, axis=0)]
     return np.hstack([values, *bent]), np.vstack([axes, *[directions] * len(KNOTS)]) != 0
-
-
-def _statistics(factors: Matrix, shifts: Matrix, node: int, candidates: Mask) -> Vector:
-    """A chi-squared statistic for each parent, (n,), by backward elimination of those below 2 sigma."""
-    statistics, parents = np.zeros(len(candidates)), np.flatnonzero(candidates)
-    while len(parents):
-        for parent in parents:
-            others = factors[:, parents[parents != parent]]
-            statistics[parent] = dependence(factors[:, node], factors[:, parent], others, shifts)
-        if statistics[parents].min() > 4:
-            break
-        parents = np.delete(parents, statistics[parents].argmin())
-    return statistics
 
 
 def dependence(child: Vector, parent: Vector, others: Matrix, shifts: Matrix) -> float:

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from crl_core.edges import Edges
 from crl_core.environments import Environments
 from crl_core.fits import Fit, FitOptions, state_guarantee
-from crl_core.inference.calling import EdgeTests
 from crl_core.methods.climb import refined
 from crl_core.methods.climb.images.axes import why_mixed
 from crl_core.methods.climb.images.coder import ImageCoder
@@ -62,7 +62,7 @@ NOT_ADDITIVE = "a factor is not a function of its parents plus independent noise
 class _Judgement:
     """tests: the called edges, or None. cause: why there are none. mixed: it rules out the factors too."""
 
-    tests: EdgeTests | None = None
+    tests: Edges | None = None
     cause: str = ""
     mixed: bool = False
     warnings: list[str] = field(default_factory=list)
@@ -80,7 +80,7 @@ def fit(data: Environments, options: FitOptions, training: Training) -> Fit:
     model, readings, rows = _assemble(data, start, style, options, training)
     judged = _judge(start, readings, options.fdr)
     if judged.tests:
-        model.graph.copy_(on_device(judged.tests.edges, model))
+        model.graph.copy_(on_device(judged.tests.graph, model))
     _fit_mechanisms(model, readings, training)
     _fit_decoder(model, rows, training)
     if style:
@@ -180,16 +180,16 @@ def _judge(start: Start, readings: Rows, fdr: float) -> _Judgement:
     if found > MOST_ORDERED:
         return _Judgement(cause=f"a graph of pictures is sought among {MOST_ORDERED} factors at most")
     tests, doubtful = find_graph(factors, labels, fdr)
-    misfit = misfitting(factors, labels, tests.edges)
-    faults = {REVERSIBLE: doubtful, NOT_ADDITIVE: tests.edges & (misfit | misfit[:, None])}
+    misfit = misfitting(factors, labels, tests.graph)
+    faults = {REVERSIBLE: doubtful, NOT_ADDITIVE: tests.graph & (misfit | misfit[:, None])}
     causes = "; and ".join(cause for cause, edges in faults.items() if edges.any())
     lost = doubtful | faults[NOT_ADDITIVE]
-    if causes and (lost == tests.edges).all():
+    if causes and (lost == tests.graph).all():
         return _Judgement(cause=causes)
     warning = (
-        f"{lost.sum()} of the {tests.edges.sum()} edges that passed their test are not called: {causes}."
+        f"{lost.sum()} of the {tests.graph.sum()} edges that passed their test are not called: {causes}."
     )
-    return _Judgement(replace(tests, edges=tests.edges & ~lost), warnings=[warning] * bool(causes))
+    return _Judgement(tests.having(called=tests.graph & ~lost), warnings=[warning] * bool(causes))
 
 
 def _shortfall(start: Start, factors: int, pictures: int) -> str:

@@ -48,7 +48,7 @@ def test_the_mixture_gives_the_order_and_the_edges(planted, labelled):
     shares = np.eye(4)[:, simulation.component] if labelled else shares
     structure = choose_graph(simulation.factors / simulation.factors.std(axis=0), shares, 0.01, labelled)
     assert simulation.model.graph.sum() >= 2
-    np.testing.assert_array_equal(structure.tests.edges, simulation.model.graph)
+    np.testing.assert_array_equal(structure.tests.graph, simulation.model.graph)
     assert not structure.doubtful.any()
 
 
@@ -57,7 +57,7 @@ def test_gaussian_factors_have_no_direction_so_their_graph_is_not_identified():
     factors = rng.standard_normal((1500, 3)) @ np.array([[1, 1, -0.5], [0, 1, 1], [0, 0, 1]])
     structure = choose_graph(factors / factors.std(axis=0), memberships(factors, rng), 0.01)
     verdict = Verdict(SPARSE, structure, np.zeros((3, 3)), settled=True)
-    assert structure.tests.edges.sum() == structure.doubtful.sum() == 3
+    assert structure.tests.graph.sum() == structure.doubtful.sum() == 3
     assert not verdict.identified
     assert "not identified" in verdict.guarantee
 

@@ -119,16 +119,16 @@ def test_matching_is_not_greedy_and_leaves_an_odd_one_alone():
 
 def test_edges_of_true_latents_and_their_weights():
     data = draw()
-    edges = direct_edges(data, 0.01, 0.01).edges
+    edges = direct_edges(data, 0.01, 0.01).graph
     np.testing.assert_array_equal(edges, MODEL.graph)
     np.testing.assert_allclose(edge_weights(data, edges, "direct"), CHAIN, atol=0.06)
-    np.testing.assert_array_equal(closure(ancestral_edges(data, 0.01, 0.01).edges), closure(MODEL.graph))
+    np.testing.assert_array_equal(closure(ancestral_edges(data, 0.01, 0.01).graph), closure(MODEL.graph))
 
 
 def test_the_margin_keeps_a_small_leak_from_becoming_an_edge():
     leaky = draw(cells=5000).project(np.array([[1, 0, 0], [0, 1, 0], [0.08, 0, 1]]))
-    assert direct_edges(leaky, 0, 0.01).edges[0, 2]
-    np.testing.assert_array_equal(direct_edges(leaky, 0.01, 0.01).edges, MODEL.graph)
+    assert direct_edges(leaky, 0, 0.01).graph[0, 2]
+    np.testing.assert_array_equal(direct_edges(leaky, 0.01, 0.01).graph, MODEL.graph)
 
 
 def test_checks_see_mixed_latents_and_twin_interventions():

@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 
 from crl_core.graphs import complete_dag, topological_order
-from crl_core.inference.calling import call_edges, stepwise_wald
 from crl_core.linalg import whitener
-from crl_core.mechanisms.likelihood import NonlinearLikelihood, node_mechanisms
+from crl_core.mechanisms.likelihood import graph_likelihood
 from crl_core.mechanisms.ordering import sift
 from crl_core.methods.lscale.linear import solve
 from crl_core.methods.lscale.linear_likelihood import linear_likelihood
@@ -21,8 +20,7 @@ def test_derivatives_match_finite_differences(linear, hard):
     if linear:
         likelihood = linear_likelihood(data.moments(), data.node, graph, hard)
     else:
-        parts = [node_mechanisms(data, i, np.flatnonzero(graph[:, i]), encoder, hard, rng) for i in range(3)]
-        likelihood = NonlinearLikelihood([m for part in parts for m in part], len(data.values))
+        likelihood = graph_likelihood(data, graph, encoder, hard, rng)
     gradient, curvature = likelihood.derivatives(encoder)
     np.testing.assert_allclose(curvature, curvature.T, atol=1e-5)
     for step in 1e-4 * rng.standard_normal((4, 3, 3)):
@@ -38,9 +36,7 @@ def test_wald_statistics_of_absent_edges_are_standard_normal(hard):
         simulation = simulate(Design(nodes=4, dimension=4, samples=1000, density=0), seed)
         data, graph = simulation.data, complete_dag(np.arange(4))
         fit = solve(data.moments(), data.node, graph, np.linalg.inv(simulation.mixing), hard)
-        estimates, covariance = fit.likelihood.coefficients(
-            fit.optimum.encoder, fit.free, fit.optimum.covariance()
-        )
+        estimates, covariance = fit.likelihood.coefficients(fit.encoder, fit.free, fit.covariance())
         scores.extend(estimates / np.sqrt(np.diag(covariance)))
     assert np.std(scores) == pytest.approx(1, abs=0.12)
 
@@ -55,20 +51,7 @@ def test_peeling_orders_twenty_nodes():
 def test_sifting_puts_a_parent_back_before_its_child():
     simulation = simulate(Design("quadratic", nodes=3, dimension=3, samples=2000, density=1), 0)
     truth, encoder = topological_order(simulation.model.graph), np.linalg.inv(simulation.mixing)
-    order, _ = sift(simulation.data, truth[[1, 0, 2]], encoder, True, np.random.default_rng(0))
-    assert order.tolist() == truth.tolist()
-
-
-def test_q_values_count_both_directions_and_support_is_the_power():
-    # 6.63 and 10.83 are the chi-squared quantiles for 0.01 and 0.001.
-    tests = call_edges(
-        3, np.array([[0, 1], [0, 2], [1, 2]]), np.array([1e9, 10.8276, 6.6349]), np.ones(3), 0.01
+    order, _ = sift(
+        simulation.data, truth[[1, 0, 2]], encoder, True, lambda _, rows: rows, 1, np.random.default_rng(0)
     )
-    np.testing.assert_allclose(tests.q_values[[0, 1, 2], [2, 2, 0]], [0.003, 0.02, 1], rtol=1e-3)
-    assert np.argwhere(tests.edges).tolist() == [[0, 1], [0, 2]]
-    assert tests.support[0, 1] == pytest.approx(1) and tests.support[0, 2] > 0.5 > tests.support[1, 2]
-
-
-def test_dropping_an_absent_edge_sharpens_the_others():
-    statistics = stepwise_wald(np.array([2.0, 0.0]), np.array([[1, 0.9], [0.9, 1]]), 0.01)
-    np.testing.assert_allclose(statistics, [4 / 0.19, 0])
+    assert order.tolist() == truth.tolist()

@@ -1,0 +1,78 @@
+"""Backward elimination: each edge that is found absent is dropped, which sharpens the tests of the others."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.edges import Edges
+from crl_core.graphs import complete_dag
+from crl_core.inference.calling import ChiSquared, call_edges
+
+# A chi-squared statistic of one degree of freedom that lies two standard errors from zero.
+TWO_ERRORS = 4.0
+
+# Tests one source of a given target, beside that target's other inputs.
+SourceTest = Callable[[int, Index], ChiSquared]
+
+
+def by_conditioning(
+    estimates: Vector, covariance: Matrix, bar: Callable[[int], float]
+) -> tuple[Vector, Mask]:
+    """The last Wald statistic of each jointly Gaussian estimate, and which estimates are kept.
+
+    While the weakest is under the `bar` for as many as are left, it is set to zero, and the others are
+    conditioned on that.
+    """
+    statistics, kept = np.zeros(len(estimates)), np.ones(len(estimates), dtype=bool)
+    while kept.any():
+        statistics[kept] = estimates[kept] ** 2 / np.diag(covariance)[kept].clip(min=np.finfo(float).tiny)
+        weakest = np.flatnonzero(kept)[statistics[kept].argmin()]
+        if statistics[weakest] > bar(kept.sum()):
+            break
+        gain = covariance[weakest] / covariance[weakest, weakest]
+        estimates = estimates - gain * estimates[weakest]
+        covariance = covariance - np.outer(gain, covariance[weakest])
+        kept[weakest] = False
+    return statistics, kept
+
+
+def by_refitting(
+    order: Index, statistic: Callable[[int, int, Index], float], bar: float, fdr: float
+) -> Edges:
+    """Test all of each node's predecessors, and again without the weakest while that is under the `bar`.
+
+    statistic(source, target, others): chi-squared with one degree of freedom.
+    """
+    allowed = complete_dag(order)
+    statistics = np.zeros(allowed.shape)
+    for target, own in enumerate(statistics.T):
+        sources = np.flatnonzero(allowed[:, target])
+        while len(sources):
+            own[sources] = [statistic(source, target, sources[sources != source]) for source in sources]
+            if own[sources].min() > bar:
+                break
+            sources = np.delete(sources, own[sources].argmin())
+    tests = ChiSquared(statistics[allowed])
+    return call_edges(len(order), np.argwhere(allowed), tests.p_value, fdr, tests.power)
+
+
+def latest_first(
+    order: Index, targets: Index, prepare: Callable[[int, Index], SourceTest], fdr: float
+) -> Edges:
+    """Test each target's predecessors once, the latest first, dropping those whose p-value is above `fdr`.
+
+    targets: all the nodes. `order` may hold hidden variables too, which are inputs and are not tested.
+    prepare(target, predecessors): the test of that target's sources.
+    """
+    pairs, results = [], []
+    for target in targets:
+        inputs = order[: order.tolist().index(target)]
+        test = prepare(target, inputs)
+        for source in inputs[inputs < len(targets)][::-1]:
+            pairs.append((source, target))
+            results.append(test(source, others := inputs[inputs != source]))
+            if results[-1].p_value > fdr:
+                inputs = others
+    tests = ChiSquared(*np.reshape(results, (-1, 3)).T)
+    return call_edges(len(targets), pairs, tests.p_value, fdr, tests.power)
