@@ -9,8 +9,7 @@ import numpy as np
 from crl_core.arrays import Index, Matrix, Stack
 from crl_core.environments import Environments
 from crl_core.neural.training import Training
-from crl_core.scores.choice import suitable_estimator
-from crl_core.scores.estimators import ScoreSummary, find_estimator, summarise
+from crl_core.scores.estimators import ScoreSummary, find_estimator, suitable_estimator, summarise
 from crl_core.scores.exact import ExactEstimator
 from crlflow.data.cache.checkpoints import FolderCheckpoints
 from crlflow.data.cache.store import Draft, Ref

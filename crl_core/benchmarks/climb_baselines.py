@@ -12,6 +12,7 @@ import torch
 from crl_core.environments import Environments
 from crl_core.fits import Fit, FitOptions
 from crl_core.methods.climb.coders import VectorCoder
+from crl_core.methods.climb.conclusions import as_fit
 from crl_core.methods.climb.mixtures import fit_mixture
 from crl_core.methods.climb.model import Climb
 from crl_core.methods.climb.phases import (
@@ -24,7 +25,6 @@ from crl_core.methods.climb.phases import (
     standard_prior,
     train_bound,
 )
-from crl_core.methods.climb.results import as_fit
 from crl_core.neural.descent import seeded
 from crl_core.neural.training import Training
 
@@ -64,11 +64,10 @@ def _vade(data: Environments, width: int, training: Training) -> Climb:
 def _ivae(data: Environments, width: int, training: Training) -> Climb:
     """A Gaussian prior for each environment. The encoder does not see the label, so it works on new rows."""
     model, rows = _independent(data, width, training)
-    labels = torch.as_tensor(data.environment[rows.order], device=rows.values.device)
     train_bound(
         "ivae",
         model,
-        replace(rows, labels=labels),
+        replace(rows, labels=data.environment),
         model.coder.schedule,
         training,
         prior=mixture_prior(model),

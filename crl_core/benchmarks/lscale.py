@@ -14,8 +14,13 @@ from crl_core.linalg import spanned_axes
 from crl_core.methods.lscale.method import fit
 from crl_core.metrics import latent_error, mcc, mixing_error, scale_error, shd
 from crl_core.neural.training import Training
-from crl_core.scores.choice import suitable_estimator
-from crl_core.scores.estimators import ScoreDifference, ScoreSummary, find_estimator, summarise
+from crl_core.scores.estimators import (
+    ScoreDifference,
+    ScoreSummary,
+    find_estimator,
+    suitable_estimator,
+    summarise,
+)
 from crl_core.scores.exact import ExactEstimator
 from crl_core.simulation.linear_mixing import Design, Simulation, simulate
 

@@ -1,1 +1,1 @@
-"""Nonlinear mechanisms with additive Gaussian noise: their likelihood, and its maximum."""
+"""Nonlinear mechanisms with additive Gaussian noise: their regressions, likelihood and causal order."""

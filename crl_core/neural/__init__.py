@@ -1,1 +1,1 @@
-"""The one training loop, and the networks that several methods share."""
+"""The one training loop, the one hold-out split, and the networks that several methods share."""

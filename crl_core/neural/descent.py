@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from crl_core.arrays import Matrix
 from crl_core.errors import InputError, TrainingDiverged
 from crl_core.neural.memory import Shrinking, explaining_memory
 from crl_core.neural.training import Training
@@ -21,6 +22,8 @@ from crl_core.progress import report
 
 # The share of an annealed fit during which the learning rate rises, while Adam learns the gradients' sizes.
 WARM_UP = 0.05
+# Outside training, few enough rows at a time for the processor's cache, and few enough pixels for memory.
+BLOCK_ROWS, BLOCK_VALUES = 4096, 2**22
 
 _seeding = threading.RLock()
 
@@ -116,6 +119,13 @@ def train(
     model.eval()
     report(name, rounds, rounds)
     return list(losses)
+
+
+@torch.no_grad()
+def in_blocks(network: Callable[[Tensor], Tensor], values: Tensor) -> Matrix:
+    """A network's output on many rows, as an array of doubles."""
+    rows = min(BLOCK_ROWS, max(BLOCK_VALUES // values.shape[1], 1))
+    return torch.cat([network(block) for block in values.split(rows)]).cpu().double().numpy()
 
 
 def _adam(model: nn.Module, schedule: Schedule) -> torch.optim.AdamW:

@@ -1,4 +1,4 @@
-"""The interface that score-difference estimators share, and their registry.
+"""The interface that score-difference estimators share, their registry, and which suits the data.
 
 The score difference of environment m is d_m(x) = grad log p_m(x) - grad log p_0(x). Unlike a score it
 involves only the intervened node and its parents, and it adds up over interventions on different nodes.
@@ -11,14 +11,19 @@ from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import chdtrc
 
 from crl_core.arrays import Matrix, Stack, Vector
 from crl_core.environments import Environments
 from crl_core.errors import InputError
+from crl_core.linalg import Frame
 from crl_core.neural.training import Training
 
+# Of the test for Gaussian data. A false alarm costs only time: the fit tests for nonlinearity itself.
+LEVEL = 1e-3
+# Mechanisms are learned without a model only in few dimensions and from many samples.
+LARGEST_RANK, FEWEST_SAMPLES = 12, 1000
 Arrays = Mapping[str, NDArray[Any]]
-
 # Named, not imported, so that choosing one estimator never loads another's libraries.
 ESTIMATORS = {
     "gaussian": "crl_core.scores.gaussian:ESTIMATOR",
@@ -87,3 +92,30 @@ def summarise(estimator: str, differences: Sequence[ScoreDifference], data: Envi
         values = score.difference(samples)
         correlations[m] = values.T @ values / len(values)
     return ScoreSummary(estimator, correlations)
+
+
+def suitable_estimator(data: Environments) -> str:
+    """The structured ratio if the data are not Gaussian and are enough to learn it, else "gaussian"."""
+    if data.counts.min() < FEWEST_SAMPLES:
+        return "gaussian"
+    whiten = Frame.of(data.samples(0)).rows
+    if len(whiten) > LARGEST_RANK:
+        return "gaussian"
+    return "gaussian" if gaussian_p_value(data.project(whiten)) > LEVEL else "ratio"
+
+
+def gaussian_p_value(data: Environments) -> float:
+    """Mardia's tests of skewness and kurtosis, summed over environments and joined by Bonferroni."""
+    skewness, kurtosis, degrees = np.sum(
+        [_mardia(data.samples(m)) for m in range(len(data.node) + 1)], axis=0
+    )
+    return float(min(1, 2 * chdtrc(degrees, skewness), 2 * chdtrc(len(data.node) + 1, kurtosis)))
+
+
+def _mardia(samples: Matrix) -> tuple[float, float, float]:
+    """Two chi-squared statistics, and the degrees of freedom of the first; the second has one."""
+    white = Frame.of(samples)(samples) / np.sqrt(1 - 1 / len(samples))
+    cells, k = white.shape
+    third = sum((((white.T * column) @ white / cells) ** 2).sum() for column in white.T)
+    fourth = ((white**2).sum(axis=1) ** 2).mean() - k * (k + 2) * (cells - 1) / (cells + 1)
+    return cells * third / 6, cells * fourth**2 / (8 * k * (k + 2)), k * (k + 1) * (k + 2) / 6

@@ -6,7 +6,7 @@ import numpy as np
 
 from crl_core.arrays import Matrix, Vector
 from crl_core.environments import Environments
-from crl_core.linalg import whitener
+from crl_core.linalg import Frame
 from crl_core.neural.training import Training
 from crl_core.scores.estimators import Arrays
 
@@ -26,6 +26,17 @@ class GaussianDifference:
     curvature: Matrix
     slope: Vector
     constant: float
+
+    @classmethod
+    def of(cls, frame: Frame, mean: Vector, covariance: Matrix) -> "GaussianDifference":
+        """A Gaussian against the controls, given in the `frame` that whitens them."""
+        precision, rows = np.linalg.inv(covariance), frame.rows
+        return cls(
+            centre=frame.centre,
+            curvature=rows.T @ (precision - np.eye(len(rows))) @ rows,
+            slope=mean @ precision @ rows,
+            constant=float(np.linalg.slogdet(precision)[1] - mean @ precision @ mean) / 2,
+        )
 
     def log_ratio(self, x: Matrix) -> Vector:
         y = x - self.centre
@@ -56,30 +67,15 @@ def shrunk_covariance(white: Matrix, controls: int) -> Matrix:
     return (axes * np.exp(np.sign(logs) * np.sqrt((logs**2 - limits**2).clip(min=0)))) @ axes.T
 
 
-def gaussian_difference(samples: Matrix, centre: Vector, whiten: Matrix, controls: int) -> GaussianDifference:
-    """One environment against `controls` samples with mean `centre` (d,) and whitening rows (rank, d)."""
-    white = (samples - centre) @ whiten.T
-    mean, precision = white.mean(axis=0), np.linalg.inv(shrunk_covariance(white, controls))
-    return GaussianDifference(
-        centre=centre,
-        curvature=whiten.T @ (precision - np.eye(len(whiten))) @ whiten,
-        slope=mean @ precision @ whiten,
-        constant=float(np.linalg.slogdet(precision)[1] - mean @ precision @ mean) / 2,
-    )
-
-
 class GaussianEstimator:
     """Exact for linear mechanisms with Gaussian noise, and needs no training."""
 
     joint = False
 
     def estimate(self, data: Environments, training: Training) -> list[GaussianDifference]:
-        controls = data.samples(0)
-        centre, whiten = controls.mean(axis=0), whitener(np.atleast_2d(np.cov(controls, rowvar=False)))
-        return [
-            gaussian_difference(data.samples(m + 1), centre, whiten, len(controls))
-            for m in range(len(data.node))
-        ]
+        frame, controls = Frame.of(data.samples(0)), data.counts[0]
+        white = (frame(data.samples(m + 1)) for m in range(len(data.node)))
+        return [GaussianDifference.of(frame, y.mean(axis=0), shrunk_covariance(y, controls)) for y in white]
 
     def restore(self, arrays: Arrays) -> GaussianDifference:
         return GaussianDifference(

@@ -10,10 +10,10 @@ from scipy.special import chdtri, expit
 
 from crl_core.arrays import Matrix, Vector
 from crl_core.environments import Environments
-from crl_core.linalg import whitener
+from crl_core.linalg import Frame
 from crl_core.neural.training import Training
 from crl_core.scores.estimators import Arrays
-from crl_core.scores.gaussian import GaussianDifference
+from crl_core.scores.gaussian import GaussianDifference, GaussianEstimator
 
 # EM crawls where the two components overlap, and there the split hardly changes the density.
 SWEEPS = 40
@@ -37,15 +37,9 @@ class Response:
         """The probability that each cell (cells, k) responded."""
         return _in_white(self).responsibility(white)
 
-    def responders(self, centre: Vector, whiten: Matrix) -> GaussianDifference:
-        """The responders alone against the controls, for x with white = whiten (x - centre)."""
-        precision = np.linalg.inv(self.covariance)
-        return GaussianDifference(
-            centre=centre,
-            curvature=whiten.T @ (precision - np.eye(len(whiten))) @ whiten,
-            slope=self.shift @ precision @ whiten,
-            constant=float(np.linalg.slogdet(precision)[1] - self.shift @ precision @ self.shift) / 2,
-        )
+    def against(self, frame: Frame) -> "MixtureDifference":
+        """The score difference from the controls, which `frame` whitens."""
+        return MixtureDifference(self.fraction, GaussianDifference.of(frame, self.shift, self.covariance))
 
 
 @dataclass(frozen=True)
@@ -111,7 +105,7 @@ def fit_response(white: Matrix, controls: int) -> Response:
 
 def _in_white(response: Response) -> MixtureDifference:
     k = len(response.shift)
-    return MixtureDifference(response.fraction, response.responders(np.zeros(k), np.eye(k)))
+    return response.against(Frame(np.zeros(k), np.eye(k)))
 
 
 class MixtureEstimator:
@@ -120,19 +114,12 @@ class MixtureEstimator:
     joint = False
 
     def estimate(self, data: Environments, training: Training) -> list[MixtureDifference]:
-        controls = data.samples(0)
-        centre, whiten = controls.mean(axis=0), whitener(np.atleast_2d(np.cov(controls, rowvar=False)))
-        responses = (
-            fit_response((data.samples(m + 1) - centre) @ whiten.T, len(controls))
-            for m in range(len(data.node))
-        )
-        return [MixtureDifference(each.fraction, each.responders(centre, whiten)) for each in responses]
+        frame = Frame.of(data.samples(0))
+        white = (frame(data.samples(m + 1)) for m in range(len(data.node)))
+        return [fit_response(y, data.counts[0]).against(frame) for y in white]
 
     def restore(self, arrays: Arrays) -> MixtureDifference:
-        responders = GaussianDifference(
-            arrays["centre"], arrays["curvature"], arrays["slope"], float(arrays["constant"])
-        )
-        return MixtureDifference(float(arrays["fraction"]), responders)
+        return MixtureDifference(float(arrays["fraction"]), GaussianEstimator().restore(arrays))
 
 
 ESTIMATOR = MixtureEstimator()

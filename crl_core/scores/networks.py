@@ -73,6 +73,6 @@ class NeuralEstimator:
         return NetworkDifference(**{name: np.asarray(array) for name, array in arrays.items()})
 
 
-STRUCTURED_RATIO = NeuralEstimator("crl_core.scores.ratio:train_structured")
-PLAIN_RATIO = NeuralEstimator("crl_core.scores.ratio:train_plain")
-SLICED_MATCHING = NeuralEstimator("crl_core.scores.ssm:train_scores")
+STRUCTURED_RATIO = NeuralEstimator("crl_core.scores.training:train_structured")
+PLAIN_RATIO = NeuralEstimator("crl_core.scores.training:train_plain")
+SLICED_MATCHING = NeuralEstimator("crl_core.scores.training:train_scores")

@@ -7,7 +7,7 @@ import numpy as np
 from crl_core.arrays import Matrix
 from crl_core.environments import Environments
 from crl_core.factors.dimension import balanced_sample
-from crl_core.methods.gscale import verdict
+from crl_core.methods.gscale import conclusions
 from crlflow.data.cache.store import Draft, Ref
 from crlflow.tasks import graph
 from crlflow.tasks.factors import Factors
@@ -41,7 +41,7 @@ def run(draft: Draft, *, programs: Ref, factors: Ref, fit: Ref, seed: int) -> gr
 
     def refit(data: Environments) -> Matrix:
         # A nonlinear edge has a size but no sign to keep.
-        return np.copysign(verdict.refit(data, found), found.weights)
+        return np.copysign(conclusions.refit(data, found), found.weights)
 
     judged = graph.judged(
         fitted, names, *graph.checked(found, latents, refit, [], seed), bool(reduced.full_noise)

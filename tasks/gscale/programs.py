@@ -9,8 +9,7 @@ import pandas as pd
 
 from crl_core.arrays import Index
 from crl_core.environments import Environments
-from crl_core.methods.gscale.grouping import group_in_pairs
-from crl_core.methods.gscale.pairing import PAIRING_SAMPLES
+from crl_core.methods.gscale.grouping import PAIRING_SAMPLES, group_in_pairs
 from crl_core.programs.grouping import stability
 from crl_core.wording import listed
 from crlflow.data.cache.store import Draft, Ref

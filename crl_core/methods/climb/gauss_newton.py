@@ -28,7 +28,7 @@ LONGEST_MOVE = 0.4
 
 
 @dataclass(frozen=True)
-class Surface:
+class ShallowDecoder:
     """f(h) = [h, 1, |kinks [h, 1]|] readout. codes: (rows, n). kinks: (H, n + 1). readout: (n + 1 + H, k)."""
 
     codes: Tensor
@@ -65,14 +65,14 @@ class Surface:
         """y - f(h), (rows, k)."""
         return y - self.features @ self.readout
 
-    def whitened(self) -> Surface:
-        """The same surface with white codes, changed no more than is needed."""
+    def whitened(self) -> ShallowDecoder:
+        """The same fit with white codes, changed no more than is needed."""
         n, centre = self.codes.shape[1], self.codes.mean(dim=0)
         root = torch.linalg.cholesky(self.codes.T.cov().reshape(n, n) + 1e-6 * torch.eye(n))
         back = torch.block_diag(root.T, torch.ones(1, 1))  # [old h, 1] = [new h, 1] back
         back[n, :n] = centre
         readout = torch.cat([back @ self.readout[: n + 1], self.bends])
-        return Surface((self.codes - centre) @ root.inverse().T, self.kinks @ back.T, readout)
+        return ShallowDecoder((self.codes - centre) @ root.inverse().T, self.kinks @ back.T, readout)
 
 
 @dataclass(frozen=True)
@@ -88,76 +88,76 @@ class Problem:
     precisions: Tensor
     pulls: Tensor
 
-    def loss(self, surface: Surface) -> Tensor:
+    def loss(self, decoder: ShallowDecoder) -> Tensor:
         """The mean over the rows. The penalty reads the kinks' inputs, so no linear change of h alters it."""
-        h = surface.codes
+        h = decoder.codes
         loss = (
-            surface.misfit(self.y).square().sum()
-            + self.penalty * (h @ surface.kinks[:, :-1].T).square().sum()
+            decoder.misfit(self.y).square().sum()
+            + self.penalty * (h @ decoder.kinks[:, :-1].T).square().sum()
         )
         if self.precisions.any():
             loss = loss + ((_apply(self.precisions, h) - 2 * self.pulls) * h).sum()
             loss = (
-                loss + self.noise * (surface.tangents @ surface.tangents.mT + self.precisions).logdet().sum()
+                loss + self.noise * (decoder.tangents @ decoder.tangents.mT + self.precisions).logdet().sum()
             )
-        return loss / len(h) + self.penalty * surface.bends.square().sum()
+        return loss / len(h) + self.penalty * decoder.bends.square().sum()
 
-    def curvatures(self, surface: Surface) -> Tensor:
+    def curvatures(self, decoder: ShallowDecoder) -> Tensor:
         """Half the Gauss-Newton Hessian in each row's code, damped, (rows, n, n)."""
-        normals = surface.kinks[:, :-1]
+        normals = decoder.kinks[:, :-1]
         shared = self.penalty * normals.T @ normals + CODE_DAMPING * torch.eye(normals.shape[1])
-        return surface.tangents @ surface.tangents.mT + self.precisions + shared
+        return decoder.tangents @ decoder.tangents.mT + self.precisions + shared
 
-    def settled(self, surface: Surface) -> Surface:
+    def settled(self, decoder: ShallowDecoder) -> ShallowDecoder:
         """After one Gauss-Newton step of the codes alone."""
-        h, normals = surface.codes, surface.kinks[:, :-1]
-        force = _apply(surface.tangents, surface.misfit(self.y)) + self.pulls - _apply(self.precisions, h)
+        h, normals = decoder.codes, decoder.kinks[:, :-1]
+        force = _apply(decoder.tangents, decoder.misfit(self.y)) + self.pulls - _apply(self.precisions, h)
         force = force - self.penalty * h @ normals.T @ normals
-        return replace(surface, codes=h + _short(torch.linalg.solve(self.curvatures(surface), force)))
+        return replace(decoder, codes=h + _short(torch.linalg.solve(self.curvatures(decoder), force)))
 
-    def readout_force(self, surface: Surface) -> Tensor:
+    def readout_force(self, decoder: ShallowDecoder) -> Tensor:
         """Minus half the gradient in the readout of the squares and the penalty, shaped as the readout."""
         return (
-            surface.features.T @ surface.misfit(self.y) / len(self.y) - self._ridge(surface) @ surface.readout
+            decoder.features.T @ decoder.misfit(self.y) / len(self.y) - self._ridge(decoder) @ decoder.readout
         )
 
-    def refitted(self, surface: Surface, push: Tensor) -> Surface:
+    def refitted(self, decoder: ShallowDecoder, push: Tensor) -> ShallowDecoder:
         """With the best readout for these codes and kinks, if the log determinant's force is `push`."""
-        gram = surface.features.T @ surface.features / len(self.y) + self._ridge(surface)
+        gram = decoder.features.T @ decoder.features / len(self.y) + self._ridge(decoder)
         return replace(
-            surface, readout=surface.readout + torch.linalg.solve(gram, self.readout_force(surface) + push)
+            decoder, readout=decoder.readout + torch.linalg.solve(gram, self.readout_force(decoder) + push)
         )
 
-    def _ridge(self, surface: Surface) -> Tensor:
-        return self.penalty * (torch.arange(len(surface.readout)) > surface.codes.shape[1]).diag()
+    def _ridge(self, decoder: ShallowDecoder) -> Tensor:
+        return self.penalty * (torch.arange(len(decoder.readout)) > decoder.codes.shape[1]).diag()
 
 
-def step(problem: Problem, surface: Surface, damping: float) -> tuple[Surface, float]:
+def step(problem: Problem, decoder: ShallowDecoder, damping: float) -> tuple[ShallowDecoder, float]:
     """One step of weights and codes together, with the codes eliminated by their Schur complement.
 
     The readout and the codes are then refitted, which follows the valley's curve. Returns the new damping
-    too, and the same surface if no attempt lowered the loss.
+    too, and the same decoder if no attempt lowered the loss.
     """
-    parts = [part.clone().requires_grad_() for part in (surface.codes, surface.kinks, surface.readout)]
+    parts = [part.clone().requires_grad_() for part in (decoder.codes, decoder.kinks, decoder.readout)]
     with torch.enable_grad():
-        before = problem.loss(Surface(*parts))
+        before = problem.loss(ShallowDecoder(*parts))
         on_codes, on_kinks, on_readout = torch.autograd.grad(-before / 2, parts)
-    rows, inverses = len(problem.y), problem.curvatures(surface).inverse()
-    follow, drift = inverses @ surface.tangents, rows * _apply(inverses, on_codes)
-    taken = _apply(surface.tangents.mT, drift) / rows
-    push = on_readout - problem.readout_force(surface)
-    on_readout = on_readout - surface.features.T @ taken
-    on_kinks = on_kinks - (taken @ surface.bends.T * surface.sides).T @ surface.inputs
+    rows, inverses = len(problem.y), problem.curvatures(decoder).inverse()
+    follow, drift = inverses @ decoder.tangents, rows * _apply(inverses, on_codes)
+    taken = _apply(decoder.tangents.mT, drift) / rows
+    push = on_readout - problem.readout_force(decoder)
+    on_readout = on_readout - decoder.features.T @ taken
+    on_kinks = on_kinks - (taken @ decoder.bends.T * decoder.sides).T @ decoder.inputs
     force = torch.cat([on_readout.flatten(), on_kinks.flatten()])[:, None]
-    hessian = reduced_hessian(surface, torch.eye(follow.shape[2]) - surface.tangents.mT @ follow)
-    hessian.diagonal().add_(problem.penalty * _penalised(surface))
+    hessian = reduced_hessian(decoder, torch.eye(follow.shape[2]) - decoder.tangents.mT @ follow)
+    hessian.diagonal().add_(problem.penalty * _penalised(decoder))
     for _ in range(ATTEMPTS):
         root, failed = torch.linalg.cholesky_ex(hessian + damping * torch.eye(len(force)))
         readout, kinks = torch.cholesky_solve(force, root).split([on_readout.numel(), on_kinks.numel()])
         readout, kinks = readout.view_as(on_readout), kinks.view_as(on_kinks)
-        change = surface.features @ readout + (surface.inputs @ kinks.T * surface.sides) @ surface.bends
-        codes = surface.codes + _short(drift - _apply(follow, change))
-        moved = Surface(codes, surface.kinks + kinks, surface.readout + readout)
+        change = decoder.features @ readout + (decoder.inputs @ kinks.T * decoder.sides) @ decoder.bends
+        codes = decoder.codes + _short(drift - _apply(follow, change))
+        moved = ShallowDecoder(codes, decoder.kinks + kinks, decoder.readout + readout)
         if (
             not failed
             and problem.loss(moved := problem.settled(problem.refitted(problem.settled(moved), push)))
@@ -165,20 +165,20 @@ def step(problem: Problem, surface: Surface, damping: float) -> tuple[Surface, f
         ):
             return moved, max(damping / 3, DAMPINGS[0])
         damping = min(4 * damping, DAMPINGS[1])
-    return surface, damping
+    return decoder, damping
 
 
-def reduced_hessian(surface: Surface, normals: Tensor) -> Tensor:
+def reduced_hessian(decoder: ShallowDecoder, normals: Tensor) -> Tensor:
     """mean J' normals J, with J = df/d(readout, kinks). normals: (rows, k, k), what the codes cannot absorb.
 
     J is made of Kronecker products, so each block is one matrix product over the rows.
     """
-    features, inputs, sides = surface.features, surface.inputs, surface.sides
-    (f, k), (h, i) = surface.readout.shape, surface.kinks.shape
-    bent = normals @ surface.bends.T * sides[:, None]
+    features, inputs, sides = decoder.features, decoder.inputs, decoder.sides
+    (f, k), (h, i) = decoder.readout.shape, decoder.kinks.shape
+    bent = normals @ decoder.bends.T * sides[:, None]
     readouts = (_outer(features, features).T @ normals.flatten(1)).view(f, f, k, k).permute(0, 2, 1, 3)
     across = (_outer(features, inputs).T @ bent.flatten(1)).view(f, i, k, h).permute(0, 2, 3, 1)
-    kinks = _outer(inputs, inputs).T @ (surface.bends @ bent * sides[:, :, None]).flatten(1)
+    kinks = _outer(inputs, inputs).T @ (decoder.bends @ bent * sides[:, :, None]).flatten(1)
     kinks, across = kinks.view(i, i, h, h).permute(2, 0, 3, 1).reshape(h * i, -1), across.reshape(f * k, -1)
     upper, lower = (
         torch.cat([readouts.reshape(f * k, -1), across], dim=1),
@@ -187,9 +187,9 @@ def reduced_hessian(surface: Surface, normals: Tensor) -> Tensor:
     return torch.cat([upper, lower]) / len(normals)
 
 
-def _penalised(surface: Surface) -> Tensor:
+def _penalised(decoder: ShallowDecoder) -> Tensor:
     """1 for each weight that the penalty reaches, in the Hessian's order."""
-    readout, kinks = torch.ones_like(surface.readout), torch.ones_like(surface.kinks)
+    readout, kinks = torch.ones_like(decoder.readout), torch.ones_like(decoder.kinks)
     readout[: -len(kinks)] = kinks[:, -1] = 0
     return torch.cat([readout.flatten(), kinks.flatten()])
 

@@ -15,10 +15,9 @@ from crl_core.fits import FitOptions
 from crl_core.methods.climb.coders import CODERS, Coder
 from crl_core.methods.climb.flows import Flow
 from crl_core.methods.climb.mixtures import Mixture
-from crl_core.methods.climb.model import Climb, Posterior
-from crl_core.methods.climb.priors import MixturePrior, standard_log_density
-from crl_core.neural.descent import Objective, Schedule, find_device, seeded, train
-from crl_core.neural.memory import batch_size
+from crl_core.methods.climb.model import Climb, MixturePrior, Posterior, standard_log_density
+from crl_core.neural.descent import Schedule, find_device, in_blocks, seeded
+from crl_core.neural.split import Split
 from crl_core.neural.training import Training
 
 # The validation rows only choose among rounds, for which a few hundred are enough.
@@ -29,50 +28,43 @@ KEPT = 50
 HIDDEN = 64
 # A principal component with this share of the leading ones' spread is rounding error.
 FLAT = 1e-4
-# Rows passed through a network at a time, outside training.
+# Rows that are prepared at a time, and from which the size of the noise is first taken.
 BLOCK = 1000
 # The mechanisms start at the best linear ones, so a round that finds nothing better soon ends their fit.
 MECHANISMS = Schedule(learning_rate=0.01, steps=50, improvement=2e-3, patience=2)
 MECHANISM_BATCH = 256
 
-# The log prior density (rows,) of latents, given their labels if any, and a generator for its own draws.
-Prior = Callable[[Tensor, Tensor | None, torch.Generator], Tensor]
+# A loss or log density (rows,) of some values, given their labels if any, and a generator for its own draws.
+Term = Callable[[Tensor, Tensor | None, torch.Generator], Tensor]
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Prepared rows on the device, shuffled. The first `held` are for validation.
+    """Prepared rows on the device. labels: each row's mixture component, if known.
 
-    labels: each row's mixture component, if known. order: each row's place in the data.
+    split: of all rows as one environment, since the mixture's weights are learned from their proportions.
     """
 
     values: Tensor
-    labels: Tensor | None
-    held: int
-    order: Index
+    labels: Index | None
+    split: Split
 
-    @property
-    def components(self) -> Index | None:
-        """The labels as an array."""
-        return None if self.labels is None else self.labels.cpu().numpy()
+    def fit(
+        self,
+        name: str,
+        modules: list[nn.Module],
+        loss: Term,
+        batch: int,
+        schedule: Schedule,
+        training: Training,
+    ) -> None:
+        """Minimise the mean over the rows of `loss`."""
+        labels = None if self.labels is None else torch.as_tensor(self.labels, device=self.values.device)
 
-    def objective(
-        self, loss: Callable[[Tensor, Tensor | None, torch.Generator], Tensor], batch: int
-    ) -> Objective:
-        """`loss(values, labels, generator)` on minibatches, and on the held rows with fixed draws."""
+        def on(rows: Tensor, generator: torch.Generator) -> Tensor:
+            return loss(self.values[rows[0]], None if labels is None else labels[rows[0]], generator).mean()
 
-        def on(chosen: Tensor | slice, generator: torch.Generator) -> Tensor:
-            return loss(self.values[chosen], None if self.labels is None else self.labels[chosen], generator)
-
-        def minibatch(generator: torch.Generator) -> Tensor:
-            chosen = torch.randint(self.held, len(self.values), (batch_size(batch),), generator=generator)
-            return on(chosen.to(self.values.device), generator)
-
-        @torch.no_grad()
-        def validation() -> Tensor:
-            return on(slice(self.held), torch.Generator().manual_seed(0))
-
-        return Objective(minibatch, validation)
+        self.split.train(name, modules, on, batch, schedule, training)
 
 
 def latent_counts(data: Environments, options: FitOptions) -> tuple[int, int]:
@@ -101,8 +93,8 @@ def assemble(
     vectors = {"columns": columns, "kept": kept, "hidden": HIDDEN}
     coder, sizes = ("images", {"image": list(data.image)}) if data.image else ("vectors", vectors)
     components = len(data.node) + 1 if data.nodes else factors + 1
-    order = np.random.default_rng(training.seed).permutation(count)
-    x = torch.as_tensor(data.values[order], dtype=torch.float32)
+    split = Split(np.zeros(count), training.seed, min(HELD_SHARE, MOST_HELD / count))
+    x = torch.from_numpy(np.require(data.values, np.float32, ["C", "W"]))
     with seeded(training.seed), torch.no_grad():
         model = Climb(factors, style, components, style + 1, flow, posterior, coder, sizes)
         model.coder.adapt(x)
@@ -114,11 +106,11 @@ def assemble(
             )
         if started:
             model.coder.start(y)
-        misfit = y[:BLOCK] - model.generate(model.latents(y[:BLOCK]))
-        model.log_sigma.copy_(misfit.square().mean().clamp(min=y[:BLOCK].var() / 100).log() / 2)
+        few = y[split.order[:BLOCK]]
+        misfit = few - model.generate(model.latents(few))
+        model.log_sigma.copy_(misfit.square().mean().clamp(min=few.var() / 100).log() / 2)
     device = find_device(training.device)
-    labels = torch.as_tensor(data.environment[order], device=device) if data.nodes else None
-    return model.to(device), Rows(y.to(device), labels, min(int(HELD_SHARE * count), MOST_HELD), order)
+    return model.to(device), Rows(y.to(device), data.environment if data.nodes else None, split)
 
 
 def standard_prior(latents: Tensor, labels: Tensor | None, generator: torch.Generator) -> Tensor:
@@ -126,7 +118,7 @@ def standard_prior(latents: Tensor, labels: Tensor | None, generator: torch.Gene
     return standard_log_density(latents)
 
 
-def mixture_prior(model: Climb) -> Prior:
+def mixture_prior(model: Climb) -> Term:
     """The model's mixtures on the latents themselves, without the flows."""
     n = model.factors
     return lambda latents, labels, _: model.log_mixtures(latents[:, :n], latents[:, n:], labels)
@@ -139,42 +131,39 @@ def train_bound(
     schedule: Schedule,
     training: Training,
     *,
-    prior: Prior | None = None,
+    prior: Term | None = None,
     beta: float = 1.0,
-) -> list[float]:
+) -> None:
     """Maximise E_q log p(x | c, z) - beta KL(q || prior) (equation 9), by default with the model's prior.
 
-    A `prior` that is a module is trained too. Returns minus the bound on the held rows, after each round.
+    A `prior` that is a module is trained too.
     """
 
     def loss(y: Tensor, labels: Tensor | None, generator: torch.Generator) -> Tensor:
         draw = model.draw(y, generator)
         density = prior(draw.latents, labels, generator) if prior else model.log_prior(draw.latents, labels)
-        return -(draw.log_likelihood + beta * (density + draw.entropy)).mean()
+        return -(draw.log_likelihood + beta * (density + draw.entropy))
 
-    learner = nn.ModuleList([model, prior]) if isinstance(prior, nn.Module) else model
-    return train(name, learner, rows.objective(loss, model.coder.batch), schedule, training)
+    modules = [part for part in (model, prior) if isinstance(part, nn.Module)]
+    rows.fit(name, modules, loss, model.coder.batch, schedule, training)
 
 
-def train_mechanisms(
-    name: str, model: Climb, rows: Rows, training: Training, schedule: Schedule = MECHANISMS
-) -> list[float]:
+def train_mechanisms(model: Climb, rows: Rows, training: Training) -> None:
     """Fit the flows on the model's graph, and the priors, to the encoded rows by maximum likelihood."""
-    latents = replace(rows, values=on_device(centres(model, rows), model))
-    learner = nn.ModuleList(part for part in (model.mechanisms, model.noise_prior, model.style_prior) if part)
-    objective = latents.objective(lambda c, labels, _: -model.log_prior(c, labels).mean(), MECHANISM_BATCH)
-    return train(name, learner, objective, schedule, training)
+
+    def loss(latents: Tensor, labels: Tensor | None, _: torch.Generator) -> Tensor:
+        return -model.log_prior(latents, labels)
+
+    encoded = replace(rows, values=on_device(centres(model, rows), model))
+    modules: list[nn.Module] = [
+        part for part in (model.mechanisms, model.noise_prior, model.style_prior) if part
+    ]
+    encoded.fit("climb-mechanisms", modules, loss, MECHANISM_BATCH, MECHANISMS, training)
 
 
 def centres(model: Climb, rows: Rows) -> Matrix:
     """Each row's (c, z) at the centre of its posterior."""
     return in_blocks(model.latents, rows.values)
-
-
-@torch.no_grad()
-def in_blocks(function: Callable[[Tensor], Tensor], values: Tensor) -> Matrix:
-    """A network's output on many rows, as an array of doubles."""
-    return torch.cat([function(block) for block in values.split(BLOCK)]).cpu().double().numpy()
 
 
 def on_device(values: Matrix, model: Climb) -> Tensor:

@@ -10,6 +10,7 @@ from crl_core.environments import Environments
 from crl_core.fits import Fit, FitOptions
 from crl_core.graphs import select_acyclic
 from crl_core.methods.climb.coders import LEAK
+from crl_core.methods.climb.conclusions import as_fit, edge_slopes
 from crl_core.methods.climb.model import Climb
 from crl_core.methods.climb.phases import (
     assemble,
@@ -19,7 +20,6 @@ from crl_core.methods.climb.phases import (
     train_bound,
     train_mechanisms,
 )
-from crl_core.methods.climb.results import as_fit, edge_slopes
 from crl_core.neural.descent import seeded
 from crl_core.neural.training import Training
 
@@ -116,7 +116,7 @@ def fit(data: Environments, options: FitOptions, training: Training) -> Fit:
     model.graph.copy_(
         on_device(select_acyclic(strengths > (options.threshold or THRESHOLD), strengths), model)
     )
-    train_mechanisms("climb-mechanisms", model, rows, training)
+    train_mechanisms(model, rows, training)
     return as_fit(
         model,
         data,

@@ -9,8 +9,10 @@ from scipy.linalg import block_diag
 from crl_core.arrays import Matrix, Stack
 from crl_core.environments import Environments
 from crl_core.fits import Fit, FitOptions
+from crl_core.linalg import Frame
 from crl_core.methods.climb.coders import VectorCoder
-from crl_core.methods.climb.first_codes import fit_surface
+from crl_core.methods.climb.conclusions import Verdict, as_fit
+from crl_core.methods.climb.first_codes import fit_shallow_decoder
 from crl_core.methods.climb.mixtures import fit_mixture, weighted_mixture
 from crl_core.methods.climb.model import Climb
 from crl_core.methods.climb.phases import (
@@ -27,16 +29,13 @@ from crl_core.methods.climb.phases import (
     train_mechanisms,
     turn,
 )
-from crl_core.methods.climb.results import as_fit
-from crl_core.methods.climb.rotation import slopes, sparse_rotation
 from crl_core.methods.climb.structure import choose_graph
-from crl_core.methods.climb.unmixing import diagonalise, divergences, rotation_errors
-from crl_core.methods.climb.verdicts import Verdict
+from crl_core.methods.climb.unmixing import diagonalise, divergences, rotation_errors, slopes, sparse_rotation
 from crl_core.neural.training import Training
 
 # The Gauss-Newton start costs the square of its weights for each row, so it sees this many rows and leading
 # components, and more latents than this start from PCA instead.
-SURFACE_ROWS, SURFACE_COMPONENTS, SURFACE_LATENTS = 2000, 20, 10
+START_ROWS, START_COMPONENTS, START_LATENTS = 2000, 20, 10
 # The phases share the rounds of an end-to-end fit equally.
 PHASES = 3
 # After the Gauss-Newton start the decoder is close already, and a full learning rate would lose that.
@@ -45,6 +44,8 @@ GENTLY = 0.2
 SLOPE_VALUES = 2**21
 # A feature is evidence of sparsity only if the factors explain this share of its variance.
 LEAST_EXPLAINED = 0.1
+# With their covariance shrunk by this much, whitening drops none of the latents.
+FULL_RANK = 1e-6
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def fit(data: Environments, options: FitOptions, training: Training) -> Fit:
     noise = find_noise(model, rows, training, rng)
     latents, memberships = noise.latents, noise.memberships
     errors = rotation_errors(weighted_mixture(latents[:, : model.factors], memberships), len(latents))
-    rotation = sparse_rotation(_slope_grams(model, data, latents), rng)
+    rotation = sparse_rotation(_slope_grams(model, data, latents[rows.split.order]), rng)
     structure = None
     if rotation.supported:
         factors = turn(model, block_diag(rotation.rows, np.eye(model.width - model.factors)), latents)
@@ -73,7 +74,7 @@ def fit(data: Environments, options: FitOptions, training: Training) -> Fit:
     verdict = Verdict(rotation, structure, errors, noise.settled)
     if structure:
         _install(model, factors[:, : model.factors], memberships, structure.weights * ~structure.doubtful)
-        train_mechanisms("climb-mechanisms", model, rows, training)
+        train_mechanisms(model, rows, training)
     return as_fit(
         model,
         data,
@@ -91,9 +92,9 @@ def find_noise(model: Climb, rows: Rows, training: Training, rng: np.random.Gene
     coder, settled = model.coder, True
     schedule = replace(coder.schedule, anneal=max(coder.schedule.anneal // PHASES, 1))
     # Components that are only rounding error would hide the size of the noise.
-    leading = int((rows.values[:, :SURFACE_COMPONENTS].std(dim=0) > FLAT).sum())
-    if isinstance(coder, VectorCoder) and model.width <= min(SURFACE_LATENTS, leading - 1):
-        settled = _imitate_surface(model, coder, rows, leading, rng)
+    leading = int((rows.values[:, :START_COMPONENTS].std(dim=0) > FLAT).sum())
+    if isinstance(coder, VectorCoder) and model.width <= min(START_LATENTS, leading - 1):
+        settled = _start_coder(model, coder, rows, leading, rng)
         coder.decoder.requires_grad_(False)
         train_bound("climb-encoder", model, rows, schedule, training, prior=standard_prior)
         coder.decoder.requires_grad_(True)
@@ -107,19 +108,19 @@ def find_noise(model: Climb, rows: Rows, training: Training, rng: np.random.Gene
     return _Noise(*_remix(model, rows, rng, memberships), settled)
 
 
-def _imitate_surface(
+def _start_coder(
     model: Climb, coder: VectorCoder, rows: Rows, leading: int, rng: np.random.Generator
 ) -> bool:
-    """Start the coder at a surface through the `leading` components. True if the surface settled."""
-    part = slice(rows.held, rows.held + SURFACE_ROWS)
-    y, labels = rows.values[part], rows.components
-    labels = None if labels is None else np.unique(labels[part], return_inverse=True)[1]
+    """Start the coder at a shallow decoder of the `leading` components. True if that settled."""
+    part = rows.split.order[rows.split.held.numel() :][:START_ROWS]
+    labels = None if rows.labels is None else np.unique(rows.labels[part], return_inverse=True)[1]
+    y = rows.values[part]
     points = y[:, :leading].cpu().double().numpy()
-    surface, settled = fit_surface(points, model.width, len(model.noise_prior.logits), labels, rng)
-    coder.imitate(y, surface.codes.to(y), surface.kinks.to(y))
+    decoder, settled = fit_shallow_decoder(points, model.width, len(model.noise_prior.logits), labels, rng)
+    coder.imitate(y, decoder.codes.to(y), decoder.kinks.to(y))
     with torch.no_grad():
         model.log_sigma.copy_(
-            (y - coder.generate(surface.codes.to(y))).square().mean().clamp(min=1e-6).log() / 2
+            (y - coder.generate(decoder.codes.to(y))).square().mean().clamp(min=1e-6).log() / 2
         )
     return settled
 
@@ -131,9 +132,9 @@ def _remix(model: Climb, rows: Rows, rng: np.random.Generator, guess: Matrix | N
     latents, and each row's shares in the components.
     """
     latents, n = centres(model, rows), model.factors
-    latents = turn(model, _whitening(latents), latents)
-    mixture = fit_mixture(latents, len(model.noise_prior.logits), rows.components, rng, guess)
-    memberships, unmixing = mixture.memberships(latents, rows.components), diagonalise(mixture)
+    latents = turn(model, Frame.of(latents, shrinkage=FULL_RANK).rows, latents)
+    mixture = fit_mixture(latents, len(model.noise_prior.logits), rows.labels, rng, guess)
+    memberships, unmixing = mixture.memberships(latents, rows.labels), diagonalise(mixture)
     latents = turn(model, unmixing[np.argsort(-divergences(mixture.project(unmixing)))], latents)
     set_prior(model.noise_prior, weighted_mixture(latents[:, :n], memberships))
     if model.style_prior:
@@ -141,16 +142,9 @@ def _remix(model: Climb, rows: Rows, rng: np.random.Generator, guess: Matrix | N
     return latents, memberships
 
 
-def _whitening(latents: Matrix) -> Matrix:
-    covariance = np.atleast_2d(np.cov(latents.T))
-    return np.linalg.inv(
-        np.linalg.cholesky(covariance + 1e-6 * np.trace(covariance) * np.eye(len(covariance)))
-    )
-
-
 def _slope_grams(model: Climb, data: Environments, latents: Matrix) -> Stack:
-    """Each well-explained feature's mean outer product of slopes in the factors, (features, n, n)."""
-    sample = on_device(latents[: min(SURFACE_ROWS, SLOPE_VALUES // data.values.shape[1] + 100)], model)
+    """Each well-explained feature's mean outer product of slopes, (features, n, n). latents: shuffled."""
+    sample = on_device(latents[: min(START_ROWS, SLOPE_VALUES // data.values.shape[1] + 100)], model)
     jacobian = slopes(lambda each: model.coder.restore(model.generate(each)), sample, model.factors)
     grams = torch.einsum("rji,rjk->jik", jacobian, jacobian).cpu().double().numpy() / len(sample)
     covariance = np.atleast_2d(np.cov(latents[:, : model.factors].T))

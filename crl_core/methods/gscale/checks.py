@@ -1,4 +1,4 @@
-"""Whether latents behave as hard interventions on one node at a time would make them."""
+"""The latents' causal order, and whether they behave as hard interventions on one node would make them."""
 
 from dataclasses import dataclass
 
@@ -6,12 +6,11 @@ import numpy as np
 from scipy.spatial import KDTree
 from scipy.special import chdtri
 
-from crl_core.arrays import Mask, Matrix, Vector
+from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.environments import Environments
-from crl_core.graphs import complete_dag
-from crl_core.mechanisms.basis import adapted_smoother
-from crl_core.methods.gscale.coordinates import Chart
-from crl_core.methods.gscale.order import causal_order, dependence
+from crl_core.graphs import complete_dag, select_acyclic, topological_order
+from crl_core.mechanisms.basis import adapted_smoother, dependence_probes
+from crl_core.methods.gscale.reduction import Reduction
 
 # Samples of each environment; enough to see a departure of 0.005.
 CHECK_SAMPLES = 4000
@@ -24,9 +23,31 @@ PROBES = 3
 # A direction is taken to be free of the latents if they leave this share of its variance.
 FREE = 0.3
 # A surface is looked for in so many patches of neighbours among so many samples.
-PATCHES, NEIGHBOURS_PER_NODE, SURFACE_SAMPLES = 200, 5, 20_000
+PATCHES, NEIGHBOURS_PER_NODE, CURVATURE_SAMPLES = 200, 5, 20_000
 # A patch is thin if its next direction has this share of the last one's spread. In a solid it is near 0.8.
 THIN = 0.5
+
+
+def dependence(latents: Environments) -> Matrix:
+    """[i, j]: the share of z_j's variance that z_i explains where i is intervened on. Returns (n, n).
+
+    A hard intervention makes z_i independent of all but its descendants, so the rest are 0.
+    """
+    n, shares = latents.nodes, np.zeros((latents.nodes, latents.nodes))
+    for node in range(n):
+        z = latents.values[np.r_[False, latents.node == node][latents.environment], :n].astype(float)
+        z -= z.mean(axis=0)
+        if z.std(axis=0).all():
+            probes = dependence_probes(z[:, node], z[:, :0])[0]
+            probes -= probes.mean(axis=0)
+            shares[node] = (probes @ np.linalg.lstsq(probes, z)[0]).var(axis=0) / z.var(axis=0)
+    return shares * ~np.eye(n, dtype=bool)
+
+
+def causal_order(latents: Environments) -> Index:
+    """The order in which each node comes before those that depend on it more than it does on them."""
+    shares = dependence(latents)
+    return topological_order(select_acyclic(shares > shares.T, shares - shares.T))
 
 
 @dataclass(frozen=True)
@@ -84,16 +105,16 @@ def discrepant(latents: Environments) -> Mask:
     return found
 
 
-def on_surface(located: Environments, chart: Chart) -> bool:
+def is_curved(located: Environments, reduction: Reduction) -> bool:
     """Whether the samples have more directions than nodes only because they lie on a curved surface.
 
     Seen from close by, such a surface is flat: near neighbours span just the nodes' directions.
     """
     n, rng = located.nodes, np.random.default_rng(0)
-    if len(chart.axes) == n:
+    if len(reduction.axes) == n:
         return False
-    points = located.values[rng.permutation(len(located.values))[:SURFACE_SAMPLES]]
-    points = points @ np.linalg.cholesky(chart.axes @ chart.axes.T)
+    points = located.values[rng.permutation(len(located.values))[:CURVATURE_SAMPLES]]
+    points = points @ np.linalg.cholesky(reduction.axes @ reduction.axes.T)
     near = points[KDTree(points).query(points[:PATCHES], min(NEIGHBOURS_PER_NODE * (n + 1), len(points)))[1]]
     spreads = np.linalg.svdvals(near - near.mean(axis=1, keepdims=True))
     return bool(np.median(spreads[:, n] / spreads[:, n - 1].clip(min=np.finfo(float).tiny)) < THIN)

@@ -11,21 +11,18 @@ from torch import Tensor, nn
 
 from crl_core.arrays import Matrix
 from crl_core.environments import Environments
-from crl_core.methods.gscale.coordinates import Chart
 from crl_core.methods.gscale.invertible import Invertible
+from crl_core.methods.gscale.reduction import Reduction
+from crl_core.neural.descent import in_blocks
 from crl_core.neural.frozen import Frozen, freeze
 
 # Hidden units in each of the general network's two layers.
 WIDTH = 64
-# Rows that pass through a network at a time; their activations stay in the processor's cache.
-BLOCK = 4096
 
 
-@torch.no_grad()
 def passed(network: Callable[[Tensor], Tensor], data: Environments) -> Environments:
     """The samples after a network that is on the CPU."""
-    blocks = torch.as_tensor(data.values, dtype=torch.float32).split(BLOCK)
-    return replace(data, values=torch.cat([network(block) for block in blocks]).double().numpy(), noise=None)
+    return replace(data, values=in_blocks(network, torch.as_tensor(data.values).float()), noise=None)
 
 
 class Map(nn.Module):
@@ -72,11 +69,11 @@ def _silu(units: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Coder(nn.Module):
-    """Observations to the coordinates of a `Chart`, these to latents, and back.
+    """Observations to the coordinates of a `Reduction`, these to latents, and back.
 
     With `squashed` and a `width` of 0 it is the paper's single layer, z = H arctanh(x) (equation 109).
     The `hidden` further latents stand for variables that no intervention reaches. The nodes' own pass
-    last through an invertible network with `depth` bends. The chart is in double precision, which some
+    last through an invertible network with `depth` bends. The reduction is in double precision, which some
     devices lack, so only `encoder` and `decoder` are moved there for training.
     """
 
@@ -94,10 +91,12 @@ class Coder(nn.Module):
         self.register_buffer("axes", torch.zeros(rank, columns, dtype=torch.float64))
 
     @classmethod
-    def starting(cls, chart: Chart, rows: Matrix, nodes: int, width: int) -> "Coder":
+    def starting(cls, reduction: Reduction, rows: Matrix, nodes: int, width: int) -> "Coder":
         """The coder whose latents are `rows @ y`. rows: (nodes + hidden, k)."""
-        coder = cls(len(chart.centre), len(chart.axes), nodes, len(rows) - nodes, width, chart.squashed)
-        coder.centre, coder.axes = torch.tensor(chart.centre), torch.tensor(chart.axes)
+        coder = cls(
+            len(reduction.centre), len(reduction.axes), nodes, len(rows) - nodes, width, reduction.squashed
+        )
+        coder.centre, coder.axes = torch.tensor(reduction.centre), torch.tensor(reduction.axes)
         coder.encoder.set_linear(rows)
         coder.decoder.set_linear(np.linalg.pinv(rows))
         return coder
@@ -112,7 +111,7 @@ class Coder(nn.Module):
 
     def encode(self, x: Tensor) -> Tensor:
         """(cells, columns) to (cells, nodes)."""
-        return self._from_chart(self._located(x))
+        return self._from_reduced(self._located(x))
 
     def decode(self, z: Tensor, like: Tensor) -> Tensor:
         """The observations `like`, moved as the decoder moves when their latents are replaced by z."""
@@ -130,17 +129,17 @@ class Coder(nn.Module):
         return freeze(self, "gscale", columns, sizes | shape)
 
     def latents(self, located: Environments) -> Environments:
-        """The encoder's output, hidden latents included, for samples in the chart's coordinates."""
+        """The encoder's output, hidden latents included, for samples in the reduction's coordinates."""
         return passed(self.encoder, located)
 
     def finished(self, located: Environments) -> Environments:
         """The nodes' final latents, for the same."""
-        return passed(self._from_chart, located)
+        return passed(self._from_reduced, located)
 
-    def _from_chart(self, y: Tensor) -> Tensor:
+    def _from_reduced(self, y: Tensor) -> Tensor:
         latents: Tensor = self.finish(self.encoder(y)[:, : self.nodes])[0]
         return latents
 
     def _located(self, x: Tensor) -> Tensor:
-        chart = Chart(self.centre.cpu().numpy(), self.axes.cpu().numpy(), self.squashed)
-        return torch.as_tensor(chart(x.detach().cpu().numpy())).to(x)
+        reduction = Reduction(self.centre.cpu().numpy(), self.axes.cpu().numpy(), self.squashed)
+        return torch.as_tensor(reduction(x.detach().cpu().numpy())).to(x)

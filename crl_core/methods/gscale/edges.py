@@ -15,8 +15,7 @@ from crl_core.graphs import select_acyclic
 from crl_core.inference.calling import ChiSquared, call_edges
 from crl_core.inference.elimination import SourceTest, latest_first
 from crl_core.mechanisms.basis import adapted_smoother, dependence_probes
-from crl_core.methods.gscale.checks import heterogeneity
-from crl_core.methods.gscale.order import causal_order
+from crl_core.methods.gscale.checks import causal_order, heterogeneity
 
 # Samples of one regression. Beyond these it is the margin that decides, not sampling.
 TEST_SAMPLES = 40_000

@@ -18,12 +18,11 @@ from crl_core.graphs import complete_dag
 from crl_core.mechanisms.likelihood import graph_likelihood
 from crl_core.mechanisms.newton import minimise
 from crl_core.mechanisms.ordering import sift
-from crl_core.methods.gscale.checks import departures
+from crl_core.methods.gscale.checks import causal_order, departures
 from crl_core.methods.gscale.coders import passed
 from crl_core.methods.gscale.edges import LEAST_MARGIN, direct_edges
 from crl_core.methods.gscale.first_directions import starting_rows
 from crl_core.methods.gscale.invertible import Invertible
-from crl_core.methods.gscale.order import causal_order
 from crl_core.methods.gscale.ratios import Ratios
 from crl_core.methods.gscale.samples import Samples
 from crl_core.neural.descent import Schedule, seeded
@@ -77,9 +76,9 @@ def _restart(restart: int, linear: Invertible, samples: Samples) -> tuple[float,
         return surprise
 
     network.rows.requires_grad_(False)
-    losses = samples.fit(f"bends {restart + 1}", [network], loss, TRIAL, ROWS_PER_NODE * samples.few.nodes)
+    best = samples.fit(f"bends {restart + 1}", [network], loss, TRIAL, ROWS_PER_NODE * samples.few.nodes)
     network.rows.requires_grad_(True)
-    return min(losses), network
+    return best, network
 
 
 def _maximise(name: str, network: Invertible, order: Index, samples: Samples, schedule: Schedule) -> float:
@@ -91,7 +90,7 @@ def _maximise(name: str, network: Invertible, order: Index, samples: Samples, sc
         surprise: Tensor = ratios.surprise(z) - volume
         return surprise
 
-    return min(samples.fit(name, [network, ratios], loss, schedule))
+    return samples.fit(name, [network, ratios], loss, schedule)
 
 
 def _through(network: Invertible, data: Environments) -> Environments:

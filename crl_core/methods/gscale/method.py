@@ -10,20 +10,20 @@ from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.fits import Fit, FitOptions
 from crl_core.methods.gscale import published
-from crl_core.methods.gscale.checks import complete, on_surface
+from crl_core.methods.gscale.checks import complete, is_curved
 from crl_core.methods.gscale.coders import WIDTH
-from crl_core.methods.gscale.coordinates import Chart, find_chart
-from crl_core.methods.gscale.differences import estimate_scores
+from crl_core.methods.gscale.conclusions import Evidence, conclude
 from crl_core.methods.gscale.first_directions import responder_rows, score_rows, starting_rows
-from crl_core.methods.gscale.pairing import has_rival, match, pairing_costs
+from crl_core.methods.gscale.grouping import has_rival, match, pairing_costs
+from crl_core.methods.gscale.published import estimate_scores
+from crl_core.methods.gscale.reduction import Reduction, find_reduction
 from crl_core.methods.gscale.refined import MOST_HIDDEN, Learned, learn
-from crl_core.methods.gscale.verdict import Evidence, conclude
 from crl_core.methods.registry import Method
 from crl_core.neural.memory import explaining_memory
 from crl_core.neural.training import Training
-from crl_core.scores.batched import FEWEST_SAMPLES
 from crl_core.scores.estimators import Estimator, find_estimator
 from crl_core.scores.exact import ExactEstimator
+from crl_core.scores.training import FEWEST_SAMPLES
 
 # Named, not imported, since the fit of images builds on this one.
 IMAGE_METHOD = "crl_core.methods.gscale.images.method:fit"
@@ -53,7 +53,7 @@ def fit(data: Environments, options: FitOptions, training: Training, estimator: 
         return from_images(data, options, training, estimator)
     if not options.coupled:
         data = replace(data, node=np.arange(len(data.node)) // 2)
-    chart = find_chart(data, None if options.encoder is None else options.encoder == "tanh")
+    chart = find_reduction(data, None if options.encoder is None else options.encoder == "tanh")
     located = chart.locate(data)
     scarce = np.bincount(data.node, data.counts[1:]).min() < SAMPLES_PER_COORDINATE * len(chart.axes)
     doubts = [SCARCE.format(len(chart.axes))] if scarce else []
@@ -90,7 +90,7 @@ def _check(data: Environments, options: FitOptions) -> None:
 def _refined(
     data: Environments,
     located: Environments,
-    chart: Chart,
+    chart: Reduction,
     options: FitOptions,
     training: Training,
     estimator: Estimator | None,
@@ -109,13 +109,13 @@ def _refined(
     )
 
 
-def _telling_axes(located: Environments, chart: Chart) -> Matrix:
+def _telling_axes(located: Environments, chart: Reduction) -> Matrix:
     """All coordinates or, on a curved surface, the leading n.
 
     The others hold its curvature. A latent's square is among them, and would be taken for the latent.
     """
     rank = len(chart.axes)
-    return np.eye(located.nodes if on_surface(located, chart) else rank, rank)
+    return np.eye(located.nodes if is_curved(located, chart) else rank, rank)
 
 
 def _method(learned: Learned) -> str:
@@ -133,7 +133,7 @@ def _method(learned: Learned) -> str:
 def _published(
     data: Environments,
     located: Environments,
-    chart: Chart,
+    chart: Reduction,
     options: FitOptions,
     training: Training,
     estimator: Estimator | None,
@@ -141,7 +141,7 @@ def _published(
     n, (rank, columns) = data.nodes, chart.axes.shape
     scores = estimate_scores(data, located, chart, estimator or find_estimator("ssm"), training)
     single = options.encoder == "tanh" or (chart.squashed and rank < columns)
-    hidden = 0 if on_surface(located, chart) else rank - n if single else min(rank - n, MOST_HIDDEN)
+    hidden = 0 if is_curved(located, chart) else rank - n if single else min(rank - n, MOST_HIDDEN)
     coder = published.estimate_encoder(chart, scores, hidden, 0 if single else WIDTH, training)
     exact, noisy = isinstance(estimator, ExactEstimator), data.noise is not None
     latents = coder.finished(located)

@@ -4,26 +4,28 @@ Stage G2, and equations 86 and 90, are printed with the wrong pair of scores. As
 compare an interventional score with the observational one.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from crl_core.arrays import Mask, Matrix, Stack
+from crl_core.arrays import Index, Mask, Matrix, Stack
 from crl_core.edges import Edges
 from crl_core.environments import Environments
 from crl_core.fits import Fit, FitOptions
 from crl_core.graphs import select_acyclic
-from crl_core.methods.gscale import verdict
+from crl_core.methods.gscale import conclusions
 from crl_core.methods.gscale.coders import Coder
-from crl_core.methods.gscale.coordinates import Chart
-from crl_core.methods.gscale.differences import Scores
 from crl_core.methods.gscale.edges import LEAST_MARGIN, direct_edges
-from crl_core.neural.descent import Objective, Schedule, find_device, seeded, train
-from crl_core.neural.memory import batch_size
+from crl_core.methods.gscale.reduction import Reduction
+from crl_core.neural.descent import Schedule, find_device, seeded
+from crl_core.neural.split import Split
 from crl_core.neural.training import Training
+from crl_core.scores.estimators import ESTIMATORS, Estimator, find_estimator
 
+# Expectations are taken over this many samples. The paper takes 200 to 500, with none to validate on.
+POINTS = 4000
 # The paper's: lambda in equation 302, and Table 17's thresholds for exact and for estimated scores.
 RECONSTRUCTION = 1.0
 EXACT_THRESHOLD, ESTIMATED_THRESHOLD = 0.01, 2.0
@@ -34,7 +36,6 @@ BATCH, HELD_OUT = 256, 0.2
 LEAST_DIAGONAL = 0.1
 # A column with another entry of this share of its diagonal mixes about 1% of another latent's variance in.
 MOST_OFF_DIAGONAL = 0.1
-
 COLLAPSED = (
     "the published algorithm collapsed to the trivial solution, in which a latent variable's score does not "
     "change under its own interventions"
@@ -44,6 +45,56 @@ NOT_DIAGONAL = (
     "{0:.0%} of their own, where the theorem needs none"
 )
 NOISY = "the published algorithm would read measurement noise, and cells that escape, as edges"
+
+
+@dataclass(frozen=True)
+class Scores:
+    """points: (cells, k). values: (cells, m + 1, k), each environment's score less that of the points' own.
+
+    The points are observational samples or, if there are none, those of the first environment.
+    """
+
+    points: Matrix
+    values: Stack
+    node: Index
+    split: Split
+
+    @property
+    def couples(self) -> Index:
+        """(2, n): each node's first two environments, or its only one and the observational one."""
+        owned = (np.flatnonzero(self.node == node) + 1 for node in range(self.node.max() + 1))
+        return np.array([np.r_[own, 0][:2] for own in owned]).T
+
+    @property
+    def changes(self) -> Stack:
+        """(cells, n, k): the score difference between each node's two interventions."""
+        return self.values[:, self.couples[0]] - self.values[:, self.couples[1]]
+
+
+def choose_points(data: Environments, seed: int) -> tuple[Index, Split]:
+    """The rows at which the scores are taken, and the split of those points."""
+    rows = np.random.default_rng(seed).permutation(np.flatnonzero(data.environment == data.present[0]))[
+        :POINTS
+    ]
+    return rows, Split(data.environment[rows], seed, HELD_OUT)
+
+
+def estimate_scores(
+    data: Environments, located: Environments, reduction: Reduction, estimator: Estimator, training: Training
+) -> Scores:
+    """The scores in the reduction's coordinates.
+
+    An oracle, or another estimator that brings knowledge of its own, is asked about the observations
+    themselves, and its answers are pulled back.
+    """
+    rows, split = choose_points(data, training.seed)
+    x, points = data.values[rows].astype(float), located.values[rows]
+    if any(estimator is find_estimator(name) for name in ESTIMATORS if name != "exact"):
+        found = [score.difference(points) for score in estimator.estimate(located.referenced(), training)]
+    else:
+        found = [reduction.pull_back(x, score.difference(x)) for score in estimator.estimate(data, training)]
+    zeros = [np.zeros(points.shape)] * (len(data.node) + 1 - len(found))
+    return Scores(points, np.stack(zeros + found, axis=1), data.node, split)
 
 
 def score_change_matrix(jacobians: Tensor, differences: Tensor) -> Tensor:
@@ -72,7 +123,9 @@ def score_change_loss(coder: Coder, points: Tensor, changes: Tensor) -> Tensor:
     )
 
 
-def estimate_encoder(chart: Chart, scores: Scores, hidden: int, width: int, training: Training) -> Coder:
+def estimate_encoder(
+    reduction: Reduction, scores: Scores, hidden: int, width: int, training: Training
+) -> Coder:
     """Stage G1, from a random rotation of the leading coordinates.
 
     A single layer's encoder is its decoder's pseudo-inverse (equation 110).
@@ -80,21 +133,16 @@ def estimate_encoder(chart: Chart, scores: Scores, hidden: int, width: int, trai
     n, device = scores.changes.shape[1], find_device(training.device)
     rotation = np.linalg.qr(np.random.default_rng(training.seed).standard_normal((n + hidden,) * 2)).Q
     with seeded(training.seed):
-        coder = Coder.starting(chart, rotation @ np.eye(n + hidden, len(chart.axes)), n, width)
+        coder = Coder.starting(reduction, rotation @ np.eye(n + hidden, len(reduction.axes)), n, width)
     trained = nn.ModuleList([coder.encoder, coder.decoder]).to(device)
     points, changes = (
         torch.tensor(a, dtype=torch.float32, device=device) for a in (scores.points, scores.changes)
     )
-    held = _held(scores)
 
-    def loss(rows: Tensor) -> Tensor:
-        return score_change_loss(coder, points[rows], changes[rows])
+    def loss(rows: Tensor, _: torch.Generator) -> Tensor:
+        return score_change_loss(coder, points[rows[0]], changes[rows[0]])
 
-    objective = Objective(
-        lambda generator: loss(torch.randint(held, len(points), (batch_size(BATCH),), generator=generator)),
-        lambda: loss(torch.arange(held)),
-    )
-    train("score changes", trained, objective, SCHEDULE, training)
+    scores.split.train("score changes", [trained], loss, BATCH, SCHEDULE, training)
     trained.cpu()
     if not width:
         coder.encoder.set_linear(np.linalg.pinv(coder.decoder.linear.weight.detach().numpy()))
@@ -120,9 +168,9 @@ def conclude(
         "Latent variables and edges were estimated by Algorithm 3 of GSCALE-I (Varici et al.) with "
         f"{'a neural encoder' if coder.width else 'one tanh layer'} and a threshold of {threshold:g}."
     )
-    fit = verdict.assemble(latents, network, Edges.of(edges), method)
-    held = _held(scores)
-    matrix = _latent_changes(coder, scores.points[:held], scores.changes[:held])
+    fit = conclusions.assemble(latents, network, Edges.of(edges), method)
+    held = scores.split.held[0].numpy()
+    matrix = _latent_changes(coder, scores.points[held], scores.changes[held])
     if not np.diag(matrix).min() >= LEAST_DIAGONAL:
         return fit.withheld(COLLAPSED)
     if noisy:
@@ -131,15 +179,10 @@ def conclude(
         mixing = (matrix / np.diag(matrix) - np.eye(len(matrix))).max()
         return fit if mixing <= MOST_OFF_DIAGONAL else fit.withheld(NOT_DIAGONAL.format(mixing))
     # Errors in the scores fill the matrix and pass a threshold, so the samples must show latents and edges.
-    tested = verdict.conclude(latents, network, options, verdict.Evidence(method, complete))
+    tested = conclusions.conclude(latents, network, options, conclusions.Evidence(method, complete))
     both = replace(tested, edges=tested.edges & edges)
     standard = replace(latents, values=(latents.values - both.offset) @ both.encoder)
-    return replace(both, weights=verdict.refit(standard, both))
-
-
-def _held(scores: Scores) -> int:
-    """The number of points, from the first, that are not trained on."""
-    return max(int(HELD_OUT * len(scores.points)), 1)
+    return replace(both, weights=conclusions.refit(standard, both))
 
 
 def estimate_graph(coder: Coder, scores: Scores, latents: Environments, threshold: float, fdr: float) -> Mask:

@@ -11,14 +11,13 @@ from torch import Tensor
 from crl_core.arrays import Matrix
 from crl_core.environments import Environments
 from crl_core.graphs import complete_dag
-from crl_core.linalg import whitener
-from crl_core.methods.gscale.checks import complete, on_surface
+from crl_core.linalg import Frame
+from crl_core.methods.gscale.checks import causal_order, complete, is_curved
 from crl_core.methods.gscale.coders import WIDTH, Coder
-from crl_core.methods.gscale.coordinates import Chart
 from crl_core.methods.gscale.first_directions import with_hidden
 from crl_core.methods.gscale.likelihood import straighten
-from crl_core.methods.gscale.order import causal_order
 from crl_core.methods.gscale.ratios import Ratios
+from crl_core.methods.gscale.reduction import Reduction
 from crl_core.methods.gscale.samples import Samples
 from crl_core.neural.descent import Schedule, seeded
 from crl_core.neural.training import Training
@@ -64,7 +63,7 @@ class _Model:
 
 
 def learn(
-    chart: Chart,
+    reduction: Reduction,
     located: Environments,
     rows: Matrix,
     encoder: Literal["tanh", "mlp"] | None,
@@ -72,13 +71,13 @@ def learn(
     training: Training,
 ) -> Learned:
     """Train an encoder from its starting `rows` (n, k). `noisy`: cells of a screen, of which some escape."""
-    n, spare, samples = located.nodes, len(chart.axes) - located.nodes, Samples(located, training)
+    n, spare, samples = located.nodes, len(reduction.axes) - located.nodes, Samples(located, training)
     has_likelihood = not noisy and _has_likelihood(located)
-    if encoder != "tanh" and not noisy and on_surface(located, chart):
-        best = _continued(_restarted(_starting(chart, rows, False, samples), samples), samples)
+    if encoder != "tanh" and not noisy and is_curved(located, reduction):
+        best = _continued(_restarted(_starting(reduction, rows, False, samples), samples), samples)
     else:
         rows = with_hidden(rows, 0 if noisy else min(spare, MOST_HIDDEN))
-        best = _classify("ratios", _starting(chart, rows, noisy, samples), samples, LINEAR)
+        best = _classify("ratios", _starting(reduction, rows, noisy, samples), samples, LINEAR)
         # With no spare direction it is the likelihood that bends the encoder, if there is one.
         if encoder != "tanh" and (spare or not has_likelihood):
             best = _challenged(best, samples, encoder == "mlp")
@@ -93,7 +92,7 @@ def _has_likelihood(located: Environments) -> bool:
     """Whether it is worth maximising. Where an intervention holds its variable constant, it has no bound."""
     n, groups = located.nodes, (located.samples(m)[:LIKELIHOOD_SAMPLES] for m in located.present)
     return 1 < n <= LIKELIHOOD_NODES and all(
-        len(group) == LIKELIHOOD_SAMPLES and len(whitener(np.cov(group.T))) >= n for group in groups
+        len(group) == LIKELIHOOD_SAMPLES and len(Frame.of(group).rows) >= n for group in groups
     )
 
 
@@ -124,11 +123,11 @@ def _continued(network: _Model, samples: Samples) -> _Model:
     return _classify("network", network, samples, FINAL)
 
 
-def _starting(chart: Chart, rows: Matrix, noisy: bool, samples: Samples) -> _Model:
+def _starting(reduction: Reduction, rows: Matrix, noisy: bool, samples: Samples) -> _Model:
     """The mechanisms start as regressions on the latents before them, and may then come to read any."""
     n, seed = samples.few.nodes, samples.training.seed
     with seeded(seed):
-        coder = Coder.starting(chart, rows, n, 0)
+        coder = Coder.starting(reduction, rows, n, 0)
     latents = coder.latents(samples.few)
     parents = np.pad(complete_dag(causal_order(latents)), ((0, len(rows) - n), (0, 0)))
     ratios = Ratios.starting(latents, parents, seed, escapes=noisy)
@@ -149,10 +148,10 @@ def _classify(name: str, model: _Model, samples: Samples, schedule: Schedule) ->
         total: Tensor = ratios(z) + RECONSTRUCTION * missed
         return total
 
-    losses = samples.fit(name, [coder.encoder, coder.decoder, ratios], loss, schedule)
+    best = samples.fit(name, [coder.encoder, coder.decoder, ratios], loss, schedule)
     if not coder.width:
         _fit_decoder(coder, samples.few)
-    return replace(model, loss=min(losses))
+    return replace(model, loss=best)
 
 
 def _fit_decoder(coder: Coder, few: Environments) -> None:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from crl_core.environments import Environments
-from crl_core.neural.descent import Objective, Schedule, train
+from crl_core.neural.descent import Schedule, find_device
+from crl_core.neural.split import Split
 from crl_core.neural.training import Training
-from crl_core.scores.batched import Split
 
 # Rows of a minibatch and of a validation, over all environments; a minibatch has this many of each at least.
 BATCH, VALIDATION, FEWEST_ROWS = 512, 12_000, 8
@@ -27,9 +27,10 @@ class Samples:
 
     def __init__(self, data: Environments, training: Training) -> None:
         self.training, self.few = training, data.capped(FEW, np.random.default_rng(training.seed))
-        self._split = Split(data, training, HELD_OUT)
-        self.validation = self._split.validation[:, : VALIDATION // len(data.present) + 1]
-        self.held_out = min(int(HELD_OUT * data.counts[data.present].min()), self.validation.shape[1])
+        self._split = Split(data.environment, training.seed, HELD_OUT, VALIDATION // len(data.present) + 1)
+        self._values = torch.as_tensor(data.values, dtype=torch.float32, device=find_device(training.device))
+        self.validation = self._values[self._split.held]
+        self.held_out = min(len(rows.unique()) for rows in self._split.held)
 
     def fit(
         self,
@@ -38,21 +39,15 @@ class Samples:
         loss: Callable[[Tensor], Tensor],
         schedule: Schedule,
         fewest: int = FEWEST_ROWS,
-    ) -> list[float]:
+    ) -> float:
         """Minimise `loss` of (environments, cells, k) on the device; the modules end on the CPU.
 
-        fewest: rows of each environment in a minibatch. Returns the held-out losses, as `train` does.
+        fewest: rows of each environment in a minibatch. Returns the best held-out loss.
         """
-        model, rows = (
-            nn.ModuleList(modules).to(self._split.device),
-            max(BATCH // len(self.validation), fewest),
+        values, size = self._values, max(BATCH // len(self.validation), fewest)
+        model = nn.ModuleList(modules).to(values.device)
+        best = self._split.train(
+            name, modules, lambda rows, _: loss(values[rows]), size, schedule, self.training
         )
-
-        def validation() -> Tensor:
-            with torch.no_grad():
-                return loss(self.validation)
-
-        objective = Objective(lambda generator: loss(self._split.draw(generator, rows)), validation)
-        losses = train(name, model, objective, schedule, self.training)
         model.cpu()
-        return losses
+        return best

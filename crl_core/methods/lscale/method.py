@@ -23,8 +23,16 @@ from crl_core.methods.lscale.reduction import (
     spanning_axes,
 )
 from crl_core.neural.training import Training
-from crl_core.scores.choice import LEVEL, gaussian_p_value, suitable_estimator
-from crl_core.scores.estimators import ESTIMATORS, Estimator, ScoreSummary, find_estimator, summarise
+from crl_core.scores.estimators import (
+    ESTIMATORS,
+    LEVEL,
+    Estimator,
+    ScoreSummary,
+    find_estimator,
+    gaussian_p_value,
+    suitable_estimator,
+    summarise,
+)
 from crl_core.scores.gaussian import ESTIMATOR as GAUSSIAN
 
 # Choosing one of these estimators is choosing linear mechanisms.

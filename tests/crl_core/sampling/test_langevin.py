@@ -7,10 +7,11 @@ from scipy.signal import lfilter
 from scipy.special import ndtr
 
 from crl_core.errors import InputError
+from crl_core.linalg import Frame
 from crl_core.sampling.diagnostics import effective_size, r_hat
 from crl_core.sampling.langevin import preconditioner, sample
 from crl_core.sampling.targets import Gaussians, ScoreSums, on_device
-from crl_core.scores.mixture import MixtureDifference, Response
+from crl_core.scores.mixture import Response
 
 
 def skewed_gaussians(rng, targets=3, d=5):
@@ -40,8 +41,8 @@ def test_it_tunes_itself_to_ill_conditioned_gaussians(adjusted):
 @pytest.mark.parametrize(("adjusted", "tolerance"), [(True, 0.015), (False, 0.03)])
 def test_it_matches_a_mixture(adjusted, tolerance):
     rng = np.random.default_rng(1)
-    responders = Response(0.7, np.array([2.0, 0.0]), np.diag([0.5, 1.0])).responders(np.zeros(2), np.eye(2))
-    target = ScoreSums([[(1.0, MixtureDifference(0.7, responders))]])
+    response = Response(0.7, np.array([2.0, 0.0]), np.diag([0.5, 1.0]))
+    target = ScoreSums([[(1.0, response.against(Frame(np.zeros(2), np.eye(2))))]])
     found = sample(target, rng.normal(size=(1, 200, 2)), rng, draws=60, steps=100, adjusted=adjusted)
     grid = np.linspace(-2, 4, 13)
     exact = 0.3 * ndtr(grid) + 0.7 * ndtr((grid - 2) / np.sqrt(0.5))

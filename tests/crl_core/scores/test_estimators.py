@@ -5,8 +5,7 @@ import torch
 from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.neural.training import Training
-from crl_core.scores.choice import suitable_estimator
-from crl_core.scores.estimators import find_estimator
+from crl_core.scores.estimators import find_estimator, suitable_estimator
 from crl_core.scores.exact import ExactEstimator
 from crl_core.scores.gaussian import shrunk_covariance
 from crl_core.simulation.linear_mixing import Design, simulate

@@ -31,7 +31,7 @@ def run(tmp_path_factory, cache):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("crlflow.tasks.climb.fit.Training", partial(Training, rounds=0))
             patch.setattr("crlflow.tasks.climb.fit.REFITS", 1)
-            patch.setattr("crl_core.methods.climb.refined.SURFACE_LATENTS", 0)
+            patch.setattr("crl_core.methods.climb.refined.START_LATENTS", 0)
             return crlflow.analyse(folder / "input.h5ad", folder / "out", progress=False, **quick | settings)
 
     return analyse

@@ -8,34 +8,31 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from crl_core.edges import Edges
 from crl_core.environments import Environments
 from crl_core.fits import Fit, FitOptions, state_guarantee
 from crl_core.methods.climb import refined
-from crl_core.methods.climb.images.axes import why_mixed
+from crl_core.methods.climb.conclusions import as_fit
 from crl_core.methods.climb.images.coder import ImageCoder
 from crl_core.methods.climb.images.collages import collages
 from crl_core.methods.climb.images.first_factors import FEWEST, Start, find_start
-from crl_core.methods.climb.images.graph import MOST_ORDERED, find_graph, misfitting
+from crl_core.methods.climb.images.graph import MOST_ORDERED, find_graph, misfitting, why_mixed
 from crl_core.methods.climb.mixtures import fit_mixture, weighted_mixture
-from crl_core.methods.climb.model import Climb
+from crl_core.methods.climb.model import Climb, standard_log_density
 from crl_core.methods.climb.phases import (
     BLOCK,
     MECHANISM_BATCH,
     Rows,
     assemble,
     centres,
-    in_blocks,
     latent_counts,
     on_device,
     set_prior,
     train_bound,
 )
-from crl_core.methods.climb.priors import standard_log_density
-from crl_core.methods.climb.results import as_fit
-from crl_core.neural.descent import Schedule, train
+from crl_core.neural.descent import Schedule, in_blocks
 from crl_core.neural.training import Training
 
 # The mechanisms may be far from linear, as a shadow's length is, so they get a longer fit than for vectors.
@@ -116,7 +113,7 @@ def _assemble(
     assert isinstance(model.coder, ImageCoder)
     model.coder.reader, model.sizes["coder_sizes"] = reader, reader.sizes
     device, model = rows.values.device, model.cpu()
-    blocks = np.split(rows.order, range(BLOCK, len(rows.order), BLOCK))
+    blocks = np.split(np.arange(len(data.values)), range(BLOCK, len(data.values), BLOCK))
     readings = torch.cat([reader(torch.as_tensor(data.values[block]).float()) for block in blocks])
     rows = replace(rows, values=readings.to(device))
     mixed = (collages(data.values, len(block), reader, start.cells, rng) for block in blocks)
@@ -158,18 +155,19 @@ def _fit_mechanisms(model: Climb, readings: Rows, training: Training) -> None:
     def loss(c: Tensor, labels: Tensor | None, generator: torch.Generator) -> Tensor:
         u, log_determinant = model.mechanisms.abduct(c, model.graph)
         density = standard_log_density(u) if labels is None else model.noise_prior.log_density(u, labels)
-        return -(density + log_determinant).mean()
+        return -(density + log_determinant)
 
-    learner = nn.ModuleList([model.mechanisms, model.noise_prior])
-    train("climb-mechanisms", learner, readings.objective(loss, MECHANISM_BATCH), MECHANISMS, training)
+    modules = [model.mechanisms, model.noise_prior]
+    readings.fit("climb-mechanisms", modules, loss, MECHANISM_BATCH, MECHANISMS, training)
     noise = in_blocks(lambda c: model.mechanisms.abduct(c, model.graph)[0], readings.values)
     components, rng = len(model.noise_prior.logits), np.random.default_rng(training.seed)
-    set_prior(model.noise_prior, fit_mixture(noise, components, readings.components, rng))
+    set_prior(model.noise_prior, fit_mixture(noise, components, readings.labels, rng))
 
 
 def _judge(start: Start, readings: Rows, fdr: float) -> _Judgement:
     """Test the factors' axes, and then their graph."""
-    factors, labels = readings.values.cpu().double().numpy(), readings.components
+    factors = readings.values.cpu().double().numpy()[shuffled := readings.split.order]
+    labels = None if readings.labels is None else readings.labels[shuffled]
     if start.joined:
         return _Judgement(cause=JOINED, mixed=True)
     if (found := len(start.names)) > start.reader.count:

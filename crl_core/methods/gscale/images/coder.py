@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from crl_core.methods.gscale.coders import Coder
-from crl_core.methods.gscale.images.samples import Album, resized, working_shape
+from crl_core.methods.gscale.images.samples import PictureSamples, resized, working_shape
 from crl_core.neural.convolutional import Decoder, Encoder
 from crl_core.neural.frozen import Frozen, freeze
 
@@ -39,15 +39,15 @@ class ImageCoder(nn.Module):
         self.register_buffer("filters", torch.zeros(codes * filtered, len(self.mean)))
 
     @classmethod
-    def starting(cls, album: Album, codes: int, filters: Tensor | None = None) -> "ImageCoder":
-        """A new coder on the album's device. With `filters` (codes, pixels), it starts as that linear map."""
-        coder = cls([int(side) for side in album.image], codes, filtered=filters is not None)
+    def starting(cls, samples: PictureSamples, codes: int, filters: Tensor | None = None) -> "ImageCoder":
+        """A new coder on the samples' device. With `filters` (codes, pixels) it starts as that map."""
+        coder = cls([int(side) for side in samples.image], codes, filtered=filters is not None)
         if filters is not None:
             coder.filters = filters
             for weight in coder.encoder.dense[-1].parameters():
                 nn.init.zeros_(weight)
-        coder.mean, coder.spread = album.mean.clone(), album.spread.clone()
-        return coder.to(album.device)
+        coder.mean, coder.spread = samples.mean.clone(), samples.spread.clone()
+        return coder.to(samples.device)
 
     def to_codes(self, pictures: Tensor) -> Tensor:
         """Pictures of the working shape to (rows, codes)."""

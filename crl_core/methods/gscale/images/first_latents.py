@@ -1,14 +1,31 @@
-"""A first guess at each latent of the pictures, in closed form."""
+"""A first guess at each latent of the pictures, in closed form, from principal components of their blurs.
 
+A pixel is a very nonlinear function of where an edge lies. Once the blur is wider than the movements, the
+picture is nearly linear in them, so a linear method can start on it, as in coarse-to-fine registration.
+"""
+
+from dataclasses import dataclass
 from itertools import permutations
 
 import numpy as np
+import torch
+from scipy.fft import dct
 from scipy.linalg import eigh
 from scipy.stats import differential_entropy
+from torch import Tensor
 
 from crl_core.arrays import Matrix, Vector
 from crl_core.environments import Environments
+from crl_core.errors import InputError
+from crl_core.methods.gscale.images.samples import PictureSamples
 
+# The standard deviations of the blurs, as shares of a side. The fit chooses among them.
+BLURS = (1 / 2, 1 / 4, 1 / 8, 1 / 16)
+# Cosines along each side. The finest blur leaves 6% of the first one that is dropped.
+COSINES = 12
+COMPONENTS = 64
+# A variance below this share of the largest is rounding, in single precision.
+ROUNDING = 1e-10
 # In units of the n-th component's variance. With too small a ridge the guess is a faint component that is
 # nearly the square of a latent, since a square changes its variance even more than the latent does.
 RIDGES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
@@ -16,6 +33,59 @@ RIDGES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 GUESS_SAMPLES = 3000
 # As a share of a guess's spread. It keeps an entropy finite where pictures repeat.
 JITTER = 1e-3
+
+
+@dataclass(frozen=True)
+class Components:
+    """values: (pictures, k), which are (pictures - their mean) @ filters.T. variances: (k,), falling.
+
+    The n-th component has variance 1, for n nodes.
+    """
+
+    values: Tensor
+    filters: Tensor
+    variances: Tensor
+
+
+def smooth_components(samples: PictureSamples, nodes: int) -> list[Components]:
+    """The leading components at each of `BLURS` that leaves one for every node, on the CPU.
+
+    A Gaussian blur of deviation s scales the cosine of frequency f by exp(-(pi f s)^2 / 2), so the pixels are
+    read only once.
+    """
+    down, across = (_cosines(side) for side in samples.shape[:2])
+
+    def transform(x: Tensor) -> Tensor:
+        pictures = (x - samples.mean.to(x)).unflatten(1, samples.shape)
+        return torch.einsum("nhwc,ah,bw->nabc", pictures, down.to(x), across.to(x)).flatten(1)
+
+    spectra = samples.through(transform).cpu()
+    covariance = sum(block.T @ block for block in map(Tensor.double, spectra.split(4096))) / len(spectra)
+    squares = torch.arange(len(down))[:, None] ** 2 + torch.arange(len(across)) ** 2
+    found = []
+    for blur in BLURS:
+        gains = torch.exp(-((np.pi * blur) ** 2) * squares.double() / 2).repeat_interleave(samples.shape[2])
+        gains *= gains**2 > ROUNDING
+        variances, axes = torch.linalg.eigh(gains[:, None] * covariance * gains)
+        kept = variances.argsort(descending=True)[: max(COMPONENTS, nodes)]
+        kept = kept[variances[kept] > ROUNDING * variances.max()]
+        if len(kept) < nodes:
+            continue
+        unit = variances[kept[nodes - 1]]
+        rows = (axes[:, kept].T * gains / unit.sqrt()).float()
+        filters = torch.einsum("kabc,ah,bw->khwc", rows.unflatten(1, (*squares.shape, -1)), down, across)
+        found.append(Components(spectra @ rows.T, filters.flatten(1), (variances[kept] / unit).float()))
+    if not found:
+        raise InputError(
+            f"The pictures vary in fewer than {nodes} ways, too few for as many latent variables. "
+            "Group the perturbations into fewer programs."
+        )
+    return found
+
+
+def _cosines(side: int) -> Tensor:
+    """The slowest orthonormal cosines, (at most COSINES, side)."""
+    return torch.tensor(dct(np.eye(side), axis=0, norm="ortho")[:COSINES], dtype=torch.float32)
 
 
 def guess_latents(blurred: list[Environments]) -> Matrix:

@@ -10,18 +10,15 @@ from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.fits import Fit, FitOptions
 from crl_core.methods.gscale.checks import complete
+from crl_core.methods.gscale.conclusions import Evidence, conclude
+from crl_core.methods.gscale.grouping import pair, pairing_views
 from crl_core.methods.gscale.images import published, refined
-from crl_core.methods.gscale.images.samples import Album
-from crl_core.methods.gscale.images.smooth import Components, smooth_components
-from crl_core.methods.gscale.pairing import pair
-from crl_core.methods.gscale.verdict import Evidence, conclude
+from crl_core.methods.gscale.images.first_latents import Components, smooth_components
+from crl_core.methods.gscale.images.samples import PictureSamples
 from crl_core.neural.training import Training
 from crl_core.scores.estimators import Estimator
 from crl_core.scores.networks import PLAIN_RATIO, STRUCTURED_RATIO
 
-# Pairing reads this many components a node, under noise of this share of the n-th's variance. The noise hides
-# faint components, which bend, so that two interventions on one node seem to differ in several ways.
-PAIRING_COMPONENTS, PAIRING_NOISE = 2, 0.3
 # A decoder that misses more of the pictures' variance than this is reported.
 BLURRY = 0.3
 
@@ -42,43 +39,34 @@ def fit(data: Environments, options: FitOptions, training: Training, estimator: 
         raise InputError("Pictures have a convolutional encoder. Leave out `encoder`, which is for vectors.")
     if estimator not in (None, STRUCTURED_RATIO, PLAIN_RATIO):
         raise InputError("The scores of pictures come from convolutional classifiers. Leave out --scores.")
-    album = Album(data, training)
+    samples = PictureSamples(data, training)
     if options.variant == "published" and options.coupled:
-        return published.fit(album, data.node, options, training)
-    smooth = smooth_components(album, data.nodes if options.coupled else (len(data.node) + 1) // 2)
-    pairings = [data.node] if options.coupled else _pairings(album, smooth, training.seed)
-    linear = refined.best_restart(album, smooth, pairings, training)
+        return published.fit(samples, data.node, options)
+    smooth = smooth_components(samples, data.nodes if options.coupled else (len(data.node) + 1) // 2)
+    pairings = [data.node] if options.coupled else _pairings(samples, smooth)
+    linear = refined.best_restart(samples, smooth, pairings)
     if options.variant == "published":
-        result = published.fit(album, linear.node, options, training)
+        result = published.fit(samples, linear.node, options)
     else:
-        result = _refined(album, smooth[0], linear, options, training)
+        result = _refined(samples, smooth[0], linear, options)
     return (
         result if options.coupled else replace(result, node=linear.node, method=f"{PAIRED} {result.method}")
     )
 
 
-def pairing_views(album: Album, smooth: list[Components], seed: int) -> list[Environments]:
-    """The pictures as pairing should see them at each blur, the coarsest first."""
-    generator, nodes = torch.Generator().manual_seed(seed), (len(album.labels.node) + 1) // 2
-    leading = (blur.values[:, : PAIRING_COMPONENTS * nodes] for blur in smooth)
-    return [
-        album.labelled(y + PAIRING_NOISE**0.5 * torch.randn(y.shape, generator=generator)) for y in leading
-    ]
-
-
-def _pairings(album: Album, smooth: list[Components], seed: int) -> list[Index]:
+def _pairings(samples: PictureSamples, smooth: list[Components]) -> list[Index]:
     """The distinct pairings that the blurs give."""
-    return list(np.unique([pair(view) for view in pairing_views(album, smooth, seed)], axis=0))
+    return list(np.unique([pair(view) for view in pairing_views(samples, smooth)], axis=0))
 
 
 def _refined(
-    album: Album, coarsest: Components, linear: refined.Restart, options: FitOptions, training: Training
+    samples: PictureSamples, coarsest: Components, linear: refined.Restart, options: FitOptions
 ) -> Fit:
-    coder = refined.deepen(album, linear, training)
+    coder = refined.deepen(samples, linear)
     with torch.no_grad():
-        codes = album.through(coder.to_codes)
-    missed = refined.learn_decoder(album, coder, codes, training)
-    latents = album.labelled(codes, linear.node)
-    covered = complete(latents, album.labelled(coarsest.values / coarsest.variances.sqrt()))
+        codes = samples.through(coder.to_codes)
+    missed = refined.learn_decoder(samples, coder, codes)
+    latents = samples.labelled(codes, linear.node)
+    covered = complete(latents, samples.labelled(coarsest.values / coarsest.variances.sqrt()))
     result = conclude(latents, coder.frozen(), options, Evidence(METHOD, covered))
     return replace(result, warnings=result.warnings + [UNDECODED.format(missed)] * (missed > BLURRY))

@@ -15,13 +15,12 @@ from crl_core.fits import Fit, FitOptions
 from crl_core.methods.gscale import published
 from crl_core.methods.gscale.checks import complete
 from crl_core.methods.gscale.coders import WIDTH
-from crl_core.methods.gscale.coordinates import find_chart
-from crl_core.methods.gscale.differences import POINTS, Scores
 from crl_core.methods.gscale.images.coder import ImageCoder
-from crl_core.methods.gscale.images.samples import Album
+from crl_core.methods.gscale.images.samples import PictureSamples
+from crl_core.methods.gscale.published import Scores, choose_points
+from crl_core.methods.gscale.reduction import find_reduction
 from crl_core.neural.convolutional import Encoder
-from crl_core.neural.descent import Schedule, seeded, train
-from crl_core.neural.training import Training
+from crl_core.neural.descent import Schedule, seeded
 
 # The paper's: the first bottleneck, the passes over the pictures, and Adam's settings for the autoencoder.
 CODES = 64
@@ -35,26 +34,21 @@ TWO_STEPS = (
 )
 
 
-def fit(album: Album, node: Index, options: FitOptions, training: Training) -> Fit:
+def fit(samples: PictureSamples, node: Index, options: FitOptions) -> Fit:
     """Algorithm 3 on the codes of a first autoencoder, which knows nothing of the interventions."""
-    first = _autoencoder(album, max(CODES, int(node.max()) + 1), training)
+    first = _autoencoder(samples, max(CODES, int(node.max()) + 1))
     with torch.no_grad():
-        codes = album.labelled(album.through(first.to_codes), node)
-    chart = find_chart(codes, False)
-    located = chart.locate(codes)
-    rows = np.random.default_rng(training.seed).permutation(
-        np.flatnonzero(codes.environment == codes.present[0])
-    )
-    differences = _score_differences(album, first, node, torch.as_tensor(rows[:POINTS]), training)
-    scores = Scores(located.values[rows[:POINTS]], differences @ chart.axes.T, node)
-    second = published.estimate_encoder(chart, scores, 0, WIDTH, training)
+        codes = samples.labelled(samples.through(first.to_codes), node)
+    reduction = find_reduction(codes, False)
+    located = reduction.locate(codes)
+    rows, split = choose_points(codes, samples.training.seed)
+    differences = _score_differences(samples, first, node, torch.as_tensor(rows))
+    scores = Scores(located.values[rows], differences @ reduction.axes.T, node, split)
+    second = published.estimate_encoder(reduction, scores, 0, WIDTH, samples.training)
     latents = second.finished(located)
     result = published.conclude(second, scores, latents, options, complete(latents, located))
-    return replace(
-        result,
-        network=first.frozen(result.network),
-        method=f"{TWO_STEPS.format(first.codes)} {result.method}",
-    )
+    method = f"{TWO_STEPS.format(first.codes)} {result.method}"
+    return replace(result, network=first.frozen(result.network), method=method)
 
 
 def pulled_back(coder: ImageCoder, log_ratio: nn.Module, pictures: Tensor) -> Tensor:
@@ -64,46 +58,44 @@ def pulled_back(coder: ImageCoder, log_ratio: nn.Module, pictures: Tensor) -> Te
     return torch.autograd.grad(coder.to_pictures(codes), codes, difference)[0]
 
 
-def _autoencoder(album: Album, codes: int, training: Training) -> ImageCoder:
+def _autoencoder(samples: PictureSamples, codes: int) -> ImageCoder:
     """It learns from the observational pictures, or from the first environment's if there are none."""
-    with seeded(training.seed):
-        coder = ImageCoder.starting(album, codes)
+    with seeded(samples.training.seed):
+        coder = ImageCoder.starting(samples, codes)
 
     def loss(rows: Tensor) -> Tensor:
-        return album.through(lambda x: coder.errors(coder.to_codes(x), x), rows).mean()
+        return samples.through(lambda x: coder.errors(coder.to_codes(x), x), rows).mean()
 
-    among = album.labels.present[:1]
-    schedule = _schedule(AUTOENCODER_EPOCHS * album.labels.counts[among].sum())
-    train("first autoencoder", coder, album.objective(loss, BATCH, among), schedule, training)
+    among = samples.labels.present[:1]
+    schedule = _schedule(AUTOENCODER_EPOCHS * samples.labels.counts[among].sum())
+    samples.fit("first autoencoder", [coder], loss, BATCH, schedule, among)
     return coder
 
 
-def _score_differences(
-    album: Album, coder: ImageCoder, node: Index, rows: Tensor, training: Training
-) -> Stack:
+def _score_differences(samples: PictureSamples, coder: ImageCoder, node: Index, rows: Tensor) -> Stack:
     """(rows, m + 1, codes). A node's first environment meets the controls, and its others meet it."""
-    reference = album.labels.present[0]
+    reference = samples.labels.present[0]
     differences = np.zeros((len(rows), len(node) + 1, coder.codes))
-    for m in album.labels.present[1:]:
+    for m in samples.labels.present[1:]:
         leader = np.argmax(node == node[m - 1]) + 1
         other = reference if m == leader else leader
-        log_ratio = _classifier(album, coder, np.array([m, other]), training)
-        found = album.through(partial(pulled_back, coder, log_ratio), rows)
+        log_ratio = _classifier(samples, coder, np.array([m, other]))
+        found = samples.through(partial(pulled_back, coder, log_ratio), rows)
         differences[:, m] = differences[:, other] + found.cpu().numpy()
     return differences
 
 
-def _classifier(album: Album, coder: ImageCoder, among: Index, training: Training) -> Encoder:
+def _classifier(samples: PictureSamples, coder: ImageCoder, among: Index) -> Encoder:
     """On balanced batches, the best logit is the log ratio of the first environment to the second."""
-    with seeded(training.seed + int(among[0])):
-        network = Encoder(album.shape, 1).to(album.device)
+    with seeded(samples.training.seed + int(among[0])):
+        network = Encoder(samples.shape, 1).to(samples.device)
 
     def loss(rows: Tensor) -> Tensor:
-        first, second = album.through(lambda x: network((x - coder.mean) / coder.spread), rows)
+        first, second = samples.through(lambda x: network((x - coder.mean) / coder.spread), rows)
         return (nn.functional.softplus(-first) + nn.functional.softplus(second)).mean() / 2
 
-    schedule = _schedule(CLASSIFIER_EPOCHS * album.labels.counts[among].sum())
-    train(f"density ratio {among[0]}", network, album.objective(loss, BATCH, among), schedule, training)
+    schedule = _schedule(CLASSIFIER_EPOCHS * samples.labels.counts[among].sum())
+    samples.fit(f"density ratio {among[0]}", [network], loss, BATCH, schedule, among)
     return network
 
 

@@ -9,12 +9,10 @@ from torch import Tensor, nn
 from crl_core.arrays import Index, Matrix
 from crl_core.environments import Environments
 from crl_core.methods.gscale.images.coder import ImageCoder
-from crl_core.methods.gscale.images.first_latents import guess_latents
-from crl_core.methods.gscale.images.samples import Album
-from crl_core.methods.gscale.images.smooth import Components
+from crl_core.methods.gscale.images.first_latents import Components, guess_latents
+from crl_core.methods.gscale.images.samples import PictureSamples
 from crl_core.methods.gscale.ratios import Ratios
-from crl_core.neural.descent import Schedule, seeded, train
-from crl_core.neural.training import Training
+from crl_core.neural.descent import Schedule, seeded
 
 # As a share of the n-th component's variance. Components that are fainter than this learn more slowly.
 DAMPING = 0.1
@@ -39,39 +37,40 @@ class Restart:
     loss: float
 
 
-def best_restart(
-    album: Album, smooth: list[Components], pairings: list[Index], training: Training
-) -> Restart:
+def best_restart(samples: PictureSamples, smooth: list[Components], pairings: list[Index]) -> Restart:
     """A restart for each blur and each way in which the environments may belong to the nodes."""
     restarts: list[Restart] = []
     for node in pairings:
-        guesses = guess_latents([album.labelled(blur.values, node) for blur in smooth])
+        guesses = guess_latents([samples.labelled(blur.values, node) for blur in smooth])
         for blur in smooth:
             name = f"restart {len(restarts) + 1}"
-            restarts.append(_restart(name, album, blur, smooth[-1], guesses, node, training))
+            restarts.append(_restart(name, samples, blur, smooth[-1], guesses, node))
     return min(restarts, key=lambda restart: restart.loss)
 
 
-def deepen(album: Album, linear: Restart, training: Training) -> ImageCoder:
+def deepen(samples: PictureSamples, linear: Restart) -> ImageCoder:
     """Add a convolutional network that starts at zero, free the mechanisms, and train through the ratios."""
-    with seeded(training.seed):
-        coder = ImageCoder.starting(album, len(linear.filters), linear.filters)
-    ratios = linear.ratios.requires_grad_().to(album.device)
-    objective = album.objective(lambda rows: ratios(album.through(coder.to_codes, rows)), CONVOLUTIONAL_BATCH)
-    train("convolutional encoder", nn.ModuleList([coder.encoder, ratios]), objective, CONVOLUTIONAL, training)
+    with seeded(samples.training.seed):
+        coder = ImageCoder.starting(samples, len(linear.filters), linear.filters)
+    ratios = linear.ratios.requires_grad_().to(samples.device)
+
+    def loss(rows: Tensor) -> Tensor:
+        return ratios(samples.through(coder.to_codes, rows))
+
+    samples.fit("convolutional encoder", [coder.encoder, ratios], loss, CONVOLUTIONAL_BATCH, CONVOLUTIONAL)
     return coder
 
 
-def learn_decoder(album: Album, coder: ImageCoder, latents: Tensor, training: Training) -> float:
+def learn_decoder(samples: PictureSamples, coder: ImageCoder, latents: Tensor) -> float:
     """Train the decoder on fixed latents, and return the share of the held-out variance that it misses.
 
     It does not pull at the encoder, since pictures may also vary in ways that no intervention reaches.
     """
 
     def loss(rows: Tensor) -> Tensor:
-        return torch.cat([coder.errors(latents[part], x) for part, x in album.blocks(rows)]).mean()
+        return torch.cat([coder.errors(latents[part], x) for part, x in samples.blocks(rows)]).mean()
 
-    return min(train("decoder", coder.decoder, album.objective(loss, DECODING_BATCH), DECODING, training))
+    return samples.fit("decoder", [coder.decoder], loss, DECODING_BATCH, DECODING)
 
 
 def unexplained(latents: Tensor, values: Tensor) -> float:
@@ -84,23 +83,18 @@ def unexplained(latents: Tensor, values: Tensor) -> float:
 
 
 def _restart(
-    name: str,
-    album: Album,
-    blur: Components,
-    finest: Components,
-    guesses: Matrix,
-    node: Index,
-    training: Training,
+    name: str, samples: PictureSamples, blur: Components, finest: Components, guesses: Matrix, node: Index
 ) -> Restart:
     """Regress the guesses on the components, then train. Linear mechanisms punish a folded latent."""
     n, scales = len(guesses.T), (blur.variances + DAMPING).rsqrt()
     inputs = blur.values * scales
-    with seeded(training.seed):
+    with seeded(samples.training.seed):
         encoder = nn.Linear(len(scales), n, bias=False)
     encoder.weight.data = torch.tensor(guesses.T, dtype=torch.float32) @ inputs / len(inputs)
-    ratios = _linear_ratios(album.labelled(encoder(inputs), node), training.seed)
-    objective = album.objective(lambda rows: ratios(encoder(inputs[rows])), LINEAR_BATCH)
-    entropy = min(train(name, nn.ModuleList([encoder, ratios]), objective, LINEAR, training))
+    ratios = _linear_ratios(samples.labelled(encoder(inputs), node), samples.training.seed)
+    entropy = samples.fit(
+        name, [encoder, ratios], lambda rows: ratios(encoder(inputs[rows])), LINEAR_BATCH, LINEAR
+    )
     weights = encoder.weight.detach()
     missed = unexplained(inputs @ weights.T, finest.values)
     return Restart(node, weights * scales @ blur.filters, ratios, entropy + missed)

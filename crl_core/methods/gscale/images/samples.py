@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from crl_core.arrays import Index
 from crl_core.environments import Environments
 from crl_core.errors import InputError
-from crl_core.neural.descent import Objective, find_device
+from crl_core.neural.descent import Schedule, find_device
+from crl_core.neural.split import Split
 from crl_core.neural.training import Training
-from crl_core.scores.batched import Split
 
 # Larger pictures are averaged down to the paper's size, which bounds the time of a fit.
 LONGEST_SIDE = 64
@@ -36,10 +36,10 @@ def resized(x: Tensor, old: Sequence[int], new: Sequence[int]) -> Tensor:
     return nn.functional.adaptive_avg_pool2d(pictures, (new[0], new[1])).permute(0, 2, 3, 1).flatten(1)
 
 
-class Album:
+class PictureSamples:
     """The pictures stay in main memory, and only a minibatch goes to the device.
 
-    labels: the environments, with each picture's row number as its value.
+    labels: the environments, without the pictures.
     mean, spread: the mean picture, and the pixels' typical deviation from it.
     """
 
@@ -54,10 +54,9 @@ class Album:
         self.spread = variances.mean().sqrt()
         if not self.spread:
             raise InputError("The pictures are all alike. Check that the right array or folder was given.")
-        self.labels = Environments(np.arange(len(values))[:, None], data.environment, data.node)
-        self.device = find_device(training.device)
-        self._split = Split(self.labels, replace(training, device="cpu"), HELD_OUT)
-        self._held = self._split.validation[:, :VALIDATION_PICTURES, 0].long()
+        self.labels = Environments(np.zeros((len(values), 1)), data.environment, data.node)
+        self.training, self.device = training, find_device(training.device)
+        self._split = Split(data.environment, training.seed, HELD_OUT, VALIDATION_PICTURES)
 
     def blocks(self, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Some of the `rows` at a time, with their pictures on the device."""
@@ -68,16 +67,24 @@ class Album:
         rows = torch.arange(len(self.values)) if rows is None else rows
         return torch.cat([function(pictures) for _, pictures in self.blocks(rows)]).unflatten(0, rows.shape)
 
-    def objective(
-        self, loss: Callable[[Tensor], Tensor], batch: int, among: Index | None = None
-    ) -> Objective:
-        """loss: of rows (environments, pictures), for all environments or those listed in `among`."""
+    def fit(
+        self,
+        name: str,
+        modules: list[nn.Module],
+        loss: Callable[[Tensor], Tensor],
+        batch: int,
+        schedule: Schedule,
+        among: Index | None = None,
+    ) -> float:
+        """Minimise `loss` of rows (environments, pictures), and return the best held-out loss.
+
+        among: the environments to draw from; by default all.
+        """
         present = self.labels.present
         chosen = np.searchsorted(present, present if among is None else among)
         size = max(batch // len(chosen), FEWEST_ROWS)
-        return Objective(
-            lambda generator: loss(self._split.draw(generator, size)[chosen, :, 0].long()),
-            lambda: torch.no_grad()(loss)(self._held[chosen]),
+        return self._split.train(
+            name, modules, lambda rows, _: loss(rows[chosen]), size, schedule, self.training
         )
 
     def labelled(self, values: Tensor, node: Index | None = None) -> Environments:

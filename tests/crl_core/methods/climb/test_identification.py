@@ -5,13 +5,19 @@ from scipy.optimize import approx_fprime
 
 from crl_core.errors import InputError
 from crl_core.linalg import whitener
+from crl_core.methods.climb.conclusions import Verdict
 from crl_core.methods.climb.first_codes import unrolled
-from crl_core.methods.climb.gauss_newton import Surface, reduced_hessian
+from crl_core.methods.climb.gauss_newton import ShallowDecoder, reduced_hessian
 from crl_core.methods.climb.mixtures import Mixture, fit_mixture, weighted_mixture
-from crl_core.methods.climb.rotation import Rotation, sparse_rotation, sparsity_loss
 from crl_core.methods.climb.structure import choose_graph
-from crl_core.methods.climb.unmixing import diagonalise, diagonality_loss, rotation_errors
-from crl_core.methods.climb.verdicts import Verdict
+from crl_core.methods.climb.unmixing import (
+    Rotation,
+    diagonalise,
+    diagonality_loss,
+    rotation_errors,
+    sparse_rotation,
+    sparsity_loss,
+)
 from crl_core.metrics import mcc
 from crl_core.simulation.mixtures import MixtureDesign, simulate_mixture
 
@@ -104,23 +110,23 @@ def test_the_losses_have_their_gradients():
         np.testing.assert_allclose(loss(rows)[1].ravel(), numeric, atol=1e-4)
 
 
-def test_the_surface_has_the_tangents_and_the_gauss_newton_matrix_of_autograd():
+def test_the_shallow_decoder_has_the_tangents_and_the_gauss_newton_matrix_of_autograd():
     generator = torch.Generator().manual_seed(0)
     shapes = (6, 2), (3, 3), (6, 4), (6, 4, 4)
     *parts, roots = (torch.randn(shape, generator=generator) for shape in shapes)
-    surface, y, normals = Surface(*parts), torch.zeros(6, 4), roots @ roots.mT
+    decoder, y, normals = ShallowDecoder(*parts), torch.zeros(6, 4), roots @ roots.mT
     codes, kinks, readout = torch.autograd.functional.jacobian(
-        lambda *p: -Surface(*p).misfit(y), tuple(parts)
+        lambda *p: -ShallowDecoder(*p).misfit(y), tuple(parts)
     )
-    torch.testing.assert_close(surface.tangents, codes.sum(dim=2).mT)
+    torch.testing.assert_close(decoder.tangents, codes.sum(dim=2).mT)
     weights = torch.cat([readout.flatten(2), kinks.flatten(2)], dim=2)
     torch.testing.assert_close(
-        reduced_hessian(surface, normals), (weights.mT @ normals @ weights).mean(dim=0)
+        reduced_hessian(decoder, normals), (weights.mT @ normals @ weights).mean(dim=0)
     )
-    torch.testing.assert_close(surface.whitened().misfit(y), surface.misfit(y))
+    torch.testing.assert_close(decoder.whitened().misfit(y), decoder.misfit(y))
 
 
-def test_a_chart_passes_over_a_bend_to_reach_a_short_direction():
+def test_the_first_codes_pass_over_a_bend_to_reach_a_short_direction():
     rng = np.random.default_rng(0)
     long, short = rng.standard_normal((2, 500))
     y = np.c_[3 * long, 2 * np.abs(long), 0.4 * short]

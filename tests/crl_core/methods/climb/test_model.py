@@ -4,11 +4,10 @@ import torch
 from torch.autograd.functional import jacobian
 from torch.distributions import MultivariateNormal, RelaxedBernoulli
 
+from crl_core.methods.climb.conclusions import edge_slopes
 from crl_core.methods.climb.flows import NodeFlows
-from crl_core.methods.climb.model import Climb
-from crl_core.methods.climb.priors import MixturePrior
+from crl_core.methods.climb.model import Climb, MixturePrior
 from crl_core.methods.climb.published import PRIOR_EDGE, cyclicity, relaxed_log_ratio
-from crl_core.methods.climb.results import edge_slopes
 from crl_core.neural.descent import seeded
 
 # 3 -> 0 -> 2 <- 1, so the numbering is no causal order.

@@ -7,14 +7,14 @@ import torch
 from crl_core.causal_models import CausalModel, Intervention
 from crl_core.environments import Environments
 from crl_core.graphs import closure, complete_dag
-from crl_core.methods.gscale.checks import complete, departures, discrepant, on_surface
+from crl_core.methods.gscale.checks import complete, departures, discrepant, is_curved
 from crl_core.methods.gscale.coders import Map
-from crl_core.methods.gscale.coordinates import find_chart
 from crl_core.methods.gscale.edges import ancestral_edges, direct_edges, edge_weights
 from crl_core.methods.gscale.first_directions import starting_rows
+from crl_core.methods.gscale.grouping import has_rival, match, pair
 from crl_core.methods.gscale.invertible import Invertible
-from crl_core.methods.gscale.pairing import has_rival, match, pair
 from crl_core.methods.gscale.ratios import Ratios
+from crl_core.methods.gscale.reduction import find_reduction
 from crl_core.metrics import mcc
 from crl_core.neural.descent import seeded
 from crl_core.neural.training import Training
@@ -41,20 +41,20 @@ def test_saturated_units_do_not_spoil_the_arctanh():
     np.testing.assert_allclose(unsquash(x, axes), y, rtol=0.01, atol=0.01)
 
 
-def test_the_chart_takes_an_arctanh_only_where_the_data_show_one():
+def test_an_arctanh_is_taken_only_where_the_data_show_one():
     data = draw(cells=200)
     for columns in (3, 8):
         mixed = data.values @ np.random.default_rng(1).standard_normal((3, columns)) / 2
-        chart = find_chart(replace(data, values=np.tanh(mixed)), None)
-        assert chart.squashed and len(chart.axes) == 3
-        assert not find_chart(replace(data, values=mixed / np.abs(mixed).max()), None).squashed
+        reduction = find_reduction(replace(data, values=np.tanh(mixed)), None)
+        assert reduction.squashed and len(reduction.axes) == 3
+        assert not find_reduction(replace(data, values=mixed / np.abs(mixed).max()), None).squashed
 
 
 def test_a_column_that_is_faint_or_rarely_1_is_not_lost_to_an_arctanh():
     data = draw(cells=50)
     x = data.values / (1.1 * np.abs(data.values).max())
     for column in (np.arange(len(x)) % 50 == 0, 1e-5 * np.random.default_rng(0).random(len(x))):
-        assert len(find_chart(replace(data, values=np.c_[x, column]), None).axes) == 4
+        assert len(find_reduction(replace(data, values=np.c_[x, column]), None).axes) == 4
 
 
 def test_exact_scores_through_layers_are_the_gradient_of_the_exact_ratio():
@@ -142,6 +142,6 @@ def test_checks_see_mixed_latents_and_twin_interventions():
 def test_a_curved_surface_is_told_from_a_hidden_variable():
     data, rng = draw(), np.random.default_rng(1)
     for extra, curved in ((data.values[:, 0] ** 2 / 4, True), (rng.standard_normal(len(data.values)), False)):
-        chart = find_chart(wide := replace(data, values=np.c_[data.values, extra]), None)
-        assert on_surface(chart.locate(wide), chart) == curved
-        assert complete(data, chart.locate(wide)) == curved
+        reduction = find_reduction(wide := replace(data, values=np.c_[data.values, extra]), None)
+        assert is_curved(reduction.locate(wide), reduction) == curved
+        assert complete(data, reduction.locate(wide)) == curved

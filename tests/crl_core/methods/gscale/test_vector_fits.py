@@ -7,9 +7,9 @@ import torch
 
 from crl_core import Environments, FitOptions, InputError, mcc, recover
 from crl_core.causal_models import Intervention
-from crl_core.methods.gscale import likelihood, published, refined, samples, verdict
+from crl_core.methods.gscale import conclusions, likelihood, published, refined
+from crl_core.methods.gscale.conclusions import Evidence, conclude
 from crl_core.methods.gscale.method import fit
-from crl_core.methods.gscale.verdict import Evidence, conclude
 from crl_core.neural.descent import train
 from crl_core.neural.training import Training
 from crl_core.scores.estimators import find_estimator
@@ -110,8 +110,7 @@ def test_a_network_is_trained_when_asked_for_and_resumes_in_single_precision(var
 
     for module, name in ((refined, "FINAL"), (published, "SCHEDULE")):
         monkeypatch.setattr(module, name, replace(getattr(module, name), steps=3, anneal=1))
-    for module in (samples, published):
-        monkeypatch.setattr(module, "train", checked)
+    monkeypatch.setattr("crl_core.neural.split.train", checked)
     saved, options = {}, replace(HARD, variant=variant, encoder="mlp")
     training = Training(checkpoints=SimpleNamespace(save=saved.__setitem__, load=saved.get))
     first, again = (fit(tiny.data, options, training, find_estimator("gaussian")) for _ in range(2))
@@ -125,7 +124,7 @@ def test_noisy_cells_get_latents_but_no_edge(simulation):
     data = replace(data, values=z + 0.1 * np.random.default_rng(0).standard_normal(z.shape))
     found = recover(data.capped(300, np.random.default_rng(0)), HARD, method="gscale")
     assert mcc(z, found.encode(data.values)) > 0.9
-    assert not found.identified and not found.edges.any() and found.guarantee == verdict.NOISY
+    assert not found.identified and not found.edges.any() and found.guarantee == conclusions.NOISY
 
 
 def test_no_more_is_claimed_than_the_interventions_give(simulation):
@@ -220,7 +219,7 @@ def test_every_phase_runs_on_the_gpu(simulation):
 
 def test_a_departure_that_the_margin_absorbs_is_still_told(simulation, monkeypatch):
     latents = replace(simulation.data, values=simulation.latents)
-    found = replace(verdict.departures(latents), leak=0.025, drift=0.0)
-    monkeypatch.setattr(verdict, "departures", lambda _: found)
+    found = replace(conclusions.departures(latents), leak=0.025, drift=0.0)
+    monkeypatch.setattr(conclusions, "departures", lambda _: found)
     fit = conclude(latents, None, HARD, Evidence(""))
-    assert fit.identified and fit.warnings == [verdict.MISFITTING]
+    assert fit.identified and fit.warnings == [conclusions.MISFITTING]

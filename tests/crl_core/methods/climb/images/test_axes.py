@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import zscore
 
-from crl_core.methods.climb.images.axes import ALIKE, ENTANGLED, UNDRIVEN, why_mixed
+from crl_core.methods.climb.images.graph import ALIKE, ENTANGLED, UNDRIVEN, why_mixed
 
 A, B, U, V = np.random.default_rng(0).standard_normal((4, 2000))
 

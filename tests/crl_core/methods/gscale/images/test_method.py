@@ -10,9 +10,8 @@ from crl_core.fits import FitOptions
 from crl_core.methods.gscale import published as vectors
 from crl_core.methods.gscale.images import published, refined
 from crl_core.methods.gscale.images.coder import ImageCoder
-from crl_core.methods.gscale.images.first_latents import conviction, guess_latents
-from crl_core.methods.gscale.images.samples import Album
-from crl_core.methods.gscale.images.smooth import smooth_components
+from crl_core.methods.gscale.images.first_latents import conviction, guess_latents, smooth_components
+from crl_core.methods.gscale.images.samples import PictureSamples
 from crl_core.methods.gscale.method import fit
 from crl_core.metrics import mcc
 from crl_core.neural.descent import Schedule, seeded
@@ -74,10 +73,10 @@ def test_a_score_difference_is_pulled_back_through_the_decoders_jacobian():
 
 def test_the_guess_finds_balls_that_hide_each_other():
     drawn = simulate(0, balls=2, size=16, samples=400)
-    album = Album(drawn.environments(), Training())
-    smooth = smooth_components(album, 4)
-    assert torch.allclose((album.values - album.mean) @ smooth[0].filters.T, smooth[0].values, atol=0.01)
-    assert mcc(drawn.latents, guess_latents([album.labelled(blur.values) for blur in smooth])) > 0.95
+    samples = PictureSamples(drawn.environments(), Training())
+    smooth = smooth_components(samples, 4)
+    assert torch.allclose((samples.values - samples.mean) @ smooth[0].filters.T, smooth[0].values, atol=0.01)
+    assert mcc(drawn.latents, guess_latents([samples.labelled(blur.values) for blur in smooth])) > 0.95
 
 
 def test_a_latent_convinces_more_than_its_size_or_a_mixture():
@@ -89,9 +88,11 @@ def test_a_latent_convinces_more_than_its_size_or_a_mixture():
 
 def test_large_pictures_are_averaged_down_and_decoded_at_their_own_size():
     values = np.random.default_rng(0).random((40, 130 * 6 * 2), dtype=np.float32)
-    album = Album(Environments(values, np.arange(40) % 2, np.zeros(1), image=(130, 6, 2)), Training())
-    network = ImageCoder.starting(album, 3).frozen()
-    assert album.shape == (44, 2, 2) and album.values.mean() == pytest.approx(values.mean(), abs=0.005)
+    samples = PictureSamples(
+        Environments(values, np.arange(40) % 2, np.zeros(1), image=(130, 6, 2)), Training()
+    )
+    network = ImageCoder.starting(samples, 3).frozen()
+    assert samples.shape == (44, 2, 2) and samples.values.mean() == pytest.approx(values.mean(), abs=0.005)
     assert network.call("decode", network.call("encode", values), values).shape == values.shape
 
 

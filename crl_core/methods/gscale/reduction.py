@@ -19,7 +19,7 @@ ROUNDING = 2.0**-24 / FLAT
 
 
 @dataclass(frozen=True)
-class Chart:
+class Reduction:
     """Coordinates y with x = centre + y axes, or with x = tanh of that if `squashed`. axes: (k, d)."""
 
     centre: Vector
@@ -42,8 +42,8 @@ class Chart:
         return (difference * slope(x) if self.squashed else difference) @ self.axes.T
 
 
-def find_chart(data: Environments, squashed: bool | None) -> Chart:
-    """The chart that is white over all samples. If `squashed` is None, the data decide on the arctanh.
+def find_reduction(data: Environments, squashed: bool | None) -> Reduction:
+    """The reduction that is white over all samples. If `squashed` is None, the data decide on the arctanh.
 
     It is taken if it leaves fewer dimensions, or as many and environments that are nearer to Gaussian.
     """
@@ -53,29 +53,31 @@ def find_chart(data: Environments, squashed: bool | None) -> Chart:
     size = max(AXIS_SAMPLES, SAMPLES_PER_COLUMN * data.values.shape[1]) // len(data.present)
     few = data.capped(size, np.random.default_rng(0))
     values = few.values.astype(float)
-    chart = _spanning(values, False)
-    if bounded and len(chart.axes) and squashed is not False:
+    reduction = _spanning(values, False)
+    if bounded and len(reduction.axes) and squashed is not False:
         precise = _unsaturated(values)
         bent = _spanning(np.arctanh(precise), True)
         # Leaving out rows, and faint axes, can lose a dimension too. That must not count for the arctanh.
-        fewer = len(bent.axes) < min(len(chart.axes), len(_spanning(precise, True).axes))
-        same = len(bent.axes) == len(chart.axes) == values.shape[1]
+        fewer = len(bent.axes) < min(len(reduction.axes), len(_spanning(precise, True).axes))
+        same = len(bent.axes) == len(reduction.axes) == values.shape[1]
         if squashed or (data.nodes <= len(bent.axes) and (fewer or (same and _straightens(few)))):
-            chart = bent
-    if len(chart.axes) < data.nodes:
+            reduction = bent
+    if len(reduction.axes) < data.nodes:
         raise InputError(
-            f"The samples vary in only {len(chart.axes)} directions, too few for {data.nodes} latent "
+            f"The samples vary in only {len(reduction.axes)} directions, too few for {data.nodes} latent "
             "variables. Group the perturbations into fewer programs, or measure more columns."
         )
-    chart = replace(chart, axes=chart.axes[: max(MOST_AXES, data.nodes)])
-    y = chart(values)
+    reduction = replace(reduction, axes=reduction.axes[: max(MOST_AXES, data.nodes)])
+    y = reduction(values)
     root = np.linalg.cholesky(np.atleast_2d(np.cov(y, rowvar=False)))
-    return Chart(chart.centre + y.mean(axis=0) @ chart.axes, root.T @ chart.axes, chart.squashed)
+    return Reduction(
+        reduction.centre + y.mean(axis=0) @ reduction.axes, root.T @ reduction.axes, reduction.squashed
+    )
 
 
-def _spanning(units: Matrix, squashed: bool) -> Chart:
+def _spanning(units: Matrix, squashed: bool) -> Reduction:
     axes, deviations = spanned_axes(np.atleast_2d(np.cov(units, rowvar=False)))
-    return Chart(units.mean(axis=0), axes[deviations > ROUNDING * squashed], squashed)
+    return Reduction(units.mean(axis=0), axes[deviations > ROUNDING * squashed], squashed)
 
 
 def _unsaturated(x: Matrix) -> Matrix:
