@@ -36,7 +36,7 @@ PRETRAINING = 0.3
 
 def _beta_vae(data: Environments, width: int, training: Training) -> Climb:
     model, rows = _independent(data, width, training)
-    train_bound("beta-vae", model, rows, model.coder.schedule, training, prior=standard_prior, beta=BETA)
+    train_bound("beta-vae", model, rows, model.coder.schedule, prior=standard_prior, beta=BETA)
     return model
 
 
@@ -47,7 +47,7 @@ def _vade(data: Environments, width: int, training: Training) -> Climb:
     )
     schedule = model.coder.schedule
     first = max(round(PRETRAINING * schedule.anneal), 1)
-    train_bound("vade-start", model, rows, replace(schedule, anneal=first), training, prior=standard_prior)
+    train_bound("vade-start", model, rows, replace(schedule, anneal=first), prior=standard_prior)
     rng = np.random.default_rng(training.seed)
     set_prior(model.noise_prior, fit_mixture(centres(model, rows), width + 1, None, rng))
     train_bound(
@@ -55,7 +55,6 @@ def _vade(data: Environments, width: int, training: Training) -> Climb:
         model,
         rows,
         replace(schedule, anneal=max(schedule.anneal - first, 1)),
-        training,
         prior=mixture_prior(model),
     )
     return model
@@ -69,7 +68,6 @@ def _ivae(data: Environments, width: int, training: Training) -> Climb:
         model,
         replace(rows, labels=data.environment),
         model.coder.schedule,
-        training,
         prior=mixture_prior(model),
     )
     return model

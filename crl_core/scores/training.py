@@ -7,7 +7,6 @@ Sliced score matching with variance reduction (Song et al., 2020) is the paper's
 Each environment's score is learned alone, as the gradient s of log p(y) = g(y) - |y|^2 / 2.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -23,7 +22,7 @@ from crl_core.errors import InputError
 from crl_core.linalg import Frame
 from crl_core.neural.descent import Schedule, find_device
 from crl_core.neural.memory import explaining_memory
-from crl_core.neural.split import Split
+from crl_core.neural.split import Loss, Split
 from crl_core.neural.training import Training
 from crl_core.scores.estimators import SUMMARY_SAMPLES
 from crl_core.scores.networks import NetworkDifference
@@ -42,7 +41,7 @@ class Networks(nn.Module):
     Each starts as the zero function.
     """
 
-    def __init__(self, data: Environments, count: int, outputs: int, training: Training) -> None:
+    def __init__(self, data: Environments, count: int, outputs: int, seed: int) -> None:
         super().__init__()
         if data.counts.min() < FEWEST_SAMPLES:
             raise InputError(
@@ -50,13 +49,12 @@ class Networks(nn.Module):
                 f"{FEWEST_SAMPLES} in each. Use the gaussian estimator."
             )
         self.frame = Frame.of(data.samples(0))
-        inputs, generator = len(self.frame.rows), torch.Generator().manual_seed(training.seed)
+        inputs, generator = len(self.frame.rows), torch.Generator().manual_seed(seed)
         self.first = nn.Parameter(torch.randn(count, inputs + 1, WIDTH, generator=generator) / inputs**0.5)
         self.second = nn.Parameter(torch.randn(count, WIDTH + 1, WIDTH, generator=generator) / WIDTH**0.5)
         self.last = nn.Parameter(torch.zeros(count, WIDTH + 1, outputs))
         self.skip = nn.Parameter(torch.zeros(count, inputs, outputs))
         self.constant = nn.Parameter(torch.zeros(count, 1))
-        self.to(find_device(training.device))
 
     def forward(self, y: Tensor) -> Tensor:
         """(count, cells, k) to (count, cells, outputs)."""
@@ -65,24 +63,17 @@ class Networks(nn.Module):
             hidden = nn.functional.silu(torch.baddbmm(layer[:, -1:], hidden, layer[:, :-1]))
         return torch.baddbmm(self.last[:, -1:], hidden, self.last[:, :-1]) + y @ self.skip
 
-    def fit(
-        self,
-        name: str,
-        data: Environments,
-        loss: Callable[[Tensor, torch.Generator], Tensor],
-        schedule: Schedule,
-        training: Training,
-    ) -> None:
-        """Minimise `loss` of white samples (environments, cells, k) and a generator for its own draws."""
-        white = torch.as_tensor(self.frame(data.values)).to(self.first)
-        split = Split(data.environment, training.seed, HELD_OUT)
-        split.train(name, [self], lambda rows, draws: loss(white[rows], draws), BATCH, schedule, training)
+    def fit(self, name: str, data: Environments, loss: Loss, schedule: Schedule, training: Training) -> None:
+        """Minimise a `loss` that takes white samples (environments, cells, k) in place of their rows."""
+        split = Split(data.environment, training, HELD_OUT)
+        white = torch.as_tensor(self.frame(data.values), dtype=torch.float32, device=split.device)
+        split.fit(
+            name, [self], lambda rows, draws: loss(white[rows], draws), BATCH * len(split.held), schedule
+        )
 
     def export(self, chosen: list[int], linear: Stack, squared: Stack) -> NetworkDifference:
         """The chosen networks, combined into a log ratio with the given coefficients."""
-        layers = {
-            name: value.detach().cpu().double().numpy()[chosen] for name, value in self.named_parameters()
-        }
+        layers = {name: value.detach().double().numpy()[chosen] for name, value in self.named_parameters()}
         layers["constant"] = layers["constant"][0]
         return NetworkDifference(self.frame.centre, self.frame.rows, linear=linear, squared=squared, **layers)
 
@@ -90,7 +81,7 @@ class Networks(nn.Module):
 @explaining_memory()
 def train_plain(data: Environments, training: Training) -> list[NetworkDifference]:
     """The logit is a network's output."""
-    networks = Networks(data, len(data.node), 1, training)
+    networks = Networks(data, len(data.node), 1, training.seed)
     return _classify(networks, data, np.ones((1, 1, 1)), np.zeros((1, 1, 1)), Schedule(), training)
 
 
@@ -101,7 +92,7 @@ def train_structured(data: Environments, training: Training) -> list[NetworkDiff
     An intervention replaces one mechanism, so the ratio is that mechanism's new density over its old one,
     and `old` and `new` are its standardised residuals. They start as the best single Gaussian direction.
     """
-    networks = Networks(data, len(data.node), 2, training)
+    networks = Networks(data, len(data.node), 2, training.seed)
     moments = data.moments().project(networks.frame.rows)
     for m, (mean, covariance) in enumerate(zip(moments.means[1:], moments.covariances[1:], strict=True)):
         shift = mean - moments.means[0]
@@ -125,7 +116,9 @@ def _classify(
     training: Training,
 ) -> list[NetworkDifference]:
     """Minimise the cross-entropy on balanced batches, whose optimal logit is the log ratio."""
-    first, second = (torch.as_tensor(c).to(networks.first) for c in (linear, squared))
+    first, second = torch.tensor(np.array([linear, squared]), dtype=torch.float32).to(
+        find_device(training.device)
+    )
 
     def loss(samples: Tensor, _: torch.Generator) -> Tensor:
         outputs = networks(torch.cat([samples[1:], samples[:1].expand_as(samples[1:])], dim=1))
@@ -150,7 +143,7 @@ def sliced_loss(networks: Networks, y: Tensor, generator: torch.Generator) -> Te
 @explaining_memory()
 def train_scores(data: Environments, training: Training) -> list[NetworkDifference]:
     """Each environment's score minus the observational one."""
-    networks = Networks(data, len(data.node) + 1, 1, training)
+    networks = Networks(data, len(data.node) + 1, 1, training.seed)
     networks.fit("scores", data, partial(sliced_loss, networks), Schedule(), training)
     signs, controls = np.array([1.0, -1.0]).reshape(2, 1, 1), data.samples(0)[:SUMMARY_SAMPLES]
     differences = [networks.export([m + 1, 0], signs, 0 * signs) for m in range(len(data.node))]

@@ -1,6 +1,6 @@
 """The steps that CLIMB's fits and its baselines are put together from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pkgutil import resolve_name
 
@@ -16,7 +16,7 @@ from crl_core.methods.climb.coders import CODERS, Coder
 from crl_core.methods.climb.flows import Flow
 from crl_core.methods.climb.mixtures import Mixture
 from crl_core.methods.climb.model import Climb, MixturePrior, Posterior, standard_log_density
-from crl_core.neural.descent import Schedule, find_device, in_blocks, seeded
+from crl_core.neural.descent import Schedule, in_blocks, seeded
 from crl_core.neural.split import Split
 from crl_core.neural.training import Training
 
@@ -50,13 +50,7 @@ class Rows:
     split: Split
 
     def fit(
-        self,
-        name: str,
-        modules: list[nn.Module],
-        loss: Term,
-        batch: int,
-        schedule: Schedule,
-        training: Training,
+        self, name: str, modules: Sequence[nn.Module], loss: Term, batch: int, schedule: Schedule
     ) -> None:
         """Minimise the mean over the rows of `loss`."""
         labels = None if self.labels is None else torch.as_tensor(self.labels, device=self.values.device)
@@ -64,7 +58,7 @@ class Rows:
         def on(rows: Tensor, generator: torch.Generator) -> Tensor:
             return loss(self.values[rows[0]], None if labels is None else labels[rows[0]], generator).mean()
 
-        self.split.train(name, modules, on, batch, schedule, training)
+        self.split.fit(name, modules, on, batch, schedule)
 
 
 def latent_counts(data: Environments, options: FitOptions) -> tuple[int, int]:
@@ -93,7 +87,7 @@ def assemble(
     vectors = {"columns": columns, "kept": kept, "hidden": HIDDEN}
     coder, sizes = ("images", {"image": list(data.image)}) if data.image else ("vectors", vectors)
     components = len(data.node) + 1 if data.nodes else factors + 1
-    split = Split(np.zeros(count), training.seed, min(HELD_SHARE, MOST_HELD / count))
+    split = Split(np.zeros(count), training, min(HELD_SHARE, MOST_HELD / count))
     x = torch.from_numpy(np.require(data.values, np.float32, ["C", "W"]))
     with seeded(training.seed), torch.no_grad():
         model = Climb(factors, style, components, style + 1, flow, posterior, coder, sizes)
@@ -109,8 +103,7 @@ def assemble(
         few = y[split.order[:BLOCK]]
         misfit = few - model.generate(model.latents(few))
         model.log_sigma.copy_(misfit.square().mean().clamp(min=few.var() / 100).log() / 2)
-    device = find_device(training.device)
-    return model.to(device), Rows(y.to(device), data.environment if data.nodes else None, split)
+    return model.to(split.device), Rows(y.to(split.device), data.environment if data.nodes else None, split)
 
 
 def standard_prior(latents: Tensor, labels: Tensor | None, generator: torch.Generator) -> Tensor:
@@ -125,40 +118,31 @@ def mixture_prior(model: Climb) -> Term:
 
 
 def train_bound(
-    name: str,
-    model: Climb,
-    rows: Rows,
-    schedule: Schedule,
-    training: Training,
-    *,
-    prior: Term | None = None,
-    beta: float = 1.0,
+    name: str, model: Climb, rows: Rows, schedule: Schedule, prior: Term, beta: float = 1.0
 ) -> None:
-    """Maximise E_q log p(x | c, z) - beta KL(q || prior) (equation 9), by default with the model's prior.
+    """Maximise E_q log p(x | c, z) - beta KL(q || prior) (equation 9).
 
     A `prior` that is a module is trained too.
     """
 
     def loss(y: Tensor, labels: Tensor | None, generator: torch.Generator) -> Tensor:
         draw = model.draw(y, generator)
-        density = prior(draw.latents, labels, generator) if prior else model.log_prior(draw.latents, labels)
+        density = prior(draw.latents, labels, generator)
         return -(draw.log_likelihood + beta * (density + draw.entropy))
 
     modules = [part for part in (model, prior) if isinstance(part, nn.Module)]
-    rows.fit(name, modules, loss, model.coder.batch, schedule, training)
+    rows.fit(name, modules, loss, model.coder.batch, schedule)
 
 
-def train_mechanisms(model: Climb, rows: Rows, training: Training) -> None:
+def train_mechanisms(model: Climb, rows: Rows) -> None:
     """Fit the flows on the model's graph, and the priors, to the encoded rows by maximum likelihood."""
 
     def loss(latents: Tensor, labels: Tensor | None, _: torch.Generator) -> Tensor:
         return -model.log_prior(latents, labels)
 
     encoded = replace(rows, values=on_device(centres(model, rows), model))
-    modules: list[nn.Module] = [
-        part for part in (model.mechanisms, model.noise_prior, model.style_prior) if part
-    ]
-    encoded.fit("climb-mechanisms", modules, loss, MECHANISM_BATCH, MECHANISMS, training)
+    modules = [part for part in (model.mechanisms, model.noise_prior, model.style_prior) if part]
+    encoded.fit("climb-mechanisms", modules, loss, MECHANISM_BATCH, MECHANISMS)
 
 
 def centres(model: Climb, rows: Rows) -> Matrix:

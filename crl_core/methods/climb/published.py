@@ -107,7 +107,7 @@ def fit(data: Environments, options: FitOptions, training: Training) -> Fit:
         relaxed = RelaxedGraph(
             model, len(rows.values), schedule.steps * min(schedule.anneal, training.rounds)
         )
-    train_bound("climb", model, rows, schedule, training, prior=relaxed.to(model.frame))
+    train_bound("climb", model, rows, schedule, prior=relaxed.to(model.frame))
     factors = centres(model, rows)[:, : model.factors]
     with torch.no_grad():
         expected = relaxed.logits(on_device(factors, model)).sigmoid() * relaxed.allowed
@@ -116,7 +116,7 @@ def fit(data: Environments, options: FitOptions, training: Training) -> Fit:
     model.graph.copy_(
         on_device(select_acyclic(strengths > (options.threshold or THRESHOLD), strengths), model)
     )
-    train_mechanisms(model, rows, training)
+    train_mechanisms(model, rows)
     return as_fit(
         model,
         data,

@@ -61,7 +61,7 @@ def fit(data: Environments, options: FitOptions, training: Training) -> Fit:
     """The phased fit and the sparse rotation."""
     model, rows = assemble(data, *latent_counts(data, options), training, flow=options.flow)
     rng = np.random.default_rng(training.seed)
-    noise = find_noise(model, rows, training, rng)
+    noise = find_noise(model, rows, rng)
     latents, memberships = noise.latents, noise.memberships
     errors = rotation_errors(weighted_mixture(latents[:, : model.factors], memberships), len(latents))
     rotation = sparse_rotation(_slope_grams(model, data, latents[rows.split.order]), rng)
@@ -73,8 +73,9 @@ def fit(data: Environments, options: FitOptions, training: Training) -> Fit:
         )
     verdict = Verdict(rotation, structure, errors, noise.settled)
     if structure:
-        _install(model, factors[:, : model.factors], memberships, structure.weights * ~structure.doubtful)
-        train_mechanisms(model, rows, training)
+        weights = structure.tests.matrix("weight") * ~structure.doubtful
+        _install(model, factors[:, : model.factors], memberships, weights)
+        train_mechanisms(model, rows)
     return as_fit(
         model,
         data,
@@ -87,7 +88,7 @@ def fit(data: Environments, options: FitOptions, training: Training) -> Fit:
     )
 
 
-def find_noise(model: Climb, rows: Rows, training: Training, rng: np.random.Generator) -> _Noise:
+def find_noise(model: Climb, rows: Rows, rng: np.random.Generator) -> _Noise:
     """Train until the latents are (u, z)."""
     coder, settled = model.coder, True
     schedule = replace(coder.schedule, anneal=max(coder.schedule.anneal // PHASES, 1))
@@ -96,15 +97,15 @@ def find_noise(model: Climb, rows: Rows, training: Training, rng: np.random.Gene
     if isinstance(coder, VectorCoder) and model.width <= min(START_LATENTS, leading - 1):
         settled = _start_coder(model, coder, rows, leading, rng)
         coder.decoder.requires_grad_(False)
-        train_bound("climb-encoder", model, rows, schedule, training, prior=standard_prior)
+        train_bound("climb-encoder", model, rows, schedule, prior=standard_prior)
         coder.decoder.requires_grad_(True)
         schedule = replace(schedule, learning_rate=GENTLY * schedule.learning_rate)
     else:
-        train_bound("climb-autoencoder", model, rows, schedule, training, prior=standard_prior)
+        train_bound("climb-autoencoder", model, rows, schedule, prior=standard_prior)
     memberships = None
     for phase in ("climb-mixture", "climb-mixture-again"):
         memberships = _remix(model, rows, rng, memberships)[1]
-        train_bound(phase, model, rows, schedule, training, prior=mixture_prior(model))
+        train_bound(phase, model, rows, schedule, prior=mixture_prior(model))
     return _Noise(*_remix(model, rows, rng, memberships), settled)
 
 

@@ -28,10 +28,9 @@ REWEIGHTINGS, SWEEPS = 4, 40
 
 @dataclass(frozen=True)
 class Structure:
-    """tests: the called edges. weights: theirs, (n, n). doubtful: the edges that fit as well reversed."""
+    """tests: the edges, with linear weights. doubtful: (n, n), those that fit as well reversed."""
 
     tests: Edges
-    weights: Matrix
     doubtful: Mask
 
 
@@ -88,7 +87,7 @@ def choose_graph(factors: Matrix, memberships: Matrix, fdr: float, labelled: boo
         else:
             margin = _margin(factors - factors @ weights, memberships, a, b, weights[a, b])
         clear[a, b] = margin > CLEAR_DIRECTION
-    return Structure(tests, weights, edges & ~closure(clear))
+    return Structure(tests.having(weight=weights), edges & ~closure(clear))
 
 
 def _regress(mixture: Mixture, node: int, parents: list[int]) -> tuple[Vector, Vector]:

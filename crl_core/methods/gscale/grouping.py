@@ -34,14 +34,6 @@ PLAUSIBLE = 0.17
 PAIRING_COMPONENTS, PAIRING_NOISE = 2, 0.3
 
 
-def pair(data: Environments) -> Index:
-    """The node (m,) of each environment, whatever `data.node` says.
-
-    data: in few coordinates of about unit variance, with observational samples.
-    """
-    return match(pairing_costs(data))
-
-
 def match(costs: Matrix) -> Index:
     """The cheapest pairing, as nodes (m,) numbered in order of appearance. An odd environment stays alone."""
     m = len(costs)
@@ -62,15 +54,11 @@ def match(costs: Matrix) -> Index:
 
 def has_rival(costs: Matrix, node: Index) -> bool:
     """Whether a pairing that parts one of these pairs costs hardly more."""
-
-    def together(nodes: Index) -> Mask:
-        return np.triu(nodes[:, None] == nodes, 1)
-
-    for first, second in np.argwhere(together(node)):
+    for first, second in np.argwhere(_paired(node)):
         parted = costs.copy()
         parted[first, second] = 1
-        rival = together(match(parted))
-        if not rival[first, second] and costs[rival].sum() < costs[together(node)].sum() + CLOSE:
+        rival = _paired(match(parted))
+        if not rival[first, second] and costs[rival].sum() < costs[_paired(node)].sum() + CLOSE:
             return True
     return False
 
@@ -80,6 +68,7 @@ def pairing_costs(data: Environments) -> Matrix:
 
     They must differ along one direction, and both must move the observational mean along one direction.
     The second part is what pairs mere shifts, any two of which differ along one direction.
+    data: in few coordinates of about unit variance, with observational samples.
     """
     data = data.capped(PAIRING_SAMPLES, np.random.default_rng(0))
     samples, moments = [data.samples(m + 1) for m in range(len(data.node))], data.moments()
@@ -103,7 +92,7 @@ def group_in_pairs(data: Environments, nodes: int | None, seed: int) -> Index:
     """
     costs = pairing_costs(_view(replace(data, node=np.arange(len(data.node)) // 2), seed))
     node = match(costs)
-    first, second = np.nonzero(np.triu(node[:, None] == node, 1))
+    first, second = np.nonzero(_paired(node))
     cheapest = np.argsort(costs[first, second], kind="stable")
     n_pairs = (costs[first, second] < PLAUSIBLE).sum() if nodes is None else max(len(node) - nodes, 0)
     partner, kept = np.arange(len(node)), cheapest[:n_pairs]
@@ -121,11 +110,14 @@ def _view(data: Environments, seed: int) -> Environments:
 
 def pairing_views(samples: PictureSamples, smooth: list[Components]) -> list[Environments]:
     """The pictures as pairing should see them at each blur, the coarsest first."""
-    generator, nodes = (
-        torch.Generator().manual_seed(samples.training.seed),
-        (len(samples.labels.node) + 1) // 2,
-    )
+    generator = torch.Generator().manual_seed(samples.training.seed)
+    nodes = (len(samples.labels.node) + 1) // 2
     leading = (blur.values[:, : PAIRING_COMPONENTS * nodes] for blur in smooth)
     return [
         samples.labelled(y + PAIRING_NOISE**0.5 * torch.randn(y.shape, generator=generator)) for y in leading
     ]
+
+
+def _paired(node: Index) -> Mask:
+    """(m, m), above the diagonal: the environments that share a node."""
+    return np.triu(node[:, None] == node, 1)

@@ -19,12 +19,10 @@ from crl_core.mechanisms.likelihood import graph_likelihood
 from crl_core.mechanisms.newton import minimise
 from crl_core.mechanisms.ordering import sift
 from crl_core.methods.gscale.checks import causal_order, departures
-from crl_core.methods.gscale.coders import passed
+from crl_core.methods.gscale.coders import Invertible, passed
 from crl_core.methods.gscale.edges import LEAST_MARGIN, direct_edges
 from crl_core.methods.gscale.first_directions import starting_rows
-from crl_core.methods.gscale.invertible import Invertible
-from crl_core.methods.gscale.ratios import Ratios
-from crl_core.methods.gscale.samples import Samples
+from crl_core.methods.gscale.ratios import BATCH, Ratios, Samples
 from crl_core.neural.descent import Schedule, seeded
 from crl_core.neural.training import Training
 
@@ -68,15 +66,15 @@ def _restart(restart: int, linear: Invertible, samples: Samples) -> tuple[float,
     with seeded(samples.training.seed + restart):
         network = linear.deepened(DEPTH)
 
-    def loss(values: Tensor) -> Tensor:
-        z, volume = network(values)
+    def loss(rows: Tensor, _: torch.Generator) -> Tensor:
+        z, volume = network(samples.values[rows])
         centred = z - z.mean(dim=1, keepdim=True)
         covariances = centred.mT @ centred / z.shape[1] + FLOOR * torch.eye(z.shape[2], device=z.device)
-        surprise: Tensor = torch.logdet(covariances).mean() / 2 - volume
-        return surprise
+        return torch.logdet(covariances).mean() / 2 - volume
 
     network.rows.requires_grad_(False)
-    best = samples.fit(f"bends {restart + 1}", [network], loss, TRIAL, ROWS_PER_NODE * samples.few.nodes)
+    batch = max(BATCH, ROWS_PER_NODE * samples.few.nodes * len(samples.held))
+    best = samples.fit(f"bends {restart + 1}", [network], loss, batch, TRIAL)
     network.rows.requires_grad_(True)
     return best, network
 
@@ -85,12 +83,11 @@ def _maximise(name: str, network: Invertible, order: Index, samples: Samples, sc
     """Train the network and new mechanisms, each on the latents before it in `order`; the held-out loss."""
     ratios = Ratios.starting(_through(network, samples.few), complete_dag(order), samples.training.seed)
 
-    def loss(values: Tensor) -> Tensor:
-        z, volume = network(values)
-        surprise: Tensor = ratios.surprise(z) - volume
-        return surprise
+    def loss(rows: Tensor, _: torch.Generator) -> Tensor:
+        z, volume = network(samples.values[rows])
+        return ratios.surprise(z) - volume
 
-    return samples.fit(name, [network, ratios], loss, schedule)
+    return samples.fit(name, [network, ratios], loss, BATCH, schedule)
 
 
 def _through(network: Invertible, data: Environments) -> Environments:

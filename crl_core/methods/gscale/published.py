@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from crl_core.arrays import Index, Mask, Matrix, Stack
 from crl_core.edges import Edges
@@ -19,7 +19,7 @@ from crl_core.methods.gscale import conclusions
 from crl_core.methods.gscale.coders import Coder
 from crl_core.methods.gscale.edges import LEAST_MARGIN, direct_edges
 from crl_core.methods.gscale.reduction import Reduction
-from crl_core.neural.descent import Schedule, find_device, seeded
+from crl_core.neural.descent import Schedule, seeded
 from crl_core.neural.split import Split
 from crl_core.neural.training import Training
 from crl_core.scores.estimators import ESTIMATORS, Estimator, find_estimator
@@ -36,6 +36,7 @@ BATCH, HELD_OUT = 256, 0.2
 LEAST_DIAGONAL = 0.1
 # A column with another entry of this share of its diagonal mixes about 1% of another latent's variance in.
 MOST_OFF_DIAGONAL = 0.1
+
 COLLAPSED = (
     "the published algorithm collapsed to the trivial solution, in which a latent variable's score does not "
     "change under its own interventions"
@@ -48,7 +49,7 @@ NOISY = "the published algorithm would read measurement noise, and cells that es
 
 
 @dataclass(frozen=True)
-class Scores:
+class PointScores:
     """points: (cells, k). values: (cells, m + 1, k), each environment's score less that of the points' own.
 
     The points are observational samples or, if there are none, those of the first environment.
@@ -71,30 +72,29 @@ class Scores:
         return self.values[:, self.couples[0]] - self.values[:, self.couples[1]]
 
 
-def choose_points(data: Environments, seed: int) -> tuple[Index, Split]:
+def choose_points(data: Environments, training: Training) -> tuple[Index, Split]:
     """The rows at which the scores are taken, and the split of those points."""
-    rows = np.random.default_rng(seed).permutation(np.flatnonzero(data.environment == data.present[0]))[
-        :POINTS
-    ]
-    return rows, Split(data.environment[rows], seed, HELD_OUT)
+    own = np.flatnonzero(data.environment == data.present[0])
+    rows = np.random.default_rng(training.seed).permutation(own)[:POINTS]
+    return rows, Split(data.environment[rows], training, HELD_OUT)
 
 
 def estimate_scores(
     data: Environments, located: Environments, reduction: Reduction, estimator: Estimator, training: Training
-) -> Scores:
+) -> PointScores:
     """The scores in the reduction's coordinates.
 
     An oracle, or another estimator that brings knowledge of its own, is asked about the observations
     themselves, and its answers are pulled back.
     """
-    rows, split = choose_points(data, training.seed)
+    rows, split = choose_points(data, training)
     x, points = data.values[rows].astype(float), located.values[rows]
     if any(estimator is find_estimator(name) for name in ESTIMATORS if name != "exact"):
         found = [score.difference(points) for score in estimator.estimate(located.referenced(), training)]
     else:
         found = [reduction.pull_back(x, score.difference(x)) for score in estimator.estimate(data, training)]
     zeros = [np.zeros(points.shape)] * (len(data.node) + 1 - len(found))
-    return Scores(points, np.stack(zeros + found, axis=1), data.node, split)
+    return PointScores(points, np.stack(zeros + found, axis=1), data.node, split)
 
 
 def score_change_matrix(jacobians: Tensor, differences: Tensor) -> Tensor:
@@ -124,17 +124,16 @@ def score_change_loss(coder: Coder, points: Tensor, changes: Tensor) -> Tensor:
 
 
 def estimate_encoder(
-    reduction: Reduction, scores: Scores, hidden: int, width: int, training: Training
+    reduction: Reduction, scores: PointScores, hidden: int, width: int, training: Training
 ) -> Coder:
     """Stage G1, from a random rotation of the leading coordinates.
 
     A single layer's encoder is its decoder's pseudo-inverse (equation 110).
     """
-    n, device = scores.changes.shape[1], find_device(training.device)
+    n, device = scores.changes.shape[1], scores.split.device
     rotation = np.linalg.qr(np.random.default_rng(training.seed).standard_normal((n + hidden,) * 2)).Q
     with seeded(training.seed):
         coder = Coder.starting(reduction, rotation @ np.eye(n + hidden, len(reduction.axes)), n, width)
-    trained = nn.ModuleList([coder.encoder, coder.decoder]).to(device)
     points, changes = (
         torch.tensor(a, dtype=torch.float32, device=device) for a in (scores.points, scores.changes)
     )
@@ -142,8 +141,7 @@ def estimate_encoder(
     def loss(rows: Tensor, _: torch.Generator) -> Tensor:
         return score_change_loss(coder, points[rows[0]], changes[rows[0]])
 
-    scores.split.train("score changes", [trained], loss, BATCH, SCHEDULE, training)
-    trained.cpu()
+    scores.split.fit("score changes", [coder.encoder, coder.decoder], loss, BATCH, SCHEDULE)
     if not width:
         coder.encoder.set_linear(np.linalg.pinv(coder.decoder.linear.weight.detach().numpy()))
     return coder
@@ -151,7 +149,7 @@ def estimate_encoder(
 
 def conclude(
     coder: Coder,
-    scores: Scores,
+    scores: PointScores,
     latents: Environments,
     options: FitOptions,
     complete: bool,
@@ -185,7 +183,9 @@ def conclude(
     return replace(both, weights=conclusions.refit(standard, both))
 
 
-def estimate_graph(coder: Coder, scores: Scores, latents: Environments, threshold: float, fdr: float) -> Mask:
+def estimate_graph(
+    coder: Coder, scores: PointScores, latents: Environments, threshold: float, fdr: float
+) -> Mask:
     """Stage G2: i is a parent of m if intervening on m changes the score along i by more than `threshold`.
 
     Of edges that would form a cycle, the weakest is left out.

@@ -16,15 +16,32 @@ from torch.nn.functional import log_softmax, logsigmoid, silu
 from crl_core.arrays import Index, Mask
 from crl_core.environments import Environments
 from crl_core.neural.descent import seeded
+from crl_core.neural.split import Split
+from crl_core.neural.training import Training
 
 # Hidden units of each mechanism, as many as the paper's MLP mechanisms have.
 UNITS = 32
-# The mechanisms' least-squares start: samples of each environment, and a ridge worth this many samples.
+# A start by least squares: samples of each environment, and a ridge worth this many samples.
 START_SAMPLES, RIDGE = 2000, 1.0
 # As a share of a latent's spread. It lets an intervention hold its variable constant.
 LEAST_DEVIATION = 1e-3
 # Where cells can escape an intervention, about 80% are first taken to respond.
 RESPONDING_LOG_ODDS = 1.5
+# Rows of a minibatch and of a validation, over all environments.
+BATCH, VALIDATION = 512, 12_000
+# A screen has few cells, and a choice between fits needs more of them than a tenth.
+HELD_OUT = 0.2
+
+
+class Samples(Split):
+    """The vectors that every phase of a fit trains on. values: on the device. few: enough for a start."""
+
+    fewest = 8
+
+    def __init__(self, data: Environments, training: Training) -> None:
+        super().__init__(data.environment, training, HELD_OUT, VALIDATION // len(data.present) + 1)
+        self.values = torch.as_tensor(data.values, dtype=torch.float32, device=self.device)
+        self.few = data.capped(START_SAMPLES, np.random.default_rng(training.seed))
 
 
 class Ratios(nn.Module):

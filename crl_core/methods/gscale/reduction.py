@@ -57,7 +57,7 @@ def find_reduction(data: Environments, squashed: bool | None) -> Reduction:
     if bounded and len(reduction.axes) and squashed is not False:
         precise = _unsaturated(values)
         bent = _spanning(np.arctanh(precise), True)
-        # Leaving out rows, and faint axes, can lose a dimension too. That must not count for the arctanh.
+        # Leaving out rows, and tiny axes, can lose a dimension too. That must not count for the arctanh.
         fewer = len(bent.axes) < min(len(reduction.axes), len(_spanning(precise, True).axes))
         same = len(bent.axes) == len(reduction.axes) == values.shape[1]
         if squashed or (data.nodes <= len(bent.axes) and (fewer or (same and _straightens(few)))):
@@ -70,9 +70,8 @@ def find_reduction(data: Environments, squashed: bool | None) -> Reduction:
     reduction = replace(reduction, axes=reduction.axes[: max(MOST_AXES, data.nodes)])
     y = reduction(values)
     root = np.linalg.cholesky(np.atleast_2d(np.cov(y, rowvar=False)))
-    return Reduction(
-        reduction.centre + y.mean(axis=0) @ reduction.axes, root.T @ reduction.axes, reduction.squashed
-    )
+    centre = reduction.centre + y.mean(axis=0) @ reduction.axes
+    return replace(reduction, centre=centre, axes=root.T @ reduction.axes)
 
 
 def _spanning(units: Matrix, squashed: bool) -> Reduction:

@@ -16,9 +16,8 @@ from crl_core.methods.gscale.checks import causal_order, complete, is_curved
 from crl_core.methods.gscale.coders import WIDTH, Coder
 from crl_core.methods.gscale.first_directions import with_hidden
 from crl_core.methods.gscale.likelihood import straighten
-from crl_core.methods.gscale.ratios import Ratios
+from crl_core.methods.gscale.ratios import BATCH, Ratios, Samples
 from crl_core.methods.gscale.reduction import Reduction
-from crl_core.methods.gscale.samples import Samples
 from crl_core.neural.descent import Schedule, seeded
 from crl_core.neural.training import Training
 
@@ -59,7 +58,7 @@ class _Model:
     @torch.no_grad()
     def entropies(self, samples: Samples) -> Tensor:
         """The cross-entropy of each held-out draw of one sample from every environment."""
-        return self.ratios.entropies(self.coder.encoder(samples.validation.cpu()))
+        return self.ratios.entropies(self.coder.encoder(samples.values[samples.held].cpu()))
 
 
 def learn(
@@ -104,7 +103,8 @@ def _challenged(linear: _Model, samples: Samples, asked: bool) -> _Model:
     network = _restarted(linear, samples)
     _classify("ratios, continued", linear, samples, TRIAL)
     gains = linear.entropies(samples) - network.entropies(samples)
-    if gains.mean() > max(CONVINCING * gains.std().item() / samples.held_out**0.5, LEAST_GAIN):
+    distinct = min(len(rows.unique()) for rows in samples.held)
+    if gains.mean() > max(CONVINCING * gains.std().item() / distinct**0.5, LEAST_GAIN):
         return _continued(network, samples)
     return network if asked else linear
 
@@ -140,15 +140,14 @@ def _classify(name: str, model: _Model, samples: Samples, schedule: Schedule) ->
     """Train the encoder to tell the environments apart through the ratios; a network also to reconstruct."""
     coder, ratios = model.coder, model.ratios
     shares = coder.axes.square().sum(dim=1).float()
-    shares = (shares / shares.sum()).to(samples.validation)
+    shares = (shares / shares.sum()).to(samples.values)
 
-    def loss(y: Tensor) -> Tensor:
-        z = coder.encoder(y)
+    def loss(rows: Tensor, _: torch.Generator) -> Tensor:
+        z = coder.encoder(y := samples.values[rows])
         missed = ((coder.decoder(z) - y).square() @ shares).mean() if coder.width else 0
-        total: Tensor = ratios(z) + RECONSTRUCTION * missed
-        return total
+        return ratios(z) + RECONSTRUCTION * missed
 
-    best = samples.fit(name, [coder.encoder, coder.decoder, ratios], loss, schedule)
+    best = samples.fit(name, [coder.encoder, coder.decoder, ratios], loss, BATCH, schedule)
     if not coder.width:
         _fit_decoder(coder, samples.few)
     return replace(model, loss=best)

@@ -10,11 +10,11 @@ from crl_core.edges import Edges, typical_slope
 from crl_core.environments import Environments
 from crl_core.graphs import complete_dag, surrounding, topological_order
 from crl_core.mechanisms.likelihood import NonlinearLikelihood, graph_likelihood, node_mechanisms
-from crl_core.mechanisms.newton import Optimum, minimise
+from crl_core.mechanisms.newton import minimise
 from crl_core.mechanisms.ordering import check_directions, sift
 from crl_core.methods.lscale.linear import CHECK_LEVEL, Estimate
 from crl_core.methods.lscale.misfit import departures
-from crl_core.methods.lscale.nonlinear_edges import FullFit, find_edges, quiet_direction, sensitivities
+from crl_core.methods.lscale.nonlinear_edges import FullFit, Solution, find_edges, quiet_direction
 from crl_core.methods.lscale.peeling import peel_scores, unchanged_directions
 from crl_core.progress import report
 
@@ -29,8 +29,6 @@ ATTEMPTS = 3
 CONFOUNDING_GAIN = 0.01
 # With non-Gaussian noise, the encoder's sampling error also looks like a bend. Halving leaves room for it.
 BEND_ALLOWANCE = 2.0
-
-Solution = Optimum[NonlinearLikelihood]
 
 
 def fit_nonlinear(
@@ -51,13 +49,18 @@ def fit_nonlinear(
     order, encoder = _search(few, correlations, hard, rng)
     report("refining", 1, 2)
     samples = [few, data.capped(MIDDLE_SAMPLES, rng), data]
+
+    def test_edges(order: Index, dense: Solution) -> tuple[Edges, FullFit]:
+        full = FullFit.of(order, dense, data.capped(MIDDLE_SAMPLES, rng), hard, rng)
+        return find_edges(data, few, full, hard, fdr, inflation, rng), full
+
     for attempt in range(ATTEMPTS):
         graph = complete_dag(order)
         dense = _solve(data, graph, _unmix(few, encoder, graph) if attempt else encoder, hard, rng)
         if not _bends(dense.likelihood, dense.encoder, inflation):
             report("refining", 2, 2)
             return None
-        tests, full = _test_edges(data, few, order, dense, hard, fdr, inflation, rng)
+        tests, full = test_edges(order, dense)
         graph[:n, :n] = tests.graph
         encoder = full.encoder
         if not hard:
@@ -70,7 +73,7 @@ def fit_nonlinear(
     others = []
     for turned, rows in directions.rivals + [(order, encoder)] * directions.changed:
         rival = _solve(data, complete_dag(turned), _unmix(few, rows, complete_dag(turned)), hard, rng)
-        others.append(_test_edges(data, few, turned, rival, hard, fdr, inflation, rng)[0].graph)
+        others.append(test_edges(turned, rival)[0].graph)
     report("refining", 2, 2)
     encoder = _unmix(data, sparse.encoder, surrounding(graph) & (not hard))
     return Estimate(
@@ -83,25 +86,6 @@ def fit_nonlinear(
         refitted=sparse.converged,
         doubtful=tests.graph & ~np.all(others, axis=0),
     )
-
-
-def _test_edges(
-    data: Environments,
-    few: Environments,
-    order: Index,
-    dense: Solution,
-    hard: bool,
-    fdr: float,
-    inflation: float,
-    rng: np.random.Generator,
-) -> tuple[Edges, FullFit]:
-    """Test the edges of the fit with all that `order` allows."""
-    graph, encoder = complete_dag(order), dense.encoder
-    uncertainty = np.zeros((graph.size, graph.size))
-    uncertainty[np.ix_(dense.free.ravel(), dense.free.ravel())] = dense.covariance()
-    likelihood = graph_likelihood(data.capped(MIDDLE_SAMPLES, rng), graph, encoder, hard, rng)
-    full = FullFit(order, encoder, uncertainty, sensitivities(likelihood, encoder))
-    return find_edges(data, few, full, hard, fdr, inflation, rng), full
 
 
 def stays_linear(data: Environments, linear: Estimate, inflation: float, rng: np.random.Generator) -> bool:

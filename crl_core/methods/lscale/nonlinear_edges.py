@@ -13,23 +13,27 @@ from scipy.linalg import block_diag
 from crl_core.arrays import Index, Mask, Matrix, Stack, Vector
 from crl_core.edges import Edges
 from crl_core.environments import Environments
+from crl_core.graphs import complete_dag
 from crl_core.inference.calling import ChiSquared
 from crl_core.inference.elimination import SourceTest, latest_first
 from crl_core.mechanisms.basis import Smoother, dependence_probes
-from crl_core.mechanisms.likelihood import Mechanism, NonlinearLikelihood, node_mechanisms
-from crl_core.mechanisms.newton import minimise
+from crl_core.mechanisms.likelihood import Mechanism, NonlinearLikelihood, graph_likelihood, node_mechanisms
+from crl_core.mechanisms.newton import Optimum, minimise
 
 # The variance of an entry of E that the null hypothesis leaves free: far above any sampling variance.
 UNCONSTRAINED = 1.0
 # The direction of no effect needs only to be near enough for the test's linear correction to finish.
 LOCAL_STEPS, LOCAL_TOLERANCE = 4, 1.0
 
+Solution = Optimum[NonlinearLikelihood]
+
 
 @dataclass(frozen=True)
 class FullFit:
-    """The fit with every edge that `order` (d,) allows.
+    """The fit with every edge that `order` (d,) allows. uncertainty: (d * d, d * d), the covariance of E.
 
-    uncertainty: (d * d, d * d), the covariance of E. sensitivities: (d, d, d), see `sensitivities`.
+    sensitivities: (d, d, d), Q_i = E[w w'] / sigma^2 summed over node i's mechanisms, with w the gradient of
+    the residual in z. Moving z along v leaves node i alone exactly if v' Q_i v = 0.
     """
 
     order: Index
@@ -37,17 +41,18 @@ class FullFit:
     uncertainty: Matrix
     sensitivities: Stack
 
-
-def sensitivities(likelihood: NonlinearLikelihood, encoder: Matrix) -> Stack:
-    """Q_i = E[w w'] / sigma^2 summed over node i's mechanisms, with w the gradient of the residual in z.
-
-    Moving z along v leaves node i alone exactly if v' Q_i v = 0.
-    """
-    forms = np.zeros((len(encoder),) * 3)
-    for mechanism, fit in zip(likelihood.mechanisms, likelihood.regressions(encoder), strict=True):
-        w = mechanism.slopes(encoder, fit.coefficients)
-        forms[mechanism.node] += w.T @ w / fit.squares
-    return forms
+    @classmethod
+    def of(
+        cls, order: Index, dense: Solution, data: Environments, hard: bool, rng: np.random.Generator
+    ) -> "FullFit":
+        encoder, free = dense.encoder, dense.free.ravel()
+        uncertainty, forms = np.zeros((len(free), len(free))), np.zeros((len(order),) * 3)
+        uncertainty[np.ix_(free, free)] = dense.covariance()
+        likelihood = graph_likelihood(data, complete_dag(order), encoder, hard, rng)
+        for mechanism, fit in zip(likelihood.mechanisms, likelihood.regressions(encoder), strict=True):
+            w = mechanism.slopes(encoder, fit.coefficients)
+            forms[mechanism.node] += w.T @ w / fit.squares
+        return cls(order, encoder, uncertainty, forms)
 
 
 def quiet_direction(form: Matrix, source: int, movable: Index) -> Vector:

@@ -4,21 +4,23 @@ The likelihood cannot tell the factors from mixtures of them, nor from style. Th
 that a factor either moves a part of its own, or is an appearance that a whole object shares.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from crl_core.arrays import Mask, Matrix
 from crl_core.edges import Edges
 from crl_core.environments import Environments
 from crl_core.fits import Fit, FitOptions, state_guarantee
 from crl_core.methods.climb import refined
 from crl_core.methods.climb.conclusions import as_fit
 from crl_core.methods.climb.images.coder import ImageCoder
-from crl_core.methods.climb.images.collages import collages
 from crl_core.methods.climb.images.first_factors import FEWEST, Start, find_start
 from crl_core.methods.climb.images.graph import MOST_ORDERED, find_graph, misfitting, why_mixed
+from crl_core.methods.climb.images.readers import BLANK, Reader, enlarged
 from crl_core.methods.climb.mixtures import fit_mixture, weighted_mixture
 from crl_core.methods.climb.model import Climb, standard_log_density
 from crl_core.methods.climb.phases import (
@@ -48,8 +50,6 @@ IDENTIFIED = state_guarantee(
 NOT_IDENTIFIED = (
     f"The graph is not identified, and no edge is called: {{}}. The factors are identified if {ASSUMPTION}."
 )
-
-
 JOINED = "two parts are ends of one object, so their movements may be mixtures of its properties"
 REVERSIBLE = "the factors depend on each other, but the edges fit as well reversed"
 NOT_ADDITIVE = "a factor is not a function of its parents plus independent noise, as the edges' tests assume"
@@ -79,7 +79,7 @@ def fit(data: Environments, options: FitOptions, training: Training) -> Fit:
     if judged.tests:
         model.graph.copy_(on_device(judged.tests.graph, model))
     _fit_mechanisms(model, readings, training)
-    _fit_decoder(model, rows, training)
+    _fit_decoder(model, rows)
     if style:
         _free_style(model, rows)
     names = "; ".join(start.names[:factors])
@@ -99,7 +99,7 @@ def fit(data: Environments, options: FitOptions, training: Training) -> Fit:
 def _learned(data: Environments, options: FitOptions, training: Training) -> Fit:
     """The fit of vectors without its sparse rotation, since pixels are not sparse in their causes."""
     model, rows = assemble(data, *latent_counts(data, options), training, flow=options.flow)
-    refined.find_noise(model, rows, training, np.random.default_rng(training.seed))
+    refined.find_noise(model, rows, np.random.default_rng(training.seed))
     method = "CLIMB (Kori et al.) with convolutional networks, fitted in phases."
     return as_fit(model, data, identified=False, recovery="none", guarantee="", method=method)
 
@@ -121,7 +121,7 @@ def _assemble(
     return model.to(device), rows, replace(rows, values=prepared.to(device), labels=None)
 
 
-def _fit_decoder(model: Climb, rows: Rows, training: Training) -> None:
+def _fit_decoder(model: Climb, rows: Rows) -> None:
     """Maximise the bound. The factors of a collage are independent, so their prior is a plain one."""
 
     def prior(latents: Tensor, labels: Tensor | None, generator: torch.Generator) -> Tensor:
@@ -132,7 +132,7 @@ def _fit_decoder(model: Climb, rows: Rows, training: Training) -> None:
             else density
         )
 
-    train_bound("climb-decoder", model, rows, model.coder.schedule, training, prior=prior)
+    train_bound("climb-decoder", model, rows, model.coder.schedule, prior=prior)
 
 
 def _free_style(model: Climb, rows: Rows) -> None:
@@ -158,7 +158,7 @@ def _fit_mechanisms(model: Climb, readings: Rows, training: Training) -> None:
         return -(density + log_determinant)
 
     modules = [model.mechanisms, model.noise_prior]
-    readings.fit("climb-mechanisms", modules, loss, MECHANISM_BATCH, MECHANISMS, training)
+    readings.fit("climb-mechanisms", modules, loss, MECHANISM_BATCH, MECHANISMS)
     noise = in_blocks(lambda c: model.mechanisms.abduct(c, model.graph)[0], readings.values)
     components, rng = len(model.noise_prior.logits), np.random.default_rng(training.seed)
     set_prior(model.noise_prior, fit_mixture(noise, components, readings.labels, rng))
@@ -196,3 +196,38 @@ def _shortfall(start: Start, factors: int, pictures: int) -> str:
     found = f"only {len(start.names)} of the {factors} factors could be read from parts or appearance"
     advice = f" ({'; '.join(start.names)}). Asking for {len(start.names)} would use them"
     return found + advice * bool(start.names)
+
+
+def collages(
+    values: Matrix, rows: int, reader: Reader, cells: Sequence[Mask], rng: np.random.Generator
+) -> Tensor:
+    """`rows` flat pictures, each with its simple parts' cells and its ink from different `values`.
+
+    In them the factors that were read no longer depend on each other. An intervention asks for values that
+    are never seen together, such as a shadow on the wrong side. A decoder that is trained on collages has
+    seen them, and cannot draw one factor from another that usually goes with it.
+    """
+
+    def some() -> Tensor:
+        return (
+            torch.as_tensor(values[rng.integers(len(values), size=rows)]).float().unflatten(1, reader.image)
+        )
+
+    pictures = _inked(some(), some(), reader) if reader.looks else some()
+    for cell in cells:
+        pictures = some().where(enlarged(torch.from_numpy(cell[..., None]), reader.image), pictures)
+    return pictures.flatten(1)
+
+
+def _inked(pictures: Tensor, donors: Tensor, reader: Reader) -> Tensor:
+    """The pictures in the contrast and colour of their donors' strongest pixels, as far as those are read."""
+    assert reader.appearance
+    ink = reader.ink(donors).flatten(1, 2)
+    contrast, strongest = ink.abs().amax(dim=2).max(dim=1)
+    colour = ink[torch.arange(len(ink)), strongest] / contrast[:, None].clamp(min=BLANK)
+    layout = reader.layout(pictures)
+    if "contrast" in reader.looks:
+        layout = layout * contrast[:, None, None, None]
+    if "colour" in reader.looks:
+        layout = layout * colour[:, None, None]
+    return (reader.appearance.background + layout).clamp(0, 1)

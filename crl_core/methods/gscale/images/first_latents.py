@@ -26,7 +26,7 @@ COSINES = 12
 COMPONENTS = 64
 # A variance below this share of the largest is rounding, in single precision.
 ROUNDING = 1e-10
-# In units of the n-th component's variance. With too small a ridge the guess is a faint component that is
+# In units of the n-th component's variance. With too small a ridge the guess is a small component that is
 # nearly the square of a latent, since a square changes its variance even more than the latent does.
 RIDGES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 # Samples of each environment, enough for a covariance of 64 components.

@@ -11,7 +11,7 @@ from crl_core.errors import InputError
 from crl_core.fits import Fit, FitOptions
 from crl_core.methods.gscale.checks import complete
 from crl_core.methods.gscale.conclusions import Evidence, conclude
-from crl_core.methods.gscale.grouping import pair, pairing_views
+from crl_core.methods.gscale.grouping import match, pairing_costs, pairing_views
 from crl_core.methods.gscale.images import published, refined
 from crl_core.methods.gscale.images.first_latents import Components, smooth_components
 from crl_core.methods.gscale.images.samples import PictureSamples
@@ -56,7 +56,7 @@ def fit(data: Environments, options: FitOptions, training: Training, estimator: 
 
 def _pairings(samples: PictureSamples, smooth: list[Components]) -> list[Index]:
     """The distinct pairings that the blurs give."""
-    return list(np.unique([pair(view) for view in pairing_views(samples, smooth)], axis=0))
+    return list(np.unique([match(pairing_costs(view)) for view in pairing_views(samples, smooth)], axis=0))
 
 
 def _refined(

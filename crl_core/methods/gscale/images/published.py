@@ -17,7 +17,7 @@ from crl_core.methods.gscale.checks import complete
 from crl_core.methods.gscale.coders import WIDTH
 from crl_core.methods.gscale.images.coder import ImageCoder
 from crl_core.methods.gscale.images.samples import PictureSamples
-from crl_core.methods.gscale.published import Scores, choose_points
+from crl_core.methods.gscale.published import PointScores, choose_points
 from crl_core.methods.gscale.reduction import find_reduction
 from crl_core.neural.convolutional import Encoder
 from crl_core.neural.descent import Schedule, seeded
@@ -41,9 +41,9 @@ def fit(samples: PictureSamples, node: Index, options: FitOptions) -> Fit:
         codes = samples.labelled(samples.through(first.to_codes), node)
     reduction = find_reduction(codes, False)
     located = reduction.locate(codes)
-    rows, split = choose_points(codes, samples.training.seed)
+    rows, split = choose_points(codes, samples.training)
     differences = _score_differences(samples, first, node, torch.as_tensor(rows))
-    scores = Scores(located.values[rows], differences @ reduction.axes.T, node, split)
+    scores = PointScores(located.values[rows], differences @ reduction.axes.T, node, split)
     second = published.estimate_encoder(reduction, scores, 0, WIDTH, samples.training)
     latents = second.finished(located)
     result = published.conclude(second, scores, latents, options, complete(latents, located))
@@ -63,12 +63,11 @@ def _autoencoder(samples: PictureSamples, codes: int) -> ImageCoder:
     with seeded(samples.training.seed):
         coder = ImageCoder.starting(samples, codes)
 
-    def loss(rows: Tensor) -> Tensor:
-        return samples.through(lambda x: coder.errors(coder.to_codes(x), x), rows).mean()
+    def loss(rows: Tensor, _: torch.Generator) -> Tensor:
+        return samples.through(lambda x: coder.errors(coder.to_codes(x), x), rows[0]).mean()
 
-    among = samples.labels.present[:1]
-    schedule = _schedule(AUTOENCODER_EPOCHS * samples.labels.counts[among].sum())
-    samples.fit("first autoencoder", [coder], loss, BATCH, schedule, among)
+    schedule = _schedule(AUTOENCODER_EPOCHS * samples.labels.counts[samples.labels.present[0]])
+    samples.fit("first autoencoder", [coder], loss, BATCH * len(samples.held), schedule)
     return coder
 
 
@@ -90,12 +89,13 @@ def _classifier(samples: PictureSamples, coder: ImageCoder, among: Index) -> Enc
     with seeded(samples.training.seed + int(among[0])):
         network = Encoder(samples.shape, 1).to(samples.device)
 
-    def loss(rows: Tensor) -> Tensor:
-        first, second = samples.through(lambda x: network((x - coder.mean) / coder.spread), rows)
+    def loss(rows: Tensor, _: torch.Generator) -> Tensor:
+        chosen = rows[np.searchsorted(samples.labels.present, among)]
+        first, second = samples.through(lambda x: network((x - coder.mean) / coder.spread), chosen)
         return (nn.functional.softplus(-first) + nn.functional.softplus(second)).mean() / 2
 
     schedule = _schedule(CLASSIFIER_EPOCHS * samples.labels.counts[among].sum())
-    samples.fit(f"density ratio {among[0]}", [network], loss, BATCH, schedule, among)
+    samples.fit(f"density ratio {among[0]}", [network], loss, BATCH // 2 * len(samples.held), schedule)
     return network
 
 

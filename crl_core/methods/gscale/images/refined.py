@@ -14,7 +14,7 @@ from crl_core.methods.gscale.images.samples import PictureSamples
 from crl_core.methods.gscale.ratios import Ratios
 from crl_core.neural.descent import Schedule, seeded
 
-# As a share of the n-th component's variance. Components that are fainter than this learn more slowly.
+# As a share of the n-th component's variance. Components that are smaller than this learn more slowly.
 DAMPING = 0.1
 LINEAR = Schedule(learning_rate=0.03, anneal=4)
 CONVOLUTIONAL = Schedule(learning_rate=0.001, anneal=10, clip=1.0)
@@ -52,9 +52,9 @@ def deepen(samples: PictureSamples, linear: Restart) -> ImageCoder:
     """Add a convolutional network that starts at zero, free the mechanisms, and train through the ratios."""
     with seeded(samples.training.seed):
         coder = ImageCoder.starting(samples, len(linear.filters), linear.filters)
-    ratios = linear.ratios.requires_grad_().to(samples.device)
+    ratios = linear.ratios.requires_grad_()
 
-    def loss(rows: Tensor) -> Tensor:
+    def loss(rows: Tensor, _: torch.Generator) -> Tensor:
         return ratios(samples.through(coder.to_codes, rows))
 
     samples.fit("convolutional encoder", [coder.encoder, ratios], loss, CONVOLUTIONAL_BATCH, CONVOLUTIONAL)
@@ -67,7 +67,7 @@ def learn_decoder(samples: PictureSamples, coder: ImageCoder, latents: Tensor) -
     It does not pull at the encoder, since pictures may also vary in ways that no intervention reaches.
     """
 
-    def loss(rows: Tensor) -> Tensor:
+    def loss(rows: Tensor, _: torch.Generator) -> Tensor:
         return torch.cat([coder.errors(latents[part], x) for part, x in samples.blocks(rows)]).mean()
 
     return samples.fit("decoder", [coder.decoder], loss, DECODING_BATCH, DECODING)
@@ -92,9 +92,11 @@ def _restart(
         encoder = nn.Linear(len(scales), n, bias=False)
     encoder.weight.data = torch.tensor(guesses.T, dtype=torch.float32) @ inputs / len(inputs)
     ratios = _linear_ratios(samples.labelled(encoder(inputs), node), samples.training.seed)
-    entropy = samples.fit(
-        name, [encoder, ratios], lambda rows: ratios(encoder(inputs[rows])), LINEAR_BATCH, LINEAR
-    )
+
+    def loss(rows: Tensor, _: torch.Generator) -> Tensor:
+        return ratios(encoder(inputs[rows].to(samples.device)))
+
+    entropy = samples.fit(name, [encoder, ratios], loss, LINEAR_BATCH, LINEAR)
     weights = encoder.weight.detach()
     missed = unexplained(inputs @ weights.T, finest.values)
     return Restart(node, weights * scales @ blur.filters, ratios, entropy + missed)

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from crl_core.arrays import Index
 from crl_core.environments import Environments
 from crl_core.errors import InputError
-from crl_core.neural.descent import Schedule, find_device
 from crl_core.neural.split import Split
 from crl_core.neural.training import Training
 
@@ -18,8 +17,8 @@ from crl_core.neural.training import Training
 LONGEST_SIDE = 64
 # The share of each environment that is held out, and how many of those validate.
 HELD_OUT, VALIDATION_PICTURES = 0.15, 300
-# Pictures that pass through a network at a time, and the fewest of each environment in a minibatch.
-BLOCK, FEWEST_ROWS = 256, 4
+# Pictures that pass through a network at a time.
+BLOCK = 256
 
 
 def working_shape(image: Sequence[int]) -> tuple[int, int, int]:
@@ -36,15 +35,18 @@ def resized(x: Tensor, old: Sequence[int], new: Sequence[int]) -> Tensor:
     return nn.functional.adaptive_avg_pool2d(pictures, (new[0], new[1])).permute(0, 2, 3, 1).flatten(1)
 
 
-class PictureSamples:
+class PictureSamples(Split):
     """The pictures stay in main memory, and only a minibatch goes to the device.
 
     labels: the environments, without the pictures.
     mean, spread: the mean picture, and the pixels' typical deviation from it.
     """
 
+    fewest = 4
+
     def __init__(self, data: Environments, training: Training) -> None:
         assert data.image
+        super().__init__(data.environment, training, HELD_OUT, VALIDATION_PICTURES)
         self.image, self.shape = data.image, working_shape(data.image)
         values = torch.from_numpy(np.require(data.values, np.float32, ["C", "W"]))
         self.values = resized(values, self.image, self.shape)
@@ -55,8 +57,6 @@ class PictureSamples:
         if not self.spread:
             raise InputError("The pictures are all alike. Check that the right array or folder was given.")
         self.labels = Environments(np.zeros((len(values), 1)), data.environment, data.node)
-        self.training, self.device = training, find_device(training.device)
-        self._split = Split(data.environment, training.seed, HELD_OUT, VALIDATION_PICTURES)
 
     def blocks(self, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Some of the `rows` at a time, with their pictures on the device."""
@@ -66,26 +66,6 @@ class PictureSamples:
         """`function` of the pictures in `rows`, by default all. Returns the shape of `rows`, then its own."""
         rows = torch.arange(len(self.values)) if rows is None else rows
         return torch.cat([function(pictures) for _, pictures in self.blocks(rows)]).unflatten(0, rows.shape)
-
-    def fit(
-        self,
-        name: str,
-        modules: list[nn.Module],
-        loss: Callable[[Tensor], Tensor],
-        batch: int,
-        schedule: Schedule,
-        among: Index | None = None,
-    ) -> float:
-        """Minimise `loss` of rows (environments, pictures), and return the best held-out loss.
-
-        among: the environments to draw from; by default all.
-        """
-        present = self.labels.present
-        chosen = np.searchsorted(present, present if among is None else among)
-        size = max(batch // len(chosen), FEWEST_ROWS)
-        return self._split.train(
-            name, modules, lambda rows, _: loss(rows[chosen]), size, schedule, self.training
-        )
 
     def labelled(self, values: Tensor, node: Index | None = None) -> Environments:
         """A row of `values` for each picture, in its environment. `node` replaces the environments' nodes."""

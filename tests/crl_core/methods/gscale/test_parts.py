@@ -8,11 +8,10 @@ from crl_core.causal_models import CausalModel, Intervention
 from crl_core.environments import Environments
 from crl_core.graphs import closure, complete_dag
 from crl_core.methods.gscale.checks import complete, departures, discrepant, is_curved
-from crl_core.methods.gscale.coders import Map
+from crl_core.methods.gscale.coders import Invertible, Map
 from crl_core.methods.gscale.edges import ancestral_edges, direct_edges, edge_weights
 from crl_core.methods.gscale.first_directions import starting_rows
-from crl_core.methods.gscale.grouping import has_rival, match, pair
-from crl_core.methods.gscale.invertible import Invertible
+from crl_core.methods.gscale.grouping import has_rival, match, pairing_costs
 from crl_core.methods.gscale.ratios import Ratios
 from crl_core.methods.gscale.reduction import find_reduction
 from crl_core.metrics import mcc
@@ -105,7 +104,7 @@ def test_the_start_is_not_taken_in_by_a_child_that_follows_its_parent_closely():
 )
 def test_pairs_are_found_for_changes_of_variance_and_for_shifts(interventions):
     data = draw([interventions[m] for m in (4, 0, 2, 1, 5, 3)], 600)
-    assert pair(data).tolist() == [0, 1, 2, 0, 2, 1]
+    assert match(pairing_costs(data)).tolist() == [0, 1, 2, 0, 2, 1]
 
 
 def test_matching_is_not_greedy_and_leaves_an_odd_one_alone():

@@ -1,8 +1,8 @@
 import numpy as np
 import torch
 
-from crl_core.methods.climb.images.collages import collages
 from crl_core.methods.climb.images.first_factors import find_start
+from crl_core.methods.climb.images.method import collages
 from crl_core.metrics import match_latents
 from crl_core.simulation.digits import morphomnist
 
