@@ -12,6 +12,7 @@ import torch
 from crl_core.environments import Environments
 from crl_core.fits import Fit, FitOptions
 from crl_core.methods.climb.coders import VectorCoder
+from crl_core.methods.climb.conclusions import as_fit
 from crl_core.methods.climb.mixtures import fit_mixture
 from crl_core.methods.climb.model import Climb
 from crl_core.methods.climb.phases import (
@@ -24,7 +25,6 @@ from crl_core.methods.climb.phases import (
     standard_prior,
     train_bound,
 )
-from crl_core.methods.climb.results import as_fit
 from crl_core.neural.descent import seeded
 from crl_core.neural.training import Training
 
@@ -36,7 +36,7 @@ PRETRAINING = 0.3
 
 def _beta_vae(data: Environments, width: int, training: Training) -> Climb:
     model, rows = _independent(data, width, training)
-    train_bound("beta-vae", model, rows, model.coder.schedule, training, prior=standard_prior, beta=BETA)
+    train_bound("beta-vae", model, rows, model.coder.schedule, prior=standard_prior, beta=BETA)
     return model
 
 
@@ -47,7 +47,7 @@ def _vade(data: Environments, width: int, training: Training) -> Climb:
     )
     schedule = model.coder.schedule
     first = max(round(PRETRAINING * schedule.anneal), 1)
-    train_bound("vade-start", model, rows, replace(schedule, anneal=first), training, prior=standard_prior)
+    train_bound("vade-start", model, rows, replace(schedule, anneal=first), prior=standard_prior)
     rng = np.random.default_rng(training.seed)
     set_prior(model.noise_prior, fit_mixture(centres(model, rows), width + 1, None, rng))
     train_bound(
@@ -55,7 +55,6 @@ def _vade(data: Environments, width: int, training: Training) -> Climb:
         model,
         rows,
         replace(schedule, anneal=max(schedule.anneal - first, 1)),
-        training,
         prior=mixture_prior(model),
     )
     return model
@@ -64,13 +63,11 @@ def _vade(data: Environments, width: int, training: Training) -> Climb:
 def _ivae(data: Environments, width: int, training: Training) -> Climb:
     """A Gaussian prior for each environment. The encoder does not see the label, so it works on new rows."""
     model, rows = _independent(data, width, training)
-    labels = torch.as_tensor(data.environment[rows.order], device=rows.values.device)
     train_bound(
         "ivae",
         model,
-        replace(rows, labels=labels),
+        replace(rows, labels=data.environment),
         model.coder.schedule,
-        training,
         prior=mixture_prior(model),
     )
     return model

@@ -5,6 +5,7 @@ telling of a curved mixing, but it needs a causal order and an invertible encode
 """
 
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
 
 import numpy as np
@@ -14,17 +15,14 @@ from torch import Tensor
 from crl_core.arrays import Index, Mask, Matrix
 from crl_core.environments import Environments
 from crl_core.graphs import complete_dag
-from crl_core.mechanisms.likelihood import NonlinearLikelihood, node_mechanisms
+from crl_core.mechanisms.likelihood import graph_likelihood
 from crl_core.mechanisms.newton import minimise
 from crl_core.mechanisms.ordering import sift
-from crl_core.methods.gscale.checks import departures
-from crl_core.methods.gscale.coders import passed
+from crl_core.methods.gscale.checks import causal_order, departures
+from crl_core.methods.gscale.coders import Invertible, passed
 from crl_core.methods.gscale.edges import LEAST_MARGIN, direct_edges
 from crl_core.methods.gscale.first_directions import starting_rows
-from crl_core.methods.gscale.invertible import Invertible
-from crl_core.methods.gscale.order import causal_order
-from crl_core.methods.gscale.ratios import Ratios
-from crl_core.methods.gscale.samples import Samples
+from crl_core.methods.gscale.ratios import BATCH, Ratios, Samples
 from crl_core.neural.descent import Schedule, seeded
 from crl_core.neural.training import Training
 
@@ -68,29 +66,28 @@ def _restart(restart: int, linear: Invertible, samples: Samples) -> tuple[float,
     with seeded(samples.training.seed + restart):
         network = linear.deepened(DEPTH)
 
-    def loss(values: Tensor) -> Tensor:
-        z, volume = network(values)
+    def loss(rows: Tensor, _: torch.Generator) -> Tensor:
+        z, volume = network(samples.values[rows])
         centred = z - z.mean(dim=1, keepdim=True)
         covariances = centred.mT @ centred / z.shape[1] + FLOOR * torch.eye(z.shape[2], device=z.device)
-        surprise: Tensor = torch.logdet(covariances).mean() / 2 - volume
-        return surprise
+        return torch.logdet(covariances).mean() / 2 - volume
 
     network.rows.requires_grad_(False)
-    losses = samples.fit(f"bends {restart + 1}", [network], loss, TRIAL, ROWS_PER_NODE * samples.few.nodes)
+    batch = max(BATCH, ROWS_PER_NODE * samples.few.nodes * len(samples.held))
+    best = samples.fit(f"bends {restart + 1}", [network], loss, batch, TRIAL)
     network.rows.requires_grad_(True)
-    return min(losses), network
+    return best, network
 
 
 def _maximise(name: str, network: Invertible, order: Index, samples: Samples, schedule: Schedule) -> float:
     """Train the network and new mechanisms, each on the latents before it in `order`; the held-out loss."""
     ratios = Ratios.starting(_through(network, samples.few), complete_dag(order), samples.training.seed)
 
-    def loss(values: Tensor) -> Tensor:
-        z, volume = network(values)
-        surprise: Tensor = ratios.surprise(z) - volume
-        return surprise
+    def loss(rows: Tensor, _: torch.Generator) -> Tensor:
+        z, volume = network(samples.values[rows])
+        return ratios.surprise(z) - volume
 
-    return min(samples.fit(name, [network, ratios], loss, schedule))
+    return samples.fit(name, [network, ratios], loss, BATCH, schedule)
 
 
 def _through(network: Invertible, data: Environments) -> Environments:
@@ -104,13 +101,9 @@ def _reorder(network: Invertible, data: Environments, sifting: bool, rng: np.ran
     without pairs to fix the start, the order must be tried against its neighbours: that is `sifting`.
     """
     few = _through(network, data.capped(SEARCH_SAMPLES // len(data.present), rng))
-    order = causal_order(few)
-    mixing = _newton(few, complete_dag(order), np.eye(data.nodes), rng)
-    for _ in range(SWEEPS * sifting):
-        mended, rows = sift(few, order, mixing, True, rng)
-        if np.array_equal(mended, order):
-            break
-        order, mixing = mended, _newton(few, complete_dag(mended), rows, rng)
+    order, refit = causal_order(few), partial(_newton, few, rng=rng)
+    mixing = refit(complete_dag(order), np.eye(data.nodes))
+    order, mixing = sift(few, order, mixing, True, refit, SWEEPS * sifting, rng)
     network.remix(mixing)
     return order
 
@@ -120,15 +113,10 @@ def _sharpen(network: Invertible, data: Environments, rng: np.random.Generator) 
     for cells in SHARPENING_SAMPLES:
         latents = _through(network, data.capped(cells // len(data.present), rng))
         few = latents.capped(SEARCH_SAMPLES // len(data.present), rng)
-        graph = direct_edges(few, LEAST_MARGIN / 2, POSSIBLE).edges
+        graph = direct_edges(few, LEAST_MARGIN / 2, POSSIBLE).graph
         network.remix(_newton(latents, graph, np.eye(data.nodes), rng))
 
 
 def _newton(latents: Environments, graph: Mask, mixing: Matrix, rng: np.random.Generator) -> Matrix:
-    mechanisms = [
-        mechanism
-        for node, parents in enumerate(graph.T)
-        for mechanism in node_mechanisms(latents, node, np.flatnonzero(parents), mixing, True, rng)
-    ]
-    likelihood = NonlinearLikelihood(mechanisms, len(latents.values))
+    likelihood = graph_likelihood(latents, graph, mixing, True, rng)
     return minimise(likelihood, mixing, ~np.eye(len(graph), dtype=bool), TOLERANCE, STEPS).encoder

@@ -7,14 +7,13 @@ import torch
 from crl_core.causal_models import CausalModel, Intervention
 from crl_core.environments import Environments
 from crl_core.graphs import closure, complete_dag
-from crl_core.methods.gscale.checks import complete, departures, discrepant, on_surface
-from crl_core.methods.gscale.coders import Map
-from crl_core.methods.gscale.coordinates import find_chart
+from crl_core.methods.gscale.checks import complete, departures, discrepant, is_curved
+from crl_core.methods.gscale.coders import Invertible, Map
 from crl_core.methods.gscale.edges import ancestral_edges, direct_edges, edge_weights
 from crl_core.methods.gscale.first_directions import starting_rows
-from crl_core.methods.gscale.invertible import Invertible
-from crl_core.methods.gscale.pairing import has_rival, match, pair
+from crl_core.methods.gscale.grouping import has_rival, match, pairing_costs
 from crl_core.methods.gscale.ratios import Ratios
+from crl_core.methods.gscale.reduction import find_reduction
 from crl_core.metrics import mcc
 from crl_core.neural.descent import seeded
 from crl_core.neural.training import Training
@@ -41,20 +40,20 @@ def test_saturated_units_do_not_spoil_the_arctanh():
     np.testing.assert_allclose(unsquash(x, axes), y, rtol=0.01, atol=0.01)
 
 
-def test_the_chart_takes_an_arctanh_only_where_the_data_show_one():
+def test_an_arctanh_is_taken_only_where_the_data_show_one():
     data = draw(cells=200)
     for columns in (3, 8):
         mixed = data.values @ np.random.default_rng(1).standard_normal((3, columns)) / 2
-        chart = find_chart(replace(data, values=np.tanh(mixed)), None)
-        assert chart.squashed and len(chart.axes) == 3
-        assert not find_chart(replace(data, values=mixed / np.abs(mixed).max()), None).squashed
+        reduction = find_reduction(replace(data, values=np.tanh(mixed)), None)
+        assert reduction.squashed and len(reduction.axes) == 3
+        assert not find_reduction(replace(data, values=mixed / np.abs(mixed).max()), None).squashed
 
 
 def test_a_column_that_is_faint_or_rarely_1_is_not_lost_to_an_arctanh():
     data = draw(cells=50)
     x = data.values / (1.1 * np.abs(data.values).max())
     for column in (np.arange(len(x)) % 50 == 0, 1e-5 * np.random.default_rng(0).random(len(x))):
-        assert len(find_chart(replace(data, values=np.c_[x, column]), None).axes) == 4
+        assert len(find_reduction(replace(data, values=np.c_[x, column]), None).axes) == 4
 
 
 def test_exact_scores_through_layers_are_the_gradient_of_the_exact_ratio():
@@ -105,7 +104,7 @@ def test_the_start_is_not_taken_in_by_a_child_that_follows_its_parent_closely():
 )
 def test_pairs_are_found_for_changes_of_variance_and_for_shifts(interventions):
     data = draw([interventions[m] for m in (4, 0, 2, 1, 5, 3)], 600)
-    assert pair(data).tolist() == [0, 1, 2, 0, 2, 1]
+    assert match(pairing_costs(data)).tolist() == [0, 1, 2, 0, 2, 1]
 
 
 def test_matching_is_not_greedy_and_leaves_an_odd_one_alone():
@@ -119,16 +118,16 @@ def test_matching_is_not_greedy_and_leaves_an_odd_one_alone():
 
 def test_edges_of_true_latents_and_their_weights():
     data = draw()
-    edges = direct_edges(data, 0.01, 0.01).edges
+    edges = direct_edges(data, 0.01, 0.01).graph
     np.testing.assert_array_equal(edges, MODEL.graph)
     np.testing.assert_allclose(edge_weights(data, edges, "direct"), CHAIN, atol=0.06)
-    np.testing.assert_array_equal(closure(ancestral_edges(data, 0.01, 0.01).edges), closure(MODEL.graph))
+    np.testing.assert_array_equal(closure(ancestral_edges(data, 0.01, 0.01).graph), closure(MODEL.graph))
 
 
 def test_the_margin_keeps_a_small_leak_from_becoming_an_edge():
     leaky = draw(cells=5000).project(np.array([[1, 0, 0], [0, 1, 0], [0.08, 0, 1]]))
-    assert direct_edges(leaky, 0, 0.01).edges[0, 2]
-    np.testing.assert_array_equal(direct_edges(leaky, 0.01, 0.01).edges, MODEL.graph)
+    assert direct_edges(leaky, 0, 0.01).graph[0, 2]
+    np.testing.assert_array_equal(direct_edges(leaky, 0.01, 0.01).graph, MODEL.graph)
 
 
 def test_checks_see_mixed_latents_and_twin_interventions():
@@ -142,6 +141,6 @@ def test_checks_see_mixed_latents_and_twin_interventions():
 def test_a_curved_surface_is_told_from_a_hidden_variable():
     data, rng = draw(), np.random.default_rng(1)
     for extra, curved in ((data.values[:, 0] ** 2 / 4, True), (rng.standard_normal(len(data.values)), False)):
-        chart = find_chart(wide := replace(data, values=np.c_[data.values, extra]), None)
-        assert on_surface(chart.locate(wide), chart) == curved
-        assert complete(data, chart.locate(wide)) == curved
+        reduction = find_reduction(wide := replace(data, values=np.c_[data.values, extra]), None)
+        assert is_curved(reduction.locate(wide), reduction) == curved
+        assert complete(data, reduction.locate(wide)) == curved
