@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from crl_core.arrays import Matrix, Vector
+from crl_core.arrays import Matrix, Stack, Vector
 
 # A standard deviation below this share of the largest is rounding: float32 keeps seven digits.
 RANK_TOLERANCE = 1e-5
@@ -24,6 +24,13 @@ def spanned_axes(covariance: Matrix) -> tuple[Matrix, Vector]:
     root[varying] = scales[varying, None] * vectors[:, kept] * np.sqrt(spectrum[kept])
     axes, deviations, _ = np.linalg.svd(root, full_matrices=False)
     return axes.T, deviations
+
+
+def matrix_power(matrices: Stack, power: float) -> Stack:
+    """A power of symmetric matrices (..., d, d), with eigenvalues that rounding made negative lifted."""
+    spectrum, axes = np.linalg.eigh(matrices)
+    spectrum = np.maximum(spectrum, np.finfo(float).eps * spectrum[..., -1:] + 1e-100)
+    return (axes * spectrum[..., None, :] ** power) @ axes.mT
 
 
 def whitener(covariance: Matrix) -> Matrix:

@@ -19,6 +19,11 @@ def listed(items: Iterable[object], shown: int = SHOWN) -> str:
     return ", ".join(names[:shown]) + more or "none"
 
 
+def counted(number: int, noun: str) -> str:
+    """A number of things, as in "1 edge" or "1,200 cells"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def suggestion(wanted: str, options: Iterable[str]) -> str:
     """A sentence that names the option nearest to `wanted`, if any is near."""
     folded = {option.casefold(): option for option in options}

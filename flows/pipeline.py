@@ -35,8 +35,8 @@ SUMMARY_STAGES = {
     "ingest": "crlflow.tasks.ingest",
     "effects": "crlflow.tasks.summaries.effects",
     "programs": "crlflow.tasks.summaries.programs",
-    "extrapolate": "crlflow.tasks.summaries.extrapolate",
-    "evaluate": "crlflow.tasks.summaries.evaluate",
+    "extrapolate": "crlflow.tasks.extrapolate",
+    "evaluate": "crlflow.tasks.evaluate",
     "report": "crlflow.tasks.report",
 }
 # The stages that a method has its own module for, or no use for. Those who ask for a skipped one get None.

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from crl_core.arrays import Index, Matrix, Vector
-from crl_core.combinations.means import Means
-from crl_core.combinations.noise import sampling_noise
+from crl_core.combinations.means import Means, sampling_noise
 
 # How responsive a gene may be, relative to the average gene.
 GENE_SCALES = 2.0 ** np.arange(-5, 8)
@@ -63,17 +62,17 @@ class Singles:
 
 def raw_singles(means: Means, own_gene: Index) -> Singles:
     """The singles as they were measured. means: the controls, then the singles."""
-    noise = sampling_noise(means)
+    condition_noise, gene_noise = sampling_noise(means)
     changes, variances = (np.empty(means.values[1:].shape, np.float32) for _ in range(2))
     np.subtract(means.values[1:], means.values[0], out=changes)
-    np.outer(noise.conditions[1:], noise.genes, out=variances)
+    np.outer(condition_noise[1:], gene_noise, out=variances)
     measured = np.flatnonzero(own_gene >= 0)
     own_change = np.zeros(len(changes))
     own_change[measured] = changes[measured, own_gene[measured]]
     changes[measured, own_gene[measured]] = 0
-    control_variance = noise.conditions[0] * noise.genes
+    control_variance = condition_noise[0] * gene_noise
     control = means.values[0].astype(float)
-    return Singles(control, control_variance, changes, variances, own_gene, own_change, noise.genes)
+    return Singles(control, control_variance, changes, variances, own_gene, own_change, gene_noise)
 
 
 def denoise(raw: Singles) -> Singles:

@@ -1,10 +1,16 @@
 """Distances between two samples of cells."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 import numpy as np
-from scipy.linalg import eigh
 
-from crl_core.arrays import Matrix
+from crl_core.arrays import Matrix, Vector
+from crl_core.preprocessing.reduction import principal_axes
 
+METRICS = ("mmd", "energy", "mmd_published")
+# The customary number in single-cell work. In all genes, noise swamps a distance.
+COMPONENTS = 30
 # The kernel is the mean of exp(-squared distance / (width * scale)) over widths 2, 1, 1/2 and 1/4.
 WIDEST, WIDTHS = 2.0, 4
 # Zhang et al. (2023) sum ten Gaussian kernels of doubling width around 1,000, on batches of 32 cells.
@@ -12,20 +18,41 @@ PUBLISHED_WIDTHS = 1000 * 2.0 ** np.arange(-5, 5)
 PUBLISHED_BATCH = 32
 
 
-def principal_axes(centred: Matrix, most: int) -> Matrix:
-    """The leading axes (genes, at most `most`) of centred cells. In all genes, noise swamps a distance."""
-    genes = centred.shape[1]
-    return eigh(centred.T @ centred, subset_by_index=(max(genes - most, 0), genes - 1))[1]
+@dataclass(frozen=True)
+class Space:
+    """Where cells are compared. centre: (genes,). axes: (genes, components). scale: the kernel's."""
+
+    centre: Vector
+    axes: Matrix
+    scale: float
+
+    @classmethod
+    def of(cls, sample: Matrix, controls: Matrix) -> "Space":
+        """The principal axes of `sample`, and the median squared distance between different `controls`."""
+        centre = sample.mean(axis=0)
+        axes = principal_axes(sample - centre, COMPONENTS)
+        x = cls(centre, axes, 1.0).project(controls)
+        return cls(centre, axes, float(np.median(squared_distances(x, x)[np.triu_indices(len(x), 1)])) or 1.0)
+
+    def project(self, values: Matrix) -> Matrix:
+        return ((values - self.centre) @ self.axes).astype(np.float32)
+
+    def distances(self, x: Matrix, y: Matrix) -> tuple[float, ...]:
+        """The `METRICS`, at equal sample sizes."""
+        x, y = x[: len(y)], y[: len(x)]
+        return *discrepancies(self.project(x), self.project(y), self.scale), published_mmd(x, y)
+
+    def plane(self, samples: Sequence[Matrix]) -> Matrix:
+        """The samples, one after another, on their own two principal axes: (cells, 2)."""
+        projected = self.project(np.vstack(samples))
+        projected -= projected.mean(axis=0)
+        points = projected @ principal_axes(projected, 2)
+        return np.pad(points, [(0, 0), (0, 2 - points.shape[1])])  # a line still needs a y
 
 
 def squared_distances(x: Matrix, y: Matrix) -> Matrix:
     """(len(x), len(y))."""
     return np.maximum((x**2).sum(axis=1)[:, None] + (y**2).sum(axis=1) - 2 * x @ y.T, 0)
-
-
-def typical_distance(x: Matrix) -> float:
-    """The median squared distance between different cells: the kernel's scale."""
-    return float(np.median(squared_distances(x, x)[np.triu_indices(len(x), 1)])) or 1.0
 
 
 def discrepancies(x: Matrix, y: Matrix, scale: float) -> tuple[float, float]:

@@ -1,15 +1,19 @@
 """Predicted means with their intervals, and the latent cells around them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import compress
+from typing import Any
 
 import numpy as np
 from scipy.special import ndtri
 
 from crl_core.arrays import Matrix, Vector
 from crl_core.combinations.addition import add_gene_by_gene
-from crl_core.combinations.latents import Latents, Sampler, draw_latents
-from crl_core.combinations.predictor import Members, Plan, Predictor, plan
+from crl_core.combinations.latents import LARGEST_R_HAT, Latents, Sampler, draw_latents
+from crl_core.combinations.predictor import Members, Plan, Predictor, interaction, plan
+from crl_core.wording import listed
 
 LEVEL = 0.9
 # The standard deviation of what the rule cannot foresee, relative to the singles' changes. The value at which
@@ -39,6 +43,31 @@ class Forecast:
         margin = ndtri((1 + LEVEL) / 2) * self.errors
         return np.maximum(self.means - margin, self.floor), self.means + margin
 
+    def diagnostics(self, labels: Sequence[str]) -> dict[str, Sequence[Any]]:
+        """The columns of a table with a row for each combination."""
+        columns: dict[str, Sequence[Any]] = {"combination": labels}
+        if self.latents:
+            columns["acceptance"] = [each.acceptance for each in self.latents]
+            columns["r_hat"] = [each.r_hat for each in self.latents]
+            columns["ess"] = [each.effective_size for each in self.latents]
+        return columns | {"repaired": self.repaired}
+
+
+def sampler_warnings(diagnostics: Mapping[str, Sequence[Any]]) -> list[str]:
+    """What the user must be told of the columns of `Forecast.diagnostics`."""
+    labels, r_hat, warnings = diagnostics.get("combination", []), diagnostics.get("r_hat", []), []
+    if repaired := list(compress(labels, diagnostics.get("repaired", []))):
+        warnings.append(
+            f"The summed scores of {listed(repaired)} were no density, or their chains strayed. They were "
+            "repaired with Gaussian or mixture scores, adding means and variances where those fail too."
+        )
+    if unsettled := list(compress(labels, np.greater(r_hat, LARGEST_R_HAT))):
+        warnings.append(
+            f"The chains of {listed(unsettled)} did not converge (R-hat up to {np.max(r_hat):.2f}), "
+            "so their cells may be unrepresentative. Raise `steps` in the section [sampler] and run again."
+        )
+    return warnings
+
 
 def forecast(
     predictor: Predictor,
@@ -52,10 +81,12 @@ def forecast(
     singles, responses = predictor.singles, predictor.responses
     plans, sampler = [plan(predictor, members) for members in combinations], sampler or Sampler()
     latents: list[Latents] = []
-    if responses is not None and any(responses.networks):
-        plans, latents = _by_sampling(predictor, plans, max(cells, CELLS_FOR_A_MEAN), sampler, rng, device)
-    elif responses is not None and cells:
-        latents = draw_latents(responses, plans, cells, sampler, rng, device)
+    if responses is not None:
+        draw = partial(draw_latents, responses, sampler=sampler, rng=rng, device=device)
+        if any(responses.networks):
+            plans, latents = _by_sampling(predictor, plans, partial(draw, cells=max(cells, CELLS_FOR_A_MEAN)))
+        elif cells:
+            latents = draw(plans, cells)
     changes = np.array([_change(predictor, each) for each in plans])
     joint = [number for number, members in enumerate(combinations) if len(members) > 1]
     if predictor.correction is not None and joint:
@@ -73,31 +104,12 @@ def forecast(
     )
 
 
-def vet_networks(predictor: Predictor, rng: np.random.Generator) -> tuple[Predictor, list[int]]:
-    """The predictor without the networks that cannot reproduce their own single, and those singles."""
-    responses = predictor.responses
-    if responses is None or not any(responses.networks):
-        return predictor, []
-    trained = [single for single, arrays in enumerate(responses.networks) if arrays]
-    found = forecast(predictor, [(single,) for single in trained], rng)
-    refused = [single for single, latents in zip(trained, found.latents, strict=True) if not latents.neural]
-    networks = [{} if single in refused else arrays for single, arrays in enumerate(responses.networks)]
-    return replace(predictor, responses=replace(responses, networks=networks)), refused
-
-
 def _by_sampling(
-    predictor: Predictor,
-    plans: list[Plan],
-    cells: int,
-    sampler: Sampler,
-    rng: np.random.Generator,
-    device: str,
+    predictor: Predictor, plans: list[Plan], draw: Callable[[list[Plan]], list[Latents]]
 ) -> tuple[list[Plan], list[Latents]]:
     """Read each departure off the chains. Singles are sampled too, so that their networks' errors cancel."""
-    assert predictor.responses is not None
     members = sorted({member for each in plans if len(each.members) > 1 for member in each.members})
-    alone = [plan(predictor, (member,)) for member in members]
-    drawn = draw_latents(predictor.responses, plans + alone, cells, sampler, rng, device)
+    drawn = draw(plans + [plan(predictor, (member,)) for member in members])
     latents, means = drawn[: len(plans)], [each.values.mean(axis=0) for each in drawn]
     own = dict(zip(members, means[len(plans) :], strict=True))
     plans = [
@@ -115,17 +127,13 @@ def _own_changes(predictor: Predictor, members: Members) -> Matrix:
     return (np.arange(len(singles.control)) == singles.own_gene[rows, None]) * singles.own_change[rows, None]
 
 
-def _interaction(predictor: Predictor, plan: Plan) -> Vector | float:
-    return 0.0 if predictor.responses is None else plan.trust * plan.departure @ predictor.responses.slopes
-
-
 def _change(predictor: Predictor, plan: Plan) -> Vector:
     """A target's own change is the perturbation itself, so it neither saturates nor falls short."""
     rows = np.array(plan.members)
     changes, own = predictor.singles.changes[rows], _own_changes(predictor, plan.members)
     if (variances := predictor.cell_variances) is not None:
         return add_gene_by_gene(changes + own, variances[1 + rows], variances[0])
-    return plan.weights @ changes + own.sum(axis=0) + _interaction(predictor, plan)
+    return plan.weights @ changes + own.sum(axis=0) + interaction(predictor, plan)
 
 
 def _variance(predictor: Predictor, plan: Plan, profile: Vector) -> Vector:
@@ -144,4 +152,4 @@ def _variance(predictor: Predictor, plan: Plan, profile: Vector) -> Vector:
     moved = ((singles.changes[rows] + _own_changes(predictor, plan.members)) ** 2).sum(axis=0)
     elsewhere = (sizes.sum() ** 2 - sizes @ sizes) / 2 * profile
     doubt = 1.0 if predictor.published else 1 - plan.trust
-    return measured + doubt * SURPRISE**2 * (moved + elsewhere) + _interaction(predictor, plan) ** 2
+    return measured + doubt * SURPRISE**2 * (moved + elsewhere) + interaction(predictor, plan) ** 2

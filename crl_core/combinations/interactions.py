@@ -1,13 +1,13 @@
 """Genetic interactions: how far measured combinations lie from score addition."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from crl_core.arrays import Vector
-from crl_core.combinations.means import Means
-from crl_core.combinations.predictor import Members, Predictor, plan
+from crl_core.arrays import Index, Vector
+from crl_core.combinations.predictor import Members, Predictor, interaction, plan
+from crl_core.combinations.scoring import Measured
 
 # A measured change a fifth short of the predicted one, or a quarter beyond it, gets a name.
 BUFFERING, SYNERGY = 0.8, 1.25
@@ -28,27 +28,17 @@ class Interactions:
     kind: list[str]
 
 
-def find_interactions(
-    predictor: Predictor,
-    combinations: Sequence[Members],
-    singles: Means,
-    means: Means,
-    by_units: Vector | None = None,
-) -> Interactions:
+def find_interactions(predictor: Predictor, measured: Measured) -> Interactions:
     """Score addition is applied to the singles as measured, so that its noise is known and it has no bias.
 
     Its term beyond the sum of the means counts as far as the predictor trusts it.
-    singles: the controls, then the singles. means: the combinations. by_units: for each, the variance that
-    guides and wells add to its departure, as a multiple of a control cell's.
     """
-    control = singles.values[0]
+    singles, means, by_units = measured.singles, measured.means, measured.by_units
+    control, additive = singles.values[0], singles.added(measured.members)
     own_errors, single_errors, found = means.errors(), singles.errors(), []
-    for number, members in enumerate(combinations):
+    for number, members in enumerate(measured.members):
         rows, change = np.array(members), means.values[number] - control
-        expected = (singles.values[1 + rows] - control).sum(axis=0)
-        if predictor.responses is not None:
-            rule = plan(predictor, members)
-            expected = expected + rule.trust * rule.departure @ predictor.responses.slopes
+        expected = additive[number] + interaction(predictor, plan(predictor, members))
         noise = np.nan
         if own_errors is not None and single_errors is not None:
             noise = own_errors[number].sum() + single_errors[1 + rows].sum()
@@ -61,6 +51,23 @@ def find_interactions(
         found.append((max(((change - expected) ** 2).sum() - np.nan_to_num(noise), 0), noise, scale))
     departure, noises, scales = np.transpose(found)
     return Interactions(np.sqrt(departure), np.sqrt(noises), scales, [_kind(*each) for each in found])
+
+
+def unit_variances(
+    units: Index, rhos: Collection[float], groups: Sequence[Index], combinations: Mapping[Members, Index]
+) -> Vector:
+    """What guides and wells add to each combination less its singles, in variances of a control cell.
+
+    units: (cells, kinds), each cell's unit or -1. rhos: the correlation within a unit of each kind.
+    groups: the rows of the controls, then of each single. combinations: the rows of each.
+    """
+    added = np.zeros(len(combinations))
+    for number, (members, rows) in enumerate(combinations.items()):
+        terms = [(rows, 1), (groups[0], len(members) - 1), *((groups[1 + single], -1) for single in members)]
+        weights = np.concatenate([np.full(len(part), sign / len(part)) for part, sign in terms])
+        for unit, rho in zip(units[np.concatenate([part for part, _ in terms])].T, rhos, strict=True):
+            added[number] += rho * np.sum(np.bincount(unit + 1, weights)[1:] ** 2)
+    return added
 
 
 def _kind(departure: float, noise: float, scale: float) -> str:

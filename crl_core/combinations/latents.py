@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from crl_core.arrays import Index, Matrix
+from crl_core.arrays import Index, Matrix, Stack
 from crl_core.combinations.predictor import Plan, Responses
 from crl_core.errors import InputError
-from crl_core.sampling.langevin import Draws, sample
-from crl_core.sampling.targets import Gaussians, ScoreSums, on_device
-from crl_core.scores.estimators import find_estimator
+from crl_core.sampling.langevin import Array, Draws, Gaussians, Target, on_device, sample
+from crl_core.scores.estimators import ScoreDifference, find_estimator
 
 # Enough for a steady acceptance rate at every step and a steady R-hat from short chains.
 CHAINS = 32
@@ -28,6 +27,10 @@ class Sampler:
     steps: int = 100
     adjusted: bool = True
 
+    def draw(self, target: Target, start: Array, cells: int, rng: np.random.Generator) -> Draws:
+        """At least `cells` positions of each density, over its `CHAINS` chains."""
+        return sample(target, start, rng, draws=-(-cells // CHAINS), steps=self.steps, adjusted=self.adjusted)
+
 
 @dataclass(frozen=True)
 class Latents:
@@ -43,6 +46,26 @@ class Latents:
     effective_size: float
     repaired: bool
     neural: bool = False
+
+
+@dataclass(frozen=True)
+class ScoreSums:
+    """s(x) = -x + sum of weighted score differences: the paper's equation 100, with whitened controls.
+
+    weights: (targets, scores), mostly zero. A network runs once for all the targets that use it.
+    """
+
+    scores: Sequence[ScoreDifference]
+    weights: Matrix
+
+    def __call__(self, x: Stack) -> tuple[Stack, Stack]:
+        log_density, gradient = -(x**2).sum(axis=2) / 2, -x
+        for score, column in zip(self.scores, self.weights.T, strict=True):
+            rows = np.flatnonzero(column)
+            points, weights = x[rows].reshape(-1, x.shape[2]), column[rows, None]
+            log_density[rows] += weights * score.log_ratio(points).reshape(len(rows), -1)
+            gradient[rows] += weights[..., None] * score.difference(points).reshape(x[rows].shape)
+        return log_density, gradient
 
 
 def draw_latents(
@@ -75,8 +98,7 @@ def _from_states(
     means = np.array([state.mean for state in states])
     target = Gaussians(on_device(means, device), on_device(np.array([s.precision for s in states]), device))
     start = on_device(means[:, None] + rng.standard_normal((len(means), CHAINS, means.shape[1])), device)
-    longest = -(-max(share.max() for share in shares) // CHAINS)
-    draws = sample(target, start, rng, draws=longest, steps=sampler.steps, adjusted=sampler.adjusted)
+    draws = sampler.draw(target, start, max(share.max() for share in shares), rng)
     if draws.diverged.any():
         raise InputError("The sampler did not settle. Raise `steps` in the section [sampler] and run again.")
     latents, first = [], 0
@@ -91,17 +113,16 @@ def _from_networks(
     responses: Responses, plans: Sequence[Plan], cells: int, sampler: Sampler, rng: np.random.Generator
 ) -> Sequence[Latents | None]:
     restore = find_estimator(responses.estimator).restore
-    scores = {m: restore(responses.networks[m]) for m in {m for plan in plans for m in plan.members}}
-    terms = [[(w, scores[m]) for w, m in zip(plan.tempering, plan.members, strict=True)] for plan in plans]
+    used = np.unique(np.concatenate([plan.members for plan in plans]))
+    target = ScoreSums([restore(responses.networks[m]) for m in used], np.zeros((len(plans), len(used))))
+    for weights, plan in zip(target.weights, plans, strict=True):
+        weights[np.searchsorted(used, plan.members)] = plan.tempering
     # Chains start in the Gaussian states, in proportion, so that none of the modes is missed.
     start = np.array(
         [np.repeat([s.mean for s in plan.states], _apportion(plan, CHAINS, rng), axis=0) for plan in plans]
     )
     start += rng.standard_normal(start.shape)
-    longest = -(-cells // CHAINS)
-    draws = sample(
-        ScoreSums(terms), start, rng, draws=longest, steps=sampler.steps, adjusted=sampler.adjusted
-    )
+    draws = sampler.draw(target, start, cells, rng)
     gathered = (_gather(draws, np.array([t]), np.array([cells]), False, rng) for t in range(len(plans)))
     return [
         replace(latents, neural=True) if not diverged and _credible(responses, plan, latents) else None

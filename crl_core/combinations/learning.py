@@ -33,8 +33,9 @@ class Correction:
         return self.gain * changes + _kernel(singles, combinations, self.members) @ self.coefficients
 
 
-def learn(singles: Singles, combinations: Sets, changes: Matrix, residuals: Matrix) -> Correction:
-    """changes: predicted from singles. residuals: measured minus predicted. Both (combinations, genes)."""
+def learn(singles: Singles, combinations: Sets, predicted: Matrix, measured: Matrix) -> Correction:
+    """predicted, measured: the means (combinations, genes), the first from the singles alone."""
+    changes, residuals = predicted - singles.control, measured - predicted
     gain = float((changes * residuals).sum() / ((changes**2).sum() + 1e-30))
     rest, kernel = residuals - gain * changes, _kernel(singles, combinations, combinations)
     inverses = [np.linalg.inv(kernel + ridge * np.eye(len(kernel))) for ridge in RIDGES]
@@ -45,14 +46,15 @@ def learn(singles: Singles, combinations: Sets, changes: Matrix, residuals: Matr
 
 
 def cross_validate(
-    singles: Singles, combinations: Sets, changes: Matrix, residuals: Matrix, rng: np.random.Generator
+    singles: Singles, combinations: Sets, predicted: Matrix, measured: Matrix, rng: np.random.Generator
 ) -> Matrix:
     """Each combination's correction from a fit, ridge and gain included, that never saw it."""
-    fold, corrections = rng.permutation(len(combinations)) % FOLDS, np.empty_like(changes)
+    fold, corrections = rng.permutation(len(combinations)) % FOLDS, np.empty_like(predicted)
     for number in np.unique(fold):
         seen, unseen = np.flatnonzero(fold != number).tolist(), np.flatnonzero(fold == number).tolist()
-        fitted = learn(singles, [combinations[i] for i in seen], changes[seen], residuals[seen])
-        corrections[unseen] = fitted(singles, [combinations[i] for i in unseen], changes[unseen])
+        fitted = learn(singles, [combinations[i] for i in seen], predicted[seen], measured[seen])
+        changes = predicted[unseen] - singles.control
+        corrections[unseen] = fitted(singles, [combinations[i] for i in unseen], changes)
     return corrections
 
 

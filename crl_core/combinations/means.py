@@ -1,22 +1,24 @@
-"""Each condition's mean and variance, gene by gene, with batch effects taken out."""
+"""Each condition's mean, gene by gene, and its sampling noise."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import DTypeLike
-from scipy import sparse
 
-from crl_core.arrays import Index, Matrix, Vector
-from crl_core.blocks import pieces
+from crl_core.arrays import Matrix, Vector
 
-# In cells. A batch that is tied to the others by less shares no condition with them, and gets no offset.
-LEAST_TIE = 1e-6
-# Entries of a table of conditions by genes that are held in double precision at a time.
-BLOCK_VALUES = 2**20
+# Signal only raises singular values, so the weakest tenth is the nearest to pure noise.
+QUIET_SHARE = 0.1
+# Genes of like expression share a noise level; this many pin it down to about 10%.
+GENES_IN_BIN = 200
+# A gene's own estimate has a degree of freedom for each weak direction, and its bin counts as this many:
+# the weight at which genes of one bin differ in noise variance by a quarter.
+BIN_WEIGHT = 32
+# Signal left in the weakest directions inflates the level by 1 + this / singles. Measured on subsets of the
+# singles of Wessels et al. (2023), whose variances are known; no pair was used.
+SIGNAL_EXCESS = 2
+# The median of chi-squared on one degree of freedom.
+MEDIAN_SQUARE = 0.455
 
 
 @dataclass(frozen=True)
@@ -24,85 +26,71 @@ class Means:
     """values: (conditions, genes), the controls first where there are any.
 
     variances: between cells, of the same shape. cells: (conditions,). A summary may lack either.
+    offsets: (batches, genes), the batch effects that were taken out. A summary has none.
     """
 
     values: Matrix
     variances: Matrix | None = None
     cells: Vector | None = None
+    offsets: Matrix = field(default_factory=lambda: np.empty((0, 0)))
 
     def errors(self) -> Matrix | None:
         """The sampling variance of each mean, where it is known."""
         return None if self.variances is None or self.cells is None else self.variances / self.cells[:, None]
 
-
-@dataclass(frozen=True)
-class Sums:
-    """cells: (conditions, batches). values, squares: (conditions, genes). batches: (batches, genes)."""
-
-    cells: Matrix
-    values: Matrix
-    squares: Matrix
-    batches: Matrix
-
-    def joined(self) -> Sums:
-        """Conditions 0 and 1 as one, 2 and 3 as the next, and so on."""
-        cells, values, squares = (part[0::2] + part[1::2] for part in (self.cells, self.values, self.squares))
-        return Sums(cells, values, squares, self.batches)
-
-    def batch_offsets(self) -> Matrix:
-        """Least squares for value = condition + batch, with the controls' batches averaging zero.
-
-        Every condition informs the offsets, so a batch needs no controls. Returns (batches, genes).
-        """
-        shares = self.cells / np.maximum(self.cells.sum(axis=1, keepdims=True), 1)
-        ties, axes = np.linalg.eigh(np.diag(self.cells.sum(axis=0)) - self.cells.T @ shares)
-        unexplained = self.batches - sum(shares[rows].T @ self.values[rows] for rows in self._blocks())
-        tied = ties > LEAST_TIE
-        offsets = axes[:, tied] / ties[tied] @ (axes[:, tied].T @ unexplained)
-        return offsets - shares[0] @ offsets
-
-    def means(self, offsets: Matrix) -> Means:
-        """The means with `offsets` (batches, genes) removed, and the variances within batches."""
-        cells, squared_offsets = self.cells.sum(axis=1), offsets**2
-        values, within = np.empty_like(self.values), np.empty_like(self.values)
-        for rows in self._blocks():
-            count = np.maximum(cells[rows], 1)[:, None]
-            raw, shift = self.values[rows] / count, self.cells[rows] / count @ offsets
-            total = (self.squares[rows] - count * raw**2) / np.maximum(count - 1, 1)
-            between = self.cells[rows] / count @ squared_offsets - shift**2
-            # Offsets are shared by all conditions, so they can overstate one's spread between batches.
-            values[rows], within[rows] = raw - shift, np.maximum(total - between, np.maximum(total, 0) / 10)
-        return Means(values, within, cells)
-
-    def _blocks(self) -> list[slice]:
-        return pieces(len(self.values), BLOCK_VALUES // self.values.shape[1])
+    def added(self, combinations: Sequence[Sequence[int]]) -> Matrix:
+        """Each combination's sum of its singles' changes, (combinations, genes). Single 0 is row 1."""
+        control, singles = self.values[0], self.values[1:]
+        return np.array([(singles[list(members)] - control).sum(axis=0) for members in combinations])
 
 
-def no_sums(condition: Index, batch: Index, shape: tuple[int, int], dtype: DTypeLike = float) -> Sums:
-    """Cells counted, and nothing added. A negative `condition` skips a cell. shape: conditions, genes."""
-    batches = int(batch.max(initial=0)) + 1
-    cells = np.zeros((shape[0], batches))
-    np.add.at(cells, (condition[condition >= 0], batch[condition >= 0]), 1)
-    return Sums(cells, np.zeros(shape, dtype), np.zeros(shape, dtype), np.zeros((batches, shape[1])))
+def sampling_noise(means: Means) -> tuple[Vector, Vector]:
+    """A factor for each condition and one for each gene, whose product is the variance of their mean.
+
+    From the cells' variances and numbers where they are known, else from the singles' own spectrum.
+    """
+    if means.variances is not None and means.cells is not None:
+        pooled = np.einsum("i,ig->g", means.cells, means.variances) / means.cells.sum()
+        return 1 / means.cells, _positive(pooled)
+    # Without counts, the controls are taken to be so many that their noise does not matter.
+    conditions = np.r_[0.0, np.ones(len(means.values) - 1)] if means.cells is None else 1 / means.cells
+    changes = (means.values[1:] - means.values[0]) / np.sqrt(conditions[1:, None])
+    if means.variances is None:
+        profile = _profile(changes, means.values[0])
+    else:
+        profile = _positive(means.variances.mean(axis=0))
+    moving = changes.any(axis=0)
+    level = _level(changes[:, moving] / np.sqrt(profile[moving])) if moving.any() else 0.0
+    return conditions, _positive(profile * level / (1 + SIGNAL_EXCESS / len(changes)))
 
 
-def add_up(
-    chunks: Iterable[tuple[slice, Any]], condition: Index, batch: Index, shape: tuple[int, int]
-) -> Sums:
-    """Sum dense or sparse chunks of rows. The other arguments are those of `no_sums`."""
-    sums = no_sums(condition, batch, shape)
-    for rows, block in chunks:
-        used = np.flatnonzero(condition[rows] >= 0)
-        values = block[used].astype(float)
-        squares = values.power(2) if sparse.issparse(values) else values**2
-        _add_rows(sums.values, condition[rows][used], values)
-        _add_rows(sums.squares, condition[rows][used], squares)
-        _add_rows(sums.batches, batch[rows][used], values)
-    return sums
+def _profile(changes: Matrix, control: Vector) -> Vector:
+    """Relative noise, (genes,): the mean square of the weaker half of the spectrum, by expression level."""
+    _, values, axes = np.linalg.svd(changes, full_matrices=False)
+    weak = slice(len(values) // 2, None)
+    energy, profile = values[weak] ** 2 @ axes[weak] ** 2, np.empty(len(control))
+    bins = max(1, len(control) // GENES_IN_BIN) if np.ptp(control) else 1
+    for genes in np.array_split(np.argsort(control, kind="stable"), bins):
+        profile[genes] = energy[genes].mean()
+    own = len(values[weak]) / (len(values[weak]) + BIN_WEIGHT)
+    return _positive(own * energy + (1 - own) * profile)
 
 
-def _add_rows(totals: Matrix, group: Index, values: Any) -> None:
-    present, code = np.unique(group, return_inverse=True)
-    member = sparse.csr_array((np.ones(len(code)), (code, np.arange(len(code)))), (len(present), len(code)))
-    summed = member @ values
-    totals[present] += summed.toarray() if sparse.issparse(summed) else summed
+def _level(changes: Matrix) -> float:
+    """The variance at which a low quantile of the spectrum meets the Marchenko-Pastur law's.
+
+    With few singles even the weakest direction is signal, so the median entry bounds the answer too.
+    """
+    short, long = sorted(changes.shape)
+    spectrum = np.linalg.svd(changes, compute_uv=False)[::-1] ** 2 / long
+    rank = int(QUIET_SHARE * short)
+    root = np.sqrt(short / long)
+    grid = np.linspace((1 - root) ** 2, (1 + root) ** 2, 2001)[1:-1]
+    mass = np.cumsum(np.sqrt(((1 + root) ** 2 - grid) * (grid - (1 - root) ** 2)) / grid)
+    expected = np.interp((rank + 0.5) / short, mass / mass[-1], grid)
+    return float(min(spectrum[rank] / expected, np.median(changes**2) / MEDIAN_SQUARE))
+
+
+def _positive(variances: Vector) -> Vector:
+    """A gene that never varies must still be divided by."""
+    return np.maximum(variances, 1e-12 * variances.max() + 1e-30)

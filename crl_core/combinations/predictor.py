@@ -5,6 +5,7 @@ the rule trusts it as far as the singles show that, and otherwise adds their den
 where they share a program, and scales the sum down as real combinations do.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress, product
 
@@ -36,7 +37,8 @@ class Responses:
     """The singles' cells, in k coordinates in which the controls are N(0, I).
 
     fraction (singles,), shift (singles, k), covariance (singles, k, k): the responders of each single.
-    support: (singles,), from 0 to 1, how far a single's change runs along the controls' own variation.
+    support: (singles,), the `alignment` of each single's change with the controls' own variation, 0 to 1.
+        It is no edge's support: stored models fix the field's name.
     noise: (k, k), the coordinates' measurement error. slopes: (k, genes), the genes' regression on them.
     estimator: the name of the score estimator. networks: for a neural one, each single's arrays, or {}.
     """
@@ -89,6 +91,11 @@ class Plan:
     states: list[Gaussian]
 
 
+def spell(members: Members, singles: Sequence[str]) -> str:
+    """A combination's label."""
+    return "+".join(sorted(singles[member] for member in members))
+
+
 def overlap(gram: Matrix) -> Matrix:
     """The share of one change that another explains, if they point the same way: max(cosine, 0)^2."""
     sizes = np.sqrt(np.diag(gram))
@@ -137,6 +144,11 @@ def plan(predictor: Predictor, members: Members) -> Plan:
             states.append(Gaussian(mean, summed.precision, summed.repaired))
     weights, tempering = trust + (1 - trust) * weights, 1 / sharing.sum(axis=1)
     return Plan(members, weights, trust, tempering, departure, np.array(probabilities), states)
+
+
+def interaction(predictor: Predictor, plan: Plan) -> Vector | float:
+    """What score addition adds to the genes beyond the sum of the means, as far as it is trusted."""
+    return 0.0 if predictor.responses is None else plan.trust * plan.departure @ predictor.responses.slopes
 
 
 def trust_in_scores(predictor: Predictor, rows: Index) -> float:

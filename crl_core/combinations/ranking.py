@@ -4,7 +4,7 @@ A pair teaches more the further it may lie from the sum of its singles, and less
 same two programs.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +17,10 @@ from crl_core.combinations.predictor import Members, Predictor, plan, trust_in_s
 BLOCK = 256
 # Score addition's part goes with the square of the trust, so below this it is not worth computing.
 LEAST_TRUST = 0.1
+# Below this cosine, two changes have under a tenth of their variance in common.
+LEAST_COSINE = 0.3
+# A change this small against its partner's is unlikely to alter it.
+WEAK = 0.2
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,32 @@ def rank_pairs(predictor: Predictor, skip: Collection[Members], limit: int) -> R
         ).best(limit)
     ranking.parts[:, 2] = _from_score_addition(predictor, ranking.pairs)
     return ranking.best(limit)
+
+
+def reasons(
+    ranking: Ranking, predictor: Predictor, singles: Sequence[str], programs: Sequence[str]
+) -> Iterator[str]:
+    """What an experiment on each ranked pair would test."""
+    sizes = predictor.singles.sizes()
+    for pair, cosine, parts in zip(ranking.pairs, ranking.cosine, ranking.parts, strict=True):
+        first, second = predictor.program[pair]
+        if first == second < 0:
+            yield "Neither belongs to a program: tests only whether each hides the other's effect."
+        elif first == second and cosine >= 0:
+            yield f"Both push the program {programs[first]} the same way: tests whether it saturates."
+        elif first == second:
+            yield f"They push the program {programs[first]} in opposite ways: tests which one prevails."
+        elif parts.argmax() == 2:
+            yield "Score addition predicts that one alters the other's effect: tests that interaction."
+        elif sizes[pair].min() <= WEAK * sizes[pair].max():
+            weaker = singles[pair[sizes[pair].argmin()]]
+            yield f"{weaker} does little beside its partner: tests whether it modifies the partner's effect."
+        elif cosine >= LEAST_COSINE:
+            yield "They move the same genes the same way: tests for redundancy or synergy."
+        elif cosine <= -LEAST_COSINE:
+            yield "They move the same genes in opposite ways: tests whether one suppresses the other."
+        else:
+            yield "They act in largely separate ways: tests whether they are independent."
 
 
 def _places(sizes: Vector, program: Index) -> Vector:

@@ -1,23 +1,44 @@
 """Predicted means against measured ones, beside the simple baselines that are hard to beat."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
 from crl_core.arrays import Mask, Matrix, Vector
 from crl_core.combinations.addition import add_gene_by_gene
+from crl_core.combinations.forecasts import LEVEL, Forecast, forecast
+from crl_core.combinations.learning import cross_validate
 from crl_core.combinations.means import Means
-from crl_core.combinations.predictor import Members
+from crl_core.combinations.predictor import Members, Predictor
 
-ADDITIVE = "additive"
+# Method -> metric -> a value for each combination.
+Metrics = dict[str, dict[str, Vector]]
+
+OURS, ADDITIVE, CEILING = "crlflow", "additive", "noise ceiling"
 # The best single factor on the sum has been 0.57 to 0.70 on four real screens.
 SHRUNKEN = 0.6
 RESAMPLES = 2000
 CONFIDENCE = 0.95
 # A gene with less than this share of the largest variance is constant, and any interval would cover it.
 NO_VARIANCE = 1e-9
+
+
+@dataclass(frozen=True)
+class Measured:
+    """Combinations as they were measured. singles: the controls, then the singles. means: the combinations.
+
+    Cells also give `halves`, the combinations' changes in each half of their cells, and `by_units`, which
+    is `interactions.unit_variances`.
+    """
+
+    members: Sequence[Members]
+    singles: Means
+    means: Means
+    halves: tuple[Matrix, Matrix] | None = None
+    by_units: Vector | None = None
 
 
 @dataclass(frozen=True)
@@ -37,10 +58,40 @@ class Resamples:
     widening: float
 
 
+def fair_forecast(
+    predictor: Predictor, measured: Measured, rng: np.random.Generator, **sampling: Any
+) -> Forecast:
+    """A `forecast`, with its options for `sampling`, that never saw the combination it is for."""
+    found = forecast(replace(predictor, correction=None), measured.members, rng, **sampling)
+    if predictor.correction is None:
+        return found
+    corrections = cross_validate(predictor.singles, measured.members, found.means, measured.means.values, rng)
+    return replace(found, means=np.maximum(found.means + corrections, found.floor))
+
+
+def score_forecast(predictor: Predictor, measured: Measured, found: Forecast) -> Metrics:
+    """The forecast, the baselines and, where the noise is known, the ceiling."""
+    combinations, singles, means, halves = measured.members, measured.singles, measured.means, measured.halves
+    truth, untargeted = means.values - singles.values[0], np.ones(means.values.shape, bool)
+    for row, members in zip(untargeted, combinations, strict=True):
+        genes = predictor.singles.own_gene[list(members)]
+        row[genes[genes >= 0]] = False
+    changes = {OURS: found.means - singles.values[0], **baselines(singles, combinations)}
+    metrics = {name: score_changes(x, truth, changes[ADDITIVE], untargeted) for name, x in changes.items()}
+    if (errors := means.errors()) is not None:
+        metrics[OURS]["coverage"] = _coverage(found, means, predictor.singles.gene_noise)
+        metrics[CEILING] = (
+            ceiling_from_halves(*halves, untargeted)
+            if halves
+            else ceiling_from_errors(errors, truth, untargeted)
+        )
+    return metrics
+
+
 def baselines(singles: Means, combinations: Sequence[Members]) -> dict[str, Matrix]:
     """Each baseline's change (combinations, genes). singles: the controls, then the singles as measured."""
     control, rows = singles.values[0], [1 + np.array(members) for members in combinations]
-    additive = np.array([(singles.values[each] - control).sum(axis=0) for each in rows])
+    additive = singles.added(combinations)
     found = {
         ADDITIVE: additive,
         "no change": np.zeros_like(additive),
@@ -77,10 +128,14 @@ def score_changes(
     }
 
 
-def coverage(misses: Matrix, variances: Matrix, level: float) -> Vector:
-    """The share of each row's varying genes whose miss lies inside a normal interval at `level`."""
+def _coverage(found: Forecast, means: Means, pooled: Vector) -> Vector:
+    """The share of varying genes whose measured mean is in its interval, widened by that mean's own noise."""
+    assert means.variances is not None and means.cells is not None
+    # A rare gene that happens to be zero in all of a combination's cells is as noisy as it is elsewhere.
+    noise = np.where(means.variances > 0, means.variances, pooled) / means.cells[:, None]
+    variances = found.errors**2 + noise
     varying = variances > NO_VARIANCE * variances.max(axis=1, keepdims=True)
-    inside = misses**2 <= ndtri((1 + level) / 2) ** 2 * variances
+    inside = (found.means - means.values) ** 2 <= ndtri((1 + LEVEL) / 2) ** 2 * variances
     return (inside & varying).sum(axis=1) / np.maximum(varying.sum(axis=1), 1)
 
 

@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from array_api_compat import array_namespace, device, to_device
 
-from crl_core.arrays import Mask, Stack, Vector
+from crl_core.arrays import Mask, Matrix, Stack, Vector
+from crl_core.linalg import matrix_power
 from crl_core.neural.memory import explaining_memory
-from crl_core.sampling.diagnostics import effective_size, r_hat
 
 Array: TypeAlias = Any  # a NumPy array or a PyTorch tensor
 # Positions -> log densities up to a constant (targets, chains), and their gradients (targets, chains, d).
@@ -30,6 +30,19 @@ WINDOWS = (0.15, 0.35, 0.65)
 RUNAWAY, STUCK = 10.0, 0.05
 # Split R-hat and the autocorrelations need this many draws of each chain.
 FEWEST_DRAWS = 16
+
+
+@dataclass(frozen=True)
+class Gaussians:
+    """A `Target`. means: (targets, d). precisions: (targets, d, d)."""
+
+    means: Array
+    precisions: Array
+
+    def __call__(self, x: Array) -> tuple[Array, Array]:
+        offset = self.means[:, None, :] - x
+        gradient = offset @ self.precisions
+        return -array_namespace(x).vecdot(offset, gradient) / 2, gradient
 
 
 @dataclass(frozen=True)
@@ -168,13 +181,6 @@ def preconditioner(positions: Stack, gradients: Stack) -> Stack:
     return matrix_power(half @ stiffness @ half, -0.25) @ half
 
 
-def matrix_power(matrices: Stack, power: float) -> Stack:
-    """A power of symmetric matrices (..., d, d), with eigenvalues that rounding made negative lifted."""
-    spectrum, axes = np.linalg.eigh(matrices)
-    spectrum = np.maximum(spectrum, np.finfo(float).eps * spectrum[..., -1:] + 1e-100)
-    return (axes * spectrum[..., None, :] ** power) @ axes.mT
-
-
 def _covariance(samples: Stack) -> Stack:
     """A slight ridge leaves a direction that no sample explored at about the average scale."""
     centred = np.nan_to_num(samples, posinf=0, neginf=0).astype(float)
@@ -182,6 +188,53 @@ def _covariance(samples: Stack) -> Stack:
     covariance = centred.mT @ centred / samples.shape[1]
     variances = np.diagonal(covariance, axis1=1, axis2=2)[:, None, :]
     return covariance + (1e-10 * variances + 1e-14) * np.eye(samples.shape[2])
+
+
+def r_hat(values: Stack) -> Matrix:
+    """Split R-hat: the total standard deviation over that within half-chains; near 1 when they agree.
+
+    As in Gelman et al. (2013), chapter 11. values: (targets, chains, draws, d). Returns (targets, d).
+    """
+    half = values.shape[2] // 2
+    within, total = _variances(np.concatenate([values[:, :, :half], values[:, :, -half:]], axis=1))
+    return np.sqrt(total / within)
+
+
+def effective_size(values: Stack) -> Matrix:
+    """chains * draws / (1 + 2 sum of autocorrelations), summed while pairs of lags stay positive (Geyer).
+
+    values: (targets, chains, draws, d). Returns (targets, d), at most the number of values.
+    """
+    return np.array([_effective_size(target) for target in values])
+
+
+def _effective_size(values: Stack) -> Matrix:
+    chains, draws, _ = values.shape
+    # Centring on the mean of all chains makes chains that disagree count as correlated at every lag.
+    spectrum = np.fft.rfft(values - values.mean(axis=(0, 1), dtype=float), n=2 * draws, axis=1)
+    covariance = np.fft.irfft((np.abs(spectrum) ** 2).mean(axis=0), axis=0)[: draws - draws % 2]
+    correlation = np.divide(covariance, covariance[0], out=np.ones_like(covariance), where=covariance[0] > 0)
+    pairs = correlation[0::2] + correlation[1::2]
+    time = 2 * (pairs * np.cumprod(pairs > 0, axis=0)).sum(axis=0) - 1
+    return chains * draws / np.maximum(time, 1)
+
+
+def _variances(values: Stack) -> tuple[Matrix, Matrix]:
+    draws = values.shape[2]
+    within = values.var(axis=2, ddof=1, dtype=float).mean(axis=1) + 1e-100
+    return within, within * (draws - 1) / draws + values.mean(axis=2, dtype=float).var(axis=1, ddof=1)
+
+
+@explaining_memory()
+def on_device(values: Stack, device: str) -> Array:
+    """Single-precision values: a NumPy array for "auto" and "cpu", else a tensor on that PyTorch device."""
+    if device in ("auto", "cpu"):
+        return values.astype(np.float32)
+    import torch
+
+    from crl_core.neural.descent import find_device
+
+    return torch.as_tensor(values, dtype=torch.float32, device=find_device(device))
 
 
 def _normal(rng: np.random.Generator, like: Array) -> Array:

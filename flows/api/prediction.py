@@ -4,7 +4,6 @@ import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +13,13 @@ from anndata import AnnData
 
 from crl_core import progress
 from crl_core.combinations.decoding import CALIBRATION_CELLS
-from crl_core.combinations.forecasts import Forecast, forecast
-from crl_core.combinations.predictor import MOST_MEMBERS, Members
+from crl_core.combinations.forecasts import Forecast, forecast, sampler_warnings
+from crl_core.combinations.predictor import MOST_MEMBERS, Members, spell
 from crl_core.errors import InputError
 from crl_core.wording import listed, suggestion
-from crlflow.data.results.model import Model, load_model
+from crlflow.data.results.model import load_model
 from crlflow.data.results.ownership import Target, origin_of
 from crlflow.data.results.predictions import MARK, Rows, check_target, to_anndata, write_h5ad
-from crlflow.tasks.combinations.generation import sampler_table, sampler_warnings
-from crlflow.tasks.combinations.suggestions import spell
 
 Location = str | os.PathLike[str]
 Combinations = str | Iterable[str | Sequence[str]]
@@ -54,7 +51,7 @@ def predict(
     counts: give counts instead of log1p of depth-normalised counts.
     device: where the sampler runs. "auto" is the CPU.
     """
-    job = _job(directory, combinations, all_pairs, cells, counts, seed, device)
+    job = _Prediction(directory, combinations, all_pairs, cells, counts, seed, device)
     return to_anndata(job.model.genes, job.blocks(), job.notes)
 
 
@@ -74,25 +71,37 @@ def write_predictions(
     path = Path(out).expanduser()
     target = Target(path, "predictions", origin_of([Path(directory).expanduser()], path.parent), overwrite)
     check_target(target)
-    job = _job(directory, combinations, all_pairs, cells, counts, seed, device)
+    job = _Prediction(directory, combinations, all_pairs, cells, counts, seed, device)
     with target.writing() as draft:
         write_h5ad(draft, job.model.genes, job.blocks(), job.notes)
     return job.notes()["warnings"]
 
 
-@dataclass(frozen=True)
-class _Job:
-    """`tables` and `means` fill as the blocks are made."""
+class _Prediction:
+    """A checked request. `tables` and `means` fill as the blocks are made."""
 
-    model: Model
-    combinations: Iterator[Members]
-    total: int
-    cells: int
-    counts: bool
-    rng: np.random.Generator
-    device: str
-    tables: list[pd.DataFrame] = field(default_factory=list)
-    means: list[tuple[np.ndarray, ...]] = field(default_factory=list)
+    def __init__(
+        self,
+        directory: Location,
+        combinations: Combinations,
+        all_pairs: bool,
+        cells: int,
+        counts: bool,
+        seed: int,
+        device: str,
+    ) -> None:
+        if cells < 0 or seed < 0:
+            raise InputError("The number of cells and the seed cannot be negative.")
+        self.model = model = load_model(Path(directory).expanduser())
+        if counts and (model.decoder is None or model.scale != "counts" or not cells):
+            source = "a condition summary" if model.decoder is None else f"{model.scale} values"
+            cause = "means are not counts" if model.scale == "counts" else f"this run read {source}"
+            raise InputError(f"Counts cannot be predicted: {cause}. Leave out --counts.")
+        self.combinations, self.total = _wanted(combinations, all_pairs, model.singles)
+        self.cells, self.counts = cells if model.decoder else 0, counts
+        self.rng, self.device = np.random.default_rng(seed), device
+        self.tables: list[pd.DataFrame] = []
+        self.means: list[tuple[np.ndarray, ...]] = []
 
     def blocks(self) -> Iterator[Rows]:
         model, done = self.model, 0
@@ -101,10 +110,8 @@ class _Job:
             found = forecast(
                 model.predictor, batch, self.rng, drawn * bool(self.cells), model.sampler, self.device
             )
-            labels = [spell([model.singles[single] for single in members]) for members in batch]
-            table = pd.DataFrame({"combination": labels, "repaired": found.repaired})
-            table = sampler_table(labels, found.latents) if found.latents else table
-            self.tables.append(table.assign(trust=found.trust))
+            labels = [spell(members, model.singles) for members in batch]
+            self.tables.append(pd.DataFrame(found.diagnostics(labels)).assign(trust=found.trust))
             if self.cells:
                 yield from self._cells(labels, found)
             else:
@@ -138,35 +145,18 @@ class _Job:
                     yield Rows(obs, decoder.scaled(values, sizes))
 
 
-def _job(
-    directory: Location,
-    combinations: Combinations,
-    all_pairs: bool,
-    cells: int,
-    counts: bool,
-    seed: int,
-    device: str,
-) -> _Job:
-    if cells < 0 or seed < 0:
-        raise InputError("The number of cells and the seed cannot be negative.")
-    model = load_model(Path(directory).expanduser())
-    if counts and (model.decoder is None or model.scale != "counts" or not cells):
-        source = "a condition summary" if model.decoder is None else f"{model.scale} values"
-        cause = "means are not counts" if model.scale == "counts" else f"this run read {source}"
-        raise InputError(f"Counts cannot be predicted: {cause}. Leave out --counts.")
+def _wanted(combinations: Combinations, all_pairs: bool, singles: list[str]) -> tuple[Iterator[Members], int]:
+    """Each combination once, and their number. All pairs can be too many to list."""
     asked = [combinations] if isinstance(combinations, str) else combinations
-    named = list(dict.fromkeys(_members(each, model.singles) for each in asked))
-    singles = range(len(model.singles) if all_pairs else 0)
-    named = [members for members in named if not (all_pairs and len(members) == 2)]
-    if not (total := len(named) + math.comb(len(singles), 2)):
+    named = dict.fromkeys(_members(each, singles) for each in asked)
+    others = [members for members in named if not (all_pairs and len(members) == 2)]
+    paired = range(len(singles) if all_pairs else 0)
+    if not (total := len(others) + math.comb(len(paired), 2)):
         raise InputError(
             "There is nothing to predict. Name combinations such as A+B, or use --all-pairs on a run with "
-            f"two or more perturbations. This run has {listed(model.singles)}."
+            f"two or more perturbations. This run has {listed(singles)}."
         )
-    wanted = itertools.chain(named, itertools.combinations(singles, 2))
-    return _Job(
-        model, wanted, total, cells if model.decoder else 0, counts, np.random.default_rng(seed), device
-    )
+    return itertools.chain(others, itertools.combinations(paired, 2)), total
 
 
 def _members(combination: str | Sequence[str], singles: list[str]) -> Members:

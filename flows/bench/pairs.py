@@ -12,6 +12,7 @@ from scipy.stats import spearmanr
 from crl_core.combinations.forecasts import forecast
 from crl_core.combinations.predictor import GAIN
 from crl_core.combinations.ranking import rank_pairs
+from crl_core.combinations.scoring import CEILING, OURS
 from crl_core.errors import InputError
 from crlflow.bench import sampling
 from crlflow.bench.predicting import evaluated
@@ -19,8 +20,8 @@ from crlflow.bench.runner import Bench, mean_and_error
 from crlflow.data.results.model import Model, load_model
 from crlflow.data.screen.record import CONTROL, Screen
 from crlflow.data.simulated.screens import simulate_screen
-from crlflow.tasks.combinations.measured import scorable
-from crlflow.tasks.combinations.scorecard import CEILING, OURS, Evaluation
+from crlflow.tasks.evaluate.scorecard import Evaluation
+from crlflow.tasks.extrapolate.conditions import scorable
 from crlflow.tasks.summaries.rows import cell_counts, read_means
 
 # File -> the target error ratio, and how many of the controls' most expressed genes are kept.

@@ -14,9 +14,7 @@ from crl_core.combinations.latents import CHAINS, Sampler
 from crl_core.combinations.means import Means
 from crl_core.combinations.predictor import Predictor, Responses, plan
 from crl_core.combinations.ranking import rank_pairs
-from crl_core.sampling.diagnostics import effective_size
-from crl_core.sampling.langevin import sample
-from crl_core.sampling.targets import Gaussians, on_device
+from crl_core.sampling.langevin import Gaussians, effective_size, on_device, sample
 from crlflow.bench.runner import Bench
 
 SINGLES, PAIRS, GENES, DIMENSIONS, CELLS = 105, 130, 2000, 50, 500

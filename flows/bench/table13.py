@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from crl_core.combinations.scoring import CEILING, OURS
 from crlflow.bench.predicting import evaluated
 from crlflow.bench.runner import Bench, mean_and_error
-from crlflow.tasks.combinations.scorecard import CEILING, OURS, Evaluation
+from crlflow.tasks.evaluate.scorecard import Evaluation
 
 PAPER = {"singles": "0.057 ± 0.013", "pairs": "0.208 ± 0.036"}
 VARIANTS = ("published", "refined")

@@ -16,7 +16,7 @@ SIDE = 1000
 
 
 @dataclass(frozen=True)
-class Node:
+class Box:
     name: str
     label: str
     x: float
@@ -27,8 +27,8 @@ class Node:
 class Diagram:
     width: float
     height: float
-    nodes: list[Node]
-    arrows: list[dict]  # a row of the edges, with its SVG `path`
+    boxes: list[Box]
+    edges: list[dict]  # each a row of edges.csv, with its SVG `path`
 
 
 def diagram(edges: pd.DataFrame) -> Diagram:
@@ -45,20 +45,20 @@ def diagram(edges: pd.DataFrame) -> Diagram:
     links = nx.DiGraph(link for route in routes.values() for link in pairwise(route))
     centre, height = _stack(columns, links)
     x = {item: COLUMN * i + 2 for i, column in enumerate(columns) for item in column}
-    nodes = [Node(name, _shorten(name), x[name], centre[name] - NODE_HEIGHT / 2) for name in graph]
+    boxes = [Box(name, _shorten(name), x[name], centre[name] - NODE_HEIGHT / 2) for name in graph]
 
     def port(name: object, other: object, others: list) -> float:
         """Edges spread along a node's side, so that their heads do not hide each other."""
         ranked = sorted(others, key=centre.__getitem__)
         return centre[name] + NODE_HEIGHT * ((ranked.index(other) + 1) / (len(ranked) + 1) - 0.5)
 
-    arrows = []
+    drawn = []
     for edge in edges.to_dict("records"):
         source, *slots, target = route = routes[edge["source"], edge["target"]]
         first = port(source, route[1], list(links.successors(source)))
         last = port(target, route[-2], list(links.predecessors(target)))
-        arrows.append(edge | {"path": _path(x[source], [first, *(centre[slot] for slot in slots), last])})
-    return Diagram(COLUMN * (len(columns) - 1) + NODE_WIDTH + 4, height, nodes, arrows)
+        drawn.append(edge | {"path": _path(x[source], [first, *(centre[slot] for slot in slots), last])})
+    return Diagram(COLUMN * (len(columns) - 1) + NODE_WIDTH + 4, height, boxes, drawn)
 
 
 def scatter(points: Matrix, groups: np.ndarray) -> dict[str, str]:

@@ -4,12 +4,17 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from crl_core.wording import counted
 from crlflow.data.screen.record import CONTROL
 from crlflow.tasks.programs import ONLY_OWN_GENE, UNSTABLE
 from crlflow.tasks.report.study import Study
 
 # A finding names this many programs or edges, and counts the rest.
 NAMED = 6
+NO_CELLS = (
+    "A condition summary has no single cells. It supports programs and predicted means, but no graph, "
+    "responder fractions, latent values or predicted cells."
+)
 
 
 @dataclass(frozen=True)
@@ -40,26 +45,22 @@ def headline(study: Study) -> dict[str, Any]:
     }
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def _listed(names: list[str]) -> str:
     return "; ".join(names[:NAMED]) + (f"; and {len(names) - NAMED} more" if len(names) > NAMED else "")
 
 
 def _effects(study: Study) -> Finding:
-    active, tested = int(study.effects.perturbations["active"].sum()), len(study.perturbations)
-    if not tested:
+    active, labelled = int(study.effects.perturbations["active"].sum()), len(study.perturbations)
+    if not labelled:
         return Finding("effects", "No perturbation is labelled.", "All samples were taken as observations.")
     verb = "has" if active == 1 else "have"
-    statement = f"{active:,} of {count(tested, 'perturbation')} {verb} a detectable effect."
-    if study.perturbations["q_value"].isna().all():
+    statement = f"{active:,} of {counted(labelled, 'perturbation')} {verb} a detectable effect."
+    if not study.tested:
         trust = "The input holds no measure of noise, so these effects are not tested."
     else:
         trust = f"Called at a false-discovery rate of {study.fdr:g}. A weak effect can be missed."
     if flagged := study.checks["perturbation"].nunique():
-        trust += f" The checks flag {count(flagged, 'perturbation')}."
+        trust += f" The checks flag {counted(flagged, 'perturbation')}."
     return Finding("effects", statement, trust)
 
 
@@ -77,7 +78,7 @@ def _programs(study: Study) -> Finding:
         trust = f"Membership changes under resampling (stability below {UNSTABLE}) for: {_listed(unstable)}."
     else:
         trust = f"Every program has a stability of {UNSTABLE} or more under resampling."
-    statement = f"{count(len(names), 'program')}: {_listed(names)}."
+    statement = f"{counted(len(names), 'program')}: {_listed(names)}."
     alone = set(study.checks["perturbation"][study.checks["check"] == ONLY_OWN_GENE])
     broad = {program for member, program in study.program_of.items() if member not in alone}
     if narrow := len(names) - len(broad):
@@ -86,40 +87,33 @@ def _programs(study: Study) -> Finding:
 
 
 def _factors(study: Study) -> Finding:
-    names, agreement = study.programs.names, study.programs.stability.values()
+    names, stability = study.programs.names, study.programs.stability.values()
     assert study.fitted and study.fitted.fit
     fit = study.fitted.fit
     kind = "causal factor" if fit.identified and fit.recovery == "componentwise" else "factor"
     trust = (
-        f"Each correlates at {min(agreement):.2f} or more with its match in fits from other starts. "
+        f"Each correlates at {min(stability):.2f} or more with its match in fits from other starts. "
         "What they mean rests on the conditions stated with the graph."
     )
-    return Finding("programs", f"{count(len(names), kind)}: {_listed(names)}.", trust)
+    return Finding("programs", f"{counted(len(names), kind)}: {_listed(names)}.", trust)
 
 
 def _graph(study: Study) -> Finding:
-    if study.graph is None:
-        reason = (
-            "A condition summary has no single cells. It supports programs and predicted means, but no "
-            "graph, responder fractions, latent values or predicted cells."
-        )
-        return Finding("graph", "No edge is called.", reason)
     edges = study.edges
-    if edges.empty:
-        return Finding("graph", "No edge is called.", study.graph.verdict)
-    arrows = [
+    if study.graph is None or edges.empty:
+        return Finding("graph", "No edge is called.", study.graph.verdict if study.graph else NO_CELLS)
+    named = [
         f"{edge.source} {'raises' if edge.weight > 0 else 'lowers'} {edge.target}"
         for edge in edges.itertuples()
     ]
     kinds = " and ".join(sorted(set(edges["kind"]), reverse=True))
-    statement = f"{count(len(edges), f'{kinds} edge')} between programs: {_listed(arrows)}."
+    statement = f"{counted(len(edges), f'{kinds} edge')} between programs: {_listed(named)}."
     reading = "A program is the state that its strongest perturbation induces, not the gene of that name."
     return Finding("graph", statement, study.graph.verdict + f" {reading}" * (not study.from_observations))
 
 
 def _predictions(study: Study) -> Finding:
     pairs = study.extrapolation.pairs
-    if pairs.empty:
-        return Finding("predictions", "There is no unmeasured pair to suggest.", study.evaluation.verdict)
-    statement = f"Pairs to try next: {', '.join(pairs['combination'].head(3))}."
+    best = f"Pairs to try next: {', '.join(pairs['combination'].head(3))}."
+    statement = "There is no unmeasured pair to suggest." if pairs.empty else best
     return Finding("predictions", statement, study.evaluation.verdict)

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from crl_core.wording import counted
 from crlflow.data.results.templates import open_templates
 from crlflow.data.screen.record import CONTROL
 from crlflow.tasks.figures import data_address
 from crlflow.tasks.report import drawings
-from crlflow.tasks.report.findings import count, findings, headline
+from crlflow.tasks.report.findings import findings, headline
 from crlflow.tasks.report.study import Study
 
 # The page shows the top of each list. The CSV files hold the rest.
@@ -24,7 +25,7 @@ GOLDEN_TURN = 0.381966
 
 def write_page(study: Study, path: Path) -> None:
     templates = open_templates(Path(__file__).parent)
-    templates.filters |= {"figure": _figure, "count": count, "picture": data_address}
+    templates.filters |= {"figure": _figure, "count": counted, "picture": data_address}
     page = templates.get_template("page.html").render(
         study=study,
         findings=findings(study),
@@ -36,7 +37,7 @@ def write_page(study: Study, path: Path) -> None:
         node=(drawings.NODE_WIDTH, drawings.NODE_HEIGHT),
         exhibits=study.fitted.exhibits if study.fitted else [],
         umap=_umap(study),
-        scatters=_scatters(study.evaluation.points),
+        scatters={} if study.evaluation.points.empty else _scatters(study.evaluation.points),
     )
     path.write_text(page, encoding="utf-8")
 
@@ -67,18 +68,14 @@ def _perturbations(study: Study) -> list[dict[str, Any]]:
     changed: dict[str, list[tuple[str, float]]] = {}
     for row in strongest.groupby("perturbation", observed=True).head(CHANGED_GENES).itertuples():
         changed.setdefault(row.perturbation, []).append((row.gene, row.log2_fold_change))
-    totals = genes["perturbation"].value_counts()
-    flags = study.checks.groupby("perturbation")["check"].agg(lambda checks: "; ".join(checks))
-    table = study.perturbations.assign(active=study.effects.perturbations["active"])
-    return [
-        row
-        | {
-            "genes": changed.get(row["perturbation"], []),
-            "n_genes": int(totals.get(row["perturbation"], 0)),
-            "flags": flags.get(row["perturbation"], ""),
-        }
-        for row in table.sort_values(["active", "effect"], ascending=False, kind="stable").to_dict("records")
-    ]
+    names = study.perturbations["perturbation"]
+    table = study.perturbations.assign(
+        active=study.effects.perturbations["active"],
+        genes=[changed.get(name, []) for name in names],
+        n_genes=genes["perturbation"].value_counts().reindex(names, fill_value=0).to_numpy(),
+        checks=names.map(study.checks.groupby("perturbation")["check"].agg("; ".join)).fillna(""),
+    )
+    return table.sort_values(["active", "effect"], ascending=False, kind="stable").to_dict("records")
 
 
 def _program(study: Study, index: int) -> dict[str, Any]:
@@ -93,7 +90,7 @@ def _program(study: Study, index: int) -> dict[str, Any]:
     return {
         "name": name,
         "changed": set(genes["gene"]),
-        "flags": checks["check"].value_counts().to_dict(),
+        "checks": checks["check"].value_counts().to_dict(),
         "stability": study.programs.stability.get(name, math.nan),
         "members": members.to_dict("records"),
         "up": list(up.items()),
@@ -108,11 +105,8 @@ def _pixel_map(study: Study, loadings: pd.Series) -> np.ndarray:
     """A program's loadings as a picture, in which mid-grey is no change."""
     assert study.screen.image
     values = loadings.reindex(study.screen.genes, fill_value=0).to_numpy(float)
-    return (
-        np.rint(127.5 * (1 + values / (np.abs(values).max() or 1)))
-        .astype(np.uint8)
-        .reshape(study.screen.image)
-    )
+    grey = np.rint(127.5 * (1 + values / (np.abs(values).max() or 1)))
+    return grey.astype(np.uint8).reshape(study.screen.image)
 
 
 def _umap(study: Study) -> dict[str, str] | None:

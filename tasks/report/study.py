@@ -10,8 +10,8 @@ import pandas as pd
 from crl_core.programs.enrichment import enrich, leading
 from crlflow.data.readers.gene_sets import read_gene_sets
 from crlflow.data.screen.record import Screen
-from crlflow.tasks.combinations.scorecard import Evaluation
 from crlflow.tasks.effects import Effects
+from crlflow.tasks.evaluate.scorecard import Evaluation
 from crlflow.tasks.extrapolate import Extrapolation
 from crlflow.tasks.factors import Factors
 from crlflow.tasks.fit import Fitted
@@ -59,6 +59,11 @@ class Study:
     def nouns(self) -> tuple[str, str]:
         """What a row and a column of the input are."""
         return self.screen.receipt.rows.removesuffix("s"), "pixel value" if self.screen.image else "gene"
+
+    @property
+    def tested(self) -> bool:
+        """Whether the effects have q-values, which takes a measure of noise."""
+        return bool(self.effects.perturbations["q_value"].notna().any())
 
     @cached_property
     def conditions(self) -> np.ndarray:
@@ -132,21 +137,21 @@ class Study:
 
         Loadings also follow what merely varies with those genes among the controls.
         """
-        if self.effects.perturbations["q_value"].isna().all():
+        if not self.tested:
             return np.ones(len(genes), bool)
         changed = self.effects.genes[self.effects.genes["perturbation"].map(self.program_of) == program]
         is_own = changed["gene"].str.casefold() == changed["perturbation"].str.casefold()
         return pd.Index(genes).isin(changed["gene"][~is_own])
 
     @property
-    def _narrators(self) -> list:
-        records = (self.screen, self.prepared, self.effects, self.programs, self.factors, self.scores)
+    def _records(self) -> list:
+        earlier = (self.screen, self.prepared, self.effects, self.programs, self.factors, self.scores)
         later = (self.fitted, self.graph, self.extrapolation, self.evaluation)
-        return [record for record in (*records, *later) if record is not None]
+        return [record for record in (*earlier, *later) if record is not None]
 
     @cached_property
     def warnings(self) -> list[str]:
-        warnings = [warning for record in self._narrators for warning in record.warnings]
+        warnings = [warning for record in self._records for warning in record.warnings]
         if self.gene_sets and self.programs.names and not self.tested_sets:
             warnings.append(
                 f"No gene set has {MIN_SET_GENES} of the programs' genes, so enrichment was not tested. "
@@ -156,12 +161,11 @@ class Study:
 
     @cached_property
     def methods(self) -> str:
-        sentences = [record.method for record in self._narrators]
+        sentences = [record.method for record in self._records]
         if self.tested_sets and self.programs.names:
             sentences.append(
                 "Of the genes that rise and fall most with each program, those that its members changed were "
-                "tested against "
-                f"{len(self.tested_sets):,} gene sets by one-sided hypergeometric tests, with the programs' "
-                f"genes as the background and Benjamini-Hochberg control at {ENRICHMENT_FDR}."
+                f"tested against {len(self.tested_sets):,} gene sets by one-sided hypergeometric tests, with "
+                f"the programs' genes as the background and Benjamini-Hochberg control at {ENRICHMENT_FDR}."
             )
         return " ".join(filter(None, sentences))

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from crl_core.combinations.forecasts import sampler_warnings
 from crl_core.errors import InputError
 from crl_core.neural.training import Training
 from crlflow.api.prediction import predict
@@ -13,9 +14,8 @@ from crlflow.bench.predicting import evaluated
 from crlflow.data.results.model import load_model
 from crlflow.data.simulated.screens import simulate_screen
 from crlflow.tasks import evaluate, extrapolate
-from crlflow.tasks.combinations.distributions import singles_warnings
-from crlflow.tasks.combinations.generation import EXPORTS, sampler_warnings
-from crlflow.tasks.combinations.scorecard import Evaluation
+from crlflow.tasks.evaluate.scorecard import Evaluation
+from crlflow.tasks.evaluate.single_cells import EXPORTS, singles_warnings
 from crlflow.tasks.extrapolate import Extrapolation
 
 
@@ -33,7 +33,7 @@ def refs(screen):
 
 def test_predictions_beat_the_baselines_in_mean_and_in_distribution(refs):
     evaluation = refs["evaluate"].load(Evaluation)
-    assert evaluation.validated and evaluation.beats_baseline
+    assert evaluation.headline["validated"] and evaluation.headline["beats_baseline"]
     assert "beat the best simple baseline" in evaluation.verdict and "noise ceiling" in evaluation.verdict
     overview = evaluation.overview.set_index("method")
     assert overview.loc["crlflow", "mmd"] < 0.5 * overview.loc["additive", "mmd"]
@@ -70,7 +70,7 @@ def test_measured_pairs_do_not_reach_the_predictor_and_a_lone_pair_gets_no_verdi
     np.testing.assert_allclose(first, second, atol=1e-4)
     assert "singles alone" in lone["extrapolate"].load(Extrapolation).warnings[0]
     evaluation = lone["evaluate"].load(Evaluation)
-    assert "not shown to beat" in evaluation.verdict and not evaluation.beats_baseline
+    assert "not shown to beat" in evaluation.verdict and not evaluation.headline["beats_baseline"]
 
 
 def test_the_noise_ceiling_leaves_out_the_controls_noise(screen, lone):
@@ -157,6 +157,7 @@ def test_trouble_with_generated_cells_is_told():
     assert "A+B" in repaired and "A+C" in unsettled and "A+B" not in unsettled
     singles = pd.DataFrame({"mmd_generated": [0.07], "mmd_floor": 0.0, "mmd_control": 0.1})
     assert singles_warnings(singles) and not singles_warnings(singles.assign(mmd_generated=0.01))
+    assert not singles_warnings(pd.DataFrame(columns=list(singles))) + sampler_warnings(pd.DataFrame())
 
 
 def test_the_five_real_pairs_are_scored_cell_by_cell(shared):

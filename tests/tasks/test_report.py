@@ -96,6 +96,6 @@ def test_two_thousand_perturbations_can_be_sorted_and_searched(study, show):
 
 def test_causes_are_drawn_left_of_their_effects_without_overlap():
     edges = pd.DataFrame([("a", "b"), ("b", "c"), ("a", "c"), ("d", "c")], columns=["source", "target"])
-    at = {node.name: node for node in diagram(edges).nodes}
+    at = {box.name: box for box in diagram(edges).boxes}
     assert all(at[source].x + NODE_WIDTH < at[target].x for source, target in edges.to_numpy())
     assert abs(at["a"].y - at["d"].y) > NODE_HEIGHT

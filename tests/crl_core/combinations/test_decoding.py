@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from crl_core.combinations.counts import fit_loadings
-from crl_core.combinations.decoding import count_decoder, hurdle_decoder, normal_decoder
+from crl_core.combinations.decoding import count_decoder, fit_loadings, hurdle_decoder, normal_decoder
 
 CELLS, GENES = 4000, 30
 

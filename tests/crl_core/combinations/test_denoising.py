@@ -5,9 +5,9 @@ import pytest
 from scipy import sparse
 
 from crl_core.combinations import denoising
+from crl_core.combinations.cells import add_up
 from crl_core.combinations.denoising import denoise, raw_singles
-from crl_core.combinations.means import Means, add_up
-from crl_core.combinations.noise import sampling_noise
+from crl_core.combinations.means import Means, sampling_noise
 
 SINGLES, GENES, CELLS = 20, 600, 100
 NO_TARGETS = np.full(SINGLES, -1)
@@ -52,8 +52,8 @@ def test_a_lone_gene_and_a_target_survive():
 
 def test_the_noise_level_is_found_without_variances():
     _, means = screen(np.random.default_rng(3), controls=10**6)
-    noise = sampling_noise(Means(means.values - means.values[0]))
-    assert noise.conditions[1] * noise.genes.mean() == pytest.approx(means.errors()[1].mean(), rel=0.2)
+    conditions, genes = sampling_noise(Means(means.values - means.values[0]))
+    assert conditions[1] * genes.mean() == pytest.approx(means.errors()[1].mean(), rel=0.2)
 
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])

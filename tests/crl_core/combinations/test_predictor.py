@@ -7,12 +7,13 @@ import pytest
 from crl_core.combinations import ranking
 from crl_core.combinations.addition import add_gaussians, add_gene_by_gene
 from crl_core.combinations.denoising import raw_singles
-from crl_core.combinations.forecasts import forecast, vet_networks
+from crl_core.combinations.fitting import alignment, pool_escapers, vet_networks
+from crl_core.combinations.forecasts import forecast
 from crl_core.combinations.interactions import find_interactions
 from crl_core.combinations.learning import cross_validate, learn
 from crl_core.combinations.means import Means
 from crl_core.combinations.predictor import GAIN, Predictor, Responses
-from crl_core.combinations.responses import pool_escapers, support
+from crl_core.combinations.scoring import Measured
 from crl_core.scores.gaussian import GaussianDifference
 
 
@@ -120,9 +121,9 @@ def test_a_network_that_misses_its_own_single_is_dropped():
     assert refused == [1] and [bool(arrays) for arrays in vetted.responses.networks] == [True, False]
 
 
-def test_support_is_the_share_along_the_controls_own_variation():
+def test_alignment_is_the_share_along_the_controls_own_variation():
     singles = summary(np.eye(3))[0].singles
-    found = support(singles, singles, np.eye(3)[:, :2], np.eye(3)[:2], np.diag([0.05, 0.82]))
+    found = alignment(singles, singles, np.eye(3)[:, :2], np.eye(3)[:2], np.diag([0.05, 0.82]))
     np.testing.assert_allclose(found, [1, 0.2, 0], atol=1e-6)
 
 
@@ -130,7 +131,8 @@ def test_escapers_sharpen_the_controls_only_if_they_are_like_them():
     rng = np.random.default_rng(0)
     controls, singles = rng.normal(size=(100, 4)), rng.normal(size=(3, 1000, 4))
     singles[:, :500] += 5 * np.eye(4)[:3, None]
-    frame, _ = pool_escapers(controls, singles)
+    frame, unperturbed, _ = pool_escapers(controls, singles)
+    assert unperturbed == pytest.approx(100 + 1500, rel=0.02)
     assert np.linalg.norm(frame.centre) < 0.5 * np.linalg.norm(controls.mean(axis=0))
     assert pool_escapers(controls - [0, 0, 0, 1], singles) is None
 
@@ -153,9 +155,8 @@ def test_one_program_does_not_fill_the_top_of_the_ranking():
 def test_interactions_are_named_and_freed_of_noise():
     predictor, singles = summary([[1, 0, 0], [0, 1, 0]])
     values = np.array([[1, 1, 0], [0.5, 0.5, 0], [2, 2, 0], [1, 1, 1]])
-    found = find_interactions(
-        predictor, [(0, 1)] * 4, singles, Means(values, np.ones((4, 3)), np.full(4, 1e4))
-    )
+    means = Means(values, np.ones((4, 3)), np.full(4, 1e4))
+    found = find_interactions(predictor, Measured([(0, 1)] * 4, singles, means))
     assert found.kind == ["within noise", "buffering", "synergy", "other"]
     np.testing.assert_allclose(found.departure**2, [0, *np.array([0.5, 2, 1]) - 12e-4], atol=1e-9)
 
@@ -163,11 +164,11 @@ def test_interactions_are_named_and_freed_of_noise():
 def test_learning_finds_a_shared_error_and_cross_validation_never_sees_its_own_pair():
     rng = np.random.default_rng(0)
     predictor, pairs = summary(rng.normal(size=(8, 50)))[0], list(combinations(range(8), 2))
-    changes = means_of(predictor, *pairs)
-    residuals = rng.normal(size=50) - 0.3 * changes + rng.normal(0, 0.2, changes.shape)
-    assert learn(predictor.singles, pairs, changes, residuals).gain == pytest.approx(-0.3, abs=0.1)
-    held_out = cross_validate(predictor.singles, pairs, changes, residuals, np.random.default_rng(1))
-    assert 0.2 < np.std(residuals - held_out) < 0.35
-    residuals[0] += 100
-    again = cross_validate(predictor.singles, pairs, changes, residuals, np.random.default_rng(1))
+    predicted = means_of(predictor, *pairs)
+    measured = 0.7 * predicted + rng.normal(size=50) + rng.normal(0, 0.2, predicted.shape)
+    assert learn(predictor.singles, pairs, predicted, measured).gain == pytest.approx(-0.3, abs=0.1)
+    held_out = cross_validate(predictor.singles, pairs, predicted, measured, np.random.default_rng(1))
+    assert 0.2 < np.std(measured - predicted - held_out) < 0.35
+    measured[0] += 100
+    again = cross_validate(predictor.singles, pairs, predicted, measured, np.random.default_rng(1))
     np.testing.assert_allclose(again[0], held_out[0])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from crl_core.combinations import scoring
-from crl_core.combinations.distances import PUBLISHED_WIDTHS, discrepancies, published_mmd
+from crl_core.combinations.distances import PUBLISHED_WIDTHS, Space, discrepancies, published_mmd
 from crl_core.combinations.means import Means
 
 
@@ -20,6 +20,15 @@ def test_distances_match_their_closed_forms_and_only_the_published_one_is_biased
     np.testing.assert_allclose(same, 0, atol=0.006)
     bias = 2 / 32 * (1 - np.exp(-2000 / PUBLISHED_WIDTHS)).sum()
     assert published_mmd(*rng.normal(size=(2, 64, 1000))) == pytest.approx(bias, abs=0.01)
+
+
+def test_cells_on_a_line_have_one_axis_and_are_still_drawn_in_a_plane():
+    along = np.random.default_rng(0).normal(size=(50, 1))
+    cells = along * [3, 4, 0]
+    space = Space.of(cells, cells)
+    assert space.axes.shape == (3, 1)
+    expected = np.hstack([5 * np.abs(along - along.mean()), np.zeros((50, 1))])
+    np.testing.assert_allclose(np.abs(space.plane([cells[:25], cells[25:]])), expected, atol=1e-5)
 
 
 def test_baselines():

@@ -6,8 +6,7 @@ from crl_core.errors import InputError
 from crl_core.neural.descent import Objective, Schedule, train
 from crl_core.neural.memory import batch_size
 from crl_core.neural.training import Training
-from crl_core.sampling.langevin import sample
-from crl_core.sampling.targets import Gaussians, on_device
+from crl_core.sampling.langevin import Gaussians, on_device, sample
 
 MIB = 2**20
 

@@ -6,10 +6,9 @@ import pytest
 from scipy.signal import lfilter
 from scipy.special import ndtr
 
+from crl_core.combinations.latents import ScoreSums
 from crl_core.errors import InputError
-from crl_core.sampling.diagnostics import effective_size, r_hat
-from crl_core.sampling.langevin import preconditioner, sample
-from crl_core.sampling.targets import Gaussians, ScoreSums, on_device
+from crl_core.sampling.langevin import Gaussians, effective_size, on_device, preconditioner, r_hat, sample
 from crl_core.scores.mixture import MixtureDifference, Response
 
 
@@ -41,7 +40,7 @@ def test_it_tunes_itself_to_ill_conditioned_gaussians(adjusted):
 def test_it_matches_a_mixture(adjusted, tolerance):
     rng = np.random.default_rng(1)
     responders = Response(0.7, np.array([2.0, 0.0]), np.diag([0.5, 1.0])).responders(np.zeros(2), np.eye(2))
-    target = ScoreSums([[(1.0, MixtureDifference(0.7, responders))]])
+    target = ScoreSums([MixtureDifference(0.7, responders)], np.ones((1, 1)))
     found = sample(target, rng.normal(size=(1, 200, 2)), rng, draws=60, steps=100, adjusted=adjusted)
     grid = np.linspace(-2, 4, 13)
     exact = 0.3 * ndtr(grid) + 0.7 * ndtr((grid - 2) / np.sqrt(0.5))

@@ -10,8 +10,8 @@ from crlflow.api.prediction import predict
 from crlflow.bench.pairs import SUMMARIES, most_expressed
 from crlflow.bench.predicting import evaluated
 from crlflow.data.results.model import load_model
-from crlflow.tasks.combinations.scorecard import Evaluation
 from crlflow.tasks.effects import Effects
+from crlflow.tasks.evaluate.scorecard import Evaluation
 from crlflow.tasks.programs import Programs
 
 
@@ -83,7 +83,7 @@ def test_real_screens_meet_their_targets(shared, name):
     with evaluated(most_expressed(shared / name, genes)) as refs:
         evaluation = refs["evaluate"].load(Evaluation)
     overview = evaluation.overview.set_index("method")
-    assert evaluation.beats_baseline and overview["error_ratio"]["crlflow"] <= target
+    assert evaluation.headline["beats_baseline"] and overview["error_ratio"]["crlflow"] <= target
     assert overview["correlation"]["crlflow"] > overview["correlation"]["additive"]
 
 

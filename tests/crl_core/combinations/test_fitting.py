@@ -1,6 +1,6 @@
 import numpy as np
 
-from crl_core.combinations.responses import response
+from crl_core.combinations.fitting import response
 
 
 def test_a_published_response_keeps_some_spread_in_every_direction():

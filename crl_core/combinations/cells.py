@@ -1,0 +1,152 @@
+"""A screen's cells as the predictor reads them, a chunk at a time, and each condition's sums over them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+from scipy import sparse
+
+from crl_core.arrays import Index, Matrix, Vector
+from crl_core.blocks import pieces
+from crl_core.combinations.means import Means
+from crl_core.preprocessing.normalisation import Block, Scale, dense, group_sums, uncapped
+
+Chunked: TypeAlias = Any  # a row for each cell, not held whole: it has `shape`, `take(rows)` and `chunks()`
+
+# Cells are freed of their batch effects this many at a time.
+HELD_CELLS = 10_000
+# In cells. A batch that is tied to the others by less shares no condition with them, and gets no offset.
+LEAST_TIE = 1e-6
+# Entries of a table of conditions by genes that are held in double precision at a time.
+BLOCK_VALUES = 2**20
+
+
+@dataclass(frozen=True)
+class ScreenCells:
+    """matrix: (cells, genes) as in the input. coordinates: (cells, d), with measurement error `noise`.
+
+    size, batch: (cells,). own_gene: (singles,), the column of each single's target, or -1.
+    The methods' `groups` are the rows of each condition.
+    """
+
+    matrix: Chunked
+    scale: Scale
+    size: Vector
+    batch: Index
+    own_gene: Index
+    coordinates: Chunked
+    noise: Matrix | None
+
+    def scaled(self, block: Block, rows: Index | slice) -> Block:
+        """The prediction scale: log1p(counts / size), or other values as they are. Sparse stays sparse."""
+        return uncapped(self.scale, block.shape[1]).tested(block, self.size[rows])
+
+    def take(self, rows: Index) -> Matrix:
+        return dense(self.scaled(self.matrix.take(rows), rows))
+
+    def corrected(self, groups: Sequence[Index], offsets: Matrix) -> Iterator[Matrix]:
+        """Each group's cells without the `offsets` (batches, genes), read in few passes."""
+        block = np.cumsum([len(rows) for rows in groups]) // HELD_CELLS
+        for number in np.unique(block):
+            part = [groups[i] for i in np.flatnonzero(block == number).tolist()]
+            rows = np.concatenate(part)
+            yield from _by_group(self.take(rows) - offsets[self.batch[rows]], part)
+
+    def conditions(self, groups: Sequence[Index]) -> Index:
+        """Each cell's place in `groups`, or -1."""
+        condition = np.full(len(self.size), -1)
+        for number, rows in enumerate(groups):
+            condition[rows] = number
+        return condition
+
+    def mean_coordinates(self, groups: Sequence[Index]) -> Matrix:
+        shape = len(groups), self.coordinates.shape[1]
+        sums = add_up(self.coordinates.chunks(), self.conditions(groups), np.zeros_like(self.batch), shape)
+        return sums.values / sums.cells
+
+
+def take_groups(matrix: Chunked, groups: Sequence[Index]) -> list[Matrix]:
+    """Each group's rows of `matrix`, in one pass."""
+    return _by_group(matrix.take(np.concatenate(groups)), groups)
+
+
+def _by_group(values: Matrix, groups: Sequence[Index]) -> list[Matrix]:
+    return np.split(values, np.cumsum([len(rows) for rows in groups])[:-1])
+
+
+@dataclass(frozen=True)
+class ConditionSums:
+    """cells: (conditions, batches). values, squares: (conditions, genes). batches: (batches, genes)."""
+
+    cells: Matrix
+    values: Matrix
+    squares: Matrix
+    batches: Matrix
+
+    def joined(self) -> ConditionSums:
+        """Conditions 0 and 1 as one, 2 and 3 as the next, and so on."""
+        cells, values, squares = (part[0::2] + part[1::2] for part in (self.cells, self.values, self.squares))
+        return ConditionSums(cells, values, squares, self.batches)
+
+    def batch_offsets(self) -> Matrix:
+        """Least squares for value = condition + batch, with the controls' batches averaging zero.
+
+        Every condition informs the offsets, so a batch needs no controls. Returns (batches, genes).
+        """
+        shares = self.cells / np.maximum(self.cells.sum(axis=1, keepdims=True), 1)
+        ties, axes = np.linalg.eigh(np.diag(self.cells.sum(axis=0)) - self.cells.T @ shares)
+        unexplained = self.batches - sum(shares[rows].T @ self.values[rows] for rows in self._blocks())
+        tied = ties > LEAST_TIE
+        offsets = axes[:, tied] / ties[tied] @ (axes[:, tied].T @ unexplained)
+        return offsets - shares[0] @ offsets
+
+    def means(self, offsets: Matrix | None = None) -> Means:
+        """The means without `offsets`, by default `batch_offsets()`, and the variances within batches."""
+        offsets = self.batch_offsets() if offsets is None else offsets
+        cells, squared_offsets = self.cells.sum(axis=1), offsets**2
+        values, within = np.empty_like(self.values), np.empty_like(self.values)
+        for rows in self._blocks():
+            count = np.maximum(cells[rows], 1)[:, None]
+            raw, shift = self.values[rows] / count, self.cells[rows] / count @ offsets
+            total = (self.squares[rows] - count * raw**2) / np.maximum(count - 1, 1)
+            between = self.cells[rows] / count @ squared_offsets - shift**2
+            # Offsets are shared by all conditions, so they can overstate one's spread between batches.
+            values[rows], within[rows] = raw - shift, np.maximum(total - between, np.maximum(total, 0) / 10)
+        return Means(values, within, cells, offsets)
+
+    def _blocks(self) -> list[slice]:
+        return pieces(len(self.values), BLOCK_VALUES // self.values.shape[1])
+
+
+def no_sums(
+    condition: Index, batch: Index, shape: tuple[int, int], dtype: DTypeLike = float
+) -> ConditionSums:
+    """Cells counted, and nothing added. A negative `condition` skips a cell. shape: conditions, genes."""
+    batches = int(batch.max(initial=0)) + 1
+    cells = np.zeros((shape[0], batches))
+    np.add.at(cells, (condition[condition >= 0], batch[condition >= 0]), 1)
+    return ConditionSums(cells, np.zeros(shape, dtype), np.zeros(shape, dtype), np.zeros((batches, shape[1])))
+
+
+def add_up(
+    chunks: Iterable[tuple[slice, Block]], condition: Index, batch: Index, shape: tuple[int, int]
+) -> ConditionSums:
+    """Sum dense or sparse chunks of rows. The other arguments are those of `no_sums`."""
+    sums = no_sums(condition, batch, shape)
+    for rows, block in chunks:
+        used = np.flatnonzero(condition[rows] >= 0)
+        values = block[used].astype(float)
+        squares = values.power(2) if sparse.issparse(values) else values**2
+        _add_rows(sums.values, condition[rows][used], values)
+        _add_rows(sums.squares, condition[rows][used], squares)
+        _add_rows(sums.batches, batch[rows][used], values)
+    return sums
+
+
+def _add_rows(totals: Matrix, group: Index, values: Block) -> None:
+    present, code = np.unique(group, return_inverse=True)
+    totals[present] += group_sums(values, code, len(present))

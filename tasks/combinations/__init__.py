@@ -1,1 +1,0 @@
-"""What the stages `extrapolate` and `evaluate` share between cells and condition summaries."""

@@ -1,0 +1,177 @@
+"""Stage `extrapolate`: fit the predictor of combinations, and rank the pairs that were not measured."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from crl_core.arrays import Index
+from crl_core.combinations.denoising import Singles, denoise
+from crl_core.combinations.fitting import Recipe, fit_predictor
+from crl_core.combinations.forecasts import forecast
+from crl_core.combinations.latents import Sampler
+from crl_core.combinations.learning import FEWEST_COMBINATIONS, learn
+from crl_core.combinations.means import Means
+from crl_core.combinations.predictor import CLOSED_FORM, Members, Predictor, spell
+from crl_core.combinations.ranking import rank_pairs, reasons
+from crl_core.neural.training import Training
+from crl_core.wording import listed
+from crlflow.data.cache.store import Draft, Ref
+from crlflow.data.results.model import Model, save_model
+from crlflow.data.screen.record import CONTROL, Screen
+from crlflow.tasks.extrapolate.conditions import Scorable, condition_sums, open_cells, scorable, shuffled_rows
+from crlflow.tasks.parallel import fan_out
+from crlflow.tasks.preprocess import Prepared
+from crlflow.tasks.programs import Programs
+from crlflow.tasks.summaries.rows import cell_counts, read_means, read_singles
+
+MOST_PAIRS = 10_000
+PAIR_TYPES = {"combination": str, "score": float, "cosine": float, "reason": str}
+
+
+@dataclass(frozen=True)
+class Extrapolation:
+    """The model itself is the stage's file, for `crlflow.data.results.model.load_model`. It needs singles."""
+
+    pairs: pd.DataFrame  # best first, with a score of 1
+    singles: Means | None  # the controls, then the singles, as measured on the prediction scale
+    combinations: Scorable
+    warnings: list[str]
+    method: str
+
+
+def run(
+    draft: Draft,
+    *,
+    inputs: tuple[Path, ...],
+    ingest: Ref,
+    preprocess: Ref | None,
+    programs: Ref,
+    factors: Ref | None,
+    variant: str,
+    chosen_scores: str | None,
+    learn_from_pairs: bool,
+    sampler_steps: int,
+    sampler_adjusted: bool,
+    device: str,
+    seed: int,
+) -> Extrapolation:
+    """A condition summary has no `preprocess` and no `factors`, and gives a predictor of means alone."""
+    screen, grouped, rng = ingest.load(Screen), programs.load(Programs), np.random.default_rng(seed)
+    prepared = preprocess.load(Prepared) if preprocess else None
+    names = (prepared or screen).singles
+    if not names:
+        return Extrapolation(pd.DataFrame(columns=list(PAIR_TYPES)), None, Scorable([], [], []), [], "")
+    published = variant == "published"
+    # Exact scores are the simulation's truth, which the stored model must do without.
+    chosen = None if chosen_scores == "exact" else chosen_scores
+    estimator = chosen or ("gaussian" if published else "mixture")
+    recipe = Recipe(_program_codes(grouped, names), published, estimator, Training(seed, device))
+
+    if prepared and factors:
+        combinations = scorable(screen, names, pd.Series(prepared.condition).value_counts().to_dict())
+        cells = open_cells(inputs, ingest, prepared, factors)
+        groups = shuffled_rows(prepared, [CONTROL, *names], rng)
+        singles = condition_sums(cells, groups).means()
+        predictor, decoder, refused = fit_predictor(cells, groups, singles, recipe, rng, fan_out)
+    else:
+        combinations = scorable(screen, names, cell_counts(screen))
+        singles, raw = read_singles(inputs, ingest, screen)
+        predictor, decoder, refused = _of_summary(screen, singles, raw, recipe), None, []
+    warnings: list[str] = []
+    if learn_from_pairs:
+        means = (
+            condition_sums(cells, shuffled_rows(prepared, combinations.labels, rng)).means(singles.offsets)
+            if prepared
+            else read_means(inputs, ingest, screen, combinations.labels)
+        )
+        predictor, warnings = _with_learning(predictor, combinations.members, means, rng)
+    if refused:
+        warnings.append(
+            f"The {estimator} scores of {listed(names[single] for single in refused)} do not reproduce those "
+            "singles, so the predictions use mixtures for them. Neural scores may need more cells."
+        )
+    sampler = Sampler(sampler_steps, sampler_adjusted)
+    save_model(draft.files, Model(screen.genes, names, screen.scale, predictor, decoder, sampler))
+    pairs = _pairs(predictor, names, grouped.names, combinations.members)
+    return Extrapolation(pairs, singles, combinations, warnings, _describe(predictor))
+
+
+def _program_codes(programs: Programs, singles: Sequence[str]) -> Index:
+    """Each single's place in `programs.names`, or -1."""
+    program = programs.members.set_index("perturbation")["program"].reindex(singles)
+    return pd.Index(programs.names, dtype=object).get_indexer(program)
+
+
+def _of_summary(screen: Screen, means: Means, raw: Singles, recipe: Recipe) -> Predictor:
+    return Predictor(
+        singles=raw if recipe.published else denoise(raw),
+        program=recipe.program,
+        published=recipe.published,
+        # Controls of zero mean that the rows are effects, which may be negative in a combination.
+        nonnegative=bool(screen.scale != "continuous" and means.values.min() >= 0 and means.values[0].any()),
+        cell_variances=means.variances if recipe.published else None,
+    )
+
+
+def _with_learning(
+    predictor: Predictor, members: Sequence[Members], means: Means, rng: np.random.Generator
+) -> tuple[Predictor, list[str]]:
+    """The predictor corrected by the measured combinations, or a warning."""
+    if len(members) < FEWEST_COMBINATIONS:
+        return predictor, [
+            f"--learn-from-pairs needs {FEWEST_COMBINATIONS} measured combinations with their singles, and "
+            f"this screen has {len(members)}. The predictions use the singles alone."
+        ]
+    correction = learn(predictor.singles, members, forecast(predictor, members, rng).means, means.values)
+    return replace(predictor, correction=correction), []
+
+
+def _pairs(
+    predictor: Predictor, singles: Sequence[str], programs: Sequence[str], measured: Sequence[Members]
+) -> pd.DataFrame:
+    ranking = rank_pairs(predictor, measured, MOST_PAIRS)
+    columns = {
+        "combination": [spell(pair, singles) for pair in ranking.pairs],
+        "score": ranking.score / (ranking.score.max(initial=0) or 1.0),
+        "cosine": ranking.cosine,
+        "reason": list(reasons(ranking, predictor, singles, programs)),
+    }
+    return pd.DataFrame(columns).astype(PAIR_TYPES)
+
+
+def _describe(predictor: Predictor) -> str:
+    """How combinations were predicted, for a paper's methods."""
+    responses = predictor.responses
+    if predictor.published and responses is None:
+        rule = (
+            "Gaussian scores gene by gene" if predictor.cell_variances is not None else "the singles' changes"
+        )
+        text = f"Combinations were predicted by adding {rule} (Varici et al.). "
+    elif predictor.published:
+        text = "Combinations were predicted by adding the singles' score differences (Varici et al.). "
+    else:
+        text = (
+            "The singles' mean changes were denoised by empirical Bayes. For a combination they were added, "
+            f"saturated where they overlap, and scaled by {predictor.gain:g}, a constant learned on the "
+            "screen of Norman et al. (2019). "
+        )
+        if responses is not None:
+            text += (
+                "Score addition (Varici et al.) replaced that rule in proportion to how far the "
+                "singles move different programs along the controls' own variation. "
+            )
+    if responses is not None:
+        source, neural = f"the {responses.estimator} estimator", sum(map(bool, responses.networks))
+        if responses.estimator not in CLOSED_FORM and neural < len(responses.networks):
+            source += f" for {neural} of the {len(responses.networks)} singles, and otherwise from mixtures,"
+        text += (
+            f"Scores came from {source} in {responses.shift.shape[1]} dimensions, "
+            "and cells were drawn by preconditioned Langevin dynamics. "
+        )
+    if predictor.correction is None:
+        return text + "No measured combination was used."
+    learned = len(predictor.correction.members)
+    return text + f"Kernel ridge regression on {learned} measured combinations corrected the predictions."

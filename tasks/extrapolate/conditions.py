@@ -1,0 +1,95 @@
+"""A screen's conditions as `extrapolate` and `evaluate` read them: cells, sums, scorable combinations."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from crl_core import progress
+from crl_core.arrays import Index
+from crl_core.combinations.cells import ConditionSums, ScreenCells, add_up, no_sums
+from crl_core.combinations.predictor import MOST_MEMBERS, Members
+from crl_core.effects.genes import Sums
+from crl_core.preprocessing.normalisation import uncapped
+from crl_core.wording import listed
+from crlflow.data.cache.store import Ref
+from crlflow.data.screen.record import Screen
+from crlflow.tasks.factors import Factors
+from crlflow.tasks.ingest import open_matrix
+from crlflow.tasks.preprocess import Prepared
+from crlflow.tasks.screening.passes import worth_compiling
+
+# With fewer cells, a measured mean is mostly noise.
+FEWEST_CELLS = 30
+
+
+@dataclass(frozen=True)
+class Scorable:
+    """labels, members: the combinations that can be scored. left_out: why the others cannot, in sentences."""
+
+    labels: list[str]
+    members: list[Members]
+    left_out: list[str]
+
+
+def scorable(screen: Screen, singles: Sequence[str], cells: Mapping[str, float]) -> Scorable:
+    """cells: each label's number of cells, NaN where a summary does not say."""
+    row = {name: number for number, name in enumerate(singles)}
+    labels, members, few, orphans, large = [], [], [], [], []
+    for label, targets in sorted(screen.combinations.items()):
+        if cells.get(label, 0) < FEWEST_CELLS:
+            few.append(label)
+        elif not row.keys() >= set(targets):
+            orphans.append(label)
+        elif len(targets) > MOST_MEMBERS:
+            large.append(label)
+        else:
+            labels.append(label)
+            members.append(tuple(row[target] for target in targets))
+    reasons = {
+        f"they have fewer than {FEWEST_CELLS} cells": few,
+        "one of their singles was not measured": orphans,
+        f"they have more than {MOST_MEMBERS} targets": large,
+    }
+    left_out = [
+        f"Combinations not scored because {why}: {listed(which)}." for why, which in reasons.items() if which
+    ]
+    return Scorable(labels, members, left_out)
+
+
+def open_cells(inputs: tuple[Path, ...], ingest: Ref, prepared: Prepared, factors: Ref) -> ScreenCells:
+    """The cells with all their genes."""
+    return ScreenCells(
+        matrix=open_matrix(ingest, inputs),
+        scale=ingest.peek("scale"),
+        size=prepared.size,
+        batch=prepared.design.batch,
+        own_gene=prepared.own_gene,
+        coordinates=factors.matrix("coordinates"),
+        noise=factors.load(Factors).noise,
+    )
+
+
+def shuffled_rows(prepared: Prepared, labels: Sequence[str], rng: np.random.Generator) -> list[Index]:
+    """The rows of each label in random order, so that any leading part is a fair sample."""
+    rows = pd.Series(prepared.condition).groupby(prepared.condition).indices
+    return [rng.permutation(rows.get(label, np.empty(0, int))) for label in labels]
+
+
+def condition_sums(cells: ScreenCells, groups: Sequence[Index]) -> ConditionSums:
+    """One pass over the matrix. groups: the rows of each condition."""
+    condition, shape = cells.conditions(groups), (len(groups), cells.matrix.shape[1])
+    if not worth_compiling(cells.matrix.shape, cells.scale):
+        chunks = ((rows, cells.scaled(block, rows)) for rows, block in cells.matrix.chunks())
+        return add_up(chunks, condition, cells.batch, shape)
+    from crlflow.tasks.screening import kernels
+
+    sums, transform = no_sums(condition, cells.batch, shape, np.float32), uncapped(cells.scale, shape[1])
+    tables = Sums(sums.values, sums.batches), Sums(sums.squares, np.zeros_like(sums.batches))
+    for rows, block in cells.matrix.chunks():
+        in_batch = (cells.batch[rows, None] == np.arange(len(sums.batches))) & (condition[rows, None] >= 0)
+        kernels.add_sums(tables, transform, block, cells.size[rows], condition[rows], in_batch, squared=True)
+        progress.report("cells averaged", rows.stop, len(condition))
+    return sums
