@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from crl_core.combinations.scoring import CEILING, OURS
 from crl_core.errors import InputError
 from crlflow.bench.runner import Bench, Figures, mean_and_error
 from crlflow.bench.stages import Stages, analysed, evaluated
-from crlflow.tasks.combinations.scorecard import CEILING, OURS
 from crlflow.tasks.factors import Factors
 
 # The paper's Table 12. It lists only these representatives of the groups of Zhang et al. (2023).

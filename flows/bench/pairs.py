@@ -11,14 +11,15 @@ from crl_core.benchmarks.sampling import DIMENSIONS, GENES, PAIRS, SAMPLED, SING
 from crl_core.combinations.forecasts import forecast
 from crl_core.combinations.predictor import GAIN
 from crl_core.combinations.ranking import rank_pairs
+from crl_core.combinations.scoring import CEILING, OURS
 from crl_core.errors import InputError
 from crlflow.bench.runner import FIRST_SEED, Bench, Figures, mean_and_error
 from crlflow.bench.stages import evaluated
 from crlflow.data.results.model import Model, load_model
 from crlflow.data.simulated.screens import simulate_screen
 from crlflow.data.vocabulary import CONTROL
-from crlflow.tasks.combinations.measured import scorable
-from crlflow.tasks.combinations.scorecard import CEILING, OURS, Evaluation
+from crlflow.tasks.evaluate.scorecard import Evaluation
+from crlflow.tasks.extrapolate.conditions import scorable
 from crlflow.tasks.summaries.rows import cell_counts, read_means
 
 # File -> the target error ratio, and how many of the controls' most expressed genes are kept.

@@ -15,8 +15,8 @@ from crlflow.data.cache.store import Ref
 from crlflow.data.vocabulary import CONTROL, Screen
 from crlflow.pipeline import steps
 from crlflow.settings.job import Settings
-from crlflow.tasks.combinations.scorecard import Evaluation
 from crlflow.tasks.effects import Effects
+from crlflow.tasks.evaluate.scorecard import Evaluation
 from crlflow.tasks.fit import Fitted
 from crlflow.tasks.graph import Graph
 from crlflow.tasks.ingest import open_matrix
