@@ -9,3 +9,4 @@ Matrix: TypeAlias = NDArray[Any]  # floats, two axes
 Stack: TypeAlias = NDArray[Any]  # floats, a leading axis over matrices
 Index: TypeAlias = NDArray[Any]  # integers
 Mask: TypeAlias = NDArray[Any]  # booleans
+Block: TypeAlias = Any  # (cells, genes), dense or CSR

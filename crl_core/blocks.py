@@ -1,4 +1,101 @@
-"""Rows in blocks, for work that must not hold, or is quicker without, a whole matrix."""
+"""Matrices in blocks of rows, so that the same code serves arrays and what is too large to hold."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+
+from crl_core.arrays import Block, Index
+
+Item = TypeVar("Item")
+# `map`, given also the name under which finished items are reported. It may work in parallel.
+FanOut: TypeAlias = Callable[[Callable[[Any], Any], Iterable[Any], str | None], list[Any]]
+
+# At most 64 MB of float32 when dense.
+HELD_VALUES = 2**24
+# Enough tasks to keep a few dozen workers busy, and few enough that each is worth sending.
+MOST_TASKS = 64
+
+
+class Chunked(Protocol):
+    """A matrix that is read a chunk of rows at a time, or in chosen rows."""
+
+    @property
+    def shape(self) -> tuple[int, int]: ...
+    def slices(self) -> list[slice]: ...
+    def read(self, rows: slice) -> Block: ...
+    def take(self, rows: Index) -> Block: ...
+
+
+class Source(Chunked, Protocol):
+    """A screen's own matrix, which can be streamed, and cut into parts for workers."""
+
+    def chunks(self) -> Iterator[tuple[slice, Block]]: ...
+    def of(self, rows: slice) -> Source: ...
+
+
+class Writable(Chunked, Protocol):
+    def write(self, rows: slice, block: Block) -> None: ...
+
+
+class Sink(Protocol):
+    """Somewhere to put new matrices of float32."""
+
+    def matrix(self, name: str, shape: tuple[int, int], *, chunk_rows: int | None = None) -> Writable: ...
+
+
+class Store(Protocol):
+    """Where they are found afterwards."""
+
+    def matrix(self, name: str) -> Chunked: ...
+
+
+@dataclass(frozen=True)
+class Held:
+    """A matrix in memory, as a `Source` or a `Writable`."""
+
+    values: Block
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.values.shape
+
+    def slices(self) -> list[slice]:
+        return pieces(self.shape[0], HELD_VALUES // max(self.shape[1], 1))
+
+    def read(self, rows: slice | Index) -> Block:
+        return self.values[rows]
+
+    take = read
+
+    def chunks(self) -> Iterator[tuple[slice, Block]]:
+        return ((rows, self.values[rows]) for rows in self.slices())
+
+    def of(self, rows: slice) -> Held:
+        return Held(self.values[rows])
+
+    def write(self, rows: slice, block: Block) -> None:
+        self.values[rows] = block
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A `Sink` and `Store` of arrays."""
+
+    matrices: dict[str, Held] = field(default_factory=dict)
+
+    def matrix(self, name: str, shape: tuple[int, int] | None = None, chunk_rows: int | None = None) -> Held:
+        if shape:
+            self.matrices[name] = Held(np.empty(shape, np.float32))
+        return self.matrices[name]
+
+
+def in_turn(function: Callable[[Any], Any], items: Iterable[Any], what: str | None) -> list[Any]:
+    """The `FanOut` of one thread."""
+    return list(map(function, items))
 
 
 def pieces(length: int, step: int) -> list[slice]:
@@ -7,5 +104,7 @@ def pieces(length: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
-def moved(rows: slice, by: int) -> slice:
-    return slice(rows.start + by, rows.stop + by)
+def in_tasks(chunks: list[Item]) -> list[list[Item]]:
+    """Neighbouring chunks together. They stay whole, so that no two tasks write to one."""
+    parts = np.array_split(np.arange(len(chunks)), min(len(chunks), MOST_TASKS))
+    return [chunks[part[0] : part[-1] + 1] for part in parts]

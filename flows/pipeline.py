@@ -33,8 +33,8 @@ CELL_STAGES = {
 }
 SUMMARY_STAGES = {
     "ingest": "crlflow.tasks.ingest",
-    "effects": "crlflow.tasks.summaries.effects",
-    "programs": "crlflow.tasks.summaries.programs",
+    "effects": "crlflow.tasks.effects",
+    "programs": "crlflow.tasks.programs",
     "extrapolate": "crlflow.tasks.summaries.extrapolate",
     "evaluate": "crlflow.tasks.summaries.evaluate",
     "report": "crlflow.tasks.report",
@@ -44,14 +44,13 @@ METHOD_STAGES: dict[str, dict[str, str | None]] = {
     "lscale": {},
     "gscale": {"scores": None, "fit": "crlflow.tasks.gscale.fit", "graph": "crlflow.tasks.gscale.graph"},
     "climb": {
-        "programs": "crlflow.tasks.climb.programs",
         "scores": None,
         "fit": "crlflow.tasks.climb.fit",
         "graph": "crlflow.tasks.climb.graph",
     },
 }
-# The same, for continuous measurements alone. On counts the methods share these stages.
-MEASUREMENT_STAGES = {"gscale": {"programs": "crlflow.tasks.gscale.programs"}}
+NEEDS = {"lscale": ("programs",), "gscale": ("programs",), "climb": ()}
+PAIRING = {"gscale": "crl_core.methods.gscale.grouping"}
 # This says where a stage runs, not what it computes. A stage that takes it is a neural fit, or samples.
 DEVICE = "device"
 
@@ -85,6 +84,7 @@ class Step:
 def steps(settings: Settings, until: str = "report") -> Iterator[Step]:
     """The analysis in order. `ingest` and a neural `fit` must be finished before the next is asked for."""
     values, order = settings.flat(), list(CELL_STAGES)
+    values |= {"needs": NEEDS[settings.method], "pairing": PAIRING.get(settings.method)}
     refs: dict[str, Ref] = {}
     contents: dict[str, str] = {}
     known = cache(partial(Input.of, cache=settings.cache))
@@ -99,14 +99,14 @@ def steps(settings: Settings, until: str = "report") -> Iterator[Step]:
         inputs = {path: known(path) for value in arguments.values() for path in _paths(value)}
         keyed = {word: _identity(value, inputs) for word, value in arguments.items() if word != DEVICE}
         keyed |= {word: [keyed[word], content] for word, content in contents.items() if word in keyed}
+        if arguments.get("pairing"):
+            keyed["pairing"] = keys.key(values["pairing"], {})
         refs[name] = Ref(settings.cache, name, keys.key(module, keyed))
         return Step(refs[name], module, arguments, tuple(inputs.values()))
 
     yield step("ingest", CELL_STAGES["ingest"])
     refs["ingest"].confirm()
     changes = METHOD_STAGES[settings.method] | ({"umap": None} if settings.no_umap else {})
-    if refs["ingest"].peek("scale") == "continuous":
-        changes |= MEASUREMENT_STAGES.get(settings.method, {})
     plan = SUMMARY_STAGES if refs["ingest"].peek("summary") else CELL_STAGES | changes
     for name in order[1 : order.index(until) + 1]:
         if module := plan.get(name):

@@ -11,10 +11,11 @@ from crl_core.arrays import Index, Matrix, Vector
 from crl_core.combinations.forecasts import Forecast
 from crl_core.combinations.means import Means
 from crl_core.combinations.scoring import ADDITIVE, baselines
+from crl_core.layout import CONTROL
 from crl_core.neural.training import Training
 from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.results.model import load_model
-from crlflow.data.screen.record import CONTROL, Screen
+from crlflow.data.screen.record import Screen
 from crlflow.tasks.combinations import distributions
 from crlflow.tasks.combinations.cells import Cells, shuffled_rows
 from crlflow.tasks.combinations.fitting import Recipe

@@ -9,11 +9,12 @@ import pandas as pd
 from crl_core.arrays import Matrix
 from crl_core.combinations.latents import Sampler
 from crl_core.combinations.means import Means
+from crl_core.layout import CONTROL
 from crl_core.neural.training import Training
 from crl_core.wording import listed
 from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.results.model import Model, save_model
-from crlflow.data.screen.record import CONTROL, Screen
+from crlflow.data.screen.record import Screen
 from crlflow.tasks.combinations.cells import Cells, shuffled_rows
 from crlflow.tasks.combinations.fitting import Recipe, train
 from crlflow.tasks.combinations.measured import program_codes, scorable, with_learning

@@ -8,13 +8,14 @@ import numpy as np
 
 from crl_core.arrays import Index, Matrix, Stack
 from crl_core.environments import Environments
+from crl_core.layout import CONTROL
 from crl_core.neural.training import Training
 from crl_core.scores.choice import suitable_estimator
 from crl_core.scores.estimators import ScoreSummary, find_estimator, summarise
 from crl_core.scores.exact import ExactEstimator
 from crlflow.data.cache.checkpoints import FolderCheckpoints
 from crlflow.data.cache.store import Draft, Ref
-from crlflow.data.screen.record import CONTROL, Screen
+from crlflow.data.screen.record import Screen
 from crlflow.data.simulated.linear_mixing import read_truth
 from crlflow.tasks.factors import environments
 from crlflow.tasks.parallel import fan_out

@@ -13,9 +13,9 @@ from scipy.special import chdtrc, chdtri, fdtrc, ndtri
 from scipy.stats import fligner
 
 from crl_core.arrays import Index, Matrix, Vector
-from crl_core.effects.units import Excess, Probes, deflate_together, fit_excess, inflation
+from crl_core.linalg import Frame
 from crl_core.preprocessing.nuisance import Design, VarianceTrend, orthonormal
-from crl_core.programs.signatures import variance_direction, whitener
+from crl_core.preprocessing.units import Excess, Probes, deflate_together, fit_excess, inflation
 
 # Quantiles that define the map to normal scores, which bounds them at 2.8.
 KNOTS = 200
@@ -28,6 +28,10 @@ CONTROLS_PER_PRODUCT = 10
 MOST_PAIRED = 10
 # Cells a side in the test of spread, whose ranks are sorted anew for each perturbation.
 MOST_RANKED = 10_000
+# With fewer controls a dimension than this, their correlations are shrunk towards none.
+CONTROLS_PER_DIMENSION = 5
+# So little that only a direction in which no control varies notices it, and is kept.
+LEAST_SHRINKAGE = 1e-8
 
 
 @dataclass(frozen=True)
@@ -139,6 +143,24 @@ def fit_features(sample: Matrix, n_controls: int) -> Features:
     return Features(knots, max(min(n_means, affordable, MOST_PAIRED), 1))
 
 
+def whitening(controls: Matrix) -> Matrix:
+    """W such that `controls @ W` has unit covariance. controls: (cells, d)."""
+    (n, d), variance = controls.shape, controls.var(axis=0, dtype=float)
+    shrinkage = max(1 - n / (CONTROLS_PER_DIMENSION * d), LEAST_SHRINKAGE)
+    return Frame.of(
+        controls, shrinkage=shrinkage, towards=np.diag(np.where(variance > 0, variance, 1))
+    ).rows.T
+
+
+def variance_direction(cells: Matrix) -> Vector:
+    """The whitened direction whose variance differs from the controls' by the largest factor."""
+    n, d = cells.shape
+    centred = cells - cells.mean(axis=0)
+    # As many imagined controls as dimensions keep the smallest variances of few cells away from zero.
+    values, vectors = np.linalg.eigh((centred.T @ centred + d * np.eye(d)) / (n + d))
+    return vectors[:, np.abs(np.log(values)).argmax()]
+
+
 @dataclass(frozen=True)
 class SpreadTest:
     """A test for a change of variance in any one direction, also among the components that are not paired.
@@ -152,7 +174,7 @@ class SpreadTest:
     @classmethod
     def fit(cls, rng: np.random.Generator, controls: Matrix) -> "SpreadTest":
         picking, held_out = np.array_split(rng.permutation(controls)[:MOST_RANKED], 2)
-        whiten = whitener(picking)
+        whiten = whitening(picking)
         return cls(whiten, held_out @ whiten)
 
     def p_value(self, rng: np.random.Generator, cells: Matrix, inflation: float = 1.0) -> float:

@@ -39,6 +39,7 @@ class Coordinates:
 class CountMap:
     model: FactorModel
     basis: Matrix  # (K, K)
+    typical_depth: float = 1.0  # at which a cell has size one
 
     def __call__(self, cells: Cells) -> Matrix:
         return measure(self.model, cells)[0] @ self.basis

@@ -1,9 +1,9 @@
 """How many factors the data hold, and in which directions."""
 
 import numpy as np
-from scipy import linalg
 
-from crl_core.arrays import Index, Matrix, Vector
+from crl_core.arrays import Index, Matrix
+from crl_core.preprocessing.reduction import principal_axes
 
 # Real screens have a long tail of faint factors. Past twenty they cost time and sharpen no program.
 MAX_COMPONENTS = 20
@@ -22,15 +22,6 @@ def noise_edge(cells: int, genes: int) -> float:
     return EDGE_SLACK * (1 + (genes / cells) ** 0.5) ** 2
 
 
-def principal_axes(values: Matrix, count: int) -> tuple[Vector, Matrix]:
-    """The leading variances (count,) and axes (columns, count) of centred values, largest first."""
-    columns = values.shape[1]
-    variances, axes = linalg.eigh(
-        values.T @ values / len(values), subset_by_index=(columns - count, columns - 1)
-    )
-    return variances[::-1], axes[:, ::-1]
-
-
 def starting_axes(standardised: Matrix, programs: int, limit: int) -> tuple[Matrix, int]:
     """Principal axes (genes, chosen + spare), at most `limit`, and how many of them are chosen.
 
@@ -38,9 +29,10 @@ def starting_axes(standardised: Matrix, programs: int, limit: int) -> tuple[Matr
     quarter as many, serve to see whether an edge survives more factors.
     """
     most = max(MAX_COMPONENTS, programs)
-    variances, axes = principal_axes(standardised, min(limit, most + max(MIN_SPARE, most // 4)))
+    axes = principal_axes(standardised, min(limit, most + max(MIN_SPARE, most // 4)))
+    variances = np.mean((standardised @ axes) ** 2, axis=0)
     above = min(int((variances > noise_edge(*standardised.shape)).sum()), MAX_COMPONENTS)
-    chosen = min(max(above, programs, 1), limit)
+    chosen = min(max(above, programs, 1), axes.shape[1])
     return axes[:, : chosen + max(MIN_SPARE, chosen // 4)], chosen
 
 

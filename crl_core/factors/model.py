@@ -37,7 +37,7 @@ class Cells:
     batch: Index  # (cells,)
     covariates: Matrix  # (cells, covariates), standardised
 
-    def of(self, rows: slice) -> "Cells":
+    def of(self, rows: slice | Index) -> "Cells":
         return Cells(self.counts[rows], self.size[rows], self.batch[rows], self.covariates[rows])
 
 

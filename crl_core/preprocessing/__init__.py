@@ -1,1 +1,1 @@
-"""From counts to normalised values and components."""
+"""From raw values to the cells that count, every gene's score under every perturbation, and components."""

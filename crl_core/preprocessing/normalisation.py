@@ -1,14 +1,13 @@
 """Size factors that hold on small panels, and the scales on which genes are compared."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 from scipy import sparse
 
-from crl_core.arrays import Index, Matrix, Vector
+from crl_core.arrays import Block, Index, Matrix, Vector
 
-Block: TypeAlias = Any  # (cells, genes), dense or CSR
 Scale = Literal["counts", "log", "continuous"]
 
 # Values are capped this many standard deviations above their gene's mean, so no few cells decide a test.

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.linalg import eigh
 
 from crl_core.arrays import Index, Matrix, Vector
-from crl_core.effects.genes import beyond_chance
+from crl_core.preprocessing.genes import beyond_chance
 
 # Eigenvalues below this share of the largest are the rounding of single-precision input.
 RANK_TOLERANCE = 1e-10

@@ -7,28 +7,27 @@ assumption is significantly false.
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import chdtrc
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.effects.checks import CHECK_Z
 from crl_core.programs.signatures import Signatures
 
-# Standard errors by which a departure must stand out: about one false flag in a thousand.
-CHECK_Z = 3.0
-CHECK_P = 1e-3
-# Batches are lopsided when half of a perturbation's cells would have to move to match the controls.
-LOPSIDED = 0.5
 # A guide disagrees when it does clearly less than this share of what the strongest guide does.
 GUIDE_SHARE = 0.5
 # A shift hits two programs when each takes this much of its length, and together they explain this share.
 PART, EXPLAINED = 0.45, 0.7
 # Programs closer than this cosine are too alike to split a shift between them.
 DISTINCT = 0.6
+# A member whose cosine with the others is clearly below this was only put there for want of a better place.
+POOR_FIT = 0.5
+# The most that a cosine's standard error excuses, or the weakest members would never be flagged.
+NOISE_ALLOWANCE = 0.2
 
 
 @dataclass(frozen=True)
 class GuideConflict:
-    strongest: int
-    weakest: int
+    strongest: str
+    weakest: str
     share: float  # the weakest's shift along the strongest's, as a share of it
 
 
@@ -38,24 +37,12 @@ class Mixture:
     parts: tuple[float, float]  # of the shift's length
 
 
-def lopsided(cells: Vector, controls: Vector) -> bool:
-    """Whether a perturbation's cells lie in other batches than the controls. Both are counts by batch."""
-    moved = np.abs(cells / cells.sum() - controls / controls.sum()).sum() / 2
-    return bool(moved >= LOPSIDED) and differ(cells, controls)
-
-
-def differ(cells: Vector, controls: Vector) -> bool:
-    """Whether two sets of counts have different shares, by Pearson's test."""
-    table = np.array([cells, controls])[:, cells + controls > 0]
-    expected = np.outer(table.sum(axis=1), table.sum(axis=0)) / table.sum()
-    return bool(chdtrc(table.shape[1] - 1, np.sum((table - expected) ** 2 / expected)) < CHECK_P)
-
-
-def guide_conflict(guides: list[Matrix], shared: float) -> GuideConflict | None:
+def guide_conflict(named: dict[str, Matrix], shared: float) -> GuideConflict | None:
     """Find a guide that fails to repeat the strongest one, by being weak or by pointing elsewhere.
 
-    guides: each one's whitened cells, (cells, d). shared: the variance that the control fit adds to a mean.
+    named: each one's whitened cells, (cells, d). shared: the variance that the control fit adds to a mean.
     """
+    names, guides = list(named), named.values()
     means = np.array([cells.mean(axis=0) for cells in guides])
     noise = np.array([cells.var(axis=0, ddof=1).sum() / len(cells) for cells in guides])
     d = means.shape[1]
@@ -73,7 +60,22 @@ def guide_conflict(guides: list[Matrix], shared: float) -> GuideConflict | None:
     )
     highest = shares + CHECK_Z * np.hypot(errors, GUIDE_SHARE * errors[best])
     worst = int(highest.argmin())
-    return GuideConflict(best, worst, float(shares[worst])) if highest[worst] < GUIDE_SHARE else None
+    conflict = GuideConflict(names[best], names[worst], float(shares[worst]))
+    return conflict if highest[worst] < GUIDE_SHARE else None
+
+
+def poor_fits(signatures: Signatures, labels: Index) -> dict[int, float]:
+    """The members that are unlike the three clearest of their program, with their largest |cosine|."""
+    cosine = np.ones(len(labels))
+    order = np.argsort(np.where(signatures.measurable, signatures.error, np.inf), kind="stable")
+    for program in np.unique(labels[labels >= 0]):
+        members = order[labels[order] == program]
+        if len(members) > 1:
+            others = members[:, None] != members[:3]
+            cosine[members] = np.max(np.abs(signatures.cosines(members, members[:3])) * others, axis=1)
+            cosine[members[0]] = 1
+    poor = cosine + np.minimum(signatures.error, NOISE_ALLOWANCE) < POOR_FIT
+    return {int(row): float(cosine[row]) for row in np.flatnonzero(poor)}
 
 
 def mixtures(signatures: Signatures, labels: Index, sign: Vector) -> dict[int, Mixture]:

@@ -77,19 +77,6 @@ def orientation(signatures: Signatures, labels: Index, strength: Vector) -> Inde
     return sign
 
 
-def fit_to_program(signatures: Signatures, labels: Index) -> Vector:
-    """Each perturbation's largest |cosine| with the three clearest of its program; 1 for the clearest."""
-    cosine = np.ones(len(labels))
-    order = np.argsort(np.where(signatures.measurable, signatures.error, np.inf), kind="stable")
-    for program in np.unique(labels[labels >= 0]):
-        members = order[labels[order] == program]
-        if len(members) > 1:
-            others = members[:, None] != members[:3]
-            cosine[members] = np.max(np.abs(signatures.cosines(members, members[:3])) * others, axis=1)
-            cosine[members[0]] = 1
-    return cosine
-
-
 def stability(labels: Index, resamples: Iterable[Resample], regroup: Callable[[Resample], Index]) -> Vector:
     """For each perturbation, the mean Jaccard index of its program with its program in a resample."""
     overlaps = []

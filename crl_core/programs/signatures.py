@@ -13,8 +13,6 @@ from scipy.linalg import null_space
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
 
-# With fewer controls a dimension than this, their correlations are shrunk towards none.
-CONTROLS_PER_DIMENSION = 5
 # A variance that changes by this factor beyond chance has really changed.
 LARGE_FACTOR = 1.5
 
@@ -54,32 +52,12 @@ class Signatures:
         return np.where(rows[:, None] == columns, 1.0, cosines)
 
 
-def whitener(controls: Matrix) -> Matrix:
-    """W such that `controls @ W` has unit covariance. controls: (cells, d) residuals."""
-    n, d = controls.shape
-    covariance = controls.T.astype(np.float64) @ controls / n
-    sd = np.sqrt(np.diag(covariance))
-    sd[sd == 0] = 1
-    shrinkage = max(1 - n / (CONTROLS_PER_DIMENSION * d), 1e-10)
-    values, vectors = np.linalg.eigh((1 - shrinkage) * covariance / np.outer(sd, sd) + shrinkage * np.eye(d))
-    return vectors / np.sqrt(values) / sd[:, None]
-
-
 def resampled_means(rng: np.random.Generator, cells: Matrix, n_resamples: int) -> Matrix:
     """Means of bootstrap resamples of the cells. Returns (resamples, d)."""
     n = len(cells)
     return (
         np.array([np.bincount(rng.integers(n, size=n), minlength=n) for _ in range(n_resamples)]) @ cells / n
     )
-
-
-def variance_direction(cells: Matrix) -> Vector:
-    """The whitened direction whose variance differs from the controls' by the largest factor."""
-    n, d = cells.shape
-    centred = cells - cells.mean(axis=0)
-    # As many imagined controls as dimensions keep the smallest variances of few cells away from zero.
-    values, vectors = np.linalg.eigh((centred.T @ centred + d * np.eye(d)) / (n + d))
-    return vectors[:, np.abs(np.log(values)).argmax()]
 
 
 def changes_beside(cells: Matrix, n_controls: int) -> bool:

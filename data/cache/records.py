@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 import zarr
+from scipy import sparse
 
 Record = TypeVar("Record")
 
@@ -53,6 +54,8 @@ def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
         return {"codes": number(codes.reshape(value.shape)), "labels": [str(label) for label in labels]}
     if isinstance(value, np.ndarray):
         return {"array": number(value)}
+    if isinstance(value, sparse.csr_array):
+        return {"csr": [*map(number, (value.data, value.indices, value.indptr))], "shape": value.shape}
     names = [field.name for field in dataclasses.fields(value)]
     return {"fields": {name: _encode(getattr(value, name), arrays) for name in names}}
 
@@ -76,5 +79,7 @@ def _decode(tree: Any, hint: Any, group: zarr.Group) -> Any:
             return np.array(labels, dtype=str)[group[f"a{number}"][...]]
         case {"array": number}:
             return np.asarray(group[f"a{number}"][...])
+        case {"csr": numbers, "shape": shape}:
+            return sparse.csr_array(tuple(group[f"a{number}"][...] for number in numbers), tuple(shape))
     hints = typing.get_type_hints(hint)
     return hint(**{name: _decode(item, hints[name], group) for name, item in tree["fields"].items()})

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from crl_core.errors import InputError
+from crl_core.layout import CONTROL
 from crl_core.wording import flag, listed, suggestion
 from crlflow.data.labels.column_names import GUIDE_COUNT_NAMES, among, commonest
 from crlflow.data.labels.guideless import guideless_controls, has_named_guide
@@ -15,7 +16,6 @@ from crlflow.data.labels.words import NEGATIVE_KINDS, control_kind
 from crlflow.data.readers.limits import check_size
 from crlflow.data.readers.tables import read_mapping
 from crlflow.data.screen.lanes import LANE, Lanes
-from crlflow.data.screen.record import CONTROL
 from crlflow.data.screen.request import Request
 
 # A vector carries one guide or two. More in most cells is a high-multiplicity design.

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from crl_core.arrays import Index, Mask
+from crl_core.arrays import Mask
 from crl_core.errors import InputError
+from crl_core.layout import CONTROL, MIN_CELLS, refines
+from crl_core.preprocessing.strata import stratify
 from crl_core.wording import flag, listed
 from crlflow.data.labels.column_names import (
     BATCH_NAMES,
@@ -26,7 +28,7 @@ from crlflow.data.labels.column_names import (
 from crlflow.data.labels.label_columns import Labelling
 from crlflow.data.labels.words import UNTREATED, control_kind
 from crlflow.data.screen.lanes import LANE
-from crlflow.data.screen.record import CONTROL, MIN_CELLS, Groupings
+from crlflow.data.screen.record import Groupings
 
 UNKNOWN = "unknown"
 AROUND_BARCODE = re.compile(r"(.*?)[ACGT]{12,}(.*)")
@@ -44,11 +46,6 @@ REPLICATE = re.compile(r"(?<![a-z])((bio)?rep|replicate|donor|patient|mouse|anim
 MOST_NUMBERED = 24
 # A second population smaller than this share is a few stray cells, not a mixture.
 SMALLEST_POPULATION = 0.02
-# The fewest controls from which a stratum gets its own baseline. The tests allow for that baseline's error.
-STRATUM_CONTROLS = 3
-# The share of the perturbed cells that must keep controls of their own under the first column, and under
-# each further one. Only power depends on these: a column that is not a stratum is a random effect.
-FIRST_KEEPS, FURTHER_KEEPS = 0.5, 0.9
 
 
 @dataclass
@@ -77,8 +74,8 @@ class GroupFinder:
             samples=list(samples),
             clusters=sorted(set(clusters) - {*populations, *samples}, key=lambda n: (table[n].nunique(), n)),
         )
-        batch, used = stratify(table, groupings.populations, groupings.samples, self.condition.to_numpy(str))
-        others = [name for name in samples if not refines(batch[self.called], table[name][self.called])]
+        batch, used = _strata(groupings, self.condition.to_numpy(str))
+        others = [name for name in samples if not _refines(batch[self.called], table[name][self.called])]
         roles = {"batch": used, "samples": others, "clusters": groupings.clusters}
         self.columns |= {role: " and ".join(names) for role, names in roles.items() if names}
         self._describe(groupings, used)
@@ -108,7 +105,7 @@ class GroupFinder:
         return named | {
             name: values
             for name, values in (found | likely).items()
-            if name in sure or not refines(self.condition[self.called], values[self.called])
+            if name in sure or not _refines(self.condition[self.called], values[self.called])
         }
 
     def _discrete(self, names: list[str]) -> list[str]:
@@ -150,7 +147,7 @@ class GroupFinder:
         called, is_control = values[self.called], (self.condition == CONTROL)[self.called]
         if among([name], STUDY_NAMES):
             return False
-        if called.nunique() > 2 and refines(called, self.condition[self.called]):
+        if called.nunique() > 2 and _refines(called, self.condition[self.called]):
             return True
         if not among([name], TREATMENT_NAMES) or not self.labelling.marks_controls(values):
             return False
@@ -192,42 +189,19 @@ class GroupFinder:
         return as_text(self.obs[name]).fillna(UNKNOWN).replace(list(MISSING), UNKNOWN)
 
 
-def stratify(
-    table: pd.DataFrame, always: list[str], if_possible: list[str], condition: np.ndarray
-) -> tuple[pd.Series, list[str]]:
+def _strata(groupings: Groupings, condition: np.ndarray) -> tuple[pd.Series, list[str]]:
     """Each cell's stratum, "" if there is only one, and the columns whose combinations the strata are."""
-    called = condition != ""
-    strata, used, kept = pd.Series("", index=table.index), list[str](), 1.0
-    for name in always + if_possible:
-        values = table[name].astype(str)
-        if refines(strata[called], values[called]):
-            continue
-        replaces = refines(values[called], strata[called])
-        finer = values if replaces else strata + "/" + values
-        share = _share_with_controls(pd.factorize(finer)[0], condition)
-        if name in always or share >= (
-            FURTHER_KEEPS * kept if set(used) - set(always) else FIRST_KEEPS * kept
-        ):
-            strata, used, kept = finer, [name] if replaces else [*used, name], share
+    table = groupings.table
+    always, if_possible = (
+        {name: pd.factorize(table[name])[0] for name in names}
+        for names in (groupings.populations, groupings.samples)
+    )
+    used = stratify(always, if_possible, condition == CONTROL, condition != "")[1]
+    strata = pd.Series("", index=table.index)
+    for name in used:
+        strata += "/" * (name != used[0]) + table[name].astype(str)
     return strata, used
 
 
-def lacks_controls(group: Index, control: Mask) -> Mask:
-    """The cells of the groups that hold too few controls for a baseline."""
-    return np.bincount(group, control)[group] < STRATUM_CONTROLS
-
-
-def refines(fine: pd.Series | Index, coarse: pd.Series | Index) -> bool:
-    """Whether each value of `fine` lies within one value of `coarse`."""
-    first, second = pd.factorize(fine)[0], pd.factorize(coarse)[0]
-    within = np.zeros(first.max(initial=0) + 1, int)
-    within[first] = second
-    return bool((within[first] == second).all())
-
-
-def _share_with_controls(stratum: Index, condition: np.ndarray) -> float:
-    control = condition == CONTROL
-    served, perturbed = ~lacks_controls(stratum, control), ~control & (condition != "")
-    if np.sum(served & control) < MIN_CELLS:
-        return 0.0
-    return float(served[perturbed if perturbed.any() else control].mean())
+def _refines(fine: pd.Series, coarse: pd.Series) -> bool:
+    return refines(pd.factorize(fine)[0], pd.factorize(coarse)[0])

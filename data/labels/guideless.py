@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from crl_core.errors import InputError
+from crl_core.layout import CONTROL, MIN_CELLS
 from crlflow.data.labels.column_names import (
     BATCH_NAMES,
     GUIDE_COUNT_NAMES,
@@ -16,7 +17,6 @@ from crlflow.data.labels.column_names import (
 )
 from crlflow.data.labels.words import NEGATIVE_KINDS, control_word, is_no_call
 from crlflow.data.screen.lanes import LANE
-from crlflow.data.screen.record import CONTROL, MIN_CELLS
 
 
 def guideless_controls(obs: pd.DataFrame, condition: pd.Series, guide_columns: list[str]) -> pd.Series:

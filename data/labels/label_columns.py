@@ -9,6 +9,7 @@ import pandas as pd
 
 from crl_core.arrays import Mask
 from crl_core.errors import InputError
+from crl_core.layout import CONTROL
 from crl_core.wording import flag, listed
 from crlflow.data.labels.column_names import (
     GUIDE_NAMES,
@@ -27,7 +28,6 @@ from crlflow.data.labels.parser import Level, Parsed, parse_labels
 from crlflow.data.labels.words import control_word
 from crlflow.data.readers.limits import LIMITS, check_size
 from crlflow.data.screen.lanes import Lanes
-from crlflow.data.screen.record import CONTROL
 from crlflow.data.screen.request import Request
 
 ROW_NAMES = "(row names)"

@@ -7,6 +7,7 @@ from typing import Literal
 from unicodedata import normalize
 
 from crl_core.errors import InputError
+from crl_core.layout import CONTROL
 from crl_core.wording import listed
 from crlflow.data.labels.guide_names import (
     ELEMENT,
@@ -27,7 +28,6 @@ from crlflow.data.labels.words import (
     join_phrases,
     mentions_control,
 )
-from crlflow.data.screen.record import CONTROL
 
 # What is known of a column's labels beforehand: they name targets, they name guides, or either.
 Level = Literal["targets", "guides", "either"]

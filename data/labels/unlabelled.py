@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 import pandas as pd
 
+from crl_core.layout import CONTROL, MIN_CELLS
 from crlflow.data.labels.column_names import MISSING
 from crlflow.data.labels.label_columns import Labelling
 from crlflow.data.labels.parser import Parsed
-from crlflow.data.screen.record import CONTROL, MIN_CELLS
 
 NO_LABELS = "none"
 UNLABELLED = "No labels are used: every cell counts as a control, and there is no perturbation."

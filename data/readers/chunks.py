@@ -7,7 +7,7 @@ import numpy as np
 import zarr
 
 from crl_core.errors import InputError
-from crlflow.data.screen.record import MIN_CELLS
+from crl_core.layout import MIN_CELLS
 
 # More values than a cell has guides, whose matrix is empty in blocks when the cells are sorted.
 FILLED_VALUES = 10

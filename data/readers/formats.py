@@ -5,6 +5,7 @@ from itertools import islice
 from pathlib import Path
 
 from crl_core.errors import InputError
+from crl_core.layout import MIN_CELLS
 from crl_core.wording import listed
 from crlflow.data.cache.digests import check_exists, contents
 from crlflow.data.readers.annotated import read_anndata, read_mudata
@@ -22,7 +23,6 @@ from crlflow.data.readers.samples import join_samples
 from crlflow.data.readers.source import Source
 from crlflow.data.readers.stored import is_array, opened
 from crlflow.data.readers.tabular import read_grid
-from crlflow.data.screen.record import MIN_CELLS
 
 FORMATS = (
     "crlflow reads .h5ad, .h5mu, AnnData Zarr, Cell Ranger output, CSV, TSV or Parquet tables, NumPy or Zarr "

@@ -255,3 +255,6 @@ class ScreenMatrix:
     def take(self, rows: Index) -> Block:
         """The given rows, in the given order."""
         return self.stored.take(self.rows[rows])
+
+    def of(self, rows: slice) -> "ScreenMatrix":
+        return ScreenMatrix(self.stored, self.rows[rows])

@@ -9,6 +9,7 @@ import pandas as pd
 
 from crl_core.arrays import Mask
 from crl_core.errors import InputError
+from crl_core.layout import MIN_CELLS
 from crl_core.wording import listed
 from crlflow.data.labels.barcodes import loose_name
 from crlflow.data.labels.column_names import (
@@ -23,7 +24,6 @@ from crlflow.data.readers.grids import ParquetGrid, TextGrid
 from crlflow.data.readers.limits import check_size
 from crlflow.data.readers.rows import SAMPLE_VALUES, Block, Entries, Scattered, kept_blocks
 from crlflow.data.readers.source import MAIN, Source, Values
-from crlflow.data.screen.record import MIN_CELLS
 
 Grid = TextGrid | ParquetGrid
 

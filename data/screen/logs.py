@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from crl_core.arrays import Matrix
-from crl_core.preprocessing.normalisation import LARGEST_LOG, Block, dense
+from crl_core.arrays import Block, Matrix
+from crl_core.preprocessing.normalisation import LARGEST_LOG, dense
 
 BASES = (np.e, 2.0, 10.0)
 # Counts up to this one show the base. Larger ones are blurred when a table keeps only a few decimals.

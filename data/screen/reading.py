@@ -8,6 +8,7 @@ import pandas as pd
 
 from crl_core.arrays import Mask, Matrix, Vector
 from crl_core.errors import InputError
+from crl_core.layout import CONTROL, MIN_CELLS
 from crl_core.wording import flag, listed
 from crlflow.data.labels.column_names import among, as_text
 from crlflow.data.labels.conditions import MANY_GUIDES, read_conditions
@@ -22,7 +23,7 @@ from crlflow.data.readers.stored import Stored
 from crlflow.data.screen.copies import copies
 from crlflow.data.screen.genes import guides_among, symbols
 from crlflow.data.screen.lanes import Joined, Lanes, join_values, open_lanes
-from crlflow.data.screen.record import CONTROL, MIN_CELLS, Groupings, Place, Receipt, Scale, Screen
+from crlflow.data.screen.record import Groupings, Place, Receipt, Scale, Screen
 from crlflow.data.screen.request import Request
 from crlflow.data.screen.survey import Survey, survey
 

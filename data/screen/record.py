@@ -3,19 +3,15 @@
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
 import pandas as pd
 
 from crl_core.arrays import Index, Mask
+from crl_core.preprocessing.assay import own_genes
 from crlflow.data.screen.logs import Logs
 
 Scale = Literal["counts", "log", "continuous"]
 ImageShape = tuple[int, int, int]  # height, width, channels
 PixelRange = tuple[float, float]  # the values, as stored in the input, that are read as 0 and as 1
-
-CONTROL = "control"
-# Fewer cells than this give no usable covariance, for the controls or for a perturbation.
-MIN_CELLS = 20
 
 
 @dataclass(frozen=True)
@@ -107,13 +103,13 @@ class Screen:
         return "counts" if self.logs and self.logs.undone else self.scale
 
     @property
+    def counted(self) -> bool:
+        """Whether the values are counts, or logarithms that hide counts."""
+        return self.scale == "counts" or bool(self.logs and self.logs.counted)
+
+    @property
     def warnings(self) -> list[str]:
         return self.receipt.warnings
 
     def own_genes(self, singles: list[str]) -> Index:
-        """The gene named like each single, or -1. A continuous measurement of that name is no such gene."""
-        if self.scale == "continuous":
-            return np.full(len(singles), -1)
-        exact = {gene: number for number, gene in enumerate(self.genes)}
-        folded = {gene.casefold(): number for gene, number in exact.items()}
-        return np.array([exact.get(name, folded.get(name.casefold(), -1)) for name in singles])
+        return own_genes(self.genes, singles, self.scale)

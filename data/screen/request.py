@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from crlflow.data.screen.record import MIN_CELLS, Scale
+from crl_core.layout import MIN_CELLS
+from crlflow.data.screen.record import Scale
 
 
 @dataclass(frozen=True)

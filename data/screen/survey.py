@@ -10,6 +10,7 @@ from scipy import sparse
 
 from crl_core.arrays import Index, Mask, Vector
 from crl_core.errors import InputError
+from crl_core.preprocessing.assay import are_mitochondrial
 from crl_core.progress import report
 from crl_core.wording import listed
 from crlflow.data.readers.rows import Block, dense
@@ -47,7 +48,7 @@ def survey(
     scale_is_given: bool,
 ) -> Survey:
     """Read every block once. Only the `labelled` cells decide whether a gene varies."""
-    is_mito = np.array([gene.upper().startswith(("MT-", "MT:")) for gene in genes], bool)
+    is_mito = are_mitochondrial(genes)
     sums, top = np.zeros((len(cells), 3)), np.zeros(len(cells))
     fractional, fractional_genes = np.zeros(len(cells), bool), np.zeros(len(genes), bool)
     detected, fingerprint = np.zeros(len(cells), int), np.zeros(len(cells))

@@ -13,8 +13,8 @@ import anndata as ad
 import numpy as np
 import pandas as pd
 
+from crl_core.layout import CONTROL
 from crl_core.simulation.balls import simulate
-from crlflow.data.screen.record import CONTROL
 
 
 def simulate_balls(seed: int, *, balls: int = 3, size: int = 64, samples: int = 1000) -> ad.AnnData:

@@ -18,10 +18,10 @@ import pandas as pd
 from crl_core.arrays import Matrix
 from crl_core.causal_models import CausalModel, Intervention
 from crl_core.errors import InputError
+from crl_core.layout import CONTROL
 from crl_core.scores.exact import Truth
 from crl_core.simulation.linear_mixing import Design, Simulation, simulate
 from crl_core.simulation.nonlinear_mixing import LayeredSimulation
-from crlflow.data.screen.record import CONTROL
 
 # The sample sizes are those of the first row of the paper's table for each.
 PRESETS = {

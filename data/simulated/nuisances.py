@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from crl_core.arrays import Matrix
-from crlflow.data.screen.record import CONTROL
+from crl_core.layout import CONTROL
 
 N_GENES, N_CELLS, N_CONTROLS = 200, 300, 1000
 INERT = [f"T{number}" for number in range(6)]

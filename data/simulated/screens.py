@@ -26,8 +26,8 @@ from crl_core.arrays import Index, Mask, Matrix
 from crl_core.causal_models import random_model
 from crl_core.errors import InputError
 from crl_core.graphs import random_dag, topological_order
+from crl_core.layout import CONTROL
 from crl_core.simulation.counts import draw_counts, random_genes, sparse_loadings, thin
-from crlflow.data.screen.record import CONTROL
 
 # The reference intervention, in standard deviations of its target.
 SHIFT = -1.5

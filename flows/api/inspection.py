@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from crl_core.layout import CONTROL
 from crl_core.wording import listed
 from crlflow.data.readers.pixels import describe
 from crlflow.data.screen.reading import finish, open_screen
-from crlflow.data.screen.record import CONTROL, Receipt
+from crlflow.data.screen.record import Receipt
 from crlflow.data.screen.request import Request
 from crlflow.settings.job import Settings
 from crlflow.settings.reading import Reading

@@ -12,9 +12,10 @@ import pandas as pd
 from anndata import AnnData
 
 from crl_core.graphs import closure
+from crl_core.layout import CONTROL
 from crlflow.bench.runner import Bench, mean_and_error
 from crlflow.data.cache.store import Ref
-from crlflow.data.screen.record import CONTROL, Screen
+from crlflow.data.screen.record import Screen
 from crlflow.data.simulated.screens import PRESETS, simulate_screen
 from crlflow.pipeline import compute
 from crlflow.settings.job import Settings

@@ -11,12 +11,13 @@ import numpy as np
 import pandas as pd
 from scipy.stats import mannwhitneyu, spearmanr
 
+from crl_core.layout import CONTROL
 from crl_core.metrics import mcc
 from crlflow.bench.effects import FIRST_SEED
 from crlflow.bench.runner import Bench, mean_and_error
 from crlflow.bench.screens import INDUCED, INTERFERON, PAPALEXI
 from crlflow.data.cache.store import Ref
-from crlflow.data.screen.record import CONTROL, Screen
+from crlflow.data.screen.record import Screen
 from crlflow.data.simulated.screens import simulate_screen
 from crlflow.pipeline import compute
 from crlflow.settings.job import Settings

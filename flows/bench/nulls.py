@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from crl_core.layout import CONTROL, MIN_CELLS
 from crlflow.bench.effects import FIRST_SEED, analysed
 from crlflow.bench.runner import Bench
-from crlflow.data.screen.record import CONTROL, MIN_CELLS, Screen
+from crlflow.data.screen.record import Screen
 from crlflow.data.simulated.nuisances import INERT, NUISANCES, PLANTED, PLANTED_GENES, nuisance_screen
 from crlflow.tasks.effects import Effects
 from crlflow.tasks.ingest import open_matrix

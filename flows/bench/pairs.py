@@ -13,15 +13,16 @@ from crl_core.combinations.forecasts import forecast
 from crl_core.combinations.predictor import GAIN
 from crl_core.combinations.ranking import rank_pairs
 from crl_core.errors import InputError
+from crl_core.layout import CONTROL
 from crlflow.bench import sampling
 from crlflow.bench.predicting import evaluated
 from crlflow.bench.runner import Bench, mean_and_error
 from crlflow.data.results.model import Model, load_model
-from crlflow.data.screen.record import CONTROL, Screen
+from crlflow.data.screen.record import Screen
 from crlflow.data.simulated.screens import simulate_screen
 from crlflow.tasks.combinations.measured import scorable
 from crlflow.tasks.combinations.scorecard import CEILING, OURS, Evaluation
-from crlflow.tasks.summaries.rows import cell_counts, read_means
+from crlflow.tasks.effects.summaries import cell_counts, read_means
 
 # File -> the target error ratio, and how many of the controls' most expressed genes are kept.
 SUMMARIES = {"norman2019_effects.h5ad": (0.85, None), "wessels2023_means.h5ad": (0.75, 1000)}

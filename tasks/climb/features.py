@@ -8,8 +8,8 @@ import pandas as pd
 
 from crl_core.arrays import Index, Matrix, Vector
 from crl_core.preprocessing.normalisation import CAP_SD
+from crl_core.preprocessing.projection import LEAST_SD
 from crlflow.data.screen.record import Scale, Screen
-from crlflow.tasks.preprocess import LEAST_SD
 
 # A measurement with no more than this share of its size left over is constant, and is left out.
 ROUNDING = 1e-7

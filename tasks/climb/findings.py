@@ -8,10 +8,10 @@ import pandas as pd
 from crl_core.arrays import Matrix, Vector
 from crl_core.environments import Environments
 from crl_core.fits import Fit
+from crl_core.layout import CONTROL
 from crl_core.methods.climb.agreement import Agreement
 from crl_core.methods.climb.images.first_factors import FEWEST
 from crl_core.wording import listed
-from crlflow.data.screen.record import CONTROL
 from crlflow.tasks.climb.figure import draw_counterfactuals
 from crlflow.tasks.climb.model import ClimbModel
 from crlflow.tasks.effects import CHECK_COLUMNS

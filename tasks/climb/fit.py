@@ -13,20 +13,21 @@ from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.factors.dimension import balanced_sample
 from crl_core.fits import Fit, FitOptions
+from crl_core.layout import CONTROL
 from crl_core.methods.climb import agreement, method
 from crl_core.methods.climb.counterfactuals import soundness
 from crl_core.neural.training import Training
 from crl_core.preprocessing.normalisation import dense
+from crl_core.programs.finding import GENE_COLUMN
 from crlflow.data.cache.checkpoints import FolderCheckpoints
 from crlflow.data.cache.store import Draft, Ref, save_file
-from crlflow.data.screen.record import CONTROL, Screen
+from crlflow.data.screen.record import Screen
 from crlflow.tasks.climb import findings
 from crlflow.tasks.climb.features import fit_features
 from crlflow.tasks.climb.model import FILE_NAME, FORMAT_VERSION, ClimbModel, fingerprint
 from crlflow.tasks.effects import Effects
 from crlflow.tasks.fit import Fitted
 from crlflow.tasks.ingest import open_matrix
-from crlflow.tasks.naming import GENE_COLUMN
 from crlflow.tasks.parallel import fan_out
 from crlflow.tasks.preprocess import Prepared
 

@@ -11,14 +11,13 @@ import numpy as np
 import pandas as pd
 
 from crl_core import progress
-from crl_core.arrays import Index, Matrix, Vector
+from crl_core.arrays import Block, Index, Matrix, Vector
 from crl_core.combinations.means import Sums, add_up, no_sums
-from crl_core.effects import genes
-from crl_core.preprocessing.normalisation import Block, uncapped
+from crl_core.preprocessing import genes
+from crl_core.preprocessing.normalisation import uncapped
 from crlflow.data.cache.matrices import CellMatrix
 from crlflow.data.screen.record import Scale
-from crlflow.tasks.preprocess import Prepared
-from crlflow.tasks.screening.passes import worth_compiling
+from crlflow.tasks.preprocess import Prepared, worth_compiling
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class Cells:
         if not worth_compiling(self.matrix.shape, self.scale):
             chunks = ((rows, self.scaled(block, rows)) for rows, block in self.matrix.chunks())
             return add_up(chunks, condition, self.batch, shape)
-        from crlflow.tasks.screening import kernels
+        from crlflow.tasks.preprocess import kernels
 
         sums = no_sums(condition, self.batch, shape, np.float32)
         tables = genes.Sums(sums.values, sums.batches), genes.Sums(sums.squares, np.zeros_like(sums.batches))

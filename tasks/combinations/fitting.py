@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from crl_core.arrays import Index, Matrix, Vector
+from crl_core.arrays import Block, Index, Matrix, Vector
 from crl_core.blocks import pieces
 from crl_core.combinations.counts import fit_loadings
 from crl_core.combinations.decoding import Decoder, count_decoder, hurdle_decoder, normal_decoder
@@ -17,7 +17,7 @@ from crl_core.combinations.predictor import CLOSED_FORM, Predictor, Responses
 from crl_core.combinations.responses import Frame, control_frame, pool_escapers, response, support
 from crl_core.environments import Environments
 from crl_core.neural.training import Training
-from crl_core.preprocessing.normalisation import Block, dense
+from crl_core.preprocessing.normalisation import dense
 from crl_core.scores.estimators import find_estimator
 from crl_core.scores.mixture import Response
 from crlflow.data.cache.matrices import CellMatrix

@@ -9,11 +9,11 @@ import pandas as pd
 from crl_core.arrays import Index, Matrix
 from crl_core.combinations.forecasts import Forecast
 from crl_core.combinations.latents import LARGEST_R_HAT, Latents
+from crl_core.layout import CONTROL
 from crl_core.preprocessing.normalisation import dense
 from crl_core.wording import listed
 from crlflow.data.results.model import Model
 from crlflow.data.results.predictions import Rows, write_h5ad
-from crlflow.data.screen.record import CONTROL
 from crlflow.tasks.combinations.cells import Cells
 from crlflow.tasks.combinations.scorecard import COLUMNS
 

@@ -10,18 +10,19 @@ import pandas as pd
 from crl_core.arrays import Index, Mask, Vector
 from crl_core.environments import Environments
 from crl_core.fits import CONTRADICTED, Fit, FitOptions
+from crl_core.layout import CONTROL
 from crl_core.methods.lscale import method as lscale
 from crl_core.methods.lscale.shifts import as_shifts, described_by_shifts, explained_by_shifts
+from crl_core.programs.finding import GENE_COLUMN
 from crl_core.responders.closed_form import responses
 from crl_core.responders.fitting import FEEDBACK, RESPONDER_METHOD, Refinement, refine
 from crl_core.responders.loadings import regression_decoder, shrunken_loadings
 from crl_core.wording import listed
 from crlflow.data.cache.matrices import CellMatrix
 from crlflow.data.cache.store import Draft, Ref
-from crlflow.data.screen.record import CONTROL, Screen
+from crlflow.data.screen.record import Screen
 from crlflow.tasks.factors import Factors, environments
 from crlflow.tasks.figures import Exhibit
-from crlflow.tasks.naming import GENE_COLUMN
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.programs import Programs
 from crlflow.tasks.scores import Scores

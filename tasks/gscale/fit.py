@@ -11,23 +11,24 @@ from crl_core.arrays import Matrix, Vector
 from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.factors.dimension import balanced_sample
+from crl_core.factors.measuring import FITTED_CELLS
 from crl_core.fits import FitOptions
 from crl_core.methods.gscale.published import COLLAPSED, NOISY
 from crl_core.methods.registry import find_method
 from crl_core.neural.training import Training
+from crl_core.programs.finding import GENE_COLUMN
 from crl_core.scores.estimators import find_estimator
 from crl_core.wording import listed
 from crlflow.data.cache.checkpoints import FolderCheckpoints
 from crlflow.data.cache.matrices import CellMatrix
 from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.screen.record import Screen
-from crlflow.tasks.factors import FITTED_CELLS, Factors
+from crlflow.tasks.factors import Factors
 from crlflow.tasks.fit import UNMET, Fitted, responders, turned
 from crlflow.tasks.gscale.interventions import choose_interventions, overview, shortfalls, standings
 from crlflow.tasks.gscale.noisy import with_responder_model
 from crlflow.tasks.gscale.pictures import reconstructions, traversals
 from crlflow.tasks.gscale.space import Measured, exact_scores, has_nuisance
-from crlflow.tasks.naming import GENE_COLUMN
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.programs import Programs
 

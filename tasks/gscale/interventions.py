@@ -8,9 +8,9 @@ import pandas as pd
 
 from crl_core.arrays import Index
 from crl_core.environments import Environments
+from crl_core.layout import CONTROL, MIN_CELLS
 from crl_core.methods.gscale.checks import discrepant
 from crl_core.wording import listed
-from crlflow.data.screen.record import CONTROL, MIN_CELLS
 from crlflow.tasks.figures import Exhibit
 from crlflow.tasks.programs import Programs
 

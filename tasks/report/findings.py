@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from crlflow.data.screen.record import CONTROL
+from crl_core.layout import CONTROL
 from crlflow.tasks.programs import ONLY_OWN_GENE, UNSTABLE
 from crlflow.tasks.report.study import Study
 

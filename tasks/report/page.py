@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from crl_core.layout import CONTROL
 from crlflow.data.results.templates import open_templates
-from crlflow.data.screen.record import CONTROL
 from crlflow.tasks.figures import data_address
 from crlflow.tasks.report import drawings
 from crlflow.tasks.report.findings import count, findings, headline

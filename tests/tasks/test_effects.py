@@ -7,8 +7,8 @@ from anndata import AnnData
 from scipy import sparse, stats
 
 from crl_core.errors import InputError
+from crl_core.preprocessing import preparation
 from crlflow import simulate
-from crlflow.tasks import preprocess
 from crlflow.tasks.effects import Effects
 from crlflow.tasks.preprocess import Prepared
 
@@ -144,9 +144,9 @@ def test_a_shallow_target_is_flagged_and_keeps_its_effect(stages):
 
 
 def test_a_gene_that_alone_responds_survives_selection_sampling_and_reduction(stages, monkeypatch):
-    monkeypatch.setattr(preprocess, "MOST_GENES", 100)
-    monkeypatch.setattr(preprocess, "SAMPLE_CELLS", (800, 800))
-    monkeypatch.setattr(preprocess, "HELD_CELLS", 500)
+    monkeypatch.setattr(preparation, "MOST_GENES", 100)
+    monkeypatch.setattr(preparation, "SAMPLE_CELLS", (800, 800))
+    monkeypatch.setattr(preparation, "HELD_CELLS", 500)
     monkeypatch.setattr("crlflow.data.cache.matrices.CHUNK_VALUES", 30_000)
     rng = np.random.default_rng(2)
     obs = labelled({"control": 1000, "A": 30, "B": 1000})

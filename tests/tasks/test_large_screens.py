@@ -5,14 +5,13 @@ import pandas as pd
 import pytest
 from scipy import sparse
 
-from crl_core.effects.genes import Sums
+from crl_core.preprocessing.genes import Sums
 from crl_core.preprocessing.normalisation import dense, fit_transform
 from crlflow import simulate
 from crlflow.data.results.model import load_model
 from crlflow.tasks.combinations import distributions
 from crlflow.tasks.combinations.scorecard import Evaluation
-from crlflow.tasks.preprocess import Prepared
-from crlflow.tasks.screening import kernels, passes
+from crlflow.tasks.preprocess import Prepared, kernels
 
 
 @pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
@@ -53,7 +52,7 @@ def test_the_large_screens_way_gives_the_same_results_with_any_workers(stages, m
         return z, prepared.own_surprise, np.abs(coordinates(refs)), singles.changes, singles.gene_noise
 
     small = run("small")
-    monkeypatch.setattr(passes, "COMPILED_FROM", 0)
+    monkeypatch.setattr("crlflow.tasks.preprocess.COMPILED_FROM", 0)
     monkeypatch.setattr(distributions, "COPIED_SHARE", 2)
     monkeypatch.setattr("crlflow.data.cache.matrices.CHUNK_VALUES", 9000)
     monkeypatch.setattr("crlflow.data.readers.rows.BLOCK_VALUES", 6000)

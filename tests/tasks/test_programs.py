@@ -7,7 +7,7 @@ from crl_core.errors import InputError
 from crl_core.simulation.linear_mixing import Design, simulate
 from crlflow.data.simulated.screens import simulate_screen
 from crlflow.tasks.programs import Programs
-from crlflow.tasks.screening.groups import given_groups
+from crlflow.tasks.programs.groups import given_groups
 
 
 def partition(members):
@@ -89,7 +89,7 @@ def test_given_groups_may_be_spelled_otherwise_and_leave_members_out(stages, pla
 def test_a_spelling_is_matched_only_if_it_can_mean_one_perturbation(tmp_path):
     singles, groups = ["NKX2-5", "Abc", "ABC", "E1_12"], tmp_path / "groups.csv"
     groups.write_text("perturbation,program\nNkx2.5,x\nABC,y\nabc,x\nE11_2,x\n")
-    assert given_groups(groups, singles, singles).labels.tolist() == [0, -1, 1, -1]
+    assert given_groups(groups, singles, singles)[0] == {"NKX2-5": "x", "ABC": "y", "abc": "x", "E11_2": "x"}
     groups.write_text("perturbation,program\nNkx2.5,x\nNKX2-5,y\n")
     with pytest.raises(InputError, match="in two ways"):
         given_groups(groups, singles, singles)

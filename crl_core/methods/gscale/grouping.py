@@ -10,8 +10,11 @@ from crl_core.methods.gscale.coordinates import find_chart
 from crl_core.methods.gscale.images import method as images
 from crl_core.methods.gscale.images.samples import Album
 from crl_core.methods.gscale.images.smooth import smooth_components
-from crl_core.methods.gscale.pairing import match, pairing_costs
+from crl_core.methods.gscale.pairing import PAIRING_SAMPLES, match, pairing_costs
 from crl_core.neural.training import Training
+
+# What the stage `programs` asks of this module.
+__all__ = ["PAIRING_SAMPLES", "group_in_pairs"]
 
 # In simulations, true pairs cost up to 0.13 behind three tanh layers and in pictures. With one intervention
 # on each node, a false pair mostly cost over 0.19, but a parent and its close child as little as 0.05.

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from crl_core.programs.checks import guide_conflict, lopsided, mixtures
+from crl_core.effects.checks import lopsided
+from crl_core.programs.checks import guide_conflict, mixtures
 from crl_core.programs.grouping import group, orientation, stability
 from crl_core.programs.signatures import Signatures
 

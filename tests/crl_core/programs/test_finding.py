@@ -1,4 +1,4 @@
-from crlflow.tasks.naming import name_programs
+from crl_core.programs.finding import name_programs
 
 
 def test_names_are_short_distinct_and_never_the_gene_column():

@@ -6,9 +6,9 @@ import numpy as np
 from scipy import sparse
 from scipy.special import ndtri
 
-from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.arrays import Block, Index, Mask, Matrix, Vector
 from crl_core.blocks import pieces
-from crl_core.preprocessing.normalisation import LARGEST_LOG, Block, Transform, dense, group_sums
+from crl_core.preprocessing.normalisation import LARGEST_LOG, Transform, dense, group_sums
 from crl_core.preprocessing.nuisance import VarianceTrend, orthonormal
 
 # Values made dense at a time: 4 MB in single precision, which stays in the processor's cache.
@@ -36,6 +36,21 @@ class Sums:
         self.by_perturbation[present[present >= 0]] += group_sums(values, group, len(present))[present >= 0]
         reference = np.flatnonzero(regressors.any(axis=1))
         self.by_regressor[...] += dense(sparse.csr_array(regressors[reference].T) @ values[reference])
+
+
+def add_sums(
+    sums: tuple[Sums, Sums],
+    transform: Transform,
+    block: Block,
+    size: Vector,
+    group: Index,
+    regressors: Matrix,
+    squared: bool = False,
+) -> None:
+    """Add the values as tested to the first sums, and their linear values or their squares to the second."""
+    values = transform.tested(block, size)
+    sums[0].add(values, group, regressors)
+    sums[1].add(values**2 if squared else transform.linear(block, size), group, regressors)
 
 
 @dataclass(frozen=True)

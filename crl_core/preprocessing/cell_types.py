@@ -4,13 +4,13 @@ Cells must be compared within types. Within other clusters real effects shrink, 
 """
 
 import numpy as np
-import pandas as pd
 from scipy.sparse.csgraph import connected_components
+from scipy.special import chdtrc
 
-from crl_core.arrays import Index, Matrix
-from crl_core.preprocessing.normalisation import Block, dense, group_sums, uncapped
-from crl_core.programs.checks import differ
-from crlflow.data.screen.record import CONTROL, MIN_CELLS, Screen
+from crl_core.arrays import Block, Index, Matrix, Vector
+from crl_core.layout import MIN_CELLS, Layout, cross_table
+from crl_core.preprocessing.assay import Assay
+from crl_core.preprocessing.normalisation import dense, group_sums, uncapped
 
 # A cluster that is this many times as common under a perturbation as among the controls is its doing.
 INDUCED = 20
@@ -25,39 +25,50 @@ CONTINUUM = 0.3
 STILL = 1.5
 # The most variable genes, in which all this is judged.
 MOST_GENES = 2000
+# About one false difference in a thousand.
+DIFFERENT_P = 1e-3
 
 
-def cluster_types(screen: Screen, sampled: Index, sample: Block) -> dict[str, pd.Series]:
+def cluster_types(
+    layout: Layout, assay: Assay, clusters: dict[str, Index], sampled: Index, sample: Block
+) -> dict[str, Index]:
     """Each cell's type, under the name of the finest clustering that shows types; nothing if none does."""
-    if not screen.groupings.clusters:
+    if not clusters:
         return {}
-    condition = screen.cells["condition"].iloc[sampled]
-    group = pd.factorize(condition.mask(condition == CONTROL))[0] + 1
-    values = _standardised(screen, sampled, sample)
-    for name in reversed(screen.groupings.clusters):
-        cluster, names = pd.factorize(_standing(screen.groupings.table[name].astype(str), screen, sampled))
+    group = np.unique(layout.code[sampled], return_inverse=True)[1]
+    values = _variable_genes(assay, sampled, sample)
+    for name in reversed(clusters):
+        cluster = _standing(clusters[name], layout, sampled)
         distance = _distances(values, cluster[sampled])
         for least in (APART, ALIKE):
             count, joined = connected_components(distance < least, directed=False)
             kind = joined[cluster]
             if count > 1 and (least == APART or _only_shares_change(values, group, kind[sampled])):
-                spelt = pd.Series(names).groupby(joined).agg("+".join).to_numpy()
-                return {name: pd.Series(spelt[kind], index=screen.cells.index)}
+                return {name: kind}
     return {}
 
 
-def _standing(cluster: pd.Series, screen: Screen, sampled: Index) -> pd.Series:
+def differ(cells: Vector, controls: Vector) -> bool:
+    """Whether two sets of counts have different shares, by Pearson's test."""
+    table = np.array([cells, controls])[:, cells + controls > 0]
+    expected = np.outer(table.sum(axis=1), table.sum(axis=0)) / table.sum()
+    return bool(chdtrc(table.shape[1] - 1, np.sum((table - expected) ** 2 / expected)) < DIFFERENT_P)
+
+
+def _standing(cluster: Index, layout: Layout, sampled: Index) -> Index:
     """Clusters that perturbations bring about, or too small to judge, join the controls' commonest."""
-    counts = pd.crosstab(screen.cells["condition"].to_numpy(), cluster.to_numpy())
-    shares = counts.div(counts.sum(axis=1), axis=0)
-    induced = shares.loc[screen.singles].max() > INDUCED * shares.loc[CONTROL]
-    small = cluster.iloc[sampled].value_counts().reindex(induced.index, fill_value=0) < 2 * MIN_CELLS
-    return cluster.mask(cluster.isin(induced.index[induced | small]), shares.loc[CONTROL].idxmax())
+    counts = cross_table(layout.code, cluster)
+    shares = counts / counts.sum(axis=1, keepdims=True)
+    induced = shares[1:].max(axis=0, initial=0) > INDUCED * shares[0]
+    small = np.bincount(cluster[sampled], minlength=len(induced)) < 2 * MIN_CELLS
+    return np.unique(np.where((induced | small)[cluster], shares[0].argmax(), cluster), return_inverse=True)[
+        1
+    ]
 
 
-def _standardised(screen: Screen, sampled: Index, sample: Block) -> Matrix:
-    depth = screen.cells["depth"].to_numpy()[sampled]
-    logged = uncapped(screen.tested_scale, sample.shape[1]).logged(sample, depth / np.median(depth))
+def _variable_genes(assay: Assay, sampled: Index, sample: Block) -> Matrix:
+    depth = assay.depth[sampled]
+    logged = uncapped(assay.scale, sample.shape[1]).logged(sample, depth / np.median(depth))
     spread = np.ravel((logged * logged).mean(axis=0)) - np.ravel(logged.mean(axis=0)) ** 2
     genes = np.argsort(-spread, kind="stable")[: min(MOST_GENES, np.count_nonzero(spread > 0))]
     return dense(logged[:, genes]) / np.sqrt(spread[genes])
@@ -78,7 +89,7 @@ def _distances(values: Matrix, cluster: Index) -> Matrix:
 
 def _only_shares_change(values: Matrix, group: Index, kind: Index) -> bool:
     """Whether the perturbations that move cells between kinds do nothing within them. Group 0: controls."""
-    counts = pd.crosstab(group, kind).to_numpy()
+    counts = cross_table(group, kind)
     sizes, shares = counts.sum(axis=1), counts / counts.sum(axis=1, keepdims=True)
     changed = np.flatnonzero([differ(cells, counts[0]) for cells in counts])
     if not len(changed):

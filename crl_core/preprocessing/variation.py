@@ -1,12 +1,15 @@
 """How much guides and samples vary where no perturbation differs, and what that does to the tests."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
-from crl_core.effects.genes import GeneNoise
-from crl_core.effects.units import (
+from crl_core.layout import Layout
+from crl_core.preprocessing.genes import GeneNoise
+from crl_core.preprocessing.nuisance import Design
+from crl_core.preprocessing.strata import CULTURES, GUIDES
+from crl_core.preprocessing.units import (
     Excess,
     Probes,
     are_batches,
@@ -16,9 +19,6 @@ from crl_core.effects.units import (
     inflation,
     loads,
 )
-from crl_core.preprocessing.nuisance import Design
-from crlflow.tasks.screening.comparable import CULTURES, GUIDES
-from crlflow.tasks.screening.filters import Labels
 
 # Scores count towards a direction by what they have beyond this, which noise seldom has.
 CLEAR_Z = 3.0
@@ -38,18 +38,15 @@ class Variation:
     typical: Vector  # (singles,): the factor by which units raise the variance of its average gene
     rho: dict[str, float]  # for every kind, learned or not: what a unit adds to genes, over what a cell does
 
-    def without_probes(self) -> "Variation":
-        """Small enough to send to a worker."""
-        return replace(self, probes=[])
-
     def normal_scores(self, scores: Matrix, singles: slice) -> Matrix:
         """From rows of the matrix "gene_z", over the genes that vary, to scores that hold gene by gene."""
         return deflate(scores * np.sqrt(self.typical[singles, None]), self.genes, self.load[singles])
 
 
 def learn_variation(
-    labels: Labels,
+    layout: Layout,
     design: Design,
+    plots: list[Index],
     means: list[Matrix],
     fit: Matrix,
     noise: GeneNoise,
@@ -57,27 +54,27 @@ def learn_variation(
     varies: Mask,
 ) -> Variation:
     """means: for each kind, its plots' mean values. fit: the controls' coefficients. z: as if independent."""
-    cells = np.flatnonzero(labels.single >= 0)
+    cells = np.flatnonzero(layout.single >= 0)
     level = np.log(np.maximum(np.abs(noise.mean), np.sqrt(noise.variance) / 10))[varies]
     names, probes, genes, load, apart = [], [], [], np.zeros((len(z), 0)), np.zeros(len(z), bool)
-    for (name, unit), plot, mean in zip(labels.units.items(), labels.plots, means, strict=True):
+    for (name, unit), plot, mean in zip(layout.units.items(), plots, means, strict=True):
         if not len(mean):
             continue
         trusted = np.ones(len(z) + 1, bool)
         if name in (GUIDES, CULTURES):
             studied = np.flatnonzero(plot >= 0)
             residuals = mean - design.group_means(studied, plot[studied]) @ design.basis @ fit
-            trusted[_unequally_strong(labels, plot, residuals / np.sqrt(noise.variance), z) + 1] = False
-        found = fit_probes(design, labels.condition, unit, plot, trusted)
+            trusted[_unequally_strong(layout, plot, residuals / np.sqrt(noise.variance), z) + 1] = False
+        found = fit_probes(design, layout.code, unit, plot, trusted)
         if len(found.load):
             values = (found.weights @ mean - found.rows @ fit) / np.sqrt(noise.variance)
             names.append(name)
             probes.append(found)
             genes.append(fit_excess(values[:, varies], found.load, level))
-            load = np.column_stack([load, loads(design, unit, cells, labels.single[cells])])
+            load = np.column_stack([load, loads(design, unit, cells, layout.single[cells])])
             apart |= (load[:, -1] > 0) & are_batches(design, unit)
     typical = np.array([inflation(genes, row[None])[0].mean() for row in load])
-    rho = dict.fromkeys(labels.units, 0.0)
+    rho = dict.fromkeys(layout.units, 0.0)
     for name, excess in zip(names, genes, strict=True):
         rho[name] = (
             max(float(np.average(excess.variance, weights=noise.variance[varies])) - 1, 0) / excess.load
@@ -85,13 +82,13 @@ def learn_variation(
     return Variation(names, probes, genes, load, apart, typical, rho)
 
 
-def _unequally_strong(labels: Labels, plot: Index, residuals: Matrix, z: Matrix) -> Index:
+def _unequally_strong(layout: Layout, plot: Index, residuals: Matrix, z: Matrix) -> Index:
     """The singles whose guides or replicates do the same thing to different degrees, which is no noise.
 
     residuals: (plots, genes), each one's mean in standard deviations of a cell.
     """
     sizes, owner = np.bincount(plot[plot >= 0]), np.zeros(len(residuals), int)
-    owner[plot[plot >= 0]] = labels.single[plot >= 0]
+    owner[plot[plot >= 0]] = layout.single[plot >= 0]
     unequal = []
     for single in np.unique(owner[owner >= 0]):
         means, n = residuals[owner == single], sizes[owner == single]

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from crl_core.effects.units import Excess, choose_plots, deflate, fit_excess, fit_probes, loads
 from crl_core.inference.moderation import moderated
 from crl_core.preprocessing.nuisance import make_design
+from crl_core.preprocessing.units import Excess, choose_plots, deflate, fit_excess, fit_probes, loads
 
 RNG = np.random.default_rng(0)
 CONDITION = np.repeat([0, 1, 2], [150, 60, 90])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from crl_core.effects.genes import GeneNoise, select_genes, unskew
+from crl_core.preprocessing.genes import GeneNoise, select_genes, unskew
 
 
 def test_unskewing_matches_the_gamma_tail_and_spares_the_short_one():

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.arrays import Block, Index, Mask, Matrix, Vector
 from crl_core.inference.moderation import moderated
-from crl_core.preprocessing.normalisation import Block, group_sums
+from crl_core.preprocessing.normalisation import group_sums
 from crl_core.preprocessing.nuisance import Design
 
 # Plots studied for each kind of unit, up to half of them the controls'. More would change no test.

@@ -1,6 +1,6 @@
 """One pass over all genes, which gives every cell's size and every perturbation's effect on every gene."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,25 +8,23 @@ from functools import partial
 import numpy as np
 
 from crl_core import progress
-from crl_core.arrays import Index, Mask, Matrix, Vector
-from crl_core.blocks import pieces
-from crl_core.effects import genes
+from crl_core.arrays import Block, Index, Mask, Matrix, Vector
+from crl_core.blocks import Source, pieces
 from crl_core.errors import InputError
-from crl_core.preprocessing.normalisation import Block, Transform, fit_transform, size_weights, uncapped
+from crl_core.layout import Layout
+from crl_core.preprocessing import genes
+from crl_core.preprocessing.assay import Assay
+from crl_core.preprocessing.normalisation import Transform, fit_transform, size_weights, uncapped
 from crl_core.preprocessing.nuisance import Design, batch_levels, make_design, regressors
-from crlflow.data.readers.stored import ScreenMatrix
-from crlflow.data.screen.logs import Logs, as_tested
-from crlflow.data.screen.record import Screen
-from crlflow.tasks.screening.filters import Labels
-from crlflow.tasks.screening.passes import worth_compiling
-from crlflow.tasks.screening.variation import Variation, learn_variation
+from crl_core.preprocessing.units import choose_plots
+from crl_core.preprocessing.variation import Variation, learn_variation
 
 # Sizes are held within this factor of the median as regressors, so that no parabola is extrapolated.
 SIZE_RANGE = 20.0
 
 
 @dataclass(frozen=True)
-class GeneTests:
+class GeneScores:
     size: Vector
     transform: Transform
     design: Design
@@ -37,107 +35,100 @@ class GeneTests:
     fold_change: Matrix  # (singles, genes)
 
 
-def measure_genes(
-    matrix: ScreenMatrix, screen: Screen, labels: Labels, sampled: Index, sample: Block
-) -> GeneTests:
-    """`sample` holds the rows `sampled`, `as_tested`, and settles the size weights, caps and noise."""
-    size, weights, scale = np.ones(matrix.shape[0], np.float32), None, screen.tested_scale
-    depth = _relative_depth(screen, labels.kept, sampled)
+def score_genes(
+    matrix: Source,
+    layout: Layout,
+    assay: Assay,
+    sampled: Index,
+    sample: Block,
+    seed: int,
+    add: Callable[..., None],
+) -> GeneScores:
+    """`sample` holds the rows `sampled`, as tested, and settles the size weights, caps and noise.
+
+    add: `genes.add_sums`, or a quicker equal.
+    """
+    size, weights, scale = np.ones(matrix.shape[0], np.float32), None, assay.scale
+    depth = _relative_depth(assay, layout.kept, sampled)
     # The sizes that logarithms were normalised by are lost with their counts, and the depth is not theirs.
-    counted = scale == "counts" and (not screen.logs or screen.logs.counted)
-    if counted and depth is not None:
+    if assay.counted and depth is not None:
         size = depth
     elif scale == "counts":
-        if screen.varies.sum() < 2:
+        if assay.varies.sum() < 2:
             raise InputError(
                 "The counts of one gene cannot be told from depth. Name a --depth column, or give "
                 "--scale continuous to use them as they are."
             )
-        weights = size_weights(sample, labels.single[sampled])
-        size[sampled], depth = sample @ weights, size if counted else depth
-    covariates = _standardised(screen.covariates.to_numpy(float), sampled)
-    levels = batch_levels(labels.batch, labels.control)
-    raw = regressors(levels, labels.batch[sampled], _terms(depth, covariates, sampled))
+        weights = size_weights(sample, layout.single[sampled])
+        size[sampled], depth = sample @ weights, size if assay.counted else depth
+    covariates = assay.standardised(sampled)
+    levels = batch_levels(layout.batch, layout.control)
+    raw = regressors(levels, layout.batch[sampled], _terms(depth, covariates, sampled))
     logged = uncapped(scale, sample.shape[1]).logged(sample, size[sampled])
     caps = fit_transform(logged, size[sampled], "log" if scale == "counts" else scale)
     transform = replace(caps, scale=scale)
     terms = partial(_terms, depth, covariates)
+    plots = [choose_plots(layout.code, unit, np.random.default_rng(seed)) for unit in layout.units.values()]
+    blocks = ((rows, assay.as_tested(stored)) for rows, stored in matrix.chunks())
     # The pass can use little more than one core, and does not need the noise.
     with ThreadPoolExecutor(1) as aside:
         fitting = aside.submit(lambda: genes.gene_noise(transform.capped(logged), raw, transform))
-        tested, second, plot_means = _sum_cells(matrix, screen.logs, labels, transform, size, weights, terms)
+        tested, second, plot_means = _sum_cells(blocks, layout, plots, transform, size, weights, terms, add)
         noise = fitting.result()
-    design = make_design(labels.batch, terms(slice(None)), labels.control)
+    design = make_design(layout.batch, terms(slice(None)), layout.control)
     in_depth = slice(levels.shape[1], raw.shape[1] - covariates.shape[1])
-    z, fold_change = _compare(tested, second, design, labels, noise, transform, in_depth)
+    z, fold_change = _compare(tested, second, design, layout, noise, transform, in_depth)
     fit = design.basis.T @ tested.by_regressor
-    variation = learn_variation(labels, design, plot_means, fit, noise, z, screen.varies)
+    variation = learn_variation(layout, design, plots, plot_means, fit, noise, z, assay.varies)
     z /= np.sqrt(variation.typical[:, None])
-    return GeneTests(size, transform, design, noise, fit, variation, z, fold_change)
+    return GeneScores(size, transform, design, noise, fit, variation, z, fold_change)
 
 
 def _sum_cells(
-    matrix: ScreenMatrix,
-    logs: Logs | None,
-    labels: Labels,
+    blocks: Iterator[tuple[slice, Block]],
+    layout: Layout,
+    plots: list[Index],
     transform: Transform,
     size: Vector,
     weights: Vector | None,
     terms: Callable[[slice], Matrix],
+    add: Callable[..., None],
 ) -> tuple[genes.Sums, genes.Sums, list[Matrix]]:
     """The pass, which gives two sums and each kind's plots' means.
 
     With `weights` it fills in `size`, from which the `terms` of the regression then follow.
     """
-    levels, n_genes = batch_levels(labels.batch, labels.control), matrix.shape[1]
+    levels, n_genes = batch_levels(layout.batch, layout.control), len(transform.cap)
     n_regressors = levels.shape[1] + terms(slice(0)).shape[1]
     dtype = np.float64 if transform.scale == "continuous" else np.float32
     tested, second = (
-        genes.Sums(np.zeros((labels.single.max() + 1, n_genes), dtype), np.zeros((n_regressors, n_genes)))
+        genes.Sums(np.zeros((layout.single.max() + 1, n_genes), dtype), np.zeros((n_regressors, n_genes)))
         for _ in range(2)
     )
-    add: Callable[..., None] = _add
-    if worth_compiling(matrix.shape, transform.scale):
-        from crlflow.tasks.screening import kernels
-
-        add = kernels.add_sums
+    # Measurements need their own variances, and expression its means before the logarithm.
+    add = partial(add, squared=transform.scale == "continuous")
     by_plot = [
         tuple(genes.Sums(np.zeros((plot.max() + 1, n_genes)), np.zeros((0, n_genes))) for _ in range(2))
-        for plot in labels.plots
+        for plot in plots
     ]
-    for rows, stored in matrix.chunks():
-        block = as_tested(stored, logs)
+    for rows, block in blocks:
         if weights is not None:
-            size[rows] = np.where(labels.kept[rows], block @ weights, 1)
-        x = regressors(levels, labels.batch[rows], terms(rows)) * labels.control[rows, None]
-        add((tested, second), transform, block, size[rows], labels.single[rows], x)
-        for sums, plot in zip(by_plot, labels.plots, strict=True):
+            size[rows] = np.where(layout.kept[rows], block @ weights, 1)
+        x = regressors(levels, layout.batch[rows], terms(rows)) * layout.control[rows, None]
+        add((tested, second), transform, block, size[rows], layout.single[rows], x)
+        for sums, plot in zip(by_plot, plots, strict=True):
             if len(cells := np.flatnonzero(plot[rows] >= 0)):
                 add(sums, transform, block[cells], size[rows][cells], plot[rows][cells], x[cells, :0])
-        progress.report("cells summed", rows.stop, matrix.shape[0])
-    sizes = (np.bincount(plot[plot >= 0])[:, None] for plot in labels.plots)
+        progress.report("cells summed", rows.stop, len(size))
+    sizes = (np.bincount(plot[plot >= 0])[:, None] for plot in plots)
     return tested, second, [sums[0].by_perturbation / n for sums, n in zip(by_plot, sizes, strict=True)]
-
-
-def _add(
-    sums: tuple[genes.Sums, genes.Sums],
-    transform: Transform,
-    block: Block,
-    size: Vector,
-    single: Index,
-    x: Matrix,
-) -> None:
-    values = transform.tested(block, size)
-    sums[0].add(values, single, x)
-    # Measurements need their own variances, and expression its means before the logarithm.
-    sums[1].add(values**2 if transform.scale == "continuous" else transform.linear(block, size), single, x)
 
 
 def _compare(
     tested: genes.Sums,
     second: genes.Sums,
     design: Design,
-    labels: Labels,
+    layout: Layout,
     noise: genes.GeneNoise,
     transform: Transform,
     depth: slice,
@@ -146,12 +137,12 @@ def _compare(
 
     depth: the regressors that are terms in depth.
     """
-    cells = np.flatnonzero(labels.single >= 0)
-    own = 1 / np.bincount(labels.single[cells])[:, None]
-    raw = design.group_means(cells, labels.single[cells])
+    cells = np.flatnonzero(layout.single >= 0)
+    own = 1 / np.bincount(layout.single[cells])[:, None]
+    raw = design.group_means(cells, layout.single[cells])
     gap = raw - design.matched(raw)
     q, apart, in_depth = raw @ design.basis, gap @ design.basis, gap[:, depth] @ design.basis[depth]
-    per_batch = np.unique(labels.batch[labels.control], return_counts=True)[1]
+    per_batch = np.unique(layout.batch[layout.control], return_counts=True)[1]
     batch_sums = second.by_regressor[: len(per_batch)]
     overall = batch_sums.sum(axis=0) / per_batch.sum()
     distance = np.linalg.norm(apart, axis=1, keepdims=True) * np.sqrt(per_batch.sum())
@@ -174,22 +165,16 @@ def _compare(
     return tested.by_perturbation, second.by_perturbation
 
 
-def _relative_depth(screen: Screen, kept: Mask, sampled: Index) -> Vector | None:
+def _relative_depth(assay: Assay, kept: Mask, sampled: Index) -> Vector | None:
     """Depth over its median, where it is known before the pass.
 
     Of logarithms whose counts are lost, the number of genes detected stands in (Finak et al. 2015).
     """
-    uncounted = screen.logs is not None and not screen.logs.counted
-    if screen.scale == "continuous" or not (screen.has_depth or uncounted):
+    if assay.scale == "continuous" or (assay.counted and not assay.has_depth):
         return None
-    depth = screen.cells["depth" if screen.has_depth else "detected"].to_numpy(float)
+    depth = assay.depth if assay.has_depth else assay.detected
     median = np.median(depth[sampled])
     return np.where(kept & (depth > 0), depth / median, 1).astype(np.float32) if median > 0 else None
-
-
-def _standardised(covariates: Matrix, sampled: Index) -> Matrix:
-    sd = covariates[sampled].std(axis=0)
-    return np.nan_to_num((covariates - covariates[sampled].mean(axis=0)) / np.where(sd > 0, sd, 1))
 
 
 def _terms(depth: Vector | None, covariates: Matrix, rows: Index | slice) -> Matrix:

@@ -1,6 +1,6 @@
 """The loops over every stored value of a large screen, compiled by Numba.
 
-They give what the array code of `crl_core.screens` gives, up to rounding, several times as fast. Loading them
+They give what their namesakes in `crl_core` give, up to rounding, several times as fast. Loading them
 takes most of a second, and compiling them some seconds once, so this module is imported only where that pays.
 """
 
@@ -11,9 +11,9 @@ from typing import Any
 import numba
 import numpy as np
 
-from crl_core.arrays import Index, Matrix, Vector
-from crl_core.effects.genes import Sums
-from crl_core.preprocessing.normalisation import LARGEST_LOG, Block, Transform
+from crl_core.arrays import Block, Index, Matrix, Vector
+from crl_core.preprocessing.genes import Sums
+from crl_core.preprocessing.normalisation import LARGEST_LOG, Transform
 
 # A cell has thousands of values but only dozens of different ones, so their logarithms are remembered. A
 # value's slot is the byte that ends with the fifth bit of its mantissa, which differs for all counts to 64.

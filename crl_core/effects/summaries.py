@@ -1,13 +1,15 @@
-"""Which rows of a condition summary differ from the controls' when nothing says how noisy they are.
+"""Which rows of a condition summary differ from the controls'.
 
-A row of few cells is far from the controls in every gene, and the controls' own noise is in every change.
-So the size of a change is no evidence, and only its shape is tested.
+If nothing says how noisy they are, a row of few cells is far from the controls in every gene, and the
+controls' own noise is in every change. Its size is then no evidence, and only its shape is tested.
 """
 
 import numpy as np
-from scipy.special import ndtr, stdtr
+from scipy.special import ndtr, ndtri, stdtr
+from scipy.stats import false_discovery_control
 
-from crl_core.arrays import Matrix, Vector
+from crl_core.arrays import Mask, Matrix, Vector
+from crl_core.effects.calling import GeneCalls, call_genes
 from crl_core.inference.moderation import moderated
 from crl_core.preprocessing.reduction import leading_directions
 
@@ -19,6 +21,31 @@ PATTERNS = 10
 MOST_OTHERS = 500
 # The median size of a standard normal variable.
 MEDIAN_SIZE = 0.6745
+# Denoising must also keep this share of an active single's squared change: half of its length.
+KEPT = 0.25
+
+
+def compare_means(
+    means: Matrix, variances: Matrix, cells: Vector, logged: bool, fdr: float
+) -> tuple[Vector, list[GeneCalls]]:
+    """The singles' q-values and genes. The first row is the controls'. logged: means of natural logarithms.
+
+    These are t tests with the larger of the two variances: a rare gene's is often zero in a few cells.
+    """
+    error = np.maximum(variances[1:], variances[0]) * (1 / cells[1:, None] + 1 / cells[0])
+    changes, varying = means[1:] - means[0], np.flatnonzero(np.ptp(means, axis=0))
+    t = np.divide(np.abs(changes), np.sqrt(error), out=np.zeros(error.shape), where=error > 0)
+    scores = ndtri(stdtr(np.maximum(np.minimum(cells[1:, None], cells[0]) - 1, 1), -t))
+    rows = zip(scores, changes / (np.log(2) if logged else 1), strict=True)
+    calls = [call_genes(z, change, varying, fdr) for z, change in rows]
+    return false_discovery_control([each.least_q for each in calls]), calls
+
+
+def stand_out(means: Matrix, changes: Matrix, raw: Vector, denoised: Vector, fdr: float) -> Mask:
+    """The active singles, where there are no variances. raw, denoised: the lengths of whitened changes."""
+    varies = np.ptp(means, axis=0) > 0
+    shaped = false_discovery_control(shape_p_values(changes[:, varies], means[0, varies])) <= fdr
+    return shaped & (denoised**2 > KEPT * raw**2)
 
 
 def shape_p_values(changes: Matrix, control: Vector) -> Vector:

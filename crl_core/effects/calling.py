@@ -1,0 +1,146 @@
+"""Which perturbations are active, and which genes each changes: three tests, joined and corrected."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+from scipy.stats import false_discovery_control
+
+from crl_core import progress
+from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.blocks import FanOut, Store, in_turn
+from crl_core.effects.checks import depth_ratios
+from crl_core.effects.components import Leveller, SpreadTest, fit_baseline, fit_features, hotelling
+from crl_core.layout import Layout
+from crl_core.preprocessing.assay import Assay
+from crl_core.preprocessing.preparation import Preparation
+from crl_core.preprocessing.variation import Variation
+
+# The shares of the error rate for the tests of the genes, the mean and the covariance. Expression seldom
+# changes its covariance and no mean; measurements do.
+EXPRESSION_SHARES, MEASUREMENT_SHARES = (0.45, 0.45, 0.1), (0.25, 0.25, 0.5)
+# A targeted gene is one test, named in advance, so it needs only the usual 5% level.
+OWN_GENE_Z = 1.96
+# Beyond this many, more controls change no test.
+MOST_CONTROLS = 50_000
+
+
+@dataclass(frozen=True)
+class EffectTests:
+    """The arrays have an entry for each of the single `perturbations`."""
+
+    perturbations: list[str]
+    n_cells: Index
+    effect: Vector  # a distance, in standard deviations of the controls
+    q_value: Vector
+    active: Mask
+    redetection: Vector  # roughly the chance that resampled cells would make it active
+    only_own: Mask  # the only gene that it changed is its target
+
+
+@dataclass(frozen=True)
+class GeneCalls:
+    """The genes that one perturbation changed, the most significant first, if it is active at all."""
+
+    genes: Index
+    log2_fold_change: Vector
+    q_value: Vector
+    least_q: float  # among all genes, which is Simes's p-value for any change
+    unmoved_target: float | None  # the fold change of its own gene, if that is within chance
+
+
+def compare_cells(
+    prepared: Preparation, store: Store, assay: Assay, fdr: float, seed: int, fan_out: FanOut = in_turn
+) -> tuple[EffectTests, list[GeneCalls]]:
+    """Test every single against the controls. store: the matrices of `prepared`."""
+    continuous, rng = assay.scale == "continuous", np.random.default_rng(seed)
+    n_cells, effect, p_mean, p_covariance = _compare_components(prepared, store, continuous, rng)
+    # The probes are large, and a worker does not need them.
+    work = partial(
+        _call_chunk, store, replace(prepared.variation, probes=[]), assay.varies, prepared.own_gene, fdr
+    )
+    calls = [each for chunk in fan_out(work, store.matrix("gene_z").slices(), None) for each in chunk]
+    p_values = np.column_stack([[each.least_q for each in calls], p_mean, p_covariance])
+    # The components have lost batch and depth, so they cannot show how much of either is left in a single.
+    p_values[prepared.variation.apart | (depth_ratios(prepared) != 1), 1:] = 1
+    shares = MEASUREMENT_SHARES if continuous else EXPRESSION_SHARES
+    q_value = false_discovery_control(np.min(p_values / shares, axis=1, initial=1))
+    only_own = [each.genes.tolist() == [own] for each, own in zip(calls, prepared.own_gene, strict=True)]
+    return EffectTests(
+        perturbations=prepared.layout.singles,
+        n_cells=n_cells.astype(int),
+        effect=effect,
+        q_value=q_value,
+        active=q_value <= fdr,
+        redetection=ndtr(ndtri(fdr / 2) - ndtri(q_value / 2)),
+        only_own=np.array(only_own, bool),
+    ), calls
+
+
+def call_genes(z: Vector, change: Vector, varying: Index, fdr: float, own: int = -1) -> GeneCalls:
+    """Benjamini and Hochberg's calls among the `varying` genes, given all genes' normal scores.
+
+    SciPy's routine takes five times as long, which is seconds on a genome-wide screen: it ranks every gene,
+    where it is enough to sort the scores and rank the few that can be called.
+    """
+    size = np.abs(z[varying])
+    raised = 2 * ndtr(np.sort(-size), dtype=float) * len(size) / np.arange(1, len(size) + 1)
+    q = np.minimum.accumulate(raised[::-1])[::-1]
+    possible = np.flatnonzero(size >= -ndtri(fdr / 2))
+    genes = varying[possible[np.argsort(-size[possible], kind="stable")][: np.sum(q <= fdr)]]
+    unmoved = float(change[own]) if own >= 0 and abs(z[own]) < OWN_GENE_Z else None
+    return GeneCalls(genes, change[genes], q[: len(genes)].copy(), float(q.min(initial=1)), unmoved)
+
+
+def _call_chunk(
+    store: Store, variation: Variation, varies: Mask, own_gene: Index, fdr: float, singles: slice
+) -> list[GeneCalls]:
+    scores, varying = store.matrix("gene_z").read(singles).copy(), np.flatnonzero(varies)
+    scores[:, varying] = variation.normal_scores(scores[:, varying], singles)
+    rows = zip(scores, store.matrix("gene_fold_change").read(singles), own_gene[singles], strict=True)
+    return [call_genes(z, change, varying, fdr, own) for z, change, own in rows]
+
+
+def control_cells(layout: Layout, rng: np.random.Generator) -> Index:
+    return np.sort(rng.permutation(np.flatnonzero(layout.control))[:MOST_CONTROLS])
+
+
+def _compare_components(
+    prepared: Preparation, store: Store, continuous: bool, rng: np.random.Generator
+) -> Matrix:
+    """The singles' cells, effects, and p-values for the mean and the covariance. Returns (4, singles)."""
+    components, blind, design = store.matrix("components"), store.matrix("blind"), prepared.design
+    controls, probes = control_cells(prepared.layout, rng), prepared.variation.probes
+    sampled = rng.permutation(np.flatnonzero(prepared.layout.code >= 0))[:MOST_CONTROLS]
+    sample = blind.take(sampled).astype(float)
+    level = Leveller.fit(design, sampled, sample)
+    features = fit_features(level(sampled, sample), len(controls))
+
+    def described(cells: Index) -> tuple[Matrix, Matrix, Matrix]:
+        normal = features.normal(level(cells, blind.take(cells)))
+        return components.take(cells).astype(float), normal, features.products(normal)
+
+    baselines = [fit_baseline(values, design.rows(controls)) for values in described(controls)]
+    if probes:
+        cells = np.flatnonzero(np.max([kind.plot for kind in probes], axis=0) >= 0)
+        studied = zip(baselines, described(cells), strict=True)
+        baselines = [each.with_units(probes, cells, values, design.rows(cells)) for each, values in studied]
+    whole, means, products = baselines
+    # Among expression's minor components is little but noise. Among measurements' may be a whole latent.
+    has_minor = continuous and blind.shape[1] > features.n_paired
+    spread = SpreadTest.fit(rng, level(controls, blind.take(controls))) if has_minor else None
+    results, singles = [], range(len(prepared.layout.singles))
+    both = zip(prepared.by_single(components, singles), prepared.by_single(blind, singles), strict=True)
+    for (single, cells, x), (_, _, y) in both:
+        rows, y, load = design.rows(cells), level(cells, y), prepared.variation.load[single]
+        normal = features.normal(y)
+        p_mean = hotelling(means, normal, rows, load).p_value
+        covariance = hotelling(products, features.products(normal), rows, load)
+        p_covariance = covariance.p_value
+        if spread:
+            p_covariance = min(2 * p_covariance, 2 * spread.p_value(rng, y, covariance.inflation), 1)
+        distances = hotelling(whole, x, rows, load).distance, covariance.distance * (p_covariance < p_mean)
+        results.append((len(cells), np.sqrt(max(0, *distances)), p_mean, p_covariance))
+        progress.report("perturbations tested", single + 1, len(singles))
+    return np.reshape(results, (-1, 4)).T

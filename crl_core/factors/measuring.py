@@ -1,0 +1,239 @@
+"""Fit the factors on a sample that shows every program, measure all cells, and choose those for a fit."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from crl_core.arrays import Block, Index, Mask, Matrix, Vector
+from crl_core.blocks import Chunked, FanOut, Sink, Store, Writable, in_tasks, in_turn, pieces
+from crl_core.environments import Environments, Noise
+from crl_core.factors.coordinates import (
+    Coordinates,
+    CountMap,
+    LinearMap,
+    Targets,
+    fit_counts,
+    fit_log_values,
+    fit_measurements,
+)
+from crl_core.factors.dimension import balanced_sample
+from crl_core.factors.fitting import Plots
+from crl_core.factors.model import Cells
+from crl_core.inference.units import members_of
+from crl_core.layout import Layout, crossed
+from crl_core.preprocessing.assay import Assay
+from crl_core.preprocessing.nuisance import Design
+from crl_core.preprocessing.preparation import Preparation
+from crl_core.preprocessing.units import are_batches
+from crl_core.programs.finding import Grouping
+
+# Cells that the loadings are fitted on; their error is then far below a cell's own noise.
+SAMPLE_CELLS, SAMPLE_CELLS_A_PROGRAM = 4000, 400
+# Batch and covariates are fitted on the sample's controls, and narrow data can afford many: 32 MB of values.
+LINEAR_SAMPLE_VALUES = 2**22
+# A program's mechanism is fitted on this many of its perturbations, the strongest.
+FITTED_MEMBERS = 12
+# The responder model gets at most this many cells: standard errors are by then well inside its margin.
+FITTED_CELLS = 30_000
+# Measurements are fitted on all samples up to this many coordinates' values: 160 MB.
+FITTED_VALUES = 20_000_000
+# A member too weak to be measured still marks its cells as perturbed, with this share of the strongest.
+LEAST_PUSH = 0.1
+# Cells measured at a time, each with a (K, K) information matrix.
+BLOCK_CELLS = 2000
+
+Undo = Callable[[Block], Block] | None
+
+
+@dataclass(frozen=True)
+class Factorisation:
+    """Its matrices are "coordinates" (cells x k) and "spare", further factors for a change of dimension."""
+
+    loadings: Matrix  # (selected genes, k); for counts in log rate
+    sensitivity: Vector  # (selected genes,): from log rate to log1p(counts) in a typical cell; else 1
+    full_noise: Noise | None  # of coordinates and spare factors together; None for continuous input
+    counted: bool  # whether the coordinates come from a count likelihood
+    perturbations: list[str]  # of environments 1..m
+    node: Index  # (m,), into Grouping.names
+    rows: Index  # the cells that a method is fitted on
+    layout: Layout  # of those cells
+
+    @property
+    def noise(self) -> Matrix | None:
+        """(k, k), in the controls."""
+        return self.full_noise.leading(self.loadings.shape[1]).control if self.full_noise else None
+
+    @property
+    def environment(self) -> Index:
+        return self.layout.environment(self.perturbations)
+
+    @property
+    def batch(self) -> Index:
+        return self.layout.batch
+
+    def environments(self, store: Store, spare: bool = False) -> Environments:
+        """The sample that scores, fit and graph work on; with the spare factors appended if asked."""
+        values, noise = store.matrix("coordinates").take(self.rows), self.noise
+        if spare and self.full_noise and len(self.full_noise.control) > values.shape[1]:
+            values, noise = (
+                np.hstack([values, store.matrix("spare").take(self.rows)]),
+                self.full_noise.control,
+            )
+        return self.layout.environments(values.astype(float), self.perturbations, self.node, noise)
+
+
+def factorise(
+    prepared: Preparation,
+    store: Store,
+    assay: Assay,
+    grouping: Grouping,
+    sink: Sink,
+    seed: int,
+    fan_out: FanOut = in_turn,
+) -> tuple[Factorisation, CountMap | LinearMap]:
+    """The factors, and the map to them from a cell's selected genes. store: the matrices of `prepared`."""
+    values, layout, rng = store.matrix("values"), prepared.layout, np.random.default_rng(seed)
+    size = max(SAMPLE_CELLS, SAMPLE_CELLS_A_PROGRAM * (len(grouping.names) + 1))
+    if assay.scale == "continuous":
+        size = max(size, LINEAR_SAMPLE_VALUES // values.shape[1])
+    pushes = _pushes(grouping)
+    sampled, push = _sample(layout, grouping, pushes, size, rng)
+    fitted = np.arange(len(pushes)) - np.searchsorted(grouping.program, grouping.program) < FITTED_MEMBERS
+    perturbations = np.array(grouping.perturbations, str)[fitted].tolist()
+    shifts = _shifts(prepared, store, perturbations, pushes[fitted])
+    targets = Targets(push, shifts, tuple(_plots(prepared, sampled)))
+    mapping: CountMap | LinearMap
+    if assay.counted:
+        mapping, found, cells = _count_factors(values, layout, assay, sampled, targets, rng, fan_out)
+        _write(values, partial(_counted, mapping, assay.undo), cells, found, sink, fan_out)
+    else:
+        fit = fit_measurements if assay.scale == "continuous" else fit_log_values
+        mapping, found = fit(values.take(sampled).astype(float), prepared.design.rows(sampled), targets)
+        _write(values, partial(_linear, mapping), prepared.design, found, sink, fan_out)
+
+    most = FITTED_CELLS if found.noise else FITTED_VALUES // found.dimension
+    rows = balanced_sample(rng, layout.environment(perturbations), most)
+    return Factorisation(
+        loadings=found.loadings[:, : found.dimension],
+        sensitivity=found.sensitivity,
+        full_noise=found.noise,
+        counted=assay.counted,
+        perturbations=perturbations,
+        node=grouping.program[fitted],
+        rows=rows,
+        layout=layout.take(rows),
+    ), mapping
+
+
+def _pushes(grouping: Grouping) -> Matrix:
+    """Each member's signed strength, against the strongest of its program. Returns (members, programs)."""
+    within = grouping.program[:, None] == np.arange(len(grouping.names))
+    strongest = np.max(within * grouping.strength[:, None], axis=0, initial=0)[grouping.program]
+    share = np.divide(grouping.strength, strongest, out=np.ones(len(within)), where=strongest > 0)
+    return within * (grouping.sign * np.maximum(share, LEAST_PUSH))[:, None]
+
+
+def _sample(
+    layout: Layout, grouping: Grouping, pushes: Matrix, size: int, rng: np.random.Generator
+) -> tuple[Index, Matrix]:
+    """Like numbers of controls and of each program's cells, and each one's push (cells, programs)."""
+    environment, n = layout.environment(grouping.perturbations), len(grouping.names)
+    sampled = balanced_sample(rng, np.r_[n, grouping.program, -1][environment], size)
+    return sampled, np.vstack([np.zeros(n), pushes])[environment[sampled]]
+
+
+def _shifts(prepared: Preparation, store: Store, members: list[str], pushes: Matrix) -> Matrix:
+    """The members' gene scores, combined for each program. Returns (programs, selected genes)."""
+    scores = store.matrix("gene_z").take(np.array([*map(prepared.layout.singles.index, members)], int))
+    return (pushes / np.linalg.norm(pushes, axis=0)).T @ np.nan_to_num(scores[:, prepared.genes])
+
+
+def _plots(prepared: Preparation, sampled: Index) -> Iterator[Plots]:
+    """For each kind of unit that moves the typical gene, the sampled cells of each condition in each."""
+    layout, variation = prepared.layout, prepared.variation
+    for kind, excess in zip(variation.names, variation.genes, strict=True):
+        correlation, unit = float(np.median(excess.variance) - 1) / excess.load, layout.units[kind]
+        if correlation > 0 and not are_batches(prepared.design, unit):
+            yield Plots(members_of(crossed(layout.code[sampled], unit[sampled])), correlation)
+
+
+def _count_factors(
+    values: Chunked,
+    layout: Layout,
+    assay: Assay,
+    sampled: Index,
+    targets: Targets,
+    rng: np.random.Generator,
+    fan_out: FanOut,
+) -> tuple[CountMap, Coordinates, Cells]:
+    """The fit, and what is known of every cell beside its counts."""
+    batch, usable = layout.batch, layout.code >= 0
+    tasks = in_tasks([(rows, batch[rows], usable[rows]) for rows in values.slices()])
+    totals, sums = zip(
+        *fan_out(partial(_totals, values, assay.undo, batch.max() + 1), tasks, None), strict=True
+    )
+    depth = np.fmax(assay.depth if assay.has_depth else np.concatenate(totals), 1)
+    typical = float(np.median(depth[sampled]))
+    cells = Cells(np.empty((len(depth), 0)), depth / typical, batch, assay.standardised(sampled))
+    soup = np.sum(sums, axis=0) / np.maximum(np.bincount(batch, cells.size * usable), 1)[:, None]
+    sample = replace(cells.of(sampled), counts=_counts(assay.undo, values.take(sampled)))
+    mapping, found = fit_counts(sample, targets, soup, assay.has_depth, rng)
+    return replace(mapping, typical_depth=typical), found, cells
+
+
+def _counts(undo: Undo, block: Matrix) -> Matrix:
+    return undo(block).round() if undo else block
+
+
+def _totals(
+    values: Chunked, undo: Undo, batches: int, chunks: list[tuple[slice, Index, Mask]]
+) -> tuple[Vector, Matrix]:
+    """Each cell's total, and each batch's sums (batches, genes) over its usable cells."""
+    totals, sums = [], np.zeros((batches, values.shape[1]))
+    for rows, batch, usable in chunks:
+        block = _counts(undo, values.read(rows))
+        totals.append(block.sum(axis=1))
+        sums += ((np.arange(batches)[:, None] == batch) & usable).astype(np.float32) @ block
+    return np.concatenate(totals, dtype=float), sums
+
+
+def _counted(mapping: CountMap, undo: Undo, block: Matrix, cells: Cells) -> Matrix:
+    return mapping(replace(cells, counts=_counts(undo, block)))
+
+
+def _linear(mapping: LinearMap, block: Matrix, design: Design) -> Matrix:
+    return mapping(block, design.rows(slice(None)))
+
+
+def _write(
+    values: Chunked,
+    project: Callable[[Matrix, Any], Matrix],
+    known: Cells | Design,
+    found: Coordinates,
+    sink: Sink,
+    fan_out: FanOut,
+) -> None:
+    """project: the coordinates of a block of values, given what is `known` of its cells."""
+    cells, k, chunk = values.shape[0], found.dimension, values.slices()[0].stop
+    chosen = sink.matrix("coordinates", (cells, k), chunk_rows=chunk)
+    spare = sink.matrix("spare", (cells, found.loadings.shape[1] - k), chunk_rows=chunk)
+    tasks = in_tasks([(rows, known.of(rows)) for rows in values.slices()])
+    fan_out(partial(_write_chunks, values, project, chosen, spare), tasks, "parts of the cells measured")
+
+
+def _write_chunks(
+    values: Chunked,
+    project: Callable[[Matrix, Any], Matrix],
+    chosen: Writable,
+    spare: Writable,
+    chunks: list[tuple[slice, Cells | Design]],
+) -> None:
+    for rows, known in chunks:
+        block = values.read(rows)
+        parts = [project(block[part], known.of(part)) for part in pieces(len(block), BLOCK_CELLS)]
+        coordinates = np.vstack(parts)
+        chosen.write(rows, coordinates[:, : chosen.shape[1]])
+        spare.write(rows, coordinates[:, chosen.shape[1] :])

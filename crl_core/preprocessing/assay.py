@@ -1,0 +1,48 @@
+"""What is known of a screen's values before any label is looked at."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from crl_core.arrays import Block, Index, Mask, Matrix, Vector
+from crl_core.preprocessing.normalisation import Scale
+
+
+@dataclass(frozen=True)
+class Assay:
+    """The vectors have an entry for each cell."""
+
+    scale: Scale  # on which perturbations are compared with the controls
+    counted: bool  # the values are counts, or logarithms that hide counts
+    genes: list[str]
+    varies: Mask  # (genes,)
+    molecules: Vector
+    depth: Vector  # the molecules, unless it was given
+    has_depth: bool
+    detected: Index  # genes that are not zero
+    mito: Vector  # the mitochondrial share of the molecules
+    covariates: dict[str, Vector] = field(default_factory=dict)
+    undo: Callable[[Block], Block] | None = None  # from stored logarithms to `scale`
+
+    def standardised(self, sampled: Index) -> Matrix:
+        """The covariates, (cells, covariates), with mean 0 and variance 1 in the `sampled` cells."""
+        values = np.array(list(self.covariates.values()), float).reshape(-1, len(self.depth)).T
+        sd = values[sampled].std(axis=0)
+        return np.nan_to_num((values - values[sampled].mean(axis=0)) / np.where(sd > 0, sd, 1))
+
+    def as_tested(self, block: Block) -> Block:
+        return self.undo(block) if self.undo else block
+
+
+def own_genes(genes: Sequence[str], singles: Sequence[str], scale: Scale) -> Index:
+    """The gene named like each single, or -1. A continuous measurement of that name is no such gene."""
+    if scale == "continuous":
+        return np.full(len(singles), -1)
+    exact = {gene: number for number, gene in enumerate(genes)}
+    folded = {gene.casefold(): number for gene, number in exact.items()}
+    return np.array([exact.get(name, folded.get(name.casefold(), -1)) for name in singles], int)
+
+
+def are_mitochondrial(genes: Sequence[str]) -> Mask:
+    return np.array([gene.upper().startswith(("MT-", "MT:")) for gene in genes], bool)

@@ -1,0 +1,135 @@
+"""The signatures of the active perturbations and their resamples, from cells or from a summary."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from crl_core import progress
+from crl_core.arrays import Mask, Matrix, Vector
+from crl_core.blocks import Store
+from crl_core.effects.calling import EffectTests, control_cells
+from crl_core.effects.components import fit_baseline, hotelling, variance_direction, whitening
+from crl_core.layout import MIN_CELLS
+from crl_core.preprocessing.preparation import Preparation
+from crl_core.programs.checks import GuideConflict, guide_conflict
+from crl_core.programs.grouping import SAME_PROGRAM
+from crl_core.programs.signatures import Signatures, changes_beside, resampled_means
+
+# Resamples of the cells, with which stabilities are good to about 0.05, and of a summary's genes.
+CELL_RESAMPLES, GENE_RESAMPLES = 40, 20
+# A shift has a direction worth comparing when chance would give one as long this rarely.
+MEASURABLE_P = 1e-3
+# About the most nodes that a person can follow in a drawn graph.
+MOST_PROGRAMS = 20
+# Measurements have no counting noise to bend them, so shifts at one node are parallel up to sampling error.
+SAME_NODE = 0.95
+
+
+@dataclass(frozen=True)
+class Profiles:
+    """All that grouping needs. The arrays have an entry for each of the active `perturbations`."""
+
+    perturbations: list[str]
+    signatures: Signatures
+    resamples: Callable[[], Iterator[Signatures]]
+    strength: Vector  # the shift without its own gene, in standard deviations of the controls
+    redetection: Vector
+    only_own: Mask  # nothing but its own gene is seen to move
+    threshold: float = SAME_PROGRAM
+    most: int = MOST_PROGRAMS  # programs, unless a number is asked for
+    guide_conflicts: dict[str, GuideConflict] = field(default_factory=dict)
+
+
+def profile_cells(
+    prepared: Preparation,
+    store: Store,
+    tests: EffectTests,
+    continuous: bool,
+    seed: int,
+    guide: np.ndarray | None = None,
+) -> Profiles:
+    """Measure each active single without its own gene, which no two of them share.
+
+    store: the matrices of `prepared`. guide: each cell's, by name, to check that siblings agree.
+    """
+    rng, matrix, design = np.random.default_rng(seed), store.matrix("components"), prepared.design
+    active, controls = np.flatnonzero(tests.active), control_cells(prepared.layout, rng)
+    reference = matrix.take(controls)
+    whiten = whitening(reference)
+    baseline = fit_baseline(reference @ whiten, design.rows(controls))
+
+    n, d = len(active), whiten.shape[1]
+    shift, noise, measurable = np.zeros((n, d)), np.zeros(n), np.zeros(n, bool)
+    shared, resampled = np.zeros((n, design.basis.shape[1])), np.zeros((CELL_RESAMPLES, n, d), np.float32)
+    conflicts = {}
+    for row, (single, cells, components) in enumerate(prepared.by_single(matrix, active.tolist())):
+        regressors, inflated = design.rows(cells), prepared.variation.typical[single]
+        x = (components - np.outer(prepared.own_surprise[cells], prepared.own_loadings[single])) @ whiten
+        mean = baseline.residuals(x, regressors).mean(axis=0)
+        # Units widen the error of the mean, which for the test is the same as a shorter mean.
+        shortened = x - mean * (1 - 1 / np.sqrt(inflated))
+        measurable[row] = hotelling(baseline, shortened, regressors, pooled=False).p_value < MEASURABLE_P
+        if measurable[row] and continuous:
+            measurable[row] = not changes_beside(x, len(controls))
+        if measurable[row]:
+            shift[row], noise[row] = x.mean(axis=0), inflated * x.var(axis=0, ddof=1).sum() / len(x)
+            shared[row] = np.sqrt(inflated) * regressors.mean(axis=0)
+            errors = resampled_means(rng, x - shift[row], CELL_RESAMPLES)
+            resampled[:, row] = shift[row] + np.sqrt(inflated) * errors
+        else:
+            shift[row] = resampled[:, row] = variance_direction(x)
+        if guide is not None and (conflict := _conflict(components @ whiten, guide[cells], regressors)):
+            conflicts[tests.perturbations[single]] = conflict
+        progress.report("perturbations profiled", row + 1, n)
+    # Resampling the controls moves all shifts together, through the error of the control fit.
+    resampled += shared @ rng.standard_normal((CELL_RESAMPLES, shared.shape[1], d))
+    signatures, only_own = Signatures(shift, noise, shared, measurable), tests.only_own[active] & ~measurable
+    # A resample carries the sample's noise as well as its own, so twice as much is taken out.
+    noisier = replace(signatures, noise=2 * noise, shared=np.sqrt(2) * shared)
+    return Profiles(
+        perturbations=[tests.perturbations[single] for single in active],
+        signatures=signatures,
+        resamples=lambda: (replace(noisier, shift=again) for again in resampled),
+        strength=np.where(measurable, np.sqrt(signatures.energy), tests.effect[active] * ~only_own),
+        redetection=tests.redetection[active],
+        only_own=only_own,
+        threshold=SAME_NODE if continuous else SAME_PROGRAM,
+        most=_most_programs(n, d, continuous),
+        guide_conflicts=conflicts,
+    )
+
+
+def _most_programs(n_active: int, n_components: int, continuous: bool) -> int:
+    """Programs need a dimension each. Noisy expression needs as many again to tell them from nuisance.
+
+    An experiment on measurements that could have one intervention a node is taken at its word, however large.
+    """
+    if not continuous:
+        return max(min(MOST_PROGRAMS, n_components // 2), 1)
+    return n_active if n_active <= n_components else min(MOST_PROGRAMS, n_components)
+
+
+def _conflict(cells: Matrix, guide: np.ndarray, regressors: Matrix) -> GuideConflict | None:
+    counted = zip(*np.unique(guide, return_counts=True), strict=True)
+    guides = {name: cells[guide == name] for name, count in counted if name and count >= MIN_CELLS}
+    return guide_conflict(guides, np.sum(regressors.mean(axis=0) ** 2)) if len(guides) > 1 else None
+
+
+def profile_changes(tests: EffectTests, changes: Matrix, whitened: Matrix, seed: int) -> Profiles:
+    """From a summary's denoised changes, (singles, genes), which have no sampling noise to correct for."""
+    rng, active, n_genes = np.random.default_rng(seed), np.flatnonzero(tests.active), changes.shape[1]
+    shifts = whitened[active].astype(float)
+
+    def signatures(shift: Matrix) -> Signatures:
+        return Signatures(shift, np.zeros(len(shift)), np.zeros((len(shift), 1)), shift.any(axis=1))
+
+    draws = [rng.integers(n_genes, size=n_genes) for _ in range(GENE_RESAMPLES)]
+    return Profiles(
+        perturbations=[tests.perturbations[single] for single in active],
+        signatures=signatures(shifts),
+        resamples=lambda: (signatures(shifts[:, genes]) for genes in draws),
+        strength=np.linalg.norm(changes[active], axis=1).astype(float),
+        redetection=tests.redetection[active],
+        only_own=tests.only_own[active],
+    )
