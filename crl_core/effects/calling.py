@@ -15,7 +15,7 @@ from crl_core.effects.components import Leveller, SpreadTest, fit_baseline, fit_
 from crl_core.layout import Layout
 from crl_core.preprocessing.assay import Assay
 from crl_core.preprocessing.preparation import Preparation
-from crl_core.preprocessing.variation import Variation
+from crl_core.preprocessing.units import Variation
 
 # The shares of the error rate for the tests of the genes, the mean and the covariance. Expression seldom
 # changes its covariance and no mean; measurements do.
@@ -57,9 +57,8 @@ def compare_cells(
     continuous, rng = assay.scale == "continuous", np.random.default_rng(seed)
     n_cells, effect, p_mean, p_covariance = _compare_components(prepared, store, continuous, rng)
     # The probes are large, and a worker does not need them.
-    work = partial(
-        _call_chunk, store, replace(prepared.variation, probes=[]), assay.varies, prepared.own_gene, fdr
-    )
+    variation = replace(prepared.variation, probes=[])
+    work = partial(_call_chunk, store, variation, assay.varies, prepared.own_gene, fdr)
     calls = [each for chunk in fan_out(work, store.matrix("gene_z").slices(), None) for each in chunk]
     p_values = np.column_stack([[each.least_q for each in calls], p_mean, p_covariance])
     # The components have lost batch and depth, so they cannot show how much of either is left in a single.

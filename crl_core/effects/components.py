@@ -147,9 +147,8 @@ def whitening(controls: Matrix) -> Matrix:
     """W such that `controls @ W` has unit covariance. controls: (cells, d)."""
     (n, d), variance = controls.shape, controls.var(axis=0, dtype=float)
     shrinkage = max(1 - n / (CONTROLS_PER_DIMENSION * d), LEAST_SHRINKAGE)
-    return Frame.of(
-        controls, shrinkage=shrinkage, towards=np.diag(np.where(variance > 0, variance, 1))
-    ).rows.T
+    towards = np.diag(np.where(variance > 0, variance, 1))
+    return Frame.of(controls, shrinkage=shrinkage, towards=towards).rows.T
 
 
 def variance_direction(cells: Matrix) -> Vector:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from crl_core.arrays import Block, Index, Mask, Matrix, Vector
+from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.blocks import Chunked, FanOut, Sink, Store, Writable, in_tasks, in_turn, pieces
 from crl_core.environments import Environments, Noise
 from crl_core.factors.coordinates import (
@@ -24,7 +24,7 @@ from crl_core.factors.fitting import Plots
 from crl_core.factors.model import Cells
 from crl_core.inference.units import members_of
 from crl_core.layout import Layout, crossed
-from crl_core.preprocessing.assay import Assay
+from crl_core.preprocessing.assay import Assay, Undo
 from crl_core.preprocessing.nuisance import Design
 from crl_core.preprocessing.preparation import Preparation
 from crl_core.preprocessing.units import are_batches
@@ -44,8 +44,6 @@ FITTED_VALUES = 20_000_000
 LEAST_PUSH = 0.1
 # Cells measured at a time, each with a (K, K) information matrix.
 BLOCK_CELLS = 2000
-
-Undo = Callable[[Block], Block] | None
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 import numpy as np
 
 from crl_core.arrays import Block, Index, Mask, Matrix, Vector
 from crl_core.preprocessing.normalisation import Scale
+
+# From stored logarithms to the scale of the tests; None where that is the stored scale.
+Undo: TypeAlias = Callable[[Block], Block] | None
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,7 @@ class Assay:
     detected: Index  # genes that are not zero
     mito: Vector  # the mitochondrial share of the molecules
     covariates: dict[str, Vector] = field(default_factory=dict)
-    undo: Callable[[Block], Block] | None = None  # from stored logarithms to `scale`
+    undo: Undo = None
 
     def standardised(self, sampled: Index) -> Matrix:
         """The covariates, (cells, covariates), with mean 0 and variance 1 in the `sampled` cells."""

@@ -16,8 +16,7 @@ from crl_core.preprocessing import genes
 from crl_core.preprocessing.assay import Assay
 from crl_core.preprocessing.normalisation import Transform, fit_transform, size_weights, uncapped
 from crl_core.preprocessing.nuisance import Design, batch_levels, make_design, regressors
-from crl_core.preprocessing.units import choose_plots
-from crl_core.preprocessing.variation import Variation, learn_variation
+from crl_core.preprocessing.units import Variation, choose_plots, learn_variation
 
 # Sizes are held within this factor of the median as regressors, so that no parabola is extrapolated.
 SIZE_RANGE = 20.0

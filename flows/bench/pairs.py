@@ -22,7 +22,7 @@ from crlflow.data.screen.record import Screen
 from crlflow.data.simulated.screens import simulate_screen
 from crlflow.tasks.combinations.measured import scorable
 from crlflow.tasks.combinations.scorecard import CEILING, OURS, Evaluation
-from crlflow.tasks.effects.summaries import cell_counts, read_means
+from crlflow.tasks.effects import cell_counts, read_means
 
 # File -> the target error ratio, and how many of the controls' most expressed genes are kept.
 SUMMARIES = {"norman2019_effects.h5ad": (0.85, None), "wessels2023_means.h5ad": (0.75, 1000)}

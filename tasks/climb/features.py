@@ -8,7 +8,7 @@ import pandas as pd
 
 from crl_core.arrays import Index, Matrix, Vector
 from crl_core.preprocessing.normalisation import CAP_SD
-from crl_core.preprocessing.projection import LEAST_SD
+from crl_core.preprocessing.preparation import LEAST_SD
 from crlflow.data.screen.record import Scale, Screen
 
 # A measurement with no more than this share of its size left over is constant, and is left out.

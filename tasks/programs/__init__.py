@@ -1,19 +1,24 @@
 """Stage `programs`: group the active perturbations by the hidden program that they act on."""
 
+import importlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from crl_core.combinations.denoising import denoise
+from crl_core.layout import Layout
 from crl_core.programs.checks import mixtures, poor_fits
 from crl_core.programs.finding import GENE_COLUMN, Grouping, find_programs
-from crl_core.programs.grouping import group, orientation
+from crl_core.programs.grouping import group, orientation, stability
 from crl_core.programs.profiles import (
     CELL_RESAMPLES,
     GENE_RESAMPLES,
+    MOST_PROGRAMS,
     Profiles,
     profile_cells,
     profile_changes,
@@ -21,18 +26,24 @@ from crl_core.programs.profiles import (
 from crl_core.wording import listed
 from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.screen.record import Screen
-from crlflow.tasks.effects import CHECK_COLUMNS, Effects
-from crlflow.tasks.effects.checks import Check
-from crlflow.tasks.effects.summaries import read_singles
+from crlflow.tasks.effects import CHECK_COLUMNS, Check, Effects, read_singles
 from crlflow.tasks.gscale.space import Measured
 from crlflow.tasks.preprocess import Prepared
-from crlflow.tasks.programs import pairs
 from crlflow.tasks.programs.groups import given_groups
 
 # The customary Jaccard index below which a cluster is not trusted.
 UNSTABLE = 0.6
 ONLY_OWN_GENE = "only its own gene moved"
 MEMBER_TYPES = {"perturbation": str, "program": str, "sign": int, "strength": float, "stability": float}
+GUESSED = (
+    "The programs are pairs of perturbations that were matched from the data, which can join a variable with "
+    "its close child. If you know which belong together, give --groups."
+)
+PAIRED = (
+    "Their mean shifts did not group the active perturbations, so they were matched in pairs that differ "
+    "along one direction, as two hard interventions on one variable do. "
+    "Stability is the mean Jaccard index with the pairs found in each half of the samples."
+)
 
 
 @dataclass(frozen=True)
@@ -72,54 +83,87 @@ def run(
     still grouped, because predictions rest on the groups. pairing: a module that can pair measurements.
     """
     screen, tests = ingest.load(Screen), effects.load(Effects).tests
-    prepared, continuous = preprocess.load(Prepared) if preprocess else None, screen.scale == "continuous"
-    if preprocess and prepared:
-        guide = screen.cells["guide"].to_numpy(object)
-        profiles = profile_cells(prepared, preprocess, tests, continuous, seed, guide)
-    else:
+    active = list(compress(tests.perturbations, tests.active))
+    given, warnings = given_groups(groups, tests.perturbations, active) if groups else (None, [])
+    if not preprocess:
         singles = denoise(read_singles(inputs, ingest, screen)[1])
         profiles = profile_changes(tests, singles.changes, singles.whitened(), seed)
-    asked = programs if "programs" in needs or screen.summary else None
-    given, warnings = (
-        given_groups(groups, tests.perturbations, profiles.perturbations) if groups else (None, [])
-    )
-    found, checks = find_programs(profiles, asked, given), list(_guide_checks(profiles))
+        found = _by_shifts(screen, profiles, programs, given, warnings)
+        return replace(found, loadings=_mean_changes(screen, singles.changes, found.grouping))
 
-    paired = None
-    if pairing and prepared and continuous and not given:
+    prepared, continuous = preprocess.load(Prepared), screen.scale == "continuous"
+    guide, asked = screen.cells["guide"].to_numpy(object), programs if "programs" in needs else None
+    profiles = profile_cells(prepared, preprocess, tests, continuous, seed, guide)
+    found = _by_shifts(screen, profiles, asked, given, warnings)
+    if pairing and continuous and not given and _mostly_alone(profiles, found.grouping, asked):
         space = Measured.open(inputs, ingest, screen, prepared)
-        paired = pairs.in_pairs(pairing, space, prepared.layout, profiles, found, asked, seed)
-    if paired:
-        found, method, warnings = paired, pairs.METHOD, [pairs.GUESSED]
-        unstable = "Half of the samples give other pairs than"
-    elif profiles.perturbations:
-        warnings += _number_warnings(profiles, len(found.names), asked, bool(given))
+        if pairs := _in_pairs(pairing, space, prepared.layout, found.grouping, asked, seed):
+            unstable = "Half of the samples give other pairs than"
+            return _tabulated(pairs, list(_guide_checks(profiles)), [GUESSED], PAIRED, unstable)
+    return found
+
+
+def _by_shifts(
+    screen: Screen, profiles: Profiles, asked: int | None, given: dict[str, str] | None, warnings: list[str]
+) -> Programs:
+    found, checks = find_programs(profiles, asked, given), list(_guide_checks(profiles))
+    method = "No perturbation had a detectable effect, so there are no programs." * bool(screen.singles)
+    if profiles.perturbations:
+        warnings = [*warnings, *_number_warnings(profiles, len(found.names), asked, bool(given))]
         checks += _member_checks(profiles, found, bool(given))
         method = _method(profiles, asked, bool(given), screen.summary)
-        resampled = "genes" if screen.summary else "cells"
-        unstable = f"Resampled {resampled} do not give these programs the same members:"
-    else:
-        method = "No perturbation had a detectable effect, so there are no programs." * bool(
-            tests.perturbations
-        )
-    stable = {name: float(found.stability[found.program == k].mean()) for k, name in enumerate(found.names)}
-    if shaky := [name for name in found.names if stable[name] < UNSTABLE]:
-        warnings.append(f"{unstable} {listed(shaky)}.")
-    return Programs(
-        names=found.names,
-        members=_members(found),
-        stability=stable,
-        checks=pd.DataFrame(checks, columns=CHECK_COLUMNS, dtype=str),
-        warnings=warnings,
-        method=method,
-        loadings=_mean_changes(screen, singles.changes, found) if screen.summary else None,
+    unstable = (
+        f"Resampled {'genes' if screen.summary else 'cells'} do not give these programs the same members:"
     )
+    return _tabulated(found, checks, warnings, method, unstable)
 
 
-def _members(found: Grouping) -> pd.DataFrame:
+def _tabulated(
+    found: Grouping, checks: list[Check], warnings: list[str], method: str, unstable: str
+) -> Programs:
+    """unstable: the words with which a warning of unstable programs begins."""
     program = np.array(found.names, object)[found.program]
     columns = found.perturbations, program, found.sign, found.strength, found.stability
-    return pd.DataFrame(dict(zip(MEMBER_TYPES, columns, strict=True))).astype(MEMBER_TYPES)
+    members = pd.DataFrame(dict(zip(MEMBER_TYPES, columns, strict=True))).astype(MEMBER_TYPES)
+    stable = {name: float(found.stability[program == name].mean()) for name in found.names}
+    if shaky := [name for name in found.names if stable[name] < UNSTABLE]:
+        warnings = [*warnings, f"{unstable} {listed(shaky)}."]
+    flagged = pd.DataFrame(checks, columns=CHECK_COLUMNS, dtype=str)
+    return Programs(found.names, members, stable, flagged, warnings, method)
+
+
+def _mostly_alone(profiles: Profiles, shifted: Grouping, asked: int | None) -> bool:
+    """Whether the shifts left most perturbations alone, as when an intervention changes only a variance."""
+    if not 2 <= len(shifted.program) <= 2 * (asked or MOST_PROGRAMS):
+        return False
+    measurable = list(compress(profiles.perturbations, profiles.signatures.measurable))
+    together = np.isin(shifted.perturbations, measurable) & (
+        np.bincount(shifted.program)[shifted.program] > 1
+    )
+    return bool(together.mean() <= 0.5)
+
+
+def _in_pairs(
+    pairing: str, space: Measured, layout: Layout, shifted: Grouping, asked: int | None, seed: int
+) -> Grouping | None:
+    """The programs that the module `pairing` finds, if any is a pair."""
+    module, rank = importlib.import_module(pairing), np.argsort(-shifted.strength, kind="stable")
+    members, each = [shifted.perturbations[row] for row in rank], np.arange(len(rank))
+    _, data = space.sample(layout.environment(members), each, seed, module.PAIRING_SAMPLES)
+    regroup = partial(module.group_in_pairs, nodes=asked, seed=seed)
+    node = regroup(data)
+    if node.max() + 1 == len(members):
+        return None
+    rows = np.argsort(data.environment, kind="stable")
+    overlap = stability(node, (data.take(rows[half::2]) for half in (0, 1)), regroup)
+    # A sign compares mean shifts, so it is kept only where those agreed.
+    first, program, sign = (
+        np.unique(node, return_index=True)[1][node],
+        shifted.program[rank],
+        shifted.sign[rank],
+    )
+    sign = np.where(program == program[first], sign * sign[first], 1)
+    return Grouping.of(members, node, sign, shifted.strength[rank], overlap, each)
 
 
 def _mean_changes(screen: Screen, changes: np.ndarray, found: Grouping) -> pd.DataFrame:
@@ -158,9 +202,8 @@ def _guide_checks(profiles: Profiles) -> Iterator[Check]:
 def _member_checks(profiles: Profiles, found: Grouping, given: bool) -> Iterator[Check]:
     singles, signatures, only_own = profiles.perturbations, profiles.signatures, profiles.only_own
     labels, names = found.labels(singles), found.names
-    for row, mixture in mixtures(
-        signatures, labels, orientation(signatures, labels, profiles.strength)
-    ).items():
+    sign = orientation(signatures, labels, profiles.strength)
+    for row, mixture in mixtures(signatures, labels, sign).items():
         shares = zip(mixture.parts, mixture.programs, strict=True)
         parts = " and ".join(f"{part:.1f} parts of {names[program]}" for part, program in shares)
         detail = f"Its effect is {parts}, where the model allows one program."
@@ -179,23 +222,18 @@ def _member_checks(profiles: Profiles, found: Grouping, given: bool) -> Iterator
 
 def _method(profiles: Profiles, asked: int | None, given: bool, summary: bool) -> str:
     number = f"{asked} programs asked for" if asked else f"at most {profiles.most} programs"
-    compared = (
-        "denoised changes"
-        if summary
-        else "mean shifts, whitened against the controls, without each one's own gene and corrected for "
-        "sampling noise"
-    )
-    learned = (
-        f"average linkage on the absolute cosines of their {compared} (cut at {profiles.threshold}; {number})"
-    )
-    resampling, ending = (
-        (f"{GENE_RESAMPLES} resamples of the genes", ". A program's loadings are its members' mean change.")
-        if summary
-        else (
-            f"{CELL_RESAMPLES} bootstrap resamples of the cells",
-            ", times the chance of detecting the effect again.",
+    if summary:
+        compared, resampling = "denoised changes", f"{GENE_RESAMPLES} resamples of the genes"
+        ending = ". A program's loadings are its members' mean change."
+    else:
+        compared = (
+            "mean shifts, whitened against the controls, without each one's own gene and corrected for "
+            "sampling noise"
         )
-    )
+        resampling = f"{CELL_RESAMPLES} bootstrap resamples of the cells"
+        ending = ", times the chance of detecting the effect again."
+    cut = f"cut at {profiles.threshold}; {number}"
+    learned = f"average linkage on the absolute cosines of their {compared} ({cut})"
     if given:
         return (
             "Active perturbations were grouped into programs as the user specified. Stability is the mean "

@@ -10,7 +10,7 @@ from crlflow.data.results.model import load_model
 from crlflow.data.screen.record import Screen
 from crlflow.tasks.combinations.measured import scorable
 from crlflow.tasks.combinations.scorecard import Evaluation, fair_forecast, score_means, unvalidated
-from crlflow.tasks.effects.summaries import cell_counts, read_means
+from crlflow.tasks.effects import cell_counts, read_means
 from crlflow.tasks.extrapolate import Extrapolation
 
 NO_EXPORT = "Nothing was exported for cell-eval, which needs single cells."

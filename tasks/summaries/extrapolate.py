@@ -12,7 +12,7 @@ from crlflow.data.results.model import Model, save_model
 from crlflow.data.screen.record import Screen
 from crlflow.tasks.combinations.measured import program_codes, scorable, with_learning
 from crlflow.tasks.combinations.suggestions import describe, suggest_pairs
-from crlflow.tasks.effects.summaries import cell_counts, read_means, read_singles
+from crlflow.tasks.effects import cell_counts, read_means, read_singles
 from crlflow.tasks.extrapolate import Extrapolation
 from crlflow.tasks.programs import Programs
 

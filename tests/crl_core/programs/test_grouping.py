@@ -73,7 +73,7 @@ def test_only_the_sum_of_two_programs_is_a_mixture():
 def test_guides_conflict_when_one_fails_or_points_elsewhere(second, conflict):
     rng = np.random.default_rng(0)
     guides = [rng.normal(size=(200, D)) + shift for shift in (2 * AXES[0], second)]
-    assert (guide_conflict(guides, 0.0) is not None) == conflict
+    assert (guide_conflict(dict(zip("ab", guides, strict=True)), 0.0) is not None) == conflict
 
 
 def test_batches_are_lopsided_only_beyond_chance():
