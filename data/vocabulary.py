@@ -8,16 +8,15 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from crl_core.arrays import Index, Mask, Matrix
-from crl_core.preprocessing.normalisation import LARGEST_LOG, Block, dense
+from crl_core.arrays import Block, Index, Mask, Matrix
+from crl_core.layout import MIN_CELLS
+from crl_core.preprocessing.assay import own_genes
+from crl_core.preprocessing.normalisation import LARGEST_LOG, dense
 
 Scale = Literal["counts", "log", "continuous"]
 ImageShape = tuple[int, int, int]  # height, width, channels
 PixelRange = tuple[float, float]  # the values, as stored in the input, that are read as 0 and as 1
 
-CONTROL = "control"
-# Fewer cells than this give no usable covariance, for the controls or for a perturbation.
-MIN_CELLS = 20
 # A recovered count may be this far from a whole number. By chance the distance averages a quarter.
 WHOLE = 0.05
 # The column that says which input a cell came from. Its values count the inputs, since results are cached
@@ -180,13 +179,13 @@ class Screen:
         return "counts" if self.logs and self.logs.undone else self.scale
 
     @property
+    def counted(self) -> bool:
+        """Whether the values are counts, or logarithms that hide counts."""
+        return self.scale == "counts" or bool(self.logs and self.logs.counted)
+
+    @property
     def warnings(self) -> list[str]:
         return self.receipt.warnings
 
     def own_genes(self, singles: list[str]) -> Index:
-        """The gene named like each single, or -1. A continuous measurement of that name is no such gene."""
-        if self.scale == "continuous":
-            return np.full(len(singles), -1)
-        exact = {gene: number for number, gene in enumerate(self.genes)}
-        folded = {gene.casefold(): number for gene, number in exact.items()}
-        return np.array([exact.get(name, folded.get(name.casefold(), -1)) for name in singles])
+        return own_genes(self.genes, singles, self.scale)

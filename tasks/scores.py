@@ -8,11 +8,12 @@ import numpy as np
 
 from crl_core.arrays import Index, Matrix, Stack
 from crl_core.environments import Environments
+from crl_core.layout import CONTROL
 from crl_core.neural.training import Training
 from crl_core.scores.estimators import ScoreSummary, find_estimator, suitable_estimator, summarise
 from crlflow.data.cache.store import Draft, FolderCheckpoints, Ref
 from crlflow.data.simulated.oracle import exact_scores
-from crlflow.data.vocabulary import CONTROL, Screen
+from crlflow.data.vocabulary import Screen
 from crlflow.tasks.factors import environments
 from crlflow.tasks.parallel import fan_out
 

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 from scipy import sparse
 
-from crl_core.arrays import Index, Matrix, Vector
+from crl_core.arrays import Block, Index, Matrix, Vector
 from crl_core.blocks import pieces
 from crl_core.combinations.means import Means
-from crl_core.preprocessing.normalisation import Block, Scale, dense, group_sums, uncapped
+from crl_core.preprocessing.normalisation import Scale, dense, group_sums, uncapped
 
 Chunked: TypeAlias = Any  # a row for each cell, not held whole: it has `shape`, `take(rows)` and `chunks()`
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from scipy.special import chdtri
 
-from crl_core.arrays import Index, Matrix, Vector
+from crl_core.arrays import Block, Index, Matrix, Vector
 from crl_core.blocks import pieces
 from crl_core.combinations.cells import Chunked, ScreenCells, take_groups
 from crl_core.combinations.decoding import (
@@ -28,7 +28,7 @@ from crl_core.combinations.predictor import CLOSED_FORM, Predictor, Responses
 from crl_core.environments import Environments
 from crl_core.linalg import Frame
 from crl_core.neural.training import Training
-from crl_core.preprocessing.normalisation import Block, dense
+from crl_core.preprocessing.normalisation import dense
 from crl_core.scores.estimators import find_estimator
 from crl_core.scores.gaussian import shrunk_covariance
 from crl_core.scores.mixture import Response, denoised_gaussian, fit_response

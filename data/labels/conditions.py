@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from crl_core.errors import InputError
+from crl_core.layout import CONTROL
 from crl_core.wording import flag, listed, suggestion
 from crlflow.data.labels.control_words import NEGATIVE_KINDS, control_kind, control_word, is_no_call
 from crlflow.data.labels.label_columns import Labelling, choose_labels, guide_columns, has_labels, label_hint
@@ -22,7 +23,7 @@ from crlflow.data.readers.column_names import (
 )
 from crlflow.data.readers.source import check_size
 from crlflow.data.readers.tables import read_mapping
-from crlflow.data.vocabulary import CONTROL, LANE, MIN_CELLS, Request
+from crlflow.data.vocabulary import LANE, MIN_CELLS, Request
 
 # A vector carries one guide or two. More in most cells is a high-multiplicity design.
 MOST_GUIDES = 2

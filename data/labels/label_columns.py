@@ -9,6 +9,7 @@ import pandas as pd
 
 from crl_core.arrays import Mask
 from crl_core.errors import InputError
+from crl_core.layout import CONTROL
 from crl_core.wording import flag, listed
 from crlflow.data.labels.control_words import control_word
 from crlflow.data.labels.lanes import Lanes
@@ -28,7 +29,7 @@ from crlflow.data.readers.column_names import (
     plain,
 )
 from crlflow.data.readers.source import LIMITS, check_size
-from crlflow.data.vocabulary import CONTROL, Request
+from crlflow.data.vocabulary import Request
 
 ROW_NAMES = "(row names)"
 # Two columns tell the same story if one predicts the other in this share of the cells that both call.

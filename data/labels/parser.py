@@ -7,6 +7,7 @@ from typing import Literal
 from unicodedata import normalize
 
 from crl_core.errors import InputError
+from crl_core.layout import CONTROL
 from crl_core.wording import listed
 from crlflow.data.labels.control_words import (
     NEGATIVE_KINDS,
@@ -27,7 +28,6 @@ from crlflow.data.labels.guide_names import (
     guide_targets,
     shared_prefix,
 )
-from crlflow.data.vocabulary import CONTROL
 
 # What is known of a column's labels beforehand: they name targets, they name guides, or either.
 Level = Literal["targets", "guides", "either"]

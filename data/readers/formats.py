@@ -9,6 +9,7 @@ import pandas as pd
 
 from crl_core.arrays import Matrix
 from crl_core.errors import InputError
+from crl_core.layout import MIN_CELLS
 from crl_core.wording import listed
 from crlflow.data.readers.annotated import read_anndata, read_mudata
 from crlflow.data.readers.arrays import read_arrays

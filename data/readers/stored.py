@@ -159,6 +159,9 @@ class ScreenMatrix:
         """The given rows, in the given order."""
         return self.stored.take(self.rows[rows])
 
+    def of(self, rows: slice) -> "ScreenMatrix":
+        return ScreenMatrix(self.stored, self.rows[rows])
+
 
 @dataclass(frozen=True)
 class Extents:

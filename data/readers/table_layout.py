@@ -9,6 +9,7 @@ import pandas as pd
 
 from crl_core.arrays import Mask
 from crl_core.errors import InputError
+from crl_core.layout import MIN_CELLS
 from crl_core.wording import listed
 from crlflow.data.readers.column_names import (
     BARCODE,
@@ -23,7 +24,6 @@ from crlflow.data.readers.column_names import (
 from crlflow.data.readers.rows import SAMPLE_VALUES, Block, Entries, Scattered, kept_blocks
 from crlflow.data.readers.source import MAIN, Source, Values, check_size
 from crlflow.data.readers.wide_tables import Grid
-from crlflow.data.vocabulary import MIN_CELLS
 
 # Facts about cells stand before the genes or after them. Further in, `Rep` and `day` are genes.
 MARGIN = 40

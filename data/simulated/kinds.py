@@ -20,6 +20,7 @@ from anndata import AnnData
 
 from crl_core.arrays import Index, Matrix
 from crl_core.causal_models import Mechanisms
+from crl_core.layout import CONTROL
 from crl_core.simulation import balls
 from crl_core.simulation.digits import morphomnist
 from crl_core.simulation.linear_mixing import Design, Simulation, simulate
@@ -29,7 +30,7 @@ from crl_core.simulation.pendulum import pendulum
 from crl_core.simulation.scenes import Scenes
 from crlflow.data.readers.mnist import read_digits
 from crlflow.data.simulated.screens import PRESETS, ScreenDesign, simulate_screen
-from crlflow.data.vocabulary import CONTROL, ImageShape
+from crlflow.data.vocabulary import ImageShape
 
 
 @dataclass(frozen=True)

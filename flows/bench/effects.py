@@ -7,11 +7,11 @@ import numpy as np
 from anndata import AnnData
 
 from crl_core.graphs import closure
+from crl_core.layout import CONTROL
 from crlflow.bench.runner import Bench, Figures, how_many, mean_and_error
 from crlflow.bench.stages import analysed, control_cells
 from crlflow.bench.truth import PUBLIC_SCREENS, rand_index
 from crlflow.data.simulated.screens import PRESETS, simulate_screen
-from crlflow.data.vocabulary import CONTROL
 
 SEEDS = {"quick": 1, "default": 20, "full": 100}
 SPLITS = {"quick": 5, "default": 100, "full": 1000}

@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from crl_core.layout import CONTROL, MIN_CELLS
 from crlflow.bench.runner import Bench, Figures, seeds
 from crlflow.bench.stages import analysed
 from crlflow.bench.truth import PAPALEXI
 from crlflow.data.simulated.nuisances import INERT, NUISANCES, PLANTED, PLANTED_GENES, nuisance_screen
-from crlflow.data.vocabulary import CONTROL, MIN_CELLS
+from crlflow.data.vocabulary import MIN_CELLS
 from crlflow.tasks.effects import Effects
 
 SEEDS = {"quick": 1, "default": 20, "full": 100}

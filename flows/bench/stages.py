@@ -11,8 +11,9 @@ import pandas as pd
 from anndata import AnnData
 
 from crl_core.arrays import Matrix
+from crl_core.layout import CONTROL
 from crlflow.data.cache.store import Ref
-from crlflow.data.vocabulary import CONTROL, Screen
+from crlflow.data.vocabulary import Screen
 from crlflow.pipeline import steps
 from crlflow.settings.job import Settings
 from crlflow.tasks.effects import Effects

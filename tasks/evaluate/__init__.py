@@ -10,12 +10,12 @@ from crl_core.neural.training import Training
 from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.results.model import load_model
 from crlflow.data.vocabulary import Screen
+from crlflow.tasks.effects import read_means
 from crlflow.tasks.evaluate.scorecard import Evaluation, score_means, unvalidated
 from crlflow.tasks.evaluate.single_cells import EXPORTS, CellEvaluation
 from crlflow.tasks.extrapolate import Extrapolation
 from crlflow.tasks.extrapolate.conditions import open_cells
 from crlflow.tasks.preprocess import Prepared
-from crlflow.tasks.summaries.rows import read_means
 
 NO_EXPORT = (
     "Nothing was exported for cell-eval, which needs single cells of measured combinations, as counts or log "

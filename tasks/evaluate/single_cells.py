@@ -19,11 +19,11 @@ from crl_core.combinations.interactions import unit_variances
 from crl_core.combinations.means import Means
 from crl_core.combinations.predictor import Members
 from crl_core.combinations.scoring import ADDITIVE, CEILING, OURS, Measured, Metrics, fair_forecast
+from crl_core.layout import CONTROL
 from crl_core.neural.training import Training
 from crlflow.data.cache.matrices import CellMatrix
 from crlflow.data.results.model import Model
 from crlflow.data.results.predictions import Rows, write_h5ad
-from crlflow.data.vocabulary import CONTROL
 from crlflow.tasks.evaluate.scorecard import Evaluation, long_table, score_means, unvalidated
 from crlflow.tasks.extrapolate.conditions import Scorable, condition_sums, shuffled_rows
 from crlflow.tasks.parallel import fan_out

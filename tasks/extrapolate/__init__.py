@@ -16,16 +16,17 @@ from crl_core.combinations.learning import FEWEST_COMBINATIONS, learn
 from crl_core.combinations.means import Means
 from crl_core.combinations.predictor import CLOSED_FORM, Members, Predictor, spell
 from crl_core.combinations.ranking import rank_pairs, reasons
+from crl_core.layout import CONTROL
 from crl_core.neural.training import Training
 from crl_core.wording import listed
 from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.results.model import Model, save_model
-from crlflow.data.vocabulary import CONTROL, Screen
+from crlflow.data.vocabulary import Screen
+from crlflow.tasks.effects import cell_counts, read_means, read_singles
 from crlflow.tasks.extrapolate.conditions import Scorable, condition_sums, open_cells, scorable, shuffled_rows
 from crlflow.tasks.parallel import fan_out
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.programs import Programs
-from crlflow.tasks.summaries.rows import cell_counts, read_means, read_singles
 
 MOST_PAIRS = 10_000
 PAIR_TYPES = {"combination": str, "score": float, "cosine": float, "reason": str}

@@ -11,15 +11,14 @@ from crl_core import progress
 from crl_core.arrays import Index
 from crl_core.combinations.cells import ConditionSums, ScreenCells, add_up, no_sums
 from crl_core.combinations.predictor import MOST_MEMBERS, Members
-from crl_core.effects.genes import Sums
+from crl_core.preprocessing.genes import Sums
 from crl_core.preprocessing.normalisation import uncapped
 from crl_core.wording import listed
 from crlflow.data.cache.store import Ref
 from crlflow.data.vocabulary import Screen
 from crlflow.tasks.factors import Factors
 from crlflow.tasks.ingest import open_matrix
-from crlflow.tasks.preprocess import Prepared
-from crlflow.tasks.screening.passes import worth_compiling
+from crlflow.tasks.preprocess import Prepared, worth_compiling
 
 # With fewer cells, a measured mean is mostly noise.
 FEWEST_CELLS = 30
@@ -84,7 +83,7 @@ def condition_sums(cells: ScreenCells, groups: Sequence[Index]) -> ConditionSums
     if not worth_compiling(cells.matrix.shape, cells.scale):
         chunks = ((rows, cells.scaled(block, rows)) for rows, block in cells.matrix.chunks())
         return add_up(chunks, condition, cells.batch, shape)
-    from crlflow.tasks.screening import kernels
+    from crlflow.tasks.preprocess import kernels
 
     sums, transform = no_sums(condition, cells.batch, shape, np.float32), uncapped(cells.scale, shape[1])
     tables = Sums(sums.values, sums.batches), Sums(sums.squares, np.zeros_like(sums.batches))

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from crl_core.layout import CONTROL
 from crl_core.wording import counted
-from crlflow.data.vocabulary import CONTROL
 from crlflow.tasks.programs import ONLY_OWN_GENE, UNSTABLE
 from crlflow.tasks.report.study import Study
 

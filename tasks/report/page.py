@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from crl_core.layout import CONTROL
 from crl_core.wording import counted
 from crlflow.data.results.templates import open_templates
-from crlflow.data.vocabulary import CONTROL
 from crlflow.tasks.figures import data_address
 from crlflow.tasks.report import drawings
 from crlflow.tasks.report.findings import findings, headline
