@@ -11,8 +11,8 @@ from crl_core.errors import InputError
 if TYPE_CHECKING:
     from crl_core.environments import Environments
     from crl_core.fits import Fit, FitOptions
-    from crl_core.methods.registry import recover
     from crl_core.metrics import mcc, shd
+    from crl_core.recovery import recover
     from crl_core.sampling.langevin import sample
     from crl_core.simulation.linear_mixing import Design, simulate
 
@@ -36,7 +36,7 @@ _HOMES = {
     "Fit": "fits",
     "FitOptions": "fits",
     "mcc": "metrics",
-    "recover": "methods.registry",
+    "recover": "recovery",
     "sample": "sampling.langevin",
     "shd": "metrics",
     "simulate": "simulation.linear_mixing",

@@ -39,6 +39,11 @@ class Noise:
     control: Matrix  # (k, k)
     extra: Stack  # (programs, k, k): a program's cells, escapers included, minus the controls
 
+    @classmethod
+    def uniform(cls, covariance: Matrix, programs: int) -> Noise:
+        """The same error in every cell."""
+        return cls(covariance, np.zeros((programs, *covariance.shape)))
+
     def project(self, rows: Matrix) -> Noise:
         return Noise(rows @ self.control @ rows.T, rows @ self.extra @ rows.T)
 
@@ -57,19 +62,24 @@ class Environments:
     values: (cells, d).
     environment: (cells,), 0 for observational samples, else 1..m. Only GSCALE-I can do without the former.
     node: (m,), the node in 0..n-1 that each interventional environment acts on; several may share one.
-    noise: (d, d), the covariance of the measurement error, where it is known.
+    noise: the measurement error, where it is known; its covariance (d, d) will do.
     batch: (cells,), batch codes, where there are batches.
     image: (height, width, channels), if each row is a picture in that order, with values from 0 to 1.
     units: (cells, kinds), codes of what cells share by chance, such as a guide or a well; -1 for none.
+    spare: (cells, more), further columns that a fit leaves out and its checks add. `noise` covers them too.
+    node_names, environment_names: (n,) and (m,), for the fit's warnings.
     """
 
     values: Matrix
     environment: Index
     node: Index
-    noise: Matrix | None = None
+    noise: Noise | None = None
     batch: Index | None = None
     image: tuple[int, int, int] | None = None
     units: Index | None = None
+    spare: Matrix | None = None
+    node_names: list[str] | None = None
+    environment_names: list[str] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "values", as_numbers(self.values, "values"))
@@ -94,6 +104,11 @@ class Environments:
             )
         if not np.array_equal(np.unique(self.node), np.arange(self.nodes)):
             raise InputError("The nodes must be numbered from 0 without gaps, each with an environment.")
+        if self.noise is not None and not isinstance(self.noise, Noise):
+            covariance, columns = as_numbers(self.noise, "noise's entries"), self.values.shape[1]
+            if covariance.shape != (columns, columns):
+                raise InputError(f"The noise has shape {covariance.shape}. Give {columns} rows and columns.")
+            object.__setattr__(self, "noise", Noise.uniform(covariance, self.nodes))
 
     @property
     def nodes(self) -> int:
@@ -110,6 +125,17 @@ class Environments:
         """The environments that have samples: all, or all but the observational one."""
         return np.flatnonzero(self.counts)
 
+    @property
+    def leaders(self) -> Index:
+        """Each node's first environment, which in a screen is its strongest perturbation. Returns (n,)."""
+        return np.unique(self.node, return_index=True)[1] + 1
+
+    def names(self) -> tuple[np.ndarray, np.ndarray]:
+        """Those of the nodes and of environments 1..m, or else their numbers."""
+        nodes = self.node_names or [f"node {i}" for i in range(self.nodes)]
+        environments = self.environment_names or [f"environment {m + 1}" for m in range(len(self.node))]
+        return np.array(nodes, object), np.array(environments, object)
+
     def referenced(self) -> Environments:
         """The same samples, but if none is observational the first environment takes that place."""
         if self.counts[0]:
@@ -122,11 +148,8 @@ class Environments:
 
     def take(self, rows: Index) -> Environments:
         """The given rows, which may repeat, as a resample does."""
-        batch = None if self.batch is None else self.batch[rows]
-        units = None if self.units is None else self.units[rows]
-        return replace(
-            self, values=self.values[rows], environment=self.environment[rows], batch=batch, units=units
-        )
+        columns = {name: getattr(self, name) for name in ("values", "environment", "batch", "units", "spare")}
+        return replace(self, **{name: held[rows] for name, held in columns.items() if held is not None})
 
     def capped(self, limit: int, rng: np.random.Generator) -> Environments:
         """At most `limit` random samples of each environment."""
@@ -135,8 +158,8 @@ class Environments:
 
     def project(self, rows: Matrix) -> Environments:
         """The same samples as `rows @ x`. rows: (k, d)."""
-        noise = None if self.noise is None else rows @ self.noise @ rows.T
-        return replace(self, values=self.values @ rows.T, noise=noise, image=None)
+        noise = self.noise and self.noise.leading(rows.shape[1]).project(rows)
+        return replace(self, values=self.values @ rows.T, noise=noise, image=None, spare=None)
 
     def moments(self) -> Moments:
         """Each environment's count, mean and maximum-likelihood covariance."""

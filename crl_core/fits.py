@@ -1,11 +1,12 @@
 """What every fitting method is asked, and the one type of its result."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.neural.frozen import Frozen
 
@@ -91,7 +92,7 @@ class Fit:
     edges: (n, n), the called edges, acyclic. Every (n, n) array is indexed [source, target].
     weights: the target's change for one standard deviation of the source (if nonlinear, see `nonlinear`).
     p_values, q_values: 1 where the causal order rules an edge out, NaN if the method has no test.
-    support: the chance that a resample calls the edge again, from the information matrix; NaN without a test.
+    support: the share of refits in which an edge holds. Until there are refits, the test's power stands in.
     kind, recovery: what the theory guarantees of edges and latents; `guarantee` says it in words.
     method: what was done, in a sentence.
     nonlinear: the mechanisms are nonlinear, and a weight is the root mean square slope, signed as its mean.
@@ -101,6 +102,8 @@ class Fit:
     identified: False if the data do not determine the graph. No edge is then called.
     node: (m,), the latent that each environment acts on, where the fit had to find that out.
     set_aside: for each reason, the weights (n, n) of edges that passed their test and are not called.
+    decoder: (n, d), how the values move with one unit of each latent, where a regression would not say it.
+    why_empty: what it means that this fit has no edge, where the method knows more than the general rule.
     """
 
     encoder: Matrix
@@ -121,13 +124,15 @@ class Fit:
     identified: bool = True
     node: Index | None = None
     set_aside: dict[str, Matrix] = field(default_factory=dict)
+    decoder: Matrix | None = None
+    why_empty: str = ""
 
     @property
     def proposed(self) -> Matrix:
         """The weights of the called and the withheld edges, which the latents were fitted with."""
         return sum(self.set_aside.values(), self.edges * self.weights)
 
-    def without(self, doubts: dict[str, Mask]) -> "Fit":
+    def without(self, doubts: dict[str, Mask]) -> Self:
         """The fit that withholds the marked pairs (n, n). A key completes "withheld because ..."."""
         fit = self
         for reason, marked in doubts.items():
@@ -143,12 +148,37 @@ class Fit:
                 )
         return fit
 
-    def withheld(self, cause: str) -> "Fit":
+    def withheld(self, cause: str) -> Self:
         """The same coordinates, with no edge and no claim. `cause` completes "... is identified: "."""
         none, untested = np.zeros_like(self.edges), np.full(self.edges.shape, np.nan)
         bare = replace(self, edges=none, weights=0.0 * none, p_values=untested, q_values=untested)
         said = f"Neither the latent variables nor the graph is identified: {cause}."
-        return replace(bare, support=untested, recovery="none", guarantee=said, identified=False)
+        return replace(
+            bare, support=untested, recovery="none", guarantee=said, identified=False, why_empty=""
+        )
+
+    def turned(self, pointers: Vector) -> Self:
+        """The fit with the sign of each latent reversed where its pointer (n,) is negative."""
+        sign = np.where(pointers < 0, -1.0, 1.0)[:, None]
+        return replace(
+            self,
+            encoder=sign * self.encoder,
+            decoder=None if self.decoder is None else sign * self.decoder,
+            weights=sign * self.weights * sign.T,
+            set_aside={reason: sign * weights * sign.T for reason, weights in self.set_aside.items()},
+        )
+
+    def responses(self, data: Environments) -> tuple[Vector, Vector]:
+        """Each latent's mean and standard deviation under the first intervention on its node."""
+        own = [self.encode(data.values[data.environment == m])[:, i] for i, m in enumerate(data.leaders)]
+        return np.array([z.mean() for z in own]), np.array([z.std() for z in own])
+
+    def slopes(self, values: Matrix) -> Matrix:
+        """The `decoder`, or else the regression of the values (cells, d) on their latents. Returns (n, d)."""
+        if self.decoder is not None:
+            return self.decoder
+        latents = self.encode(values)
+        return np.linalg.pinv(latents - latents.mean(axis=0)).astype(values.dtype) @ values
 
     def encode(self, values: Matrix) -> Matrix:
         """Latent values (cells, n) of observations (cells, d)."""
@@ -160,6 +190,12 @@ class Fit:
                 f"The values have shape {values.shape}. Give the {len(self.offset)} columns that were fitted."
             )
         return (values - self.offset) @ self.encoder.T
+
+    def exogenous(self, values: Matrix) -> Matrix:
+        """Each latent's own noise (cells, n): what is left of it without its parents' part."""
+        if self.network:
+            return self.network.call("noise", values) * np.sign(np.diag(self.encoder))
+        return self.encode(values) @ (np.eye(len(self.weights)) - self.weights)
 
     def decode(self, latents: Matrix, like: Matrix) -> Matrix:
         """The observations `like` (cells, d) as they would be with these latent values (cells, n)."""

@@ -29,3 +29,12 @@ def suggestion(wanted: str, options: Iterable[str]) -> str:
 def flag(name: str, value: object) -> str:
     """A flag as it would be typed into a shell."""
     return f"--{name} {shlex.quote(str(value))}"
+
+
+def joined(items: list[str], word: str) -> str:
+    """The items as in a sentence.
+
+    >>> joined(["a", "b", "c"], "or")
+    'a, b or c'
+    """
+    return f" {word} ".join(filter(None, [", ".join(items[:-1]), items[-1]]))

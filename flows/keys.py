@@ -25,7 +25,7 @@ ASSETS = (".html", ".css", ".js")
 
 def key(module: str, arguments: Mapping[str, Any]) -> str:
     """The name of what `module` computes from `arguments`."""
-    parts = [FORMAT_VERSION, module, _source_digest(module), library_versions(), arguments]
+    parts = [FORMAT_VERSION, module, source_digest(module), library_versions(), arguments]
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
 
 
@@ -43,7 +43,7 @@ def reachable(module: str) -> dict[str, Path]:
     waiting = [module]
     while waiting:
         name = waiting.pop()
-        if name not in found and _is_module(name):
+        if name not in found:
             found[name] = _locate(name)
             waiting.extend(_imports(found[name]))
     return found
@@ -71,7 +71,7 @@ def installation() -> dict[str, str]:
 
 
 @cache
-def _source_digest(module: str) -> str:
+def source_digest(module: str) -> str:
     parts = [(name, _file_digest(path)) for name, path in sorted(reachable(module).items())]
     return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
 
@@ -91,9 +91,11 @@ def _is_module(name: str) -> bool:
 
 @cache
 def _locate(module: str) -> Path:
-    package = next(package for package in PACKAGES if module.startswith(package))
+    package = next((package for package in PACKAGES if module.startswith(package)), module)
     spec = util.find_spec(package)
     assert spec is not None and spec.origin is not None
+    if package == module:
+        return Path(spec.origin)
     path = Path(spec.origin).parent.joinpath(*module.removeprefix(package).split("."))
     return path / "__init__.py" if (path / "__init__.py").exists() else path.with_suffix(".py")
 

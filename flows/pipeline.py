@@ -9,6 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from crl_core.methods.registry import find_method
 from crlflow import keys
 from crlflow.data.cache.digests import Input
 from crlflow.data.cache.leases import lease
@@ -17,43 +18,31 @@ from crlflow.execution.running import execute
 from crlflow.execution.work import Outcome, Submit, Task, Watcher, Work
 from crlflow.settings.job import Settings
 
-CELL_STAGES = {
-    "ingest": "crlflow.tasks.ingest",
-    "preprocess": "crlflow.tasks.preprocess",
-    "effects": "crlflow.tasks.effects",
-    "programs": "crlflow.tasks.programs",
-    "factors": "crlflow.tasks.factors",
-    "scores": "crlflow.tasks.scores",
-    "fit": "crlflow.tasks.fit",
-    "graph": "crlflow.tasks.graph",
-    "umap": "crlflow.tasks.umap",
-    "extrapolate": "crlflow.tasks.extrapolate",
-    "evaluate": "crlflow.tasks.evaluate",
-    "report": "crlflow.tasks.report",
-}
-SUMMARY_STAGES = {
-    "ingest": "crlflow.tasks.ingest",
-    "effects": "crlflow.tasks.summaries.effects",
-    "programs": "crlflow.tasks.summaries.programs",
-    "extrapolate": "crlflow.tasks.summaries.extrapolate",
-    "evaluate": "crlflow.tasks.summaries.evaluate",
-    "report": "crlflow.tasks.report",
-}
-# The stages that a method has its own module for, or no use for. Those who ask for a skipped one get None.
-METHOD_STAGES: dict[str, dict[str, str | None]] = {
-    "lscale": {},
-    "gscale": {"scores": None, "fit": "crlflow.tasks.gscale.fit", "graph": "crlflow.tasks.gscale.graph"},
-    "climb": {
-        "programs": "crlflow.tasks.climb.programs",
-        "scores": None,
-        "fit": "crlflow.tasks.climb.fit",
-        "graph": "crlflow.tasks.climb.graph",
-    },
-}
-# The same, for continuous measurements alone. On counts the methods share these stages.
-MEASUREMENT_STAGES = {"gscale": {"programs": "crlflow.tasks.gscale.programs"}}
+# In order. Each is a module of `crlflow.tasks`. Those who ask for a stage that is skipped get None.
+STAGES = (
+    "ingest",
+    "preprocess",
+    "effects",
+    "programs",
+    "factors",
+    "scores",
+    "fit",
+    "graph",
+    "umap",
+    "extrapolate",
+    "evaluate",
+    "report",
+)
+# A condition summary has no single cells.
+CELL_STAGES = ("preprocess", "factors", "scores", "fit", "graph", "umap")
+# What a method adds to the results, beside its fit.
+ADDITIONS = {"gscale": "crlflow.tasks.fit.gscale", "climb": "crlflow.tasks.fit.climb"}
 # This says where a stage runs, not what it computes. A stage that takes it is a neural fit, or samples.
 DEVICE = "device"
+
+
+class Source(str):
+    """The name of a module that a stage is to load. No stage names a method, so each is keyed on its own."""
 
 
 @dataclass(frozen=True)
@@ -82,19 +71,29 @@ class Step:
         return Task(self, neural=DEVICE in self.arguments, inputs=self.inputs)
 
 
+def module_of(stage: str) -> str:
+    return f"crlflow.tasks.{stage}"
+
+
 def steps(settings: Settings, until: str = "report") -> Iterator[Step]:
     """The analysis in order. `ingest` and a neural `fit` must be finished before the next is asked for."""
-    values, order = settings.flat(), list(CELL_STAGES)
+    values = settings.flat()
     refs: dict[str, Ref] = {}
     contents: dict[str, str] = {}
     known = cache(partial(Input.of, cache=settings.cache))
 
-    def step(name: str, module: str) -> Step:
+    def step(name: str, neural: bool = True) -> Step:
         # `programs` and `scores` name both a stage and a setting. Downstream, `chosen_` asks for the setting.
-        earlier = order[: order.index(name)]
+        module, earlier = (
+            TEMP.get(
+                (name, refs["ingest"].peek("summary"), settings.method) if refs else None, module_of(name)
+            ),
+            STAGES[: STAGES.index(name)],
+        )
         arguments = {
             word: refs.get(word) if word in earlier else values[word.removeprefix("chosen_")]
             for word in keys.keywords(module)
+            if neural or word != DEVICE
         }
         inputs = {path: known(path) for value in arguments.values() for path in _paths(value)}
         keyed = {word: _identity(value, inputs) for word, value in arguments.items() if word != DEVICE}
@@ -102,18 +101,29 @@ def steps(settings: Settings, until: str = "report") -> Iterator[Step]:
         refs[name] = Ref(settings.cache, name, keys.key(module, keyed))
         return Step(refs[name], module, arguments, tuple(inputs.values()))
 
-    yield step("ingest", CELL_STAGES["ingest"])
+    yield step("ingest")
     refs["ingest"].confirm()
-    changes = METHOD_STAGES[settings.method] | ({"umap": None} if settings.no_umap else {})
-    if refs["ingest"].peek("scale") == "continuous":
-        changes |= MEASUREMENT_STAGES.get(settings.method, {})
-    plan = SUMMARY_STAGES if refs["ingest"].peek("summary") else CELL_STAGES | changes
-    for name in order[1 : order.index(until) + 1]:
-        if module := plan.get(name):
-            yield (made := step(name, module))
+    method = find_method(settings.method, refs["ingest"].peek("scale") != "continuous", settings.variant)
+    named = {"method": method.module, "pairing": method.pairing, "additions": ADDITIONS.get(settings.method)}
+    values |= {word: module and Source(module) for word, module in named.items()} | {"needs": method.needs}
+    skipped = [*["scores"] * ("scores" not in method.needs), *["umap"] * settings.no_umap]
+    skipped += CELL_STAGES if refs["ingest"].peek("summary") else ()
+    for name in STAGES[1 : STAGES.index(until) + 1]:
+        if name not in skipped:
+            yield (made := step(name, name != "fit" or DEVICE in method.needs))
             # Pruned and trained again on another device, a network may order and sign its factors otherwise.
             if name == "fit" and DEVICE in made.arguments:
                 contents[name] = made.ref.content()
+
+
+TEMP = {
+    (n, True, m): f"crlflow.tasks.summaries.{n}"
+    for n in ("effects", "programs", "extrapolate", "evaluate")
+    for m in ("lscale",)
+} | {
+    ("programs", False, "climb"): "crlflow.tasks.climb.programs",
+    ("programs", False, "gscale"): "crlflow.tasks.gscale.programs",
+}
 
 
 def run_stages(
@@ -153,9 +163,11 @@ def _paths(value: Any) -> list[Path]:
 
 
 def _identity(value: Any, inputs: dict[Path, Input]) -> Any:
-    """What stands for an argument in a key: for a store its key, for a file its content."""
+    """What stands for an argument in a key: for a store its key, for a file or a module its content."""
     if isinstance(value, Ref):
         return value.key
+    if isinstance(value, Source):
+        return keys.source_digest(value)
     if isinstance(value, Path):
         return inputs[value].digests
     if isinstance(value, tuple | list):

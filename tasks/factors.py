@@ -74,18 +74,24 @@ class Factors:
     method: str
 
 
-def environments(factors: Ref, spare: bool = False) -> Environments:
-    """The sample that scores, fit and graph work on; with the spare factors appended if asked."""
+def environments(factors: Ref, names: list[str] | None = None) -> Environments:
+    """The sample that scores, fit and graph work on."""
     record = factors.load(Factors)
-    values, noise = factors.matrix("coordinates").take(record.rows), record.noise
-    if spare and record.full_noise and len(record.full_noise.control) > values.shape[1]:
-        values, noise = (
-            np.hstack([values, factors.matrix("spare").take(record.rows)]),
-            record.full_noise.control,
-        )
+    values = factors.matrix("coordinates").take(record.rows).astype(float)
+    has_spare = record.full_noise and len(record.full_noise.control) > values.shape[1]
+    spare = factors.matrix("spare").take(record.rows).astype(float) if has_spare else None
     units = record.units if record.units.size else None
     return Environments(
-        values.astype(float), record.environment, record.node, noise, record.batch, units=units
+        values,
+        record.environment,
+        record.node,
+        record.full_noise,
+        record.batch,
+        None,
+        units,
+        spare,
+        names,
+        record.perturbations,
     )
 
 

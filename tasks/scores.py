@@ -33,8 +33,8 @@ DESCRIPTIONS = {
 
 
 @dataclass(frozen=True)
-class Scores:
-    """`summary` is None, and `estimator` empty, where the fit needs no scores."""
+class Estimated:
+    """`summary` is None, and `estimator` empty, where there is no program."""
 
     estimator: str = ""
     summary: ScoreSummary | None = None
@@ -50,15 +50,13 @@ def run(
     programs: Ref,
     factors: Ref,
     scores: str | None,
-    variant: str,
     lscale_score_noise: float,
     device: str,
     seed: int,
-) -> Scores:
-    """The default for counts and log values models their noise in `fit`, and uses no scores."""
+) -> Estimated:
     continuous = ingest.peek("scale") == "continuous"
-    if not programs.peek("names") or not (continuous or scores or variant == "published"):
-        return Scores()
+    if not programs.peek("names"):
+        return Estimated()
     data = environments(factors)
     name = scores or (suitable_estimator(data) if continuous else "gaussian")
     estimator = find_estimator(name)
@@ -74,7 +72,7 @@ def run(
         starts = np.arange(ENVIRONMENTS_PER_TASK, len(data.node), ENVIRONMENTS_PER_TASK)
         parts = [_part(data, chosen) for chosen in np.split(np.arange(1, len(data.node) + 1), starts)]
         summary = ScoreSummary(name, np.concatenate(fan_out(partial(_correlations, name, seed), parts)))
-    return Scores(name, summary, f"Score differences were computed {DESCRIPTIONS[name]}.")
+    return Estimated(name, summary, f"Score differences were computed {DESCRIPTIONS[name]}.")
 
 
 def _located(ingest: Ref, factors: Ref) -> tuple[list[str], Matrix]:
@@ -89,9 +87,7 @@ def _part(data: Environments, chosen: Index) -> Environments:
     rows = np.isin(data.environment, np.r_[0, chosen])
     environment = np.searchsorted(np.r_[0, chosen], data.environment[rows])
     node = np.unique(data.node[chosen - 1], return_inverse=True)[1]
-    return Environments(
-        data.values[rows], environment, node, data.noise, None if data.batch is None else data.batch[rows]
-    )
+    return Environments(data.values[rows], environment, node)
 
 
 def _correlations(name: str, seed: int, data: Environments) -> Stack:

@@ -11,8 +11,8 @@ from crl_core.arrays import Index, Mask, Matrix
 from crl_core.benchmarks.climb_baselines import BASELINES, fit_baseline
 from crl_core.environments import Environments
 from crl_core.fits import Fit, FitOptions
+from crl_core.inference.restarts import agreement, resampled
 from crl_core.methods.climb import method
-from crl_core.methods.climb.agreement import agreement, resampled
 from crl_core.methods.climb.counterfactuals import TrueCounterfactual, effectiveness, soundness
 from crl_core.metrics import match_latents, mcc, shd
 from crl_core.neural.training import Training
@@ -62,8 +62,12 @@ def score_trial(
     figures = score_fit(truth, fit, seed) | {"seconds": seconds} | (extra(fit) if extra else {})
     if again:
         sample, training = resampled(data, training, 0)
-        between = agreement(fit, _fit(name, sample, len(truth.graph), training), data.values)
-        figures |= {"agreement": float(between.factors.mean()), "agreement_with_style": between.latents}
+        other = _fit(name, sample, len(truth.graph), training)
+        assert fit.network and other.network
+        figures["agreement"] = float(agreement(fit, other, data.values).factors.mean())
+        figures["agreement_with_style"] = mcc(
+            *(each.call("embed", data.values) for each in (fit.network, other.network))
+        )
     return figures
 
 

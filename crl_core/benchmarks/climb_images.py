@@ -9,8 +9,9 @@ from crl_core.arrays import Matrix
 from crl_core.benchmarks.climb import Truth, score_trial
 from crl_core.environments import Environments
 from crl_core.fits import Fit, FitOptions
-from crl_core.methods.climb.agreement import refit
+from crl_core.inference.restarts import resampled
 from crl_core.methods.climb.counterfactuals import counterfactual
+from crl_core.methods.climb.method import restart
 from crl_core.metrics import match_latents, mcc
 from crl_core.neural.training import Training
 from crl_core.simulation.scenes import Scenes
@@ -35,7 +36,8 @@ def score_scenes(scenes: Scenes, model: str, seed: int, device: str, again: bool
         latents = fit.encode(scenes.values)
         figures = drawing(scenes, fit, latents)
         if not again:
-            second = refit(data, FitOptions(factors=n), Training(seed, device, rounds=1), 0)
+            sample, training = resampled(data, Training(seed, device, rounds=1), 0)
+            second = restart(sample, FitOptions(factors=n, seed=training.seed), training)
             figures["agreement"] = mcc(latents, second.encode(scenes.values))
         return figures
 

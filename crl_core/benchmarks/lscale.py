@@ -11,7 +11,7 @@ from crl_core.environments import Environments
 from crl_core.fits import Fit, FitOptions
 from crl_core.graphs import closure, surrounding
 from crl_core.linalg import spanned_axes
-from crl_core.methods.lscale.method import fit
+from crl_core.methods.lscale.method import from_scores
 from crl_core.metrics import latent_error, mcc, mixing_error, scale_error, shd
 from crl_core.neural.training import Training
 from crl_core.scores.choice import suitable_estimator
@@ -59,7 +59,7 @@ class _Problem:
         thresholds = {"paper": None} | ({"retuned": RETUNED[setting]} if setting in RETUNED else {})
         return {
             name: self.figures(
-                fit(self.data, scores, replace(self.options, variant="published", threshold=t))
+                from_scores(self.data, scores, replace(self.options, variant="published", threshold=t))
             )
             for name, t in thresholds.items()
         }
@@ -100,7 +100,7 @@ def default_trial(design: dict[str, Any], seed: int, device: str) -> dict[str, A
     """The default, timed from the raw columns. On linear rows also the published algorithm."""
     problem = _Problem(design, seed, device)
     start = time.process_time()
-    result = fit(problem.data, problem.scores(suitable_estimator(problem.data)), problem.options)
+    result = from_scores(problem.data, problem.scores(suitable_estimator(problem.data)), problem.options)
     seconds = problem.seconds + time.process_time() - start
     figures = {"default": problem.figures(result) | {"seconds": seconds}}
     if problem.nonlinear:

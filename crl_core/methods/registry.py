@@ -1,47 +1,59 @@
-"""The interface that fitting methods share, and their registry."""
+"""The fitting methods, and what each needs. Nothing here loads a method or NumPy.
 
-from pkgutil import resolve_name
-from typing import Protocol
+A method is a module with
 
-from crl_core.environments import Environments
+    fit(data: Environments, options: FitOptions, training: Training, scores: Scores = None) -> Fit
+
+It may add `confirm(data, fit, options, scores) -> Checks`, if its edges can be checked more cheaply or more
+strictly than by fitting resamples afresh. One that finds its own latents may add `restart`, for refits.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
 from crl_core.errors import InputError
-from crl_core.fits import Fit, FitOptions
-from crl_core.neural.training import Training
-from crl_core.scores.estimators import Estimator, find_estimator
 
-# Named, not imported, so that choosing one method never loads another's libraries.
+Need = Literal["programs", "factors", "values", "scores", "arms", "device"]
+
+
+@dataclass(frozen=True)
+class Method:
+    """module: where it is. needs: what a run must give it, of these.
+
+    programs: latent i is that of program i. Otherwise the method finds its own, and labels are optional.
+    factors: each cell's coordinates, with their noise.
+    values: the input's own values, standardised. Beside `factors`: unchanged, where they are continuous.
+    scores: the summary of the score differences.
+    arms: a few different interventions on each program, which are its guides if it has one perturbation.
+    device: it trains a network.
+
+    on_counts: the method whose refined form takes its place on counts and log values.
+    pairing: a module that pairs perturbations which shift no mean.
+    """
+
+    module: str
+    needs: tuple[Need, ...]
+    on_counts: str | None = None
+    pairing: str | None = None
+
+
 METHODS = {
-    "lscale": "crl_core.methods.lscale.method:from_samples",
-    "gscale": "crl_core.methods.gscale.method:fit",
-    "climb": "crl_core.methods.climb.method:fit",
+    "responders": Method("crl_core.methods.responders", ("programs", "factors")),
+    "lscale": Method(
+        "crl_core.methods.lscale.method", ("programs", "factors", "scores"), on_counts="responders"
+    ),
+    "gscale": Method(
+        "crl_core.methods.gscale.method",
+        ("programs", "factors", "values", "arms", "device"),
+        pairing="crl_core.methods.gscale.grouping",
+    ),
+    "climb": Method("crl_core.methods.climb.method", ("values", "device")),
 }
 
 
-class Method(Protocol):
-    """A fitting method. Without an `estimator` of score differences it chooses its own, if it needs one."""
-
-    def __call__(
-        self, data: Environments, options: FitOptions, training: Training, estimator: Estimator | None
-    ) -> Fit: ...
-
-
-def find_method(name: str) -> Method:
-    """The method registered under `name`."""
+def find_method(name: str, noisy: bool = False, variant: str = "refined") -> Method:
+    """The method that runs under `name`. noisy: the data are counts or log values."""
     if name not in METHODS:
         raise InputError(f"There is no method {name!r}. Choose from: {', '.join(METHODS)}.")
-    method: Method = resolve_name(METHODS[name])
-    return method
-
-
-def recover(
-    data: Environments,
-    options: FitOptions | None = None,
-    *,
-    method: str = "lscale",
-    scores: str | None = None,
-    device: str = "cpu",
-) -> Fit:
-    """Fit `method`, by default with the estimator of score differences that suits it and the data."""
-    options = options or FitOptions()
-    estimator = find_estimator(scores) if scores else None
-    return find_method(method)(data, options, Training(options.seed, device), estimator)
+    method = METHODS[name]
+    return METHODS[method.on_counts] if method.on_counts and noisy and variant == "refined" else method

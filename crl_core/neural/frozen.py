@@ -16,10 +16,11 @@ if TYPE_CHECKING:
     from torch import nn
 
 # A stored network names its kind, never a class, so a file cannot make crlflow run other code.
+# These lie in `methods`. Spelt in full, they would key every stage that handles a `Fit` on their source.
 KINDS = {
-    "gscale": "crl_core.methods.gscale.coders:Coder",
-    "gscale-images": "crl_core.methods.gscale.images.coder:ImageCoder",
-    "climb": "crl_core.methods.climb.model:Climb",
+    "gscale": "gscale.coders:Coder",
+    "gscale-images": "gscale.images.coder:ImageCoder",
+    "climb": "climb.model:Climb",
 }
 # Input values passed through a network at a time. A convolution's activations are some tens of times as many.
 BLOCK_VALUES = 2**20
@@ -48,7 +49,7 @@ class Frozen:
             raise InputError(f"A network of kind {self.kind!r} needs a newer crlflow. Upgrade to use it.")
         # Building draws starting weights, which must not disturb the caller's random numbers.
         with seeded(0):
-            module: nn.Module = resolve_name(KINDS[self.kind])(**self.sizes)
+            module: nn.Module = resolve_name(f"crl_core.methods.{KINDS[self.kind]}")(**self.sizes)
         module.load_state_dict({name: torch.tensor(weight) for name, weight in self.weights.items()})
         return module.to(device).eval()
 

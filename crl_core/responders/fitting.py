@@ -10,6 +10,7 @@ from crl_core.arrays import Mask, Matrix, Vector
 from crl_core.environments import Environments, Noise
 from crl_core.fits import CONTRADICTED, UNFINISHED, EdgeKind, Fit, FitOptions, Recovery, state_guarantee
 from crl_core.graphs import closure, touching
+from crl_core.linalg import Frame
 from crl_core.responders.ancestry import read_ancestry, signal_precision, uncertainty
 from crl_core.responders.closed_form import starting_mechanisms
 from crl_core.responders.edges import (
@@ -42,32 +43,13 @@ RESPONDER_METHOD = (
     "by LSCALE-I (Varici et al.), refined by maximum likelihood with the factors' measurement noise and a "
     "fraction of responding cells for each perturbation"
 )
+WITHOUT_EDGES = f"Programs were fitted {RESPONDER_METHOD}. Edges were not identified."
 
 
-@dataclass(frozen=True)
-class Frame:
-    """Coordinates `rows (y - centre)` in which the controls are roughly white."""
-
-    centre: Vector
-    rows: Matrix
-
-    @classmethod
-    def of(cls, data: Environments) -> "Frame":
-        """Few controls borrow as many cells' worth of the pooled covariance as there are dimensions."""
-        controls, k = data.samples(0), data.values.shape[1]
-        centre = controls.mean(axis=0)
-        scatter = (controls - centre).T @ (controls - centre) + k * np.atleast_2d(np.cov(data.values.T))
-        return cls(centre, np.linalg.inv(np.linalg.cholesky(scatter / (len(controls) + k))))
-
-    def __call__(self, values: Matrix) -> Matrix:
-        return (values - self.centre) @ self.rows.T
-
-
-@dataclass(frozen=True)
-class Refinement:
+@dataclass(frozen=True, kw_only=True)
+class ResponderFit(Fit):
     """A fit, with what a screen adds to it and what a refit starts from.
 
-    decoder: (programs, k), how the coordinates move with one unit of each latent.
     mechanisms: in the coordinates of `frame`.
     firm: the programs whose mechanisms could be fitted; the others are plain shifts, without edges.
     separable: false for a firm program that is nearly a blend of the others, which has none either.
@@ -76,8 +58,6 @@ class Refinement:
     root, weight: see `maximise` and `fit_direct`; kept only if there is an edge to refit.
     """
 
-    fit: Fit
-    decoder: Matrix
     frame: Frame
     mechanisms: Mechanisms
     converged: bool
@@ -89,6 +69,10 @@ class Refinement:
     root: Matrix | None = None
     weight: Matrix | None = None
 
+    def unidentified(self, why: str) -> "ResponderFit":
+        """The fit that calls no edge, if there is a reason why it cannot."""
+        return replace(self.without({why: self.edges}), why_empty=why) if why else self
+
 
 @dataclass(frozen=True)
 class _Tests:
@@ -97,6 +81,12 @@ class _Tests:
     cyclic: Mask
     root: Matrix | None = None
     weight: Matrix | None = None
+
+
+def _frame(data: Environments) -> Frame:
+    """Few controls borrow as many cells' worth of the pooled covariance as there are dimensions."""
+    k = data.values.shape[1]
+    return Frame.of(data.samples(0), shrinkage=k / (data.counts[0] + k), towards=np.cov(data.values.T))
 
 
 def _separable(overlap: Matrix) -> Mask:
@@ -212,9 +202,9 @@ def _test_edges(
     )
 
 
-def refine(data: Environments, noise: Noise, options: FitOptions) -> Refinement:
+def refine(data: Environments, noise: Noise, options: FitOptions) -> ResponderFit:
     """Fit the responder model and test its edges. Each program's strongest perturbation comes first."""
-    frame, kind = Frame.of(data), EDGE_KINDS[options.intervention]
+    frame, kind = _frame(data), EDGE_KINDS[options.intervention]
     data, noise = replace(data, values=frame(data.values), noise=None), noise.project(frame.rows)
     model, firm, converged = fit_firm(data)
     tests, separable = _Tests(Calls.untested(0), *np.zeros((2, 0, 0), bool)), np.ones(data.nodes, bool)
@@ -233,9 +223,9 @@ def refine(data: Environments, noise: Noise, options: FitOptions) -> Refinement:
         FEEDBACK: among(tests.cyclic, firm, False),
         UNFINISHED: calls.edges & (not converged),
     }
-    return Refinement(
-        fit=_described(calls, encoder @ frame.rows / scale, frame.centre, kind, options.fdr).without(doubts),
-        decoder=scale * decoder @ np.linalg.inv(frame.rows).T,
+    fit = _described(calls, encoder @ frame.rows / scale, frame.centre, kind, options.fdr).without(doubts)
+    return ResponderFit(
+        **vars(fit) | {"decoder": scale * decoder @ np.linalg.pinv(frame.rows).T},
         frame=frame,
         mechanisms=model,
         converged=converged,
@@ -249,10 +239,10 @@ def refine(data: Environments, noise: Noise, options: FitOptions) -> Refinement:
     )
 
 
-def refit(data: Environments, noise: Noise, start: Refinement) -> Matrix:
+def refit(data: Environments, noise: Noise, start: ResponderFit) -> Matrix:
     """The weights (programs, programs) of `start`'s edges on other cells, or in another dimension."""
     firm, warm = start.firm, data.values.shape[1] == len(start.frame.centre)
-    frame, edges = start.frame if warm else Frame.of(data), start.fit.proposed[np.ix_(firm, firm)] != 0
+    frame, edges = start.frame if warm else _frame(data), start.proposed[np.ix_(firm, firm)] != 0
     likelihood = Likelihood(restricted(replace(data, values=frame(data.values), noise=None), firm))
     if warm:
         model = maximise(likelihood, start.mechanisms.of(firm, data.node), start.root)[0]
@@ -263,5 +253,5 @@ def refit(data: Environments, noise: Noise, start: Refinement) -> Matrix:
     if start.weight is not None:
         return among(_weights(fit_direct(statistics, start.weight, edges), "direct"), firm, 0.0)
     # In the first fit's units: a large effect's own would hide that it has shrunk.
-    unit = np.sqrt(1 - (start.fit.proposed**2).sum(axis=0))
+    unit = np.sqrt(1 - (start.proposed**2).sum(axis=0))
     return among(edges * square(statistics, len(edges)), firm, 0.0) * unit

@@ -70,6 +70,10 @@ class ScoreSummary:
     correlations: Stack
 
 
+# What a method is given of the scores: their summary, the estimator that the user chose, or nothing.
+Scores = ScoreSummary | Estimator | None
+
+
 def find_estimator(name: str) -> Estimator:
     """The estimator registered under `name`."""
     if name not in ESTIMATORS:

@@ -61,7 +61,7 @@ def _decode(tree: Any, hint: Any, group: zarr.Group) -> Any:
     if not isinstance(tree, list | dict):
         return tree
     if typing.get_origin(hint) in (types.UnionType, typing.Union):
-        hint = next(option for option in typing.get_args(hint) if option is not type(None))
+        hint = next(option for option in typing.get_args(hint) if _can_hold(option, tree))
     inner = [argument for argument in typing.get_args(hint) if argument is not ...] or [Any]
     match tree:
         case list():
@@ -78,3 +78,10 @@ def _decode(tree: Any, hint: Any, group: zarr.Group) -> Any:
             return np.asarray(group[f"a{number}"][...])
     hints = typing.get_type_hints(hint)
     return hint(**{name: _decode(item, hints[name], group) for name, item in tree["fields"].items()})
+
+
+def _can_hold(option: Any, tree: Any) -> bool:
+    """Of several dataclasses, the one meant is the first that has all the stored fields."""
+    if dataclasses.is_dataclass(option):
+        return tree["fields"].keys() <= {field.name for field in dataclasses.fields(option)}
+    return option is not type(None)

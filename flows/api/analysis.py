@@ -35,7 +35,7 @@ def run_analysis(
         _check_input(settings)
     check_out(settings, origin)
     if not settings.no_track:
-        watcher = Exhibitor(watcher, record or settings.title, list(pipeline.CELL_STAGES))
+        watcher = Exhibitor(watcher, record or settings.title, list(pipeline.STAGES))
     with lease(settings.cache):
         outcomes = pipeline.run_stages(settings, watcher=watcher, record=record)
         arrival.confirm(partial(_have_same_keys, settings, outcomes))

@@ -22,8 +22,8 @@ from crlflow.data.screen.record import Screen
 from crlflow.data.screen.request import Request
 from crlflow.settings.reading import Reading
 from crlflow.tasks import ingest
-from crlflow.tasks.climb.features import Features
-from crlflow.tasks.climb.model import ClimbModel, fingerprint
+from crlflow.tasks.fit.climb import ClimbModel, fingerprint
+from crlflow.tasks.fit.features import Features
 
 
 @dataclass(frozen=True)

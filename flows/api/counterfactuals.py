@@ -22,9 +22,15 @@ from crlflow.data.results.outputs import read_summary
 from crlflow.data.results.ownership import Target, check_not_input, origin_of
 from crlflow.data.results.predictions import Rows, check_target, to_anndata, write_h5ad
 from crlflow.data.results.sharing import recall_settings
-from crlflow.tasks.climb.figure import COLUMNS, draw_counterfactuals, spelt
-from crlflow.tasks.climb.model import FILE_NAME, FORMAT_VERSION, ClimbModel
 from crlflow.tasks.figures import drawn
+from crlflow.tasks.fit.climb import (
+    COLUMNS,
+    FILE_NAME,
+    FORMAT_VERSION,
+    ClimbModel,
+    draw_counterfactuals,
+    spelt,
+)
 
 MARK = "counterfactual"
 # Values handled at a time: 16 MB.

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from crl_core.methods.registry import METHODS
 from crl_core.wording import listed
 from crlflow.data.readers.pixels import describe
 from crlflow.data.screen.reading import finish, open_screen
@@ -60,7 +61,7 @@ def run_command(settings: Settings) -> str:
                 words += [f"--{name}", str(item)]
     if settings.method != "lscale":
         words += ["--method", settings.method]
-    if settings.method == "climb":
+    if settings.labels_optional:
         words += ["--programs", str(settings.programs or "N")]
     return shlex.join([*words, "--out", "results"])
 
@@ -89,7 +90,7 @@ def as_text(receipt: Receipt, settings: Settings) -> str:
             if role in receipt.columns
         },
         "Estimate": f"about {_duration(cost['seconds'])} and {cost['memory_gb']:g} GB on one core, "
-        "without Prefect" + ", plus the training of a network" * (settings.method != "lscale"),
+        "without Prefect" + ", plus the training of a network" * ("device" in METHODS[settings.method].needs),
     }
     sections = {
         f"Conditions ({len(receipt.conditions):,})": list(_conditions(receipt)),

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from crl_core.fits import FitOptions
-from crl_core.methods.registry import find_method
+from crl_core.methods.gscale import method
 from crl_core.metrics import mcc, shd
 from crl_core.neural.training import Training
 from crl_core.simulation.balls import render, sample_in_box, simulate
@@ -70,7 +70,7 @@ def trial(
     drawn = simulate(seed, balls, size, samples)
     data, options = drawn.environments(), FitOptions(variant, "hard", seed=seed)
     start = time.process_time()
-    fit = find_method("gscale")(data, options, Training(seed, device, rounds=rounds), None)
+    fit = method.fit(data, options, Training(seed, device, rounds=rounds))
     seconds = time.process_time() - start
     truth = sample_in_box(drawn.model, [], TEST_PICTURES, np.random.default_rng([seed, 1]))
     latents = fit.encode(render(truth, size).reshape(TEST_PICTURES, -1) / np.float32(255))

@@ -21,8 +21,8 @@ from crlflow.data.simulated.screens import simulate_screen
 from crlflow.pipeline import compute
 from crlflow.settings.job import Settings
 from crlflow.tasks.fit import Fitted
+from crlflow.tasks.fit.gscale import TWO
 from crlflow.tasks.graph import Graph
-from crlflow.tasks.gscale.interventions import TWO
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.programs import Programs
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from crl_core.errors import InputError
+from crl_core.responders.fitting import ResponderFit
 from crlflow.bench.runner import Bench
 from crlflow.bench.screens import graphed
 from crlflow.bench.table13 import run as run_table_13
@@ -72,8 +73,8 @@ def _finding(refs: dict[str, Ref], gene: str) -> str:
             way = "" if edge.source == source else "reversed, "
             return f"{way}weight {edge.weight:.2f}, {getattr(edge, 'reason', 'called')}"
     pair = [programs.names.index(source), programs.names.index(target)]
-    if fitted.refinement and not fitted.refinement.separable[pair].all():
+    if isinstance(fitted.fit, ResponderFit) and not fitted.fit.separable[pair].all():
         return "not identified: a blend of other programs"
-    if fitted.refinement and fitted.refinement.overlapping[*pair]:
+    if isinstance(fitted.fit, ResponderFit) and fitted.fit.overlapping[*pair]:
         return "not identified: their effects overlap"
     return "not found"

@@ -2,8 +2,9 @@
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
+from crl_core.methods.registry import METHODS
 from crlflow.settings.base import Section
 
 
@@ -41,7 +42,7 @@ class Climb(Section):
 class Fitting(Section):
     """The settings of `factors`, `scores`, `fit` and `graph`."""
 
-    method: Literal["lscale", "gscale", "climb"] = Field("lscale", description="The fitting method.")
+    method: str = Field("lscale", description=f"The fitting method: {', '.join(METHODS)}.")
     variant: Literal["refined", "published"] = Field(
         "refined", description="With our improvements, or as the paper states it."
     )
@@ -54,3 +55,10 @@ class Fitting(Section):
     lscale: Lscale = Lscale()
     gscale: Gscale = Gscale()
     climb: Climb = Climb()
+
+    @field_validator("method")
+    @classmethod
+    def _is_registered(cls, name: str) -> str:
+        if name not in METHODS:
+            raise ValueError(f"Choose from: {', '.join(METHODS)}")
+        return name

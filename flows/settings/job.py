@@ -3,6 +3,7 @@
 from importlib import metadata
 from typing import Any
 
+from crl_core.methods.registry import METHODS
 from crlflow.settings.base import Section
 from crlflow.settings.fitting import Fitting
 from crlflow.settings.prediction import Prediction
@@ -24,12 +25,14 @@ class Settings(Running, Reporting, Prediction, Fitting, Screening, Reading):
     @property
     def labels_optional(self) -> bool:
         """Whether the method can do without perturbations and controls."""
-        return self.method == "climb"
+        return "programs" not in METHODS[self.method].needs
 
     def flat(self) -> dict[str, Any]:
         """Every setting under the name that a stage asks for: `steps` of `[sampler]` is `sampler_steps`."""
         values: dict[str, Any] = {"title": self.title, "labels_optional": self.labels_optional}
         values["version"] = metadata.version("crlflow")
+        section = getattr(self, self.method, None)
+        values["method_settings"] = dict(section) if isinstance(section, Section) else {}
         for name, value in self:
             if isinstance(value, Section):
                 values |= {f"{name}_{inner}": setting for inner, setting in value}

@@ -1,200 +1,238 @@
 """Stage `fit`: each program's latent variable, its genes, who responded, and the candidate edges."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from dataclasses import dataclass, field, fields, replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
-from crl_core.arrays import Index, Mask, Vector
-from crl_core.environments import Environments
+from crl_core.arrays import Index
+from crl_core.errors import InputError
 from crl_core.fits import CONTRADICTED, Fit, FitOptions
-from crl_core.methods.lscale import method as lscale
-from crl_core.methods.lscale.shifts import as_shifts, described_by_shifts, explained_by_shifts
+from crl_core.inference.restarts import Agreement, confirmed
+from crl_core.neural.training import Training
 from crl_core.responders.closed_form import responses
-from crl_core.responders.fitting import FEEDBACK, RESPONDER_METHOD, Refinement, refine
-from crl_core.responders.loadings import regression_decoder, shrunken_loadings
+from crl_core.responders.fitting import WITHOUT_EDGES, ResponderFit
+from crl_core.responders.loadings import shrunken_loadings
+from crl_core.responders.shifts import described_by_shifts
+from crl_core.scores.estimators import Scores, find_estimator
 from crl_core.wording import listed
-from crlflow.data.cache.matrices import CellMatrix
+from crlflow.data.cache.checkpoints import FolderCheckpoints
 from crlflow.data.cache.store import Draft, Ref
-from crlflow.data.screen.record import CONTROL, Screen
-from crlflow.tasks.factors import Factors, environments
+from crlflow.data.screen.record import Screen
+from crlflow.tasks.effects import Effects
+from crlflow.tasks.factors import Factors
 from crlflow.tasks.figures import Exhibit
+from crlflow.tasks.fit import own_latents, samples
+from crlflow.tasks.fit.samples import Assignment, Sample
+from crlflow.tasks.ingest import open_matrix
+from crlflow.tasks.measurements import Measured, exact_scores, has_nuisance
 from crlflow.tasks.naming import GENE_COLUMN
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.programs import Programs
-from crlflow.tasks.scores import Scores
+from crlflow.tasks.scores import Estimated
 
-# With fewer samples a coordinate, a covariance's least eigenvalue is under a tenth of the true one.
-SAMPLES_PER_COORDINATE = 2
+# In the perturbed cells' own standard deviations. A bend in an encoder alone moves a mean by up to this.
+LEAST_SHIFT = 0.15
+UNSIGNED = (
+    "The strongest perturbation hardly moves the mean of {0}. Which way is up for them is arbitrary, and "
+    "so is whether their edges raise or lower."
+)
+BENT = (
+    "Edges are not identified from these log values: the logarithm bends a plain shift into a change of "
+    "covariance, which would read as edges. Run on the raw counts."
+)
 UNMET = "These data do not show that the conditions hold: see where the model does not fit."
 
 
 @dataclass(frozen=True)
 class Fitted:
-    """The matrices are "latents" (cells x programs) and "responder" (cells x 1, NaN where there is none)."""
+    """The matrices, a row for each cell, are "latents", the responder model's "responder" (NaN where
+    there is none), and "noise" from a method that finds its own latents."""
 
-    loadings: pd.DataFrame  # gene, then each program: the change for one standard deviation of it
-    responder_fraction: dict[str, float]
-    guarantee: str
-    misfit: list[str]
-    fit: Fit | None  # None if there is no program
-    refinement: Refinement | None  # None unless the responder model was fitted
+    fit: Fit | ResponderFit | None  # None if there is no program
     options: FitOptions
-    warnings: list[str]
-    method: str
+    loadings: pd.DataFrame  # gene, then each program: the change for one standard deviation of it
+    responder_fraction: dict[str, float] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
     exhibits: list[Exhibit] = field(default_factory=list)
     grouping: Programs | None = None  # from a method that finds its own programs, in place of the stage's
+
+    @property
+    def guarantee(self) -> str:
+        return self.fit.guarantee if self.fit else ""
+
+    @property
+    def misfit(self) -> list[str]:
+        return self.fit.warnings if self.fit else []
+
+    @property
+    def method(self) -> str:
+        return self.fit.method if self.fit else ""
+
+
+@dataclass(frozen=True)
+class Work:
+    """What the stage has at hand. A method's additions get it too."""
+
+    draft: Draft
+    screen: Screen
+    prepared: Prepared
+    factors: Ref
+    grouping: Programs
+    options: FitOptions
+    assigned: Assignment
+    sample: Sample
+    agreed: list[Agreement] = field(default_factory=list)
 
 
 def run(
     draft: Draft,
     *,
+    inputs: tuple[Path, ...],
     ingest: Ref,
     preprocess: Ref,
+    effects: Ref,
     programs: Ref,
     factors: Ref,
-    scores: Ref,
+    scores: Ref | None,
+    method: str,
+    needs: tuple[str, ...],
+    additions: str | None,
+    method_settings: dict[str, Any],
     variant: Literal["refined", "published"],
     intervention: Literal["hard", "soft"],
+    chosen_programs: int | None,
+    chosen_scores: str | None,
     fdr: float,
-    lscale_threshold: float | None,
     seed: int,
+    device: str = "cpu",
 ) -> Fitted:
-    screen, prepared = ingest.load(Screen), preprocess.load(Prepared)
-    grouping, reduced = programs.load(Programs), factors.load(Factors)
-    options = FitOptions(variant, intervention, fdr, lscale_threshold, seed)
-    coordinates, names = factors.matrix("coordinates"), grouping.names
-    genes = pd.DataFrame({GENE_COLUMN: np.array(screen.genes, object)[prepared.genes]})
-    latents = draft.matrix(
-        "latents", (coordinates.shape[0], len(names)), chunk_rows=coordinates.slices()[0].stop
-    )
-    probability = np.full(coordinates.shape[0], np.nan)
-    responder = draft.matrix("responder", (len(probability), 1))
-    if not names:
-        responder.write(slice(None), probability[:, None])
-        return Fitted(genes, {}, "", [], None, None, options, [], "")
-
-    data, summary = environments(factors), scores.load(Scores).summary
-    refined: Refinement | None = None
-    fractions: dict[str, float] = {}
-    if reduced.full_noise and variant == "refined":
-        refined = refine(data, reduced.full_noise.leading(data.values.shape[1]), options)
-        fit, loadings = refined.fit, shrunken_loadings(reduced.loadings, data, refined)
-        misfit = list(responder_misfit(refined, names, reduced.perturbations))
-        fractions, probability = responders(coordinates, refined, prepared, grouping)
+    """method: its module. additions: a module whose `complete(fitted, work)` adds to the results."""
+    screen, prepared, grouping = ingest.load(Screen), preprocess.load(Prepared), programs.load(Programs)
+    own = {
+        each.name: method_settings[each.name] for each in fields(FitOptions) if each.name in method_settings
+    }
+    options = FitOptions(variant, intervention, fdr, seed=seed, **own)
+    genes, cells = [screen.genes[gene] for gene in prepared.genes], len(prepared.condition)
+    tested = effects.load(Effects).perturbations.sort_values("effect", ascending=False)
+    active = list(tested["perturbation"][tested["active"]])
+    if "programs" not in needs:
+        options = replace(options, factors=_number_of_factors(chosen_programs, grouping))
+        assigned = samples.by_label(prepared, active)
+    elif not grouping.names:
+        draft.matrix("latents", (cells, 0))
+        return Fitted(None, options, pd.DataFrame({GENE_COLUMN: np.array(genes, object)}))
+    elif "arms" in needs:
+        assigned = samples.by_arm(grouping, prepared.condition, screen.cells["guide"].to_numpy(object))
     else:
-        assert summary is not None  # The scores stage is skipped only for the responder model.
-        fit = oriented(lscale.fit(data, summary, options), data)
-        if variant == "refined" and fit.warnings and explained_by_shifts(data, options):
-            fit = as_shifts(data, fit)
-        decoder = regression_decoder(fit, data)
-        if CONTRADICTED in fit.set_aside and not fit.edges.any():
-            fit, decoder = described_by_shifts(data, fit)
-        loadings = reduced.loadings @ decoder.T
-        misfit = [*_scarcity(data, names), *fit.warnings]
+        reduced = factors.load(Factors)
+        assigned = samples.by_perturbation(reduced.perturbations, reduced.node, prepared.condition)
 
-    responder.write(slice(None), probability[:, None])
-    for rows, block in coordinates.chunks():
-        latents.write(rows, fit.encode(block))
-    table = genes.join(pd.DataFrame(reduced.sensitivity[:, None] * loadings, columns=names))
-    guarantee = f"{fit.guarantee} {UNMET}" if misfit and fit.identified else fit.guarantee
-    described = _without_edges(refined, reduced.counted) or fit.method
-    return Fitted(table, fractions, guarantee, misfit, fit, refined, options, [], described)
+    if "factors" not in needs:
+        matrix = open_matrix(ingest, inputs) if screen.image else preprocess.matrix("values")
+        sample = samples.of_features(matrix, screen, prepared, assigned, seed)
+    elif "values" in needs and _are_better_unchanged(screen, prepared, options, chosen_scores):
+        space = Measured.open(inputs, ingest, screen, prepared)
+        sample = samples.of_measurements(space, screen, prepared, assigned, seed)
+    else:
+        as_chosen = "programs" in needs and "arms" not in needs
+        sample = samples.of_coordinates(factors, genes, grouping.names, None if as_chosen else assigned, seed)
 
-
-def _without_edges(refined: Refinement | None, counted: bool) -> str:
-    """The responder model's method where it can call no edge, or "" where the fit's own is true."""
-    if refined is None or (counted and (refined.firm & refined.separable).sum() > 1):
-        return ""
-    if not refined.firm.any():
-        return "Each program was taken as a plain shift of its cells' mean. No edge was tested."
-    return f"Programs were fitted {RESPONDER_METHOD}. Edges were not identified."
+    work = Work(draft, screen, prepared, factors, grouping, options, assigned, sample)
+    training = Training(seed, device, FolderCheckpoints(draft.checkpoints) if "device" in needs else None)
+    if "programs" in needs:
+        given = scores.load(Estimated).summary if scores else _estimator(work, inputs[0], chosen_scores)
+        fitted = of_programs(work, import_module(method).fit(sample.data, options, training, given))
+    else:
+        fit, agreed = own_latents.fit_and_restart(method, sample.data, options, training, "device" in needs)
+        fitted = _of_own_latents(work := replace(work, agreed=agreed), fit, active)
+    if additions:
+        fitted = import_module(additions).complete(fitted, work)
+    return _finished(fitted, work)
 
 
-def _scarcity(data: Environments, names: list[str]) -> Iterator[str]:
-    """LSCALE-I compares covariances, which few samples in many coordinates do not determine."""
-    k, samples = data.values.shape[1], np.r_[data.counts[0], np.bincount(data.node, data.counts[1:])]
-    groups = np.array([CONTROL, *names])[samples < SAMPLES_PER_COORDINATE * k]
-    if len(groups):
-        yield (
-            f"There are too few samples of {listed(groups.tolist())} for a covariance in {k} dimensions, so "
-            "the latent variables may be mostly noise. Use more samples, or fewer columns."
+def _number_of_factors(chosen: int | None, grouping: Programs) -> int:
+    if not (chosen or grouping.names):
+        raise InputError(
+            "No perturbation tells the method how many factors to find. Give their number with --programs."
         )
+    return chosen or len(grouping.names)
 
 
-def oriented(fit: Fit, data: Environments) -> Fit:
-    """Turn each latent so that its strongest perturbation, which comes first, raises it."""
-    first = np.unique(data.node, return_index=True)[1]
-    raised = np.diag(fit.encode(data.moments().means[first + 1]))
-    return turned(fit, np.where(raised < 0, -1.0, 1.0))
+def _are_better_unchanged(
+    screen: Screen, prepared: Prepared, options: FitOptions, scores: str | None
+) -> bool:
+    """The factors are free of depth, batch and covariates, but would hide a picture or a tanh."""
+    hidden = bool(screen.image) or options.encoder == "tanh" or scores == "exact"
+    return screen.scale == "continuous" and (hidden or not has_nuisance(prepared))
 
 
-def turned(fit: Fit, sign: Vector) -> Fit:
-    """The fit with each latent times its sign."""
-    flips = np.outer(sign, sign)
-    set_aside = {reason: weights * flips for reason, weights in fit.set_aside.items()}
-    return replace(fit, encoder=sign[:, None] * fit.encoder, weights=fit.weights * flips, set_aside=set_aside)
+def _estimator(work: Work, path: Path, name: str | None) -> Scores:
+    """The user's choice, for a method that estimates the score differences itself."""
+    if name != "exact":
+        return find_estimator(name) if name else None
+    sample, cells = work.sample, work.screen.cells.index[work.sample.rows].tolist()
+    return exact_scores(path, work.assigned.names, cells, sample.genes, sample.data.values)
 
 
-def responders(
-    coordinates: CellMatrix, refined: Refinement, prepared: Prepared, grouping: Programs
-) -> tuple[dict[str, float], Vector]:
-    """Every member's responder fraction and every cell's probability, also beyond the fitted sample."""
+def of_programs(work: Work, fit: Fit) -> Fitted:
+    """Each latent is turned so that its program's strongest perturbation raises it."""
+    sample, names = work.sample, work.grouping.names
+    if isinstance(fit, ResponderFit):  # The model turns its latents itself.
+        if sample.data.noise and not work.factors.peek("counted"):
+            fit = replace(fit, method=WITHOUT_EDGES if fit.firm.any() else fit.method).unidentified(BENT)
+        loadings = shrunken_loadings(sample.basis, sample.data, fit)
+        return Fitted(fit, work.options, _table(sample, loadings, names), _responders(work, fit))
+    if CONTRADICTED in fit.set_aside and not fit.edges.any():
+        fit = described_by_shifts(sample.data, fit)
+    raised, spread = fit.responses(sample.data)
+    fit, arbitrary = fit.turned(raised), np.array(names)[np.abs(raised) < LEAST_SHIFT * spread]
+    warnings = [UNSIGNED.format(listed(arbitrary))] * bool(len(arbitrary) and fit.edges.any())
+    loadings = sample.basis @ fit.slopes(sample.data.values).T
+    return Fitted(fit, work.options, _table(sample, loadings, names), warnings=warnings)
+
+
+def _of_own_latents(work: Work, fit: Fit, active: list[str]) -> Fitted:
+    sample, names = work.sample, [f"factor_{number + 1}" for number in range(len(fit.edges))]
+    noise = np.concatenate([fit.exogenous(block) for _, block in sample.chunks()])
+    shifts = own_latents.shifts(noise, work.prepared.condition, active)
+    loadings = sample.basis @ fit.slopes(sample.data.values).T
+    sign = np.where(own_latents.pointers(shifts, loadings) < 0, -1.0, 1.0)
+    work.draft.matrix("noise", noise.shape).write(slice(None), noise * sign)
+    grouping = own_latents.grouping(names, shifts * sign, work.agreed)
+    fit = confirmed(fit.turned(sign), work.agreed, names)
+    return Fitted(fit, work.options, _table(sample, loadings * sign, names), grouping=grouping)
+
+
+def _table(sample: Sample, loadings: np.ndarray, names: list[str]) -> pd.DataFrame:
+    genes = pd.DataFrame({GENE_COLUMN: np.array(sample.genes, object)})
+    return genes.join(pd.DataFrame(loadings, columns=names, dtype=float))
+
+
+def _responders(work: Work, fit: ResponderFit) -> dict[str, float]:
+    """Every member's responder fraction. Writes each cell's probability, also beyond the fitted sample."""
+    grouping = work.grouping
     members = pd.Index(grouping.members["perturbation"])
-    which: Index = members.get_indexer(prepared.condition)
+    which: Index = members.get_indexer(work.prepared.condition)
     node = pd.Index(grouping.names).get_indexer(grouping.members["program"])
     old, read = np.hstack(
-        [
-            refined.mechanisms.project(refined.frame(block), node[which[rows]])
-            for rows, block in coordinates.chunks()
-        ]
+        [fit.mechanisms.project(fit.frame(block), node[which[rows]]) for rows, block in work.sample.chunks()]
     )
     hit, probability = which >= 0, np.full(len(which), np.nan)
-    fractions, probability[hit] = responses(refined.mechanisms, node, which[hit], old[hit], read[hit])
-    return dict(zip(members, fractions.tolist(), strict=True)), probability
+    fractions, probability[hit] = responses(fit.mechanisms, node, which[hit], old[hit], read[hit])
+    work.draft.matrix("responder", (len(which), 1)).write(slice(None), probability[:, None])
+    return dict(zip(members, fractions.tolist(), strict=True))
 
 
-def responder_misfit(refined: Refinement, names: list[str], perturbations: list[str]) -> Iterator[str]:
-    def named(flags: Mask, labels: list[str]) -> str:
-        return listed([labels[i] for i in np.flatnonzero(flags)])
-
-    found = refined.misfit
-    if not refined.firm.all():
-        yield (
-            f"The effects of {named(~refined.firm, names)} are too faint, or seen in too few cells, to be "
-            "modelled cell by cell. They are taken as plain shifts, with no edges and only rough responder "
-            "fractions."
-        )
-    if not refined.separable.all():
-        yield (
-            "Some programs cannot be told from a blend of the others in these genes, and get no edges: "
-            f"{named(~refined.separable, names)}. More genes, or fewer programs (--programs), would "
-            "separate them."
-        )
-    pairs = np.argwhere(np.triu(refined.overlapping & np.outer(refined.separable, refined.separable)))
-    if alike := [f"{names[i]!r} with {names[j]!r}" for i, j in pairs]:
-        yield (
-            "The model has each perturbation act on one program, but these programs' effects overlap, "
-            f"so they get no edges: {'; '.join(alike[:3])}{' and more' * (len(alike) > 3)}."
-        )
-    if found.strays.any():
-        yield (
-            f"Much of the effect of {named(found.strays, perturbations)} lies outside the program that each "
-            "was given. Those programs describe them only in part, and get no edges."
-        )
-    if found.spreads.any():
-        yield (
-            f"The cells perturbed in {named(found.spreads, names)} vary more, or less, in further directions "
-            "than one changed mechanism can explain. Those programs get no edges."
-        )
-    if found.heavy_tails.any():
-        yield (
-            f"Some control cells are far out along {named(found.heavy_tails, names)}, where the model "
-            "expects a bell curve. Those programs get no edges, and only rough responder fractions."
-        )
-    if FEEDBACK in refined.fit.set_aside:
-        yield "Some programs appear to drive each other. The model has no feedback, so they get no edges."
-    if not refined.converged:
-        yield "The responder model did not converge, so its fractions are approximate and no edge is called."
+def _finished(fitted: Fitted, work: Work) -> Fitted:
+    """Write every cell's latent values, and qualify the guarantee where the data speak against it."""
+    fit = fitted.fit
+    assert fit
+    latents = np.concatenate([fit.encode(block).astype(np.float32) for _, block in work.sample.chunks()])
+    work.draft.matrix("latents", latents.shape).write(slice(None), latents)
+    if fit.warnings and fit.identified:
+        fit = replace(fit, guarantee=f"{fit.guarantee} {UNMET}")
+    return replace(fitted, fit=fit, warnings=[*work.sample.warnings, *fitted.warnings])

@@ -16,7 +16,7 @@ from crl_core.wording import listed
 from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.screen.record import CONTROL, Screen
 from crlflow.tasks import programs as by_shifts
-from crlflow.tasks.gscale.space import Measured
+from crlflow.tasks.measurements import Measured
 from crlflow.tasks.naming import name_programs
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.programs import MOST_PROGRAMS, UNSTABLE, Programs

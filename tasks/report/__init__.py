@@ -16,7 +16,7 @@ from crlflow.tasks.programs import Programs
 from crlflow.tasks.report.files import write_cells, write_tables
 from crlflow.tasks.report.page import write_page
 from crlflow.tasks.report.study import Study
-from crlflow.tasks.scores import Scores
+from crlflow.tasks.scores import Estimated
 from crlflow.tasks.umap import Embedding
 
 
@@ -59,7 +59,7 @@ def run(
         effects=effects.load(Effects),
         programs=fitted.grouping if fitted and fitted.grouping else programs.load(Programs),
         factors=factors.load(Factors) if factors else None,
-        scores=scores.load(Scores) if scores else None,
+        scores=scores.load(Estimated) if scores else None,
         fitted=fitted,
         graph=graph.load(Graph) if graph else None,
         embedding=umap.load(Embedding) if umap else None,

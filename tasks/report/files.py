@@ -53,7 +53,10 @@ def write_cells(study: Study, fit: Ref | None, path: Path) -> None:
     obs["crl_condition"] = pd.Categorical(study.conditions)
     cells = anndata.AnnData(obs=obs, uns={"programs": np.array(study.programs.names, dtype=object)})
     if fit is not None:
-        cells.obs["crl_responder"] = fit.matrix("responder").read(slice(None))[:, 0]
+        modelled = (fit.path / "responder").exists()
+        cells.obs["crl_responder"] = (
+            fit.matrix("responder").read(slice(None))[:, 0] if modelled else np.float32("nan")
+        )
         cells.obsm["X_crl"] = fit.matrix("latents").read(slice(None))
         if (fit.path / "noise").exists():
             cells.obsm["U_crl"] = fit.matrix("noise").read(slice(None))

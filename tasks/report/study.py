@@ -18,7 +18,7 @@ from crlflow.tasks.fit import Fitted
 from crlflow.tasks.graph import Graph
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.programs import Programs
-from crlflow.tasks.scores import Scores
+from crlflow.tasks.scores import Estimated
 from crlflow.tasks.umap import Embedding
 
 EDGE_COLUMNS = ["source", "target", "weight", "support", "q_value", "kind"]
@@ -43,7 +43,7 @@ class Study:
     effects: Effects
     programs: Programs
     factors: Factors | None
-    scores: Scores | None
+    scores: Estimated | None
     fitted: Fitted | None
     graph: Graph | None
     embedding: Embedding | None

@@ -33,7 +33,7 @@ def test_the_public_names_exist_and_are_documented(package):
 
 
 def test_no_stage_depends_on_the_source_of_a_later_one():
-    modules = list(pipeline.CELL_STAGES.values())
+    modules = list(map(pipeline.module_of, pipeline.STAGES))
     for position, module in enumerate(modules):
         assert not set(modules[position + 1 :]) & set(keys.reachable(module)), module
 
@@ -45,7 +45,7 @@ def test_keys_follow_lazy_registries():
 def test_the_command_line_and_the_keys_load_no_heavy_library():
     program = (
         "import sys, crlflow.cli.commands, crlflow.api.analysis; from crlflow import keys, pipeline;"
-        "[keys.key(module, {}) for module in pipeline.CELL_STAGES.values()];"
+        "[keys.key(module, {}) for module in map(pipeline.module_of, pipeline.STAGES)];"
         "print([name for name in ('numpy', 'prefect', 'dask', 'zarr') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"

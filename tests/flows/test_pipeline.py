@@ -19,7 +19,7 @@ from crlflow.data.cache.store import build
 from crlflow.settings.job import Settings
 
 SMALL = {"n_programs": 3, "n_inert": 1, "n_pairs": 2, "n_cells": 200, "n_controls": 400, "n_genes": 150}
-STAGES = [name for name in pipeline.CELL_STAGES if name != "umap"]
+STAGES = [name for name in pipeline.STAGES if name not in ("scores", "umap")]
 
 
 @pytest.fixture(scope="module")

@@ -1,13 +1,11 @@
 """The stages `factors`, `fit` and `graph`, through the real wiring."""
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 import pytest
 from anndata import AnnData
 
-from crl_core.fits import CONTRADICTED, Fit, FitOptions
+from crl_core.fits import CONTRADICTED
 from crl_core.graphs import closure
 from crl_core.metrics import match_latents, mcc
 from crl_core.preprocessing.normalisation import dense
@@ -16,8 +14,8 @@ from crlflow.data.simulated.linear_mixing import simulate_preset
 from crlflow.data.simulated.screens import simulate_screen
 from crlflow.tasks.effects import Effects
 from crlflow.tasks.factors import Factors
-from crlflow.tasks.fit import UNMET, Fitted, turned
-from crlflow.tasks.graph import RESAMPLING, Graph, _verdict, why_empty
+from crlflow.tasks.fit import UNMET, Fitted
+from crlflow.tasks.graph import Graph
 from crlflow.tasks.programs import Programs
 
 SMALL = {"n_programs": 3, "edge_probability": 0.7, "n_genes": 300, "n_cells": 400, "n_controls": 600}
@@ -62,26 +60,6 @@ def test_the_planted_graph_is_called_with_its_evidence(refs, screen):
     assert list(graph.edges) == EDGE_COLUMNS and set(graph.edges["kind"]) == {"direct"}
     assert (graph.edges["support"] >= 0.8).all() and (graph.edges["q_value"] <= 0.01).all()
     assert "resampling the cells, a change of dimension and leaving out a batch" in graph.verdict
-
-
-def test_the_verdict_names_only_the_checks_that_failed(refs):
-    fitted = refs["fit"].load(Fitted)
-    edges = fitted.fit.edges
-    verdict = _verdict({"resampling": edges, "a batch": ~edges}, fitted.fit, fitted, noisy=True)
-    assert verdict == f"The fit suggested {edges.sum()} edges, which did not survive a batch."
-
-
-def test_direct_edges_of_soft_interventions_are_not_said_to_be_hard(refs):
-    fitted = refs["fit"].load(Fitted)
-    soft = replace(fitted, options=replace(fitted.options, intervention="soft"))
-    verdict = _verdict({"resampling": fitted.fit.edges}, fitted.fit, soft, noisy=False)
-    assert "acts nonlinearly" in verdict and "hard" not in verdict
-
-
-def test_pairs_that_overlap_are_not_said_to_have_been_tested(refs):
-    fitted = refs["fit"].load(Fitted)
-    alike = replace(fitted, refinement=replace(fitted.refinement, overlapping=~np.eye(3, dtype=bool)))
-    assert "overlap" in why_empty(3, refs["factors"].load(Factors), alike)
 
 
 def test_fewer_samples_than_columns_are_reported_and_qualify_the_guarantee(stages):
@@ -192,28 +170,6 @@ def test_networks_that_contradict_the_model_give_no_edge_and_the_reason(stages, 
     leaders = programs.members.drop_duplicates("program").merge(refs["effects"].load(Effects).genes)
     loadings = fitted.loadings.melt("gene", var_name="program").merge(leaders)
     assert (loadings["value"] * loadings["log2_fold_change"] > 0).all()
-
-
-def one_edge(q_value):
-    edges = np.eye(2, k=1, dtype=bool)
-    tests = np.full((2, 2), q_value)
-    return Fit(
-        np.eye(2), np.zeros(2), edges, 0.5 * edges, tests, tests, 1.0 * edges, "direct", "exact", "", ""
-    )
-
-
-@pytest.mark.parametrize(("q_value", "untested"), [(np.nan, True), (1e-5, False)])
-def test_a_published_fit_is_called_untested_only_if_it_has_no_q_values(q_value, untested):
-    fit = one_edge(q_value)
-    fitted = Fitted(pd.DataFrame(), {}, "", [], fit, None, FitOptions("published"), [], "")
-    assert ("no error rate" in _verdict({RESAMPLING: fit.edges}, fit, fitted, False)) == untested
-    empty = replace(fitted, fit=replace(fit, edges=np.zeros((2, 2), bool)))
-    assert ("test of an edge" in why_empty(2, None, empty)) != untested
-
-
-def test_withheld_weights_turn_with_their_latents():
-    fit = one_edge(1e-5).without({CONTRADICTED: np.ones((2, 2), bool)})
-    assert turned(fit, np.array([1.0, -1.0])).proposed[0, 1] == -0.5
 
 
 def with_guides(screen, log_change):

@@ -16,7 +16,7 @@ from crlflow.data.cache.checkpoints import FolderCheckpoints
 from crlflow.tasks import scores as stage
 from crlflow.tasks.factors import environments
 from crlflow.tasks.graph import Graph
-from crlflow.tasks.scores import Scores
+from crlflow.tasks.scores import Estimated
 
 SIZES = {"nodes": 3, "dimension": 12, "samples": 2500, "density": 1.0}
 CONTINUOUS = {"scale": "continuous", "intervention": "hard"}
@@ -43,7 +43,7 @@ def files(tmp_path_factory):
 def test_a_run_is_as_accurate_as_the_library(stages, files, mechanisms, settings, estimator):
     path, adata = files[mechanisms]
     refs = stages(path, until="graph", **CONTINUOUS, **settings)
-    assert refs["scores"].load(Scores).estimator == estimator
+    assert refs["scores"].load(Estimated).estimator == estimator
     truth, edges = adata.uns["truth"], refs["graph"].load(Graph).edges
     planted = {(truth["names"][i], truth["names"][j]) for i, j in np.argwhere(truth["graph"])}
     assert set(zip(edges["source"], edges["target"], strict=True)) == planted
@@ -52,7 +52,7 @@ def test_a_run_is_as_accurate_as_the_library(stages, files, mechanisms, settings
     data = simulation.data
     exact = ExactEstimator(simulation.truth()).estimate(data, Training())
     options = FitOptions(settings.get("variant", "refined"), "hard")
-    library = method.fit(data, summarise("exact", exact, data), options).encode(data.values)
+    library = method.from_scores(data, summarise("exact", exact, data), options).encode(data.values)
     latents = refs["fit"].matrix("latents").take(np.arange(adata.n_obs))
     assert mcc(library, latents) > 0.9995 and mcc(adata.obsm["Z"], latents) > 0.99
 
@@ -62,7 +62,7 @@ def test_scores_in_parts_equal_scores_at_once(stages, files, monkeypatch):
     refs = stages(files["linear"][0], until="scores", scores="gaussian", **CONTINUOUS)
     data = environments(refs["factors"])
     whole = summarise("gaussian", find_estimator("gaussian").estimate(data, Training()), data)
-    np.testing.assert_allclose(refs["scores"].load(Scores).summary.correlations, whole.correlations)
+    np.testing.assert_allclose(refs["scores"].load(Estimated).summary.correlations, whole.correlations)
 
 
 def test_exact_scores_need_a_simulated_file(stages, files):

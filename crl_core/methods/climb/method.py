@@ -1,5 +1,6 @@
 """CLIMB behind the interface that all fitting methods share."""
 
+from dataclasses import replace
 from pkgutil import resolve_name
 
 import numpy as np
@@ -11,34 +12,31 @@ from crl_core.methods.climb import published, refined
 from crl_core.methods.climb.phases import latent_counts
 from crl_core.neural.memory import explaining_memory
 from crl_core.neural.training import Training
-from crl_core.scores.estimators import Estimator
+from crl_core.scores.estimators import Scores
 
 # EM and the search for an order grow with the cube of the factors or faster.
 MOST_FACTORS, MOST_STYLE = 32, 32
 # Each of the n + 1 components needs a covariance.
 ROWS_A_COMPONENT = 20
+NO_EDGE = "No factor clearly depends on another. A weak dependence can be missed."
+
+
+def fit(data: Environments, options: FitOptions, training: Training, scores: Scores = None) -> Fit:
+    """Factors, their noise and their graph. Of several environments, each is a mixture component."""
+    _check(data, *latent_counts(data, options))
+    return restart(data, options, training)
 
 
 @explaining_memory()
-def fit(
-    data: Environments, options: FitOptions, training: Training, estimator: Estimator | None = None
-) -> Fit:
-    """Factors, their noise and their graph. Each environment, if there are several, is a mixture component.
-
-    CLIMB needs no score differences, so it ignores `estimator`.
-    """
-    _check(data, *latent_counts(data, options))
-    return fit_checked(data, options, training)
-
-
-def fit_checked(data: Environments, options: FitOptions, training: Training) -> Fit:
+def restart(data: Environments, options: FitOptions, training: Training) -> Fit:
     """`fit` without its checks, for a resample of data that passed them."""
     if options.variant == "published":
-        return published.fit(data, options, training)
-    if data.image:
-        result: Fit = resolve_name("crl_core.methods.climb.images.method:fit")(data, options, training)
-        return result
-    return refined.fit(data, options, training)
+        found = published.fit(data, options, training)
+    elif data.image:
+        found = resolve_name("crl_core.methods.climb.images.method:fit")(data, options, training)
+    else:
+        found = refined.fit(data, options, training)
+    return replace(found, why_empty=NO_EDGE) if found.identified else found
 
 
 def _check(data: Environments, factors: int, style: int) -> None:

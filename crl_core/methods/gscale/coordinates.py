@@ -34,7 +34,7 @@ class Chart:
     def locate(self, data: Environments) -> Environments:
         """The same samples in these coordinates. Their noise has no one covariance behind an arctanh."""
         rows = np.linalg.pinv(self.axes).T
-        noise = None if self.squashed or data.noise is None else rows @ data.noise @ rows.T
+        noise = None if self.squashed or data.noise is None else data.noise.project(rows)
         return replace(data, values=self(data.values), noise=noise, image=None)
 
     def pull_back(self, x: Matrix, difference: Matrix) -> Matrix:

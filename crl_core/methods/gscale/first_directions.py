@@ -46,8 +46,8 @@ def responder_rows(data: Environments, options: FitOptions) -> Matrix:
     Its likelihood allows for noise and for cells that escape, which mislead a contrast of two samples.
     """
     assert data.noise is not None
-    noise = Noise(data.noise, np.zeros((data.nodes, *data.noise.shape)))
-    return _scaled(data, refine(data, noise, options).fit.encoder)
+    noise = Noise.uniform(data.noise.control, data.nodes)
+    return _scaled(data, refine(data, noise, options).encoder)
 
 
 def with_hidden(rows: Matrix, hidden: int) -> Matrix:

@@ -1,4 +1,4 @@
-"""GSCALE-I behind the interface of `crl_core.methods.registry`: what it accepts, and which algorithm runs."""
+"""GSCALE-I behind the interface that methods share: what it accepts, and which algorithm runs."""
 
 from dataclasses import replace
 from pkgutil import resolve_name
@@ -9,6 +9,7 @@ from crl_core.arrays import Matrix
 from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.fits import Fit, FitOptions
+from crl_core.inference.stability import Checks, check_edges
 from crl_core.methods.gscale import published
 from crl_core.methods.gscale.checks import complete, on_surface
 from crl_core.methods.gscale.coders import WIDTH
@@ -17,12 +18,11 @@ from crl_core.methods.gscale.differences import estimate_scores
 from crl_core.methods.gscale.first_directions import responder_rows, score_rows, starting_rows
 from crl_core.methods.gscale.pairing import has_rival, match, pairing_costs
 from crl_core.methods.gscale.refined import MOST_HIDDEN, Learned, learn
-from crl_core.methods.gscale.verdict import Evidence, conclude
-from crl_core.methods.registry import Method
+from crl_core.methods.gscale.verdict import Evidence, conclude, refit
 from crl_core.neural.memory import explaining_memory
 from crl_core.neural.training import Training
 from crl_core.scores.batched import FEWEST_SAMPLES
-from crl_core.scores.estimators import Estimator, find_estimator
+from crl_core.scores.estimators import Estimator, Scores, ScoreSummary, find_estimator
 from crl_core.scores.exact import ExactEstimator
 
 # Named, not imported, since the fit of images builds on this one.
@@ -39,18 +39,35 @@ SCARCE = (
     "some variable has too few samples for {0} coordinates, so its latent values may be mostly noise. "
     "Use more samples, or fewer columns"
 )
+NO_EDGE = (
+    "No latent variable was seen to explain more of another than the encoder's own error could. This is not "
+    "evidence that the programs are independent: weaker edges need more samples."
+)
 
 
 @explaining_memory()
-def fit(data: Environments, options: FitOptions, training: Training, estimator: Estimator | None) -> Fit:
+def fit(data: Environments, options: FitOptions, training: Training, scores: Scores = None) -> Fit:
     """Latent variables and their graph, from vectors or images.
 
-    The default needs no `estimator`; one that is given sets its start. The published variant's is "ssm".
+    The default needs no estimator of `scores`; one that is given sets its start. As published it is "ssm".
     """
+    assert not isinstance(scores, ScoreSummary)
     _check(data, options)
-    if data.image is not None:
-        from_images: Method = resolve_name(IMAGE_METHOD)
-        return from_images(data, options, training, estimator)
+    found: Fit = (resolve_name(IMAGE_METHOD) if data.image else _of_vectors)(data, options, training, scores)
+    return replace(found, why_empty=NO_EDGE) if found.identified and options.variant == "refined" else found
+
+
+def confirm(latents: Environments, found: Fit, options: FitOptions, scores: Scores = None) -> Checks:
+    """Weigh the edges again on other samples of the latents. A nonlinear edge has no sign to keep."""
+    checks = check_edges(
+        latents, found, lambda again: np.copysign(refit(again, found), found.weights), options.seed
+    )
+    return replace(checks, method=f"{checks.method} The encoder was held fixed in these refits.")
+
+
+def _of_vectors(
+    data: Environments, options: FitOptions, training: Training, estimator: Estimator | None
+) -> Fit:
     if not options.coupled:
         data = replace(data, node=np.arange(len(data.node)) // 2)
     chart = find_chart(data, None if options.encoder is None else options.encoder == "tanh")
@@ -75,6 +92,10 @@ def fit(data: Environments, options: FitOptions, training: Training, estimator: 
 def _check(data: Environments, options: FitOptions) -> None:
     if not data.nodes:
         raise InputError("GSCALE-I needs interventions, best two on each variable, and there is none.")
+    if options.encoder == "tanh" and data.noise is not None:
+        raise InputError(
+            "The tanh encoder is for continuous values from -1 to 1. Leave `encoder` out of [gscale]."
+        )
     if (fewest := data.counts[data.present].min()) < FEWEST_SAMPLES:
         raise InputError(
             f"An environment has only {fewest} samples, and GSCALE-I needs {FEWEST_SAMPLES} in each. "

@@ -1,5 +1,6 @@
 """LSCALE-I behind the interface that methods share: which algorithm runs, and what it guarantees."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from crl_core.errors import InputError
 from crl_core.fits import CONTRADICTED, UNFINISHED, EdgeKind, Fit, FitOptions, Recovery, state_guarantee
 from crl_core.graphs import closure, topological_order, touching
 from crl_core.inference.calling import EdgeTests, Estimate
+from crl_core.inference.stability import Checks, check_edges
 from crl_core.inference.units import evened, moment_inflation
 from crl_core.methods.lscale import published
 from crl_core.methods.lscale.linear import fit_linear, only_shifts, refit_linear
@@ -23,15 +25,19 @@ from crl_core.methods.lscale.reduction import (
     spanning_axes,
 )
 from crl_core.neural.training import Training
+from crl_core.responders.shifts import as_shifts, explained_by_shifts
 from crl_core.scores.choice import LEVEL, gaussian_p_value, suitable_estimator
-from crl_core.scores.estimators import ESTIMATORS, Estimator, ScoreSummary, find_estimator, summarise
+from crl_core.scores.estimators import ESTIMATORS, Scores, ScoreSummary, find_estimator, summarise
 from crl_core.scores.gaussian import ESTIMATOR as GAUSSIAN
+from crl_core.wording import listed
 
 # Choosing one of these estimators is choosing linear mechanisms.
 LINEAR_ESTIMATORS = ("gaussian", "mixture")
 # Samples that a node's edges need for each node, and for each direction of the data. At a stated 1% of
 # false edges, simulations give 4% with 12 a node, and 12% with 3 a direction.
 SAMPLES_PER_NODE, SAMPLES_PER_RANK = 20, 5
+# With fewer samples a coordinate, a covariance's least eigenvalue is under a tenth of the true one.
+SAMPLES_PER_COORDINATE = 2
 
 SINGLE_NODE = "the measurements are linear in the latent variables, each intervention changes one of them"
 ONLY_SHIFTS = (
@@ -55,19 +61,57 @@ SCARCE = (
 DOUBTFUL = "another causal order fits about as well and gives other edges, which more samples would settle"
 
 
-def from_samples(
-    data: Environments, options: FitOptions, training: Training, estimator: Estimator | None
-) -> Fit:
-    """Estimate the score differences, then `fit`."""
+def fit(data: Environments, options: FitOptions, training: Training, scores: Scores = None) -> Fit:
+    """Latent variables and their graph. Without a summary of the score differences it estimates them."""
     if not data.nodes or not data.counts[0] or not np.ptp(data.samples(0), axis=0).any():
         raise InputError("Give at least one intervention, and observational samples that are not all alike.")
-    estimator = estimator or find_estimator(suitable_estimator(data))
-    name = next(name for name in ESTIMATORS if find_estimator(name) is estimator)
-    return fit(data, summarise(name, estimator.estimate(data, training), data), options)
+    if not isinstance(scores, ScoreSummary):
+        estimator = scores or find_estimator(suitable_estimator(data))
+        name = next(name for name in ESTIMATORS if find_estimator(name) is estimator)
+        scores = summarise(name, estimator.estimate(data, training), data)
+    found = from_scores(data, scores, options)
+    if options.variant == "refined" and found.warnings:
+        white = data.project(changing_rows(data.moments(), data.nodes, LINEAR_HIDDEN))
+        found = as_shifts(data, found) if explained_by_shifts(white, options) else found
+    return replace(found, warnings=[*_scarcity(data), *found.warnings])
 
 
-def fit(data: Environments, scores: ScoreSummary, options: FitOptions) -> Fit:
-    """Latent variables and their graph. With more directions in the data than nodes, the nodes' alone."""
+def confirm(data: Environments, found: Fit, options: FitOptions, scores: Scores) -> Checks:
+    """Refit on other samples, and without the half of the further directions that changes least."""
+    assert isinstance(scores, ScoreSummary)
+
+    def again(data: Environments, scores: ScoreSummary = scores, start: Fit = found) -> Matrix:
+        if not start.nonlinear:
+            return refit(data, start, options)
+        # A nonlinear edge has a size but no sign to keep.
+        return np.copysign(from_scores(data, scores, options).proposed, start.weights)
+
+    others = []
+    if further := data.values.shape[1] - data.nodes:
+        moments = data.moments()
+        rows = changing_rows(moments, data.nodes, min(further, LINEAR_HIDDEN) // 2)
+        back = rows @ moments.covariances[0]
+        narrow = replace(found, encoder=found.encoder @ back.T, offset=rows @ found.offset)
+        others = [
+            again(
+                data.project(rows), replace(scores, correlations=back @ scores.correlations @ back.T), narrow
+            )
+        ]
+    return check_edges(data, found, again, options.seed, others, costly=found.nonlinear)
+
+
+def _scarcity(data: Environments) -> Iterator[str]:
+    """LSCALE-I compares covariances, which few samples in many coordinates do not determine."""
+    k, samples = data.values.shape[1], np.r_[data.counts[0], np.bincount(data.node, data.counts[1:])]
+    if len(groups := np.array(["control", *data.names()[0]])[samples < SAMPLES_PER_COORDINATE * k]):
+        yield (
+            f"There are too few samples of {listed(groups)} for a covariance in {k} dimensions, so "
+            "the latent variables may be mostly noise. Use more samples, or fewer columns."
+        )
+
+
+def from_scores(data: Environments, scores: ScoreSummary, options: FitOptions) -> Fit:
+    """The algorithm itself. With more directions in the data than nodes, the nodes' alone."""
     if not data.nodes or scores.correlations.shape != (len(data.node), *data.values.shape[1:] * 2):
         raise InputError("LSCALE-I needs at least one intervention, and scores estimated from the same data.")
     moments = data.moments()
@@ -84,7 +128,8 @@ def refit(data: Environments, start: Fit, options: FitOptions) -> Matrix:
     """
     moments, encoder, edges = data.moments(), start.encoder, start.proposed != 0
     if not start.nonlinear and options.variant == "published":
-        encoder = fit(data, summarise("gaussian", GAUSSIAN.estimate(data, Training()), data), options).encoder
+        scores = summarise("gaussian", GAUSSIAN.estimate(data, Training()), data)
+        encoder = from_scores(data, scores, options).encoder
     elif not start.nonlinear:
         rows = changing_rows(moments, data.nodes, LINEAR_HIDDEN)
         guess = start.encoder @ moments.covariances[0] @ rows.T

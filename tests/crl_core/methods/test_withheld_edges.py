@@ -40,7 +40,7 @@ def measured(data):
 
 
 def counted(data):
-    return refine(data, Noise(np.zeros((4, 4)), np.zeros((4, 4, 4))), HARD).fit
+    return refine(data, Noise(np.zeros((4, 4)), np.zeros((4, 4, 4))), HARD)
 
 
 both = pytest.mark.parametrize("fit", [measured, counted])

@@ -10,7 +10,6 @@ from crl_core.inference.stability import (
     bootstrap_support,
     holds,
     holds_without_batches,
-    other_dimensions,
     resample,
 )
 from crl_core.metrics import mcc
@@ -26,7 +25,7 @@ def pairs(edges):
 def test_hard_interventions_give_the_direct_edges_their_weights_and_the_latents(planted):
     data, noise, latents, _ = planted(0.0)
     refined = refine(data, noise, HARD)
-    fit, spread = refined.fit, latents[data.environment == 0].std(axis=0)
+    fit, spread = refined, latents[data.environment == 0].std(axis=0)
     assert pairs(fit.edges) == [[0, 1], [1, 2]]
     expected = [spread[0] / spread[1], -0.8 * spread[1] / spread[2]]
     np.testing.assert_allclose(fit.weights[fit.edges], expected, atol=0.07)
@@ -38,18 +37,18 @@ def test_hard_interventions_give_the_direct_edges_their_weights_and_the_latents(
 
 
 def test_soft_interventions_give_the_ancestors(planted):
-    fit = refine(*planted(0.4, cells=1500)[:2], SOFT).fit
+    fit = refine(*planted(0.4, cells=1500)[:2], SOFT)
     assert (fit.kind, pairs(fit.edges)) == ("ancestral", [[0, 1], [0, 2], [1, 2]])
 
 
 @pytest.mark.parametrize("options", [HARD, SOFT])
 def test_shifts_with_escapers_give_no_edge(planted, options):
-    assert not refine(*planted(1.0, cells=2000)[:2], options).fit.edges.any()
+    assert not refine(*planted(1.0, cells=2000)[:2], options).edges.any()
 
 
 def test_the_strongest_perturbation_raises_its_program(planted):
     data, noise, *_ = planted(0.0, shift=(3, -3, 3))
-    fit = refine(data, noise, HARD).fit
+    fit = refine(data, noise, HARD)
     assert (np.diag(fit.encode(data.moments().means[1:])) > 1).all()
     assert np.sign(fit.weights[fit.edges]).tolist() == [-1, 1]
 
@@ -64,21 +63,21 @@ def test_noise_that_grows_in_responders_is_not_an_edge(planted):
     )
     extra = np.zeros((3, 5, 5))
     extra[2] = 0.7 * np.outer(along, along)
-    assert refine(data, noise, SOFT).fit.edges.any()
-    assert not refine(data, Noise(noise.control, extra), SOFT).fit.edges.any()
+    assert refine(data, noise, SOFT).edges.any()
+    assert not refine(data, Noise(noise.control, extra), SOFT).edges.any()
 
 
 def test_a_program_that_does_not_vary_beyond_the_noise_is_no_ancestor(planted):
     data, noise, *_ = planted(0.0)
     refined = refine(data, replace(noise, control=0.9 * np.cov(data.samples(0).T)), SOFT)
-    assert not refined.varies.any() and not refined.fit.edges.any()
+    assert not refined.varies.any() and not refined.edges.any()
 
 
 def test_more_programs_than_factors_give_latents_and_no_edge(planted):
     data, noise, *_ = planted(0.0)
     refined = refine(data.project(np.eye(2, 5)), noise.leading(2), SOFT)
-    assert not refined.separable.any() and not refined.fit.edges.any()
-    np.testing.assert_allclose(refined.fit.encode(data.samples(0)[:, :2]).std(axis=0), 1)
+    assert not refined.separable.any() and not refined.edges.any()
+    np.testing.assert_allclose(refined.encode(data.samples(0)[:, :2]).std(axis=0), 1)
 
 
 def test_outliers_are_not_taken_for_a_faint_programs_responders():
@@ -97,8 +96,8 @@ def test_a_program_with_a_handful_of_cells_gets_no_edge(planted):
     data, noise, *_ = planted(0.0)
     data = data.take(np.arange(3 * 800 + 20))
     refined = refine(data, noise, HARD)
-    assert pairs(refined.fit.edges) == [[0, 1]]
-    assert holds(refined.fit.weights, refit(data, noise, refined))[0, 1]
+    assert pairs(refined.edges) == [[0, 1]]
+    assert holds(refined.weights, refit(data, noise, refined))[0, 1]
 
 
 def test_a_member_that_hits_another_program_is_reported(planted):
@@ -110,7 +109,7 @@ def test_a_member_that_hits_another_program_is_reported(planted):
 def test_true_edges_survive_every_check(planted):
     data, noise, *_ = planted(0.0)
     refined = refine(data, noise, HARD)
-    weights, edges, again = refined.fit.weights, refined.fit.edges, partial(refit, noise=noise, start=refined)
+    weights, edges, again = refined.weights, refined.edges, partial(refit, noise=noise, start=refined)
     assert (bootstrap_support(data, weights, again, np.random.default_rng(0))[edges] == 1).all()
     assert (holds_without_batches(data, weights, again) == edges).all()
     wider = replace(
@@ -126,17 +125,15 @@ def test_an_edge_from_one_batch_is_lost_without_it(planted):
         hard, values=np.where(batch[:, None], hard.values, shifted.values), batch=batch.astype(int)
     )
     refined = refine(data, noise, SOFT)
-    assert refined.fit.edges.any()
-    assert not holds_without_batches(
-        data, refined.fit.weights, partial(refit, noise=noise, start=refined)
-    ).any()
+    assert refined.edges.any()
+    assert not holds_without_batches(data, refined.weights, partial(refit, noise=noise, start=refined)).any()
 
 
 def test_an_edge_of_a_program_seen_in_one_batch_cannot_be_confirmed(planted):
     data, noise, *_ = planted(0.0)
     data = replace(data, batch=np.where(data.environment == 3, 0, data.batch))
     refined = refine(data, noise, HARD)
-    held = holds_without_batches(data, refined.fit.weights, partial(refit, noise=noise, start=refined))
+    held = holds_without_batches(data, refined.weights, partial(refit, noise=noise, start=refined))
     assert pairs(held) == [[0, 1]]
 
 
@@ -158,12 +155,12 @@ def test_a_latent_includes_what_an_unperturbed_parent_passes_to_it(planted):
     data, noise, latents, _ = planted(0.0)
     rows = np.flatnonzero(data.environment != 1)
     data = Environments(data.values[rows], np.maximum(data.environment[rows] - 1, 0), np.arange(2))
-    fit = refine(data, noise.of(np.array([False, True, True])), HARD).fit
+    fit = refine(data, noise.of(np.array([False, True, True])), HARD)
     assert mcc(latents[rows, 1:], fit.encode(data.values)) > 0.97
 
 
 def test_a_refit_shows_that_a_large_ancestral_effect_has_shrunk(planted):
     data, noise, *_ = planted(-2.0)
     refined = refine(data, noise, SOFT)
-    assert refined.fit.edges[0, 1]
-    assert not holds(refined.fit.weights, refit(planted(0.0)[0], noise, refined))[0, 1]
+    assert refined.edges[0, 1]
+    assert not holds(refined.weights, refit(planted(0.0)[0], noise, refined))[0, 1]

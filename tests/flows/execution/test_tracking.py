@@ -22,7 +22,7 @@ from forks import Child, fails, has_ended, succeeds
 
 import crlflow
 from crlflow.execution.history import crashes
-from crlflow.pipeline import SUMMARY_STAGES
+from crlflow.pipeline import CELL_STAGES, STAGES
 
 # Each question costs the server some work.
 eventually = partial(forks.eventually, pause=1)
@@ -148,7 +148,7 @@ def test_a_scheduled_run_records_each_screen_and_stage_with_its_artifacts(lab):
     assert lab.find("deployments")[0]["paused"]
 
     assert lab.states("flow_runs", "small _screen_") == {"small _screen_": "Completed"}
-    cached = dict.fromkeys(SUMMARY_STAGES, "Cached")
+    cached = dict.fromkeys([name for name in STAGES if name not in CELL_STAGES], "Cached")
     eventually(lambda: lab.states("task_runs", "small _screen_") == cached, 30)
     artifacts = lab.find("artifacts", flow_runs={"name": {"any_": ["small _screen_"]}})
     shown = {artifact["key"].rpartition("-")[2]: artifact["data"] for artifact in artifacts}

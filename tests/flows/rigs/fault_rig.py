@@ -21,7 +21,7 @@ from crlflow.execution.work import Outcome, Task, Watcher
 from crlflow.tasks.parallel import fan_out
 
 TINY = {"n_programs": 2, "n_inert": 0, "n_pairs": 1, "n_cells": 60, "n_controls": 120, "n_genes": 50}
-STAGES = [name for name in pipeline.CELL_STAGES if name != "umap"]
+STAGES = [name for name in pipeline.STAGES if name not in ("scores", "umap")]
 IMPORTS = (
     *(f"distributed.http.{page}" for page in ("scheduler.info", "scheduler.prometheus", "worker.prometheus")),
     *("prometheus_client", "filelock", "anndata.experimental", "pyarrow.dataset", "rich._emoji_codes"),
@@ -31,7 +31,7 @@ IMPORTS = (
 )
 
 
-def warm(stages=pipeline.CELL_STAGES):
+def warm(stages=pipeline.STAGES):
     import dask
 
     from crlflow.execution.opening import RESTFUL
@@ -91,7 +91,7 @@ class Gate:
         folder.mkdir()
 
     def __call__(self):
-        module = importlib.import_module(pipeline.CELL_STAGES[self.stage])
+        module = importlib.import_module(pipeline.module_of(self.stage))
         module.run = partial(self._run, module.run)
 
     def _run(self, run, draft, **arguments):
@@ -110,7 +110,7 @@ class Gate:
 
 
 def deadly(stage):
-    module = importlib.import_module(pipeline.CELL_STAGES[stage])
+    module = importlib.import_module(pipeline.module_of(stage))
     module.run = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -26,7 +26,7 @@ HASTE = 100
 
 
 def warm():
-    fault_rig.warm(pipeline.SUMMARY_STAGES)
+    fault_rig.warm([name for name in pipeline.STAGES if name not in pipeline.CELL_STAGES])
     for name in ("prefect.main", "prefect.runner", "prefect.server.api.server", "uvicorn", "alembic.command"):
         importlib.import_module(name)
 

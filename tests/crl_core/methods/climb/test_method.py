@@ -10,8 +10,8 @@ from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.fits import FitOptions
 from crl_core.graphs import topological_order
+from crl_core.inference.restarts import agreement, resampled
 from crl_core.methods.climb import first_codes as start
-from crl_core.methods.climb.agreement import agreement, resampled
 from crl_core.methods.climb.coders import VectorCoder
 from crl_core.methods.climb.counterfactuals import intervened
 from crl_core.methods.climb.method import fit
@@ -19,7 +19,7 @@ from crl_core.metrics import mcc
 from crl_core.neural.descent import Schedule
 from crl_core.neural.training import Training
 from crl_core.simulation.mixtures import MixtureDesign, simulate_mixture
-from crlflow.tasks.climb.findings import along_called_edges
+from crlflow.tasks.fit.climb import along_called_edges
 
 THREE = FitOptions(factors=3)
 

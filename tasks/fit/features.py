@@ -1,4 +1,4 @@
-"""From a cell's values to what CLIMB sees. It needs no other cell, so it also serves new input."""
+"""From a cell's values to standardised features. It needs no other cell, so it also serves new input."""
 
 from dataclasses import dataclass, replace
 from itertools import compress

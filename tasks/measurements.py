@@ -1,4 +1,4 @@
-"""The values that GSCALE-I is fitted on: the input's own where it can, else the factors' coordinates."""
+"""Continuous input as it is, for the stages that cannot do with its factors."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ from crlflow.tasks.preprocess import Prepared
 SAMPLE_VALUES = 2**28
 # The samples of an environment in the paper's experiments.
 ENVIRONMENT_CELLS = 30_000
-CUT_SHORT = "To bound its memory, GSCALE-I was fitted on only about {0:,} of the {1:,} {2}."
+CUT_SHORT = "To bound its memory, the method was fitted on only about {0:,} of the {1:,} {2}."
 
 
 @dataclass(frozen=True)

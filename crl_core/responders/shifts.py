@@ -8,7 +8,6 @@ from crl_core.arrays import Matrix
 from crl_core.environments import Environments, Noise
 from crl_core.fits import Fit, FitOptions, state_guarantee
 from crl_core.linalg import whitener
-from crl_core.methods.lscale.reduction import LINEAR_HIDDEN, changing_rows
 from crl_core.responders.fitting import refine
 
 # An intervention clearly shifts its node if it moves the mean by this many standard deviations.
@@ -18,17 +17,15 @@ CLEAR_SHIFT = 1.0
 def _shifts(data: Environments) -> Matrix:
     """The mean shift of each node's first intervention. Returns (nodes, d)."""
     means = data.moments().means
-    return means[np.unique(data.node, return_index=True)[1] + 1] - means[0]
+    return means[data.leaders] - means[0]
 
 
-def explained_by_shifts(data: Environments, options: FitOptions) -> bool:
+def explained_by_shifts(white: Environments, options: FitOptions) -> bool:
     """Whether every node is clearly shifted, and the tests with a margin and a sandwich find no ancestor."""
-    white = data.project(changing_rows(data.moments(), data.nodes, LINEAR_HIDDEN))
     if np.linalg.norm(_shifts(white), axis=1).min() < CLEAR_SHIFT:
         return False
-    k = white.values.shape[1]
-    noise = Noise(np.zeros((k, k)), np.zeros((data.nodes, k, k)))
-    return not refine(white, noise, replace(options, intervention="soft")).fit.proposed.any()
+    noise = Noise.uniform(np.zeros(white.values.shape[1:] * 2), white.nodes)
+    return not refine(white, noise, replace(options, intervention="soft")).proposed.any()
 
 
 def as_shifts(data: Environments, fit: Fit) -> Fit:
@@ -64,13 +61,13 @@ def as_shifts(data: Environments, fit: Fit) -> Fit:
     )
 
 
-def described_by_shifts(data: Environments, fit: Fit) -> tuple[Fit, Matrix]:
-    """In place of a contradicted fit: each node's mean shift (nodes, d), per unit of a score along it."""
+def described_by_shifts(data: Environments, fit: Fit) -> Fit:
+    """In place of a contradicted fit: each node's mean shift, per unit of a score along it."""
     scored, shifts = as_shifts(data, fit), _shifts(data)
-    plain = replace(
+    return replace(
         scored.withheld("the data contradict the model"),
+        decoder=shifts / np.sum(scored.encoder * shifts, axis=1, keepdims=True),
         method="The model did not fit, so each program is its strongest perturbation's mean shift.",
         warnings=fit.warnings,
         set_aside=fit.set_aside,
     )
-    return plain, shifts / np.sum(scored.encoder * shifts, axis=1, keepdims=True)

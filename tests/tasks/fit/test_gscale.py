@@ -12,15 +12,15 @@ from crl_core.errors import InputError
 from crl_core.inference import stability
 from crl_core.methods.gscale import likelihood, published, refined
 from crl_core.methods.gscale.images import refined as pictures
+from crl_core.methods.gscale.method import NO_EDGE
 from crl_core.metrics import mcc
 from crl_core.neural.descent import Schedule
 from crl_core.neural.training import Training
 from crlflow.api.simulation import simulate
+from crlflow.tasks import fit, measurements
 from crlflow.tasks.fit import Fitted
+from crlflow.tasks.fit.samples import by_arm
 from crlflow.tasks.graph import Graph
-from crlflow.tasks.gscale import fit, space
-from crlflow.tasks.gscale.graph import NO_EDGE
-from crlflow.tasks.gscale.interventions import choose_interventions
 from crlflow.tasks.programs import Programs
 
 HARD = {"method": "gscale", "intervention": "hard"}
@@ -133,7 +133,7 @@ def test_a_screen_has_the_responder_models_edges_and_latents_of_its_own(stages, 
 
 
 def test_images_are_paired_decoded_and_traversed(stages, monkeypatch):
-    monkeypatch.setattr(space, "SAMPLE_VALUES", 1200 * 12 * 12 * 3)
+    monkeypatch.setattr(measurements, "SAMPLE_VALUES", 1200 * 12 * 12 * 3)
     balls = simulate("balls", seed=0, balls=1, size=12, samples=250)
     refs = stages(balls, until="fit", **HARD)
     assert pairs(refs) == {frozenset({"Z1a", "Z1b"}), frozenset({"Z2a", "Z2b"})}
@@ -149,6 +149,6 @@ def test_guides_stand_in_only_for_a_missing_second_perturbation():
     members = pd.DataFrame({"perturbation": list("ABCD"), "program": ["AB", "AB", "C", "D"]})
     guide = np.repeat(["", "A_1", "A_2", "B_1", "C_1", "C_2", "C_3", "D_1", "D_2"], [30] * 6 + [5, 30, 5])
     condition = np.array([name[:1] or "control" for name in guide])
-    chosen = choose_interventions(Programs(["AB", "C", "D"], members, {}, None, [], ""), condition, guide)
+    chosen = by_arm(Programs(["AB", "C", "D"], members, {}, None, [], ""), condition, guide)
     assert chosen.names == ["A", "B", "C_1", "C_2", "D"] and list(chosen.node) == [0, 0, 1, 1, 2]
     assert list(np.bincount(chosen.environment + 1)) == [5, 30, 60, 30, 30, 30, 35]

@@ -1,0 +1,84 @@
+"""For a method that finds its own latents: refits from other starts, and whose factors they are."""
+
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
+
+import numpy as np
+import pandas as pd
+
+from crl_core.arrays import Matrix, Vector
+from crl_core.environments import Environments
+from crl_core.fits import Fit, FitOptions
+from crl_core.inference.restarts import AGREED, Agreement, agreement, resampled
+from crl_core.neural.training import Training
+from crl_core.wording import listed
+from crlflow.data.screen.record import CONTROL
+from crlflow.tasks.effects import CHECK_COLUMNS
+from crlflow.tasks.parallel import fan_out
+from crlflow.tasks.programs import MEMBER_TYPES, Programs
+
+# Further fits, each from another start on a resample. One could agree by chance.
+REFITS = 2
+# A perturbation belongs to a factor if it moves that factor's noise by this many standard deviations.
+LEAST_SHIFT = 0.25
+
+
+def fit_and_restart(
+    method: str, data: Environments, options: FitOptions, training: Training, neural: bool
+) -> tuple[Fit, list[Agreement]]:
+    fit, *others = fan_out(partial(_fit, method, data, options, training), range(1 + REFITS), neural=neural)
+    return fit, [agreement(fit, other, data.values) for other in others]
+
+
+def _fit(method: str, data: Environments, options: FitOptions, training: Training, number: int) -> Fit:
+    module = import_module(method)
+    if not number:
+        return module.fit(data, options, training)
+    data, training = resampled(data, training, number)
+    return getattr(module, "restart", module.fit)(data, replace(options, seed=training.seed), training)
+
+
+def shifts(noise: Matrix, condition: np.ndarray, active: list[str]) -> pd.DataFrame:
+    """Each active perturbation's mean noise, in standard deviations of the controls. (active, factors)."""
+    controls = noise[condition == CONTROL]
+    standard = (noise - controls.mean(axis=0)) / np.maximum(controls.std(axis=0), np.finfo(np.float32).tiny)
+    return pd.DataFrame(standard).groupby(condition).mean().loc[active]
+
+
+def pointers(shifted: pd.DataFrame, loadings: Matrix) -> Vector:
+    """Each factor is to rise with its strongest perturbation, or, if it has none, with its leading gene."""
+    found = loadings[np.abs(loadings).argmax(axis=0), np.arange(loadings.shape[1])]
+    for row in sorted(shifted.to_numpy(), key=lambda row: np.abs(row).max()):
+        found[np.abs(row).argmax()] = row[np.abs(row).argmax()]
+    return found
+
+
+def grouping(names: list[str], shifted: pd.DataFrame, agreed: list[Agreement]) -> Programs:
+    """The factors as programs. A perturbation is a member of the one whose noise it moves most."""
+    node = np.abs(shifted.to_numpy()).argmax(axis=1)
+    shift = shifted.to_numpy()[np.arange(len(node)), node]
+    stability = np.min([again.factors for again in agreed], axis=0)
+    table = {
+        "perturbation": shifted.index,
+        "program": np.array(names)[node],
+        "sign": np.sign(shift),
+        "strength": np.abs(shift),
+        "stability": stability[node],
+    }
+    members = pd.DataFrame(table).iloc[np.lexsort((-np.abs(shift), node))].astype(MEMBER_TYPES)
+    faint = members["strength"] < LEAST_SHIFT
+    detail = "It has an effect, which the causal factors do not describe. More of them (--programs) might."
+    checks = [(name, "moves no factor", detail) for name in members["perturbation"][faint]]
+    shaky = [name for name, value in zip(names, stability, strict=True) if value < AGREED]
+    return Programs(
+        names=names,
+        members=members[~faint].reset_index(drop=True),
+        stability=dict(zip(names, stability.tolist(), strict=True)),
+        checks=pd.DataFrame(checks, columns=CHECK_COLUMNS, dtype=str),
+        warnings=[f"Fits from other starts do not find these factors again: {listed(shaky)}."] * bool(shaky),
+        method=(
+            "The programs are the method's own factors. Their stability is the least absolute correlation "
+            f"with {len(agreed)} further fits, each from another start on a resample."
+        ),
+    )
