@@ -103,8 +103,13 @@ def steps(settings: Settings, until: str = "report") -> Iterator[Step]:
 
     yield step("ingest")
     refs["ingest"].confirm()
-    method = find_method(settings.method, refs["ingest"].peek("scale") != "continuous", settings.variant)
-    named = {"method": method.module, "pairing": method.pairing, "additions": ADDITIONS.get(settings.method)}
+    noisy = refs["ingest"].peek("scale") != "continuous"
+    method = find_method(settings.method, noisy, settings.variant)
+    named = {
+        "method": method.module,
+        "pairing": None if noisy else method.pairing,
+        "additions": ADDITIONS.get(settings.method),
+    }
     values |= {word: module and Source(module) for word, module in named.items()} | {"needs": method.needs}
     skipped = [*["scores"] * ("scores" not in method.needs), *["umap"] * settings.no_umap]
     skipped += CELL_STAGES if refs["ingest"].peek("summary") else ()

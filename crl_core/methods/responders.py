@@ -32,14 +32,19 @@ def fit(data: Environments, options: FitOptions, training: Training, scores: Sco
 
 
 def confirm(data: Environments, found: ResponderFit, options: FitOptions, scores: Scores = None) -> Checks:
-    """Refit on other cells, with half the nuisance factors dropped, and with every spare factor added."""
+    """Refit on other cells, and in other dimensions."""
     chosen = data.values.shape[1]
     values = data.values if data.spare is None else np.hstack([data.values, data.spare])
-    dimensions = sorted({min((data.nodes + chosen) // 2, chosen), values.shape[1]} - {chosen})
+    dimensions = other_dimensions(data.nodes, chosen, values.shape[1])
     others = [refit(replace(data, values=values[:, :k]), _noise(data, k), found) for k in dimensions]
     return check_edges(
         data, found, partial(refit, noise=_noise(data, chosen), start=found), options.seed, others
     )
+
+
+def other_dimensions(programs: int, chosen: int, available: int) -> list[int]:
+    """The dimension with half the nuisance factors dropped, and with every spare factor added."""
+    return sorted({min((programs + chosen) // 2, chosen), available} - {chosen})
 
 
 def _noise(data: Environments, k: int) -> Noise:
@@ -94,8 +99,8 @@ def _misfit(fit: ResponderFit, names: np.ndarray, perturbations: np.ndarray) -> 
         )
     if found.spreads.any():
         yield (
-            f"The cells perturbed in {listed(names[found.spreads])} vary more, or less, in further directions "
-            "than one changed mechanism can explain. Those programs get no edges."
+            f"The cells perturbed in {listed(names[found.spreads])} vary more, or less, in further "
+            "directions than one changed mechanism can explain. Those programs get no edges."
         )
     if found.heavy_tails.any():
         yield (

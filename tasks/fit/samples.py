@@ -99,7 +99,9 @@ def of_coordinates(
     rows, data = reduced.rows, environments(factors, names)
     if cells:
         rows = balanced_sample(np.random.default_rng(seed), cells.environment, FITTED_CELLS)
-        noise = data.noise and Noise.uniform(data.noise.control, cells.node.max(initial=-1) + 1)
+        noise = data.noise and Noise.uniform(
+            data.noise.leading(coordinates.shape[1]).control, len(set(cells.node))
+        )
         data = Environments(coordinates.take(rows).astype(float), cells.environment[rows], cells.node, noise)
     return Sample(data, rows, coordinates.chunks, genes, reduced.sensitivity[:, None] * reduced.loadings)
 

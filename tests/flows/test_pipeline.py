@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from dataclasses import make_dataclass
+from itertools import pairwise
 
 import anndata
 import networkx as nx
@@ -12,6 +13,7 @@ import pandas as pd
 import pytest
 
 import crlflow
+from crl_core.methods.registry import METHODS, Method
 from crlflow import InputError, keys, pipeline
 from crlflow.cli.commands import main
 from crlflow.data.cache import digests
@@ -91,7 +93,7 @@ def test_a_rerun_is_cached_and_starts_no_server(result, analyse, monkeypatch):
 def test_a_run_digests_its_input_once(result, home, stages, monkeypatch):
     digested, digest = [], digests.digest
     monkeypatch.setattr(digests, "digest", lambda path, cache: digested.append(path) or digest(path, cache))
-    shutil.rmtree(next(home.glob("cache/stores/scores-*.zarr")))
+    shutil.rmtree(next(home.glob("cache/stores/fit-*.zarr")))
     stages(home / "screen.h5ad", cache=home / "cache")
     assert digested == [home / "screen.h5ad"]
 
@@ -133,8 +135,72 @@ def test_changed_code_reruns_its_stage_and_none_upstream(result, analyse, tmp_pa
     monkeypatch.setattr(
         keys, "_locate", lambda name: tmp_path / "graph.py" if name == module else locate(name)
     )
-    monkeypatch.setattr(keys, "_source_digest", keys._source_digest.__wrapped__)
+    monkeypatch.setattr(keys, "source_digest", keys.source_digest.__wrapped__)
     assert computed(analyse())[0] == "graph"
+
+
+def edit(monkeypatch, *parts):
+    """Let every source file with one of these in its path look changed."""
+    digest = keys._file_digest
+    monkeypatch.setattr(keys, "source_digest", keys.source_digest.__wrapped__)
+    monkeypatch.setattr(
+        keys, "_file_digest", lambda path: digest(path) + "!" * any(part in str(path) for part in parts)
+    )
+
+
+def test_editing_another_method_leaves_a_default_run_cached(result, analyse, monkeypatch):
+    edit(monkeypatch, "/climb", "/gscale", "/lscale", "/registry.py")
+    assert computed(analyse()) == []
+
+
+@pytest.mark.parametrize(
+    ("method", "part"),
+    [
+        ("lscale", "methods/responders.py"),
+        ("gscale", "gscale/images/coder.py"),
+        ("climb", "climb/model.py"),
+        ("climb", "fit/climb.py"),
+    ],
+)
+def test_editing_the_chosen_method_changes_the_fits_key(result, home, monkeypatch, method, part):
+    def key():
+        settings = Settings(inputs=[home / "screen.h5ad"], cache=home / "cache", method=method, no_track=True)
+        pipeline.compute(settings, "ingest")
+        return next(step.ref.key for step in pipeline.steps(settings) if step.ref.stage == "fit")
+
+    before = key()
+    edit(monkeypatch, part)
+    assert key() != before
+
+
+TOY = """
+import numpy as np
+from crl_core import Fit
+
+def fit(data, options, training, scores=None):
+    \"Each latent is a mean shift, and each is said to drive the next.\"
+    n, means = options.factors or data.nodes, data.moments().means
+    edges, untested = np.eye(n, k=1, dtype=bool), np.full((n, n), np.nan)
+    encoder = means[data.leaders[:n]] - means[0]
+    words = "ancestral", "none", "Nothing is promised.", "A toy ran."
+    return Fit(encoder, means[0], edges, 0.5 * edges, untested, untested, untested, *words)
+"""
+
+
+@pytest.mark.parametrize("needs", [("programs", "factors"), ("programs", "values"), ("factors",)])
+def test_a_method_is_one_module_and_one_line(result, home, command, tmp_path, monkeypatch, needs):
+    name = "_".join(("toy", *needs))
+    (tmp_path / f"{name}.py").write_text(TOY)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(METHODS, "toy", Method(name, needs))
+    how = ("--cache", home / "cache", "--no-track", "--no-umap", "--workers", 1)
+    status, *_ = command("run", home / "screen.h5ad", "--method", "toy", "--out", tmp_path / "out", *how)
+    toy = crlflow.Result(tmp_path / "out")
+    assert status == 0 and "A toy ran." in toy.summary["methods"]
+    names = list(toy.programs.columns[1:])
+    assert toy.cells.obsm["X_crl"].shape[1] == len(names) == 3
+    assert list(zip(toy.edges["source"], toy.edges["target"], strict=True)) == list(pairwise(names))
+    assert (toy.edges["support"] == 1).all()
 
 
 def test_two_workers_and_an_anndata_give_the_same_results(result, analyse, home, tmp_path):

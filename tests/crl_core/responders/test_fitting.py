@@ -12,7 +12,9 @@ from crl_core.inference.stability import (
     holds_without_batches,
     resample,
 )
+from crl_core.methods.responders import _why_unidentified, other_dimensions
 from crl_core.metrics import mcc
+from crl_core.recovery import recover
 from crl_core.responders.fitting import refine, refit
 
 HARD, SOFT = FitOptions(intervention="hard"), FitOptions()
@@ -164,3 +166,15 @@ def test_a_refit_shows_that_a_large_ancestral_effect_has_shrunk(planted):
     refined = refine(data, noise, SOFT)
     assert refined.edges[0, 1]
     assert not holds(refined.weights, refit(planted(0.0)[0], noise, refined))[0, 1]
+
+
+def test_the_library_reaches_the_model_by_name_or_by_noise(planted):
+    data, noise, *_ = planted(0.0)
+    expected = refine(data, noise, HARD).weights
+    for method in ("responders", "lscale"):
+        np.testing.assert_allclose(recover(data, HARD, method=method).weights, expected)
+
+
+def test_pairs_that_overlap_are_not_said_to_have_been_tested(planted):
+    alike = replace(refine(*planted(0.0)[:2], HARD), overlapping=~np.eye(3, dtype=bool))
+    assert "overlap" in _why_unidentified(alike)

@@ -28,6 +28,7 @@ IMPORTS = (
     *("crlflow.execution.cluster", "crlflow.execution.connection", "crlflow.batch.runner"),
     *("pandas.io.formats.csvs", "crlflow.cli.commands", "crlflow.cli.analysing", "crlflow.cli.upkeep"),
     *("crlflow.cli.terminal", "crlflow.api.analysis", "crlflow.data.cache.records", "crlflow.api.simulation"),
+    "crl_core.methods.responders",
 )
 
 
@@ -39,7 +40,7 @@ def warm(stages=pipeline.STAGES):
     dask.config.set(RESTFUL)
     for name in IMPORTS:
         importlib.import_module(name)
-    for module in stages.values():
+    for module in map(pipeline.module_of, stages):
         importlib.import_module(module)
         keys.key(module, dict.fromkeys(keys.keywords(module)))
 
