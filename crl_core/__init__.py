@@ -11,17 +11,20 @@ from crl_core.errors import InputError
 if TYPE_CHECKING:
     from crl_core.environments import Environments
     from crl_core.fits import Fit, FitOptions
-    from crl_core.methods.registry import recover
     from crl_core.metrics import mcc, shd
+    from crl_core.recovery import recover
     from crl_core.sampling.langevin import sample
+    from crl_core.screens import Analysis, analyse
     from crl_core.simulation.linear_mixing import Design, simulate
 
 __all__ = [
+    "Analysis",
     "Design",
     "Environments",
     "Fit",
     "FitOptions",
     "InputError",
+    "analyse",
     "mcc",
     "recover",
     "sample",
@@ -31,12 +34,14 @@ __all__ = [
 
 # Loaded on first use, so that importing the package does not import NumPy.
 _HOMES = {
+    "Analysis": "screens",
     "Design": "simulation.linear_mixing",
     "Environments": "environments",
     "Fit": "fits",
     "FitOptions": "fits",
+    "analyse": "screens",
     "mcc": "metrics",
-    "recover": "methods.registry",
+    "recover": "recovery",
     "sample": "sampling.langevin",
     "shd": "metrics",
     "simulate": "simulation.linear_mixing",

@@ -9,8 +9,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from crl_core.arrays import Index, Mask, Matrix
-from crl_core.environments import Environments
+from crl_core.arrays import Index, Mask
 
 CONTROL = "control"
 # Fewer cells than this give no usable covariance, for the controls or for a perturbation.
@@ -92,13 +91,6 @@ class Layout:
         """0 for a control, 1..m for a cell that carries one of these alone, and -1 for any other."""
         number = {name: m for m, name in enumerate(perturbations, 1)}
         return np.array([0, *(number.get(name, -1) for name in self.singles), -1])[self.code]
-
-    def environments(
-        self, values: Matrix, perturbations: Sequence[str], node: Index, noise: Matrix | None = None
-    ) -> Environments:
-        """The input of a method. Every cell must be a control or carry one of the `perturbations` alone."""
-        units = self.unit_table if self.units else None
-        return Environments(values, self.environment(perturbations), node, noise, self.batch, units=units)
 
     def take(self, rows: Index) -> Layout:
         units = {kind: unit[rows] for kind, unit in self.units.items()}

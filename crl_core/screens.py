@@ -1,7 +1,8 @@
 """A screen of raw counts, held in memory, taken through the steps that the pipeline takes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,68 +10,63 @@ from scipy import sparse
 
 from crl_core.arrays import Block, Index, Matrix, Vector
 from crl_core.blocks import Held, Memory
-from crl_core.effects.calling import EffectTests, GeneCalls, compare_cells
+from crl_core.effects.calling import compare_cells
 from crl_core.environments import Environments, as_numbers
 from crl_core.errors import InputError
 from crl_core.factors.coordinates import CountMap
-from crl_core.factors.measuring import Factorisation, factorise
+from crl_core.factors.measuring import factorise
 from crl_core.factors.model import Cells
+from crl_core.fits import Fit, FitOptions
+from crl_core.inference.verdicts import NO_PROGRAM, judge
 from crl_core.layout import CONTROL, MIN_CELLS, Layout
+from crl_core.methods import responders
+from crl_core.neural.training import Training
 from crl_core.preprocessing.assay import Assay, are_mitochondrial
 from crl_core.preprocessing.normalisation import dense
 from crl_core.preprocessing.preparation import prepare
 from crl_core.preprocessing.strata import CellGroups, stratify
-from crl_core.programs.finding import Grouping, find_programs
+from crl_core.programs.finding import find_programs
 from crl_core.programs.profiles import profile_cells
 from crl_core.wording import listed, suggestion
 
+UNSTABLE = "they did not survive the refits"
+
 
 @dataclass(frozen=True)
-class ReducedScreen:
-    """A screen as far as a method's input."""
+class Analysis:
+    """What `crlflow run` finds in a screen."""
 
-    layout: Layout  # of all cells, after the filters
-    effects: EffectTests
-    changed_genes: dict[str, GeneCalls]  # of each active perturbation
-    programs: Grouping
-    factors: Factorisation
-    assay: Assay
-    selected: Index  # the genes that the factors are made of
+    q_values: dict[str, float]  # of each perturbation's test for an effect
+    programs: dict[str, list[str]]  # each one's perturbations, the strongest first
+    latents: Matrix  # (cells, programs)
+    edges: dict[str, np.ndarray]  # the columns of edges.csv
+    verdict: str  # why the graph is empty, or how far to trust it
+    warnings: list[str]  # where the model does not fit
+
+
+@dataclass(frozen=True, kw_only=True)
+class CountFit(Fit):
+    """A fit of raw counts. Its `encoder` and `offset` act on the factors of the `selected` genes."""
+
     mapping: CountMap
-    store: Memory  # the matrices of the `Preparation` and of the `factors`
+    selected: Index
+    columns: int
 
-    def environments(self, spare: bool = False) -> Environments:
-        """The cells that a method is fitted on, in the factors' coordinates. Its nodes are the programs."""
-        return self.factors.environments(self.store, spare)
-
-    def encode(self, counts: Block, batch: ArrayLike | None = None, depth: ArrayLike | None = None) -> Matrix:
-        """The coordinates (cells, k) of new counts of the same genes.
-
-        batch: codes as in `layout.batch`, if there are several. depth: needed if the screen had one.
-        """
-        counts, n_batches = _as_counts(counts), len(self.mapping.model.base)
-        n, n_genes = counts.shape[0], len(self.assay.genes)
-        if counts.shape[1] != n_genes:
-            raise InputError(
-                f"The counts have {counts.shape[1]} columns, and the screen has {n_genes} genes."
-            )
-        if (depth is not None) != self.assay.has_depth:
-            raise InputError("Give a depth if the screen was reduced with one, and not otherwise.")
-        codes = np.full(n, 0 if n_batches == 1 else -1) if batch is None else _each(batch, n, "batch")
-        if not np.isin(codes, np.arange(n_batches)).all():
-            raise InputError(
-                f"Give each cell's batch as a code of `layout.batch`, from 0 to {n_batches - 1}."
-            )
-        selected = dense(counts[:, self.selected])
-        size = np.fmax(selected.sum(axis=1) if depth is None else _as_depth(depth, selected), 1)
-        cells = Cells(selected, size / self.mapping.typical_depth, codes.astype(int), np.empty((n, 0)))
-        return self.mapping(cells)[:, : self.factors.loadings.shape[1]]
+    def encode(self, values: Matrix) -> Matrix:
+        counts = _as_counts(values)
+        if counts.shape[1] != self.columns:
+            raise InputError(f"The counts have shape {counts.shape}. Give the {self.columns} fitted columns.")
+        counts, n = dense(counts[:, self.selected]), counts.shape[0]
+        size = np.fmax(counts.sum(axis=1), 1) / self.mapping.typical_depth
+        factors = self.mapping(Cells(counts, size, np.zeros(n, int), np.empty((n, 0))))
+        return super().encode(factors[:, : len(self.offset)])
 
 
-def reduce_screen(
+def analyse(
     counts: Block,
     labels: ArrayLike,
     control: str = CONTROL,
+    options: FitOptions | None = None,
     *,
     genes: ArrayLike | None = None,
     batch: ArrayLike | None = None,
@@ -79,10 +75,8 @@ def reduce_screen(
     depth: ArrayLike | None = None,
     groups: Mapping[str, str] | None = None,
     programs: int | None = None,
-    fdr: float = 0.01,
-    seed: int = 0,
-) -> ReducedScreen:
-    """Filter the cells, test each perturbation, group the active ones into programs, and fit factors.
+) -> Analysis:
+    """Filter the cells, test each perturbation, group the active ones into programs, and find their graph.
 
     counts: (cells, genes), raw, dense or sparse.
     labels: each cell's target, or `control`. "A+B" is a combination, which no fit uses. A cell labelled
@@ -92,30 +86,66 @@ def reduce_screen(
     depth: each cell's molecules, if the counts are only a panel of its genes.
     groups: perturbation -> program, in place of the learned programs. programs: how many to learn.
     """
-    if not 0 < fdr < 1:
-        raise InputError(f"The false-discovery rate must lie between 0 and 1, and {fdr} does not.")
     if programs is not None and (groups is not None or programs < 1):
         raise InputError("Give either groups, or a number of programs that is at least 1.")
-    counts, store = _as_counts(counts), Memory()
+    counts = _as_counts(counts)
     n, given = counts.shape[0], {"batch": batch, "replicate": replicate}
     samples = {name: _coded(column, n, name)[1] for name, column in given.items() if column is not None}
     guides, guide_code = _coded(np.full(n, "") if guide is None else guide, n, "guide")
     # An empty name sorts first, and so becomes -1.
     grouped = CellGroups(guide_code - (guides[0] == ""), samples, ["replicate"] * (replicate is not None))
     layout = _layout(*_coded(labels, n, "labels"), str(control), samples)
-    assay = _assay(counts, genes, depth, layout)
-    layout = _testable(layout.without(assay.molecules == 0))
     if groups is not None and not groups.keys() & set(layout.singles):
         raise InputError(f"The groups name none of the perturbations, which are {listed(layout.singles)}.")
+    assay = _assay(counts, genes, depth, layout)
+    return _analysed(counts, layout, assay, grouped, options or FitOptions(), groups, programs)[0]
 
-    prepared = prepare(Held(counts), layout, assay, grouped, store, seed)
-    tests, calls = compare_cells(prepared, store, assay, fdr, seed)
+
+def recover_counts(data: Environments, options: FitOptions) -> CountFit:
+    """The same for counts whose nodes are given. The fit calls the edges that the pipeline would report."""
+    nodes, names = data.names()
+    counts, units = _as_counts(data.values), {} if data.units is None else dict(enumerate(data.units.T + 1))
+    layout = Layout.of([CONTROL, *names], data.environment, {}, np.zeros_like(data.environment))
+    grouped = CellGroups(np.full(len(counts), -1), {f"units {k}": code for k, code in units.items()}, [])
+    groups = {names[m]: nodes[data.node[m]] for m in np.argsort(data.node, kind="stable")}
+    found, fit = _analysed(counts, layout, _assay(counts, None, None, layout), grouped, options, groups, None)
+    if fit is None or len(found.programs) < data.nodes:
+        lost = listed([name for name in nodes if name not in found.programs])
+        raise InputError(f"These counts show no effect of an intervention on {lost}. Leave those out.")
+    return fit
+
+
+def _analysed(
+    counts: Block,
+    layout: Layout,
+    assay: Assay,
+    grouped: CellGroups,
+    options: FitOptions,
+    groups: Mapping[str, str] | None,
+    programs: int | None,
+) -> tuple[Analysis, CountFit | None]:
+    store, seed = Memory(), options.seed
+    prepared = prepare(
+        Held(counts), _testable(layout.without(assay.molecules == 0)), assay, grouped, store, seed
+    )
+    tests = compare_cells(prepared, store, assay, options.fdr, seed)[0]
     grouping = find_programs(profile_cells(prepared, store, tests, False, seed), programs, groups)
+    found = partial(
+        Analysis, dict(zip(tests.perturbations, tests.q_value.tolist(), strict=True)), grouping.members
+    )
+    if not grouping.names:
+        return found(np.empty((counts.shape[0], 0)), NO_PROGRAM.edges.table([]), NO_PROGRAM.trust, []), None
     factors, mapping = factorise(prepared, store, assay, grouping, store, seed)
     assert isinstance(mapping, CountMap)
-    changed = {tests.perturbations[single]: calls[single] for single in np.flatnonzero(tests.active)}
-    return ReducedScreen(
-        prepared.layout, tests, changed, grouping, factors, assay, prepared.genes, mapping, store
+    data = factors.environments(store, grouping.names)
+    fit = responders.fit(data, options, Training(seed))
+    verdict = judge(fit, options, partial(responders.confirm, data, fit, options), noisy=True)
+    latents, edges = fit.encode(store.matrix("coordinates").values), verdict.edges
+    kept = replace(fit, support=edges.matrix("support")).without({UNSTABLE: ~edges.graph})
+    shared = {each.name: getattr(kept, each.name) for each in fields(Fit)}
+    return (
+        found(latents, edges.table(grouping.names), verdict.trust, fit.warnings),
+        CountFit(**shared, mapping=mapping, selected=prepared.genes, columns=counts.shape[1]),
     )
 
 

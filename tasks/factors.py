@@ -23,8 +23,9 @@ class Factors(Factorisation):
     method: str
 
 
-def environments(factors: Ref, spare: bool = False) -> Environments:
-    return factors.load(Factors).environments(factors, spare)
+def environments(factors: Ref, names: list[str] | None = None) -> Environments:
+    """The sample that scores, fit and graph work on."""
+    return factors.load(Factors).environments(factors, names)
 
 
 def run(draft: Draft, *, ingest: Ref, preprocess: Ref, programs: Ref, seed: int) -> Factors:

@@ -19,7 +19,7 @@ GAP, SIDE = 4, 96
 
 
 @dataclass(frozen=True)
-class Exhibit:
+class Panel:
     """A table, or a grid of pictures (rows, columns, height, width, channels) with a label for each line."""
 
     title: str
@@ -32,10 +32,10 @@ class Exhibit:
 
 def picture_grid(
     title: str, caption: str, values: Stack, image: Shape, rows: Sequence[str], columns: Sequence[str] = ()
-) -> Exhibit:
+) -> Panel:
     """values: (rows, columns, pixels), flat pictures in 0..1 of the shape `image`."""
     pictures = np.rint(255 * np.clip(values, 0, 1)).astype(np.uint8).reshape(*values.shape[:2], *image)
-    return Exhibit(title, caption, pictures=pictures, rows=list(rows), columns=list(columns))
+    return Panel(title, caption, pictures=pictures, rows=list(rows), columns=list(columns))
 
 
 def as_picture(pixels: Matrix) -> Image.Image:
@@ -54,24 +54,24 @@ def data_address(pixels: Matrix) -> str:
     return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def drawn(exhibit: Exhibit) -> Image.Image:
+def drawn(panel: Panel) -> Image.Image:
     """The grid with its labels as one picture, for a file of its own."""
     from PIL import ImageDraw, ImageFont
 
-    assert exhibit.pictures is not None
-    rows, columns, height, width, _ = exhibit.pictures.shape
+    assert panel.pictures is not None
+    rows, columns, height, width, _ = panel.pictures.shape
     zoom, font = max(1, SIDE // max(height, width)), ImageFont.load_default(14)
     across, down = zoom * width + GAP, zoom * height + GAP
-    left = int(max(font.getlength(label) for label in exhibit.rows)) + 3 * GAP
-    top = 6 * GAP if exhibit.columns else GAP
+    left = int(max(font.getlength(label) for label in panel.rows)) + 3 * GAP
+    top = 6 * GAP if panel.columns else GAP
     canvas = Image.new("RGB", (left + columns * across, top + rows * down), "white")
     pen = ImageDraw.Draw(canvas)
-    for row, label in enumerate(exhibit.rows):
+    for row, label in enumerate(panel.rows):
         pen.text((left - GAP, top + (row + 0.5) * down), label, "black", font, anchor="rm")
-    for column, label in enumerate(exhibit.columns):
+    for column, label in enumerate(panel.columns):
         pen.text((left + (column + 0.5) * across, top / 2), label, "black", font, anchor="mm")
     for row, column in np.ndindex(rows, columns):
-        picture = as_picture(exhibit.pictures[row, column])
+        picture = as_picture(panel.pictures[row, column])
         picture = picture.resize((zoom * width, zoom * height), Image.Resampling.NEAREST)
         canvas.paste(picture, (left + column * across, top + row * down))
     return canvas

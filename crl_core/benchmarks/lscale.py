@@ -11,7 +11,7 @@ from crl_core.environments import Environments
 from crl_core.fits import Fit, FitOptions
 from crl_core.graphs import closure, surrounding
 from crl_core.linalg import spanned_axes
-from crl_core.methods.lscale.method import fit
+from crl_core.methods.lscale.method import from_scores
 from crl_core.metrics import latent_error, mcc, mixing_error, scale_error, shd
 from crl_core.neural.training import Training
 from crl_core.scores.estimators import (
@@ -61,7 +61,7 @@ class _Problem:
         thresholds = {"paper": None} | ({"retuned": RETUNED[setting]} if setting in RETUNED else {})
         return {
             name: self.figures(
-                fit(self.data, scores, replace(self.options, variant="published", threshold=t))
+                from_scores(self.data, scores, replace(self.options, variant="published", threshold=t))
             )
             for name, t in thresholds.items()
         }
@@ -107,7 +107,7 @@ def default_trial(design: dict[str, Any], seed: int, device: str) -> dict[str, A
     """The default, timed from the raw columns. On linear rows also the published algorithm."""
     problem = _Problem(design, seed, device)
     scores, estimating = timed(lambda: problem.scores(suitable_estimator(problem.data)))
-    result, fitting = timed(fit, problem.data, scores, problem.options)
+    result, fitting = timed(from_scores, problem.data, scores, problem.options)
     figures = {"default": problem.figures(result) | {"seconds": problem.seconds + estimating + fitting}}
     if problem.nonlinear:
         return figures

@@ -52,35 +52,27 @@ class Factorisation:
 
     loadings: Matrix  # (selected genes, k); for counts in log rate
     sensitivity: Vector  # (selected genes,): from log rate to log1p(counts) in a typical cell; else 1
-    full_noise: Noise | None  # of coordinates and spare factors together; None for continuous input
+    noise: Noise | None  # of coordinates and spare factors together; None for continuous input
     counted: bool  # whether the coordinates come from a count likelihood
     perturbations: list[str]  # of environments 1..m
     node: Index  # (m,), into Grouping.names
     rows: Index  # the cells that a method is fitted on
     layout: Layout  # of those cells
 
-    @property
-    def noise(self) -> Matrix | None:
-        """(k, k), in the controls."""
-        return self.full_noise.leading(self.loadings.shape[1]).control if self.full_noise else None
-
-    @property
-    def environment(self) -> Index:
-        return self.layout.environment(self.perturbations)
-
-    @property
-    def batch(self) -> Index:
-        return self.layout.batch
-
-    def environments(self, store: Store, spare: bool = False) -> Environments:
-        """The sample that scores, fit and graph work on; with the spare factors appended if asked."""
-        values, noise = store.matrix("coordinates").take(self.rows), self.noise
-        if spare and self.full_noise and len(self.full_noise.control) > values.shape[1]:
-            values, noise = (
-                np.hstack([values, store.matrix("spare").take(self.rows)]),
-                self.full_noise.control,
-            )
-        return self.layout.environments(values.astype(float), self.perturbations, self.node, noise)
+    def environments(self, store: Store, names: list[str] | None = None) -> Environments:
+        """The sample that a method is fitted on. names: of the programs."""
+        layout, spare = self.layout, store.matrix("spare")
+        return Environments(
+            store.matrix("coordinates").take(self.rows).astype(float),
+            layout.environment(self.perturbations),
+            self.node,
+            self.noise,
+            layout.batch,
+            units=layout.unit_table if layout.units else None,
+            spare=spare.take(self.rows).astype(float) if self.noise and spare.shape[1] else None,
+            node_names=names,
+            environment_names=self.perturbations,
+        )
 
 
 def factorise(
@@ -117,7 +109,7 @@ def factorise(
     return Factorisation(
         loadings=found.loadings[:, : found.dimension],
         sensitivity=found.sensitivity,
-        full_noise=found.noise,
+        noise=found.noise,
         counted=assay.counted,
         perturbations=perturbations,
         node=grouping.program[fitted],

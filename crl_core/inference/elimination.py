@@ -49,7 +49,7 @@ def by_refitting(
     for target, own in enumerate(statistics.T):
         sources = np.flatnonzero(allowed[:, target])
         while len(sources):
-            own[sources] = [statistic(source, target, sources[sources != source]) for source in sources]
+            own[sources] = [statistic(each, target, sources[sources != each]) for each in sources.tolist()]
             if own[sources].min() > bar:
                 break
             sources = np.delete(sources, own[sources].argmin())
@@ -74,5 +74,5 @@ def latest_first(
             results.append(test(source, others := inputs[inputs != source]))
             if results[-1].p_value > fdr:
                 inputs = others
-    tests = ChiSquared(*np.reshape(results, (-1, 3)).T)
+    tests = ChiSquared(*np.array(results).reshape(-1, 3).T)
     return call_edges(len(targets), pairs, tests.p_value, fdr, tests.power)

@@ -11,7 +11,6 @@ from crl_core.arrays import Block, Index, Matrix, Vector
 from crl_core.layout import MIN_CELLS, Layout, cross_table
 from crl_core.preprocessing.assay import Assay
 from crl_core.preprocessing.normalisation import dense, group_sums, uncapped
-from crlflow.data.vocabulary import MIN_CELLS
 
 # A cluster that is this many times as common under a perturbation as among the controls is its doing.
 INDUCED = 20

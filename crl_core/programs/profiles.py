@@ -122,7 +122,9 @@ def profile_changes(tests: EffectTests, changes: Matrix, whitened: Matrix, seed:
     shifts = whitened[active].astype(float)
 
     def signatures(shift: Matrix) -> Signatures:
-        return Signatures(shift, np.zeros(len(shift)), np.zeros((len(shift), 1)), shift.any(axis=1))
+        return Signatures(
+            shift, np.zeros(len(shift)), np.zeros((len(shift), 1)), np.count_nonzero(shift, axis=1) > 0
+        )
 
     draws = [rng.integers(n_genes, size=n_genes) for _ in range(GENE_RESAMPLES)]
     return Profiles(

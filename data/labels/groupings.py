@@ -26,7 +26,7 @@ from crlflow.data.readers.column_names import (
     match_column,
     plain,
 )
-from crlflow.data.vocabulary import LANE, MIN_CELLS, Groupings
+from crlflow.data.vocabulary import LANE, Groupings
 
 UNKNOWN = "unknown"
 AROUND_BARCODE = re.compile(r"(.*?)[ACGT]{12,}(.*)")

@@ -35,7 +35,7 @@ from crlflow.data.readers.source import Source
 from crlflow.data.readers.stored import is_array, opened
 from crlflow.data.readers.table_layout import read_grid
 from crlflow.data.readers.wide_tables import open_grid
-from crlflow.data.vocabulary import MIN_CELLS, ImageShape, PixelRange
+from crlflow.data.vocabulary import ImageShape, PixelRange
 
 FORMATS = (
     "crlflow reads .h5ad, .h5mu, AnnData Zarr, Cell Ranger output, CSV, TSV or Parquet tables, NumPy or Zarr "

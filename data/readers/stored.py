@@ -16,10 +16,10 @@ from scipy import sparse
 from crl_core.arrays import Index, Mask
 from crl_core.blocks import pieces
 from crl_core.errors import InputError
+from crl_core.layout import MIN_CELLS
 from crlflow.data.readers.input_files import readable
 from crlflow.data.readers.rows import SAMPLE_VALUES, Block, Entries, Rows, Scattered, block_rows, stack
 from crlflow.data.readers.source import check_size
-from crlflow.data.vocabulary import MIN_CELLS
 
 # A sample is drawn from this many places, because files are often sorted by condition or by lane.
 SAMPLE_PLACES = 8

@@ -22,7 +22,7 @@ from crlflow.data.readers.rows import Block, dense, kept_blocks
 from crlflow.data.readers.stored import Stored
 from crlflow.data.screen.genes import Joined, guides_among, join_values, symbols
 from crlflow.data.screen.survey import Survey, copies, survey
-from crlflow.data.vocabulary import MIN_CELLS, Groupings, Place, Receipt, Request, Scale, Screen
+from crlflow.data.vocabulary import Groupings, Place, Receipt, Request, Scale, Screen
 
 SCALE_PHRASES = {"counts": "counts", "log": "log-normalised values", "continuous": "continuous measurements"}
 # A small panel leaves the odd cell empty. A Zarr store that has lost a chunk leaves many, and no other trace.

@@ -19,7 +19,7 @@ from crlflow.data.cache.store import Ref, unharmed
 from crlflow.data.results.outputs import RESULT_FILES, SUMMARY, check_destination, publish, write_h5ad
 from crlflow.data.results.ownership import check_writable, origin_of
 from crlflow.data.results.sharing import remember_paths, shareable
-from crlflow.execution.history.artifacts import Exhibitor
+from crlflow.execution.history.artifacts import HasPanels
 from crlflow.execution.work import Outcome, Watcher, watching
 from crlflow.settings.job import Settings
 from crlflow.settings.loading import load
@@ -96,7 +96,7 @@ def run_analysis(
         _check_input(settings)
     check_out(settings, origin)
     if not settings.no_track:
-        watcher = Exhibitor(watcher, record or settings.title, list(pipeline.CELL_STAGES))
+        watcher = HasPanels(watcher, record or settings.title, list(pipeline.STAGES))
     with lease(settings.cache):
         outcomes = pipeline.run_stages(settings, watcher=watcher, record=record)
         arrival.confirm(partial(_have_same_keys, settings, outcomes))

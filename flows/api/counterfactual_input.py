@@ -21,8 +21,8 @@ from crlflow.data.readers.formats import read_images
 from crlflow.data.vocabulary import Request, Screen
 from crlflow.settings.sections import Reading
 from crlflow.tasks import ingest
-from crlflow.tasks.climb.features import Features
-from crlflow.tasks.climb.model import ClimbModel, fingerprint
+from crlflow.tasks.fit.climb import ClimbModel, fingerprint
+from crlflow.tasks.fit.features import Features
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from crlflow.bench.runner import Bench, Figures, false_edges, how_many, mean_and
 from crlflow.bench.stages import Stages, analysed
 from crlflow.bench.truth import INTERFERON, PAPALEXI, induced_ranks
 from crlflow.data.simulated.screens import simulate_screen
-from crlflow.tasks.gscale.interventions import TWO
+from crlflow.tasks.fit.gscale import TWO
 from crlflow.tasks.preprocess import Prepared
 
 
@@ -134,7 +134,7 @@ def interferon(path: Path, device: str) -> Figures:
         latents = {
             method: pd.DataFrame(run.latents, columns=names, dtype=float) for method, run in runs.items()
         }
-        name, standing = shared.program_of[INTERFERON[0]], runs["gscale"].fitted.exhibits[0].table
+        name, standing = shared.program_of[INTERFERON[0]], runs["gscale"].fitted.panels[0].table
         prepared, counts = shared["preprocess"].load(Prepared), shared["preprocess"].matrix("values")
         used = prepared.condition != ""
         values = np.log1p(counts.read(slice(None))[used] / prepared.size[used, None])

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from crl_core.combinations.scoring import CEILING, OURS
 from crl_core.errors import InputError
+from crl_core.responders.fitting import ResponderFit
 from crlflow.bench.runner import Bench, Figures, mean_and_error
 from crlflow.bench.stages import Stages, analysed, evaluated
 from crlflow.tasks.factors import Factors
@@ -71,10 +72,10 @@ def _finding(run: Stages, gene: str) -> str:
         if {edge.source, edge.target} == {source, target}:
             way = "" if edge.source == source else "reversed, "
             return f"{way}weight {edge.weight:.2f}, {getattr(edge, 'reason', 'called')}"
-    pair, refinement = [run.programs.names.index(name) for name in (source, target)], run.fitted.refinement
-    if refinement and not refinement.separable[pair].all():
+    pair, fit = [run.programs.names.index(name) for name in (source, target)], run.fitted.fit
+    if isinstance(fit, ResponderFit) and not fit.separable[pair].all():
         return "not identified: a blend of other programs"
-    if refinement and refinement.overlapping[*pair]:
+    if isinstance(fit, ResponderFit) and fit.overlapping[*pair]:
         return "not identified: their effects overlap"
     return "not found"
 

@@ -13,7 +13,6 @@ from crlflow.bench.runner import Bench, Figures, seeds
 from crlflow.bench.stages import analysed
 from crlflow.bench.truth import PAPALEXI
 from crlflow.data.simulated.nuisances import INERT, NUISANCES, PLANTED, PLANTED_GENES, nuisance_screen
-from crlflow.data.vocabulary import MIN_CELLS
 from crlflow.tasks.effects import Effects
 
 SEEDS = {"quick": 1, "default": 20, "full": 100}

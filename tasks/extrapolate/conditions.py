@@ -60,14 +60,15 @@ def scorable(screen: Screen, singles: Sequence[str], cells: Mapping[str, float])
 
 def open_cells(inputs: tuple[Path, ...], ingest: Ref, prepared: Prepared, factors: Ref) -> ScreenCells:
     """The cells with all their genes."""
+    noise, coordinates = factors.load(Factors).noise, factors.matrix("coordinates")
     return ScreenCells(
         matrix=open_matrix(ingest, inputs),
         scale=ingest.peek("scale"),
         size=prepared.size,
         batch=prepared.design.batch,
         own_gene=prepared.own_gene,
-        coordinates=factors.matrix("coordinates"),
-        noise=factors.load(Factors).noise,
+        coordinates=coordinates,
+        noise=noise.leading(coordinates.shape[1]).control if noise else None,
     )
 
 

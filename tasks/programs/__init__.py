@@ -27,7 +27,7 @@ from crl_core.wording import listed
 from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.vocabulary import Screen
 from crlflow.tasks.effects import CHECK_COLUMNS, Check, Effects, read_singles
-from crlflow.tasks.gscale.space import Measured
+from crlflow.tasks.measurements import Measured
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.programs.groups import given_groups
 
@@ -72,30 +72,25 @@ def run(
     preprocess: Ref | None,
     effects: Ref,
     groups: Path | None,
-    programs: int | None,
-    needs: tuple[str, ...],
+    program_count: int | None,
     pairing: str | None,
     seed: int,
 ) -> Programs:
-    """A condition summary has no `preprocess`.
-
-    needs: the method's. Unless it needs programs, `programs` counts its own latents; the perturbations are
-    still grouped, because predictions rest on the groups. pairing: a module that can pair measurements.
-    """
-    screen, tests = ingest.load(Screen), effects.load(Effects).tests
+    """A condition summary has no `preprocess`. pairing: a module that can pair continuous measurements."""
+    screen, tests, asked = ingest.load(Screen), effects.load(Effects).tests, program_count
     active = list(compress(tests.perturbations, tests.active))
     given, warnings = given_groups(groups, tests.perturbations, active) if groups else (None, [])
     if not preprocess:
         singles = denoise(read_singles(inputs, ingest, screen)[1])
         profiles = profile_changes(tests, singles.changes, singles.whitened(), seed)
-        found = _by_shifts(screen, profiles, programs, given, warnings)
+        found = _by_shifts(screen, profiles, asked, given, warnings)
         return replace(found, loadings=_mean_changes(screen, singles.changes, found.grouping))
 
     prepared, continuous = preprocess.load(Prepared), screen.scale == "continuous"
-    guide, asked = screen.cells["guide"].to_numpy(object), programs if "programs" in needs else None
+    guide = screen.cells["guide"].to_numpy(object)
     profiles = profile_cells(prepared, preprocess, tests, continuous, seed, guide)
     found = _by_shifts(screen, profiles, asked, given, warnings)
-    if pairing and continuous and not given and _mostly_alone(profiles, found.grouping, asked):
+    if pairing and not given and _mostly_alone(profiles, found.grouping, asked):
         space = Measured.open(inputs, ingest, screen, prepared)
         if pairs := _in_pairs(pairing, space, prepared.layout, found.grouping, asked, seed):
             unstable = "Half of the samples give other pairs than"

@@ -24,7 +24,7 @@ from crlflow.tasks.programs import Programs
 from crlflow.tasks.report.findings import findings, headline
 from crlflow.tasks.report.page import write_page
 from crlflow.tasks.report.study import Study
-from crlflow.tasks.scores import Scores
+from crlflow.tasks.scores import Estimated
 from crlflow.tasks.umap import Embedding
 
 
@@ -67,7 +67,7 @@ def run(
         effects=effects.load(Effects),
         programs=fitted.grouping if fitted and fitted.grouping else programs.load(Programs),
         factors=factors.load(Factors) if factors else None,
-        scores=scores.load(Scores) if scores else None,
+        scores=scores.load(Estimated) if scores else None,
         fitted=fitted,
         graph=graph.load(Graph) if graph else None,
         embedding=umap.load(Embedding) if umap else None,
@@ -116,7 +116,10 @@ def _write_cells(study: Study, fit: Ref | None, path: Path) -> None:
     obs["crl_condition"] = pd.Categorical(study.conditions)
     cells = anndata.AnnData(obs=obs, uns={"programs": np.array(study.programs.names, dtype=object)})
     if fit is not None:
-        cells.obs["crl_responder"] = fit.matrix("responder").read(slice(None))[:, 0]
+        modelled = (fit.path / "responder").exists()
+        cells.obs["crl_responder"] = (
+            fit.matrix("responder").read(slice(None))[:, 0] if modelled else np.float32("nan")
+        )
         cells.obsm["X_crl"] = fit.matrix("latents").read(slice(None))
         if (fit.path / "noise").exists():
             cells.obsm["U_crl"] = fit.matrix("noise").read(slice(None))

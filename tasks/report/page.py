@@ -35,7 +35,7 @@ def write_page(study: Study, path: Path) -> None:
         programs=[_program(study, i) for i in range(len(study.programs.names))],
         diagram=None if study.edges.empty else drawings.diagram(study.edges),
         node=(drawings.NODE_WIDTH, drawings.NODE_HEIGHT),
-        exhibits=study.fitted.exhibits if study.fitted else [],
+        panels=study.fitted.panels if study.fitted else [],
         umap=_umap(study),
         scatters={} if study.evaluation.points.empty else _scatters(study.evaluation.points),
     )

@@ -9,7 +9,7 @@ from crl_core.environments import Environments, Noise
 from crl_core.errors import InputError
 from crl_core.fits import FitOptions
 from crl_core.inference.units import inflation
-from crl_core.methods.registry import recover
+from crl_core.recovery import recover
 from crl_core.responders.fitting import refine
 
 HARD, CELLS = FitOptions(intervention="hard"), 1500
@@ -40,7 +40,7 @@ def measured(data):
 
 
 def counted(data):
-    return refine(data, Noise(np.zeros((4, 4)), np.zeros((4, 4, 4))), HARD).fit
+    return refine(data, Noise(np.zeros((4, 4)), np.zeros((4, 4, 4))), HARD)
 
 
 both = pytest.mark.parametrize("fit", [measured, counted])

@@ -12,15 +12,15 @@ from crl_core.errors import InputError
 from crl_core.inference import stability
 from crl_core.methods.gscale import likelihood, published, refined
 from crl_core.methods.gscale.images import refined as pictures
+from crl_core.methods.gscale.method import NO_EDGE
 from crl_core.metrics import mcc
 from crl_core.neural.descent import Schedule
 from crl_core.neural.training import Training
 from crlflow.api.simulation import simulate
+from crlflow.tasks import fit, measurements
 from crlflow.tasks.fit import Fitted
+from crlflow.tasks.fit.samples import by_arm
 from crlflow.tasks.graph import Graph
-from crlflow.tasks.gscale import fit, space
-from crlflow.tasks.gscale.graph import NO_EDGE
-from crlflow.tasks.gscale.interventions import choose_interventions
 from crlflow.tasks.programs import Programs
 
 HARD = {"method": "gscale", "intervention": "hard"}
@@ -122,7 +122,7 @@ def test_a_screen_has_the_responder_models_edges_and_latents_of_its_own(stages, 
     assert fitted.responder_fraction == pytest.approx({"P1": 0.7, "P2": 0.7}, abs=0.15)
     assert fitted.fit.network and mcc(screen.obsm["latents"], latents(ours)) > 0.8
     assert (np.diag(np.corrcoef(latents(ours).T, latents(theirs).T), 2) > 0.7).all()
-    assert (fitted.exhibits[0].table["interventions (cells)"].str.count(r"\(") == 2).all()
+    assert (fitted.panels[0].table["interventions (cells)"].str.count(r"\(") == 2).all()
     assert theirs["fit"].load(Fitted).fit.guarantee in fitted.guarantee
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(published, "SCHEDULE", replace(published.SCHEDULE, steps=300))
@@ -133,14 +133,14 @@ def test_a_screen_has_the_responder_models_edges_and_latents_of_its_own(stages, 
 
 
 def test_images_are_paired_decoded_and_traversed(stages, monkeypatch):
-    monkeypatch.setattr(space, "SAMPLE_VALUES", 1200 * 12 * 12 * 3)
+    monkeypatch.setattr(measurements, "SAMPLE_VALUES", 1200 * 12 * 12 * 3)
     balls = simulate("balls", seed=0, balls=1, size=12, samples=250)
     refs = stages(balls, until="fit", **HARD)
     assert pairs(refs) == {frozenset({"Z1a", "Z1b"}), frozenset({"Z2a", "Z2b"})}
     fitted = refs["fit"].load(Fitted)
     assert mcc(balls.obsm["Z"], latents(refs)) > 0.8 and len(fitted.loadings) == balls.n_vars
     assert any("only about 1,200 of the 1,250 images" in warning for warning in fitted.warnings)
-    rebuilt, moved = (exhibit.pictures for exhibit in fitted.exhibits[1:])
+    rebuilt, moved = (panel.pictures for panel in fitted.panels[1:])
     assert rebuilt.shape == (2, 8, 12, 12, 3) and moved.shape == (2, 9, 12, 12, 3)
     assert (rebuilt[0, 0].ravel() == balls.X).all(axis=1).any() and (moved[:, 0] != moved[:, -1]).any()
 
@@ -149,6 +149,6 @@ def test_guides_stand_in_only_for_a_missing_second_perturbation():
     members = pd.DataFrame({"perturbation": list("ABCD"), "program": ["AB", "AB", "C", "D"]})
     guide = np.repeat(["", "A_1", "A_2", "B_1", "C_1", "C_2", "C_3", "D_1", "D_2"], [30] * 6 + [5, 30, 5])
     condition = np.array([name[:1] or "control" for name in guide])
-    chosen = choose_interventions(Programs(["AB", "C", "D"], members, {}, None, [], ""), condition, guide)
+    chosen = by_arm(Programs(["AB", "C", "D"], members, {}, None, [], ""), condition, guide)
     assert chosen.names == ["A", "B", "C_1", "C_2", "D"] and list(chosen.node) == [0, 0, 1, 1, 2]
     assert list(np.bincount(chosen.environment + 1)) == [5, 30, 60, 30, 30, 30, 35]

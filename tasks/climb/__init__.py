@@ -1,1 +1,0 @@
-"""The stages that CLIMB has of its own, and its stored model."""

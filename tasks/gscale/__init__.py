@@ -1,1 +1,0 @@
-"""The stages that GSCALE-I has its own modules for."""

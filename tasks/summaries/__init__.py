@@ -1,1 +1,0 @@
-"""The stages for condition summaries, which hold one row a condition."""
