@@ -33,7 +33,7 @@ def study(stages, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(report, "write_page", lambda study, path: studies.append(study))
         settings = {"gene_sets": folder / "sets.gmt", "title": MARKUP, "version": "1", "fdr": 0.01, "seed": 0}
-        report.run(Draft(folder, refs["evaluate"]), **refs, umap=None, **settings)
+        report.run(Draft(folder, refs["evaluate"]), **refs, scores=None, umap=None, **settings)
     points = np.random.default_rng(0).normal(size=(data.n_obs, 2))
     return dataclasses.replace(studies[0], embedding=Embedding(np.arange(data.n_obs), points))
 

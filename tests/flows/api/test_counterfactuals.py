@@ -29,8 +29,8 @@ def run(tmp_path_factory, cache):
         data.write_h5ad(folder / "input.h5ad")
         quick = {"method": "climb", "no_track": True, "no_umap": True, "workers": 1, "cache": cache}
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("crlflow.tasks.climb.fit.Training", partial(Training, rounds=0))
-            patch.setattr("crlflow.tasks.climb.fit.REFITS", 1)
+            patch.setattr("crlflow.tasks.fit.Training", partial(Training, rounds=0))
+            patch.setattr("crlflow.tasks.fit.own_latents.REFITS", 1)
             patch.setattr("crl_core.methods.climb.refined.START_LATENTS", 0)
             return crlflow.analyse(folder / "input.h5ad", folder / "out", progress=False, **quick | settings)
 

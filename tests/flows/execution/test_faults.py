@@ -165,15 +165,15 @@ def test_an_item_whose_worker_dies_is_done_again(lab):
 
 
 def test_a_stage_that_kills_every_worker_is_named_and_spares_the_next_screen(lab, reference):
-    lab.forget("scores")
+    lab.forget("programs")
     alter(shutil.copy(lab.screen, lab.home / "deadly.h5ad"))
     (lab.home / "sheet.csv").write_text("name,input\ndeadly,deadly.h5ad\nout,screen.h5ad\n")
     batch = partial(rig.command, "batch", "sheet.csv", "--out", ".", "--settle", 0, *USUAL)
     fails(lab.start(batch, partial(rig.deadly, "ingest")), 1, "tried 'ingest' died")
     outcomes = json.loads((lab.home / "index.json").read_bytes())["screens"]
     assert [screen["status"] for screen in outcomes] == ["failed", "done"]
-    assert lab.computed() == ["scores"]
-    assert lab.content("scores") == reference.content("scores")
+    assert lab.computed() == ["programs"]
+    assert lab.content("programs") == reference.content("programs")
 
 
 def test_two_runs_compute_one_stage_at_once(lab, reference):
@@ -269,7 +269,7 @@ def test_a_full_disk_is_named_and_earlier_results_survive(lab, missing, flag):
 
 
 def test_an_existing_cluster_gives_the_same_stores_and_says_that_it_has_no_gpu(lab, reference, tmp_path):
-    lab.forget("ingest", "preprocess", "effects", "scores")
+    lab.forget("ingest", "preprocess", "effects", "extrapolate")
     _, address = lab.scheduler()
     for name in ("one", "two"):
         lab.worker(address, name, home=tmp_path)
@@ -277,19 +277,19 @@ def test_an_existing_cluster_gives_the_same_stores_and_says_that_it_has_no_gpu(l
     assert lab.store("ingest") is None
     printed = succeeds(lab.run("--scheduler", address, faults=[partial(rig.deadly, "ingest")]))
     assert printed.count("use the CPU") == 1
-    for stage in ("ingest", "preprocess", "effects", "scores"):
+    for stage in ("ingest", "preprocess", "effects"):
         assert lab.content(stage) == reference.content(stage)
 
 
 def test_ctrl_c_stops_the_stage_on_an_existing_cluster_and_leaves_the_cluster(lab):
-    lab.forget("scores")
-    gate, (_, address) = lab.gate("scores"), lab.scheduler()
+    lab.forget("extrapolate")
+    gate, (_, address) = lab.gate("extrapolate"), lab.scheduler()
     lab.worker(address, "only", gate)
     child = lab.run("--scheduler", address)
     gate.held()
     os.kill(child.pid, signal.SIGINT)
     fails(child, 130, "Interrupted")
-    eventually(lambda: not list(lab.cache.glob("stores/scores-*")))
+    eventually(lambda: not list(lab.cache.glob("stores/extrapolate-*")))
     gate.open()
     succeeds(lab.run("--scheduler", address))
 
@@ -331,7 +331,7 @@ def test_a_worker_with_other_source_is_refused_even_if_it_joins_late(lab):
 
 
 def test_a_scheduler_that_is_down_or_has_no_workers_is_named(lab):
-    lab.forget("scores")
+    lab.forget("extrapolate")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{closed.getsockname()[1]}"
@@ -354,8 +354,8 @@ def test_a_scheduler_that_is_down_or_has_no_workers_is_named(lab):
     ],
 )
 def test_a_cluster_that_vanishes_in_mid_run_is_named(lab, victim, number, words):
-    lab.forget("scores")
-    gate, (scheduler, address) = lab.gate("scores"), lab.scheduler()
+    lab.forget("extrapolate")
+    gate, (scheduler, address) = lab.gate("extrapolate"), lab.scheduler()
     worker = lab.worker(address, "only", gate)
     child = lab.run("--scheduler", address, faults=[rig.impatient])
     gate.held()

@@ -119,9 +119,11 @@ def test_a_network_is_trained_when_asked_for_and_resumes_in_single_precision(var
 
 
 def test_noisy_cells_get_latents_but_no_edge(simulation):
-    data = replace(only(simulation.data, [0, 1, 2, 3, 4]), noise=0.01 * np.eye(3))
+    data = only(simulation.data, [0, 1, 2, 3, 4])
     z = simulation.latents[: len(data.values)]
-    data = replace(data, values=z + 0.1 * np.random.default_rng(0).standard_normal(z.shape))
+    data = replace(
+        data, values=z + 0.1 * np.random.default_rng(0).standard_normal(z.shape), noise=0.01 * np.eye(3)
+    )
     found = recover(data.capped(300, np.random.default_rng(0)), HARD, method="gscale")
     assert mcc(z, found.encode(data.values)) > 0.9
     assert not found.identified and not found.edges.any() and found.guarantee == conclusions.NOISY

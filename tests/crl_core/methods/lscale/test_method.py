@@ -25,7 +25,7 @@ CHAIN = np.eye(4, k=1, dtype=bool) | np.eye(4, k=3, dtype=bool)
 def fit(data, options, truth=None, name="gaussian"):
     estimator = ExactEstimator(truth) if truth else find_estimator("gaussian")
     scores = summarise("exact" if truth else name, estimator.estimate(data, Training()), data)
-    return method.fit(data, scores, options)
+    return method.from_scores(data, scores, options)
 
 
 def experiment(changes, graph=CHAIN, mechanisms="linear", samples=3000, noise_columns=0):
