@@ -16,6 +16,7 @@ import re
 import shlex
 import sys
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 from typer.main import get_command
@@ -178,6 +179,16 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_the_code_that_a_page_names_exists(name):
+    home = ROOT / "crl_core" if name == "crl_core.md" else ROOT
+    rooms = r"\w+[/.]" if name == "crl_core.md" else "(?:crl_core|data|tasks|flows|deploy|tests)/"
+    for path, named in re.findall(rf"`({rooms}[\w/.]*):?([\w.]*)`", prose(PAGES[name])):
+        assert (home / path).exists(), path
+        if named:
+            resolve_name(f"crl_core.{path.removesuffix('.py').replace('/', '.')}:{named}")
 
 
 def test_the_readme_leads_to_every_page():
