@@ -2,6 +2,8 @@
 
 from importlib import import_module
 
+import numpy as np
+
 from crl_core.arrays import Matrix
 from crl_core.environments import Environments
 from crl_core.fits import Fit, FitOptions
@@ -9,6 +11,9 @@ from crl_core.methods.registry import METHODS, find_method
 from crl_core.neural.training import Training
 from crl_core.scores.estimators import find_estimator
 from crl_core.screens import recover_counts
+
+# Even targeted panels have a median of a few molecules a gene.
+HIGHEST_MEDIAN_COUNT = 100
 
 
 def recover(
@@ -32,4 +37,4 @@ def recover(
 
 def _are_counts(values: Matrix) -> bool:
     """Counting noise and escaping cells would read as edges, so counts need the responder model."""
-    return bool(values.min() == 0 and values.max() > 1 and not (values % 1).any())
+    return bool(values.min() >= 0 and not (values % 1).any() and np.median(values) <= HIGHEST_MEDIAN_COUNT)

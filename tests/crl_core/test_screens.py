@@ -4,7 +4,7 @@ import pytest
 from scipy import sparse
 
 import crlflow
-from crl_core import Environments, FitOptions, InputError, analyse, mcc, recover
+from crl_core import Design, Environments, FitOptions, InputError, analyse, mcc, recover, simulate
 
 HARD = FitOptions(intervention="hard")
 SMALL = {"n_programs": 3, "n_genes": 150, "n_cells": 500, "n_controls": 1000, "n_inert": 1}
@@ -45,6 +45,12 @@ def test_recover_takes_raw_counts_to_the_responder_model(plain):
     assert mcc(screen.obsm["latents"], fit.encode(data.values)) > 0.9
     with pytest.raises(InputError, match="150 fitted columns"):
         fit.encode(data.values[:, :10])
+
+
+def test_a_sensor_s_whole_numbers_are_not_taken_for_counts():
+    data = simulate(Design("linear", "hard", nodes=2, dimension=2, samples=500), 0).data
+    readings = np.rint(1000 * (data.values - data.values.min(axis=0)))
+    assert "LSCALE-I" in recover(Environments(readings, data.environment, data.node), HARD).method
 
 
 def test_a_node_without_an_effect_is_named(plain):
