@@ -1,10 +1,11 @@
-"""The space that data span, and coordinates in which they are white."""
+"""The space that data span, coordinates in which they are white, and regression on a covariance."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from crl_core.arrays import Matrix, Stack, Vector
+from crl_core.arrays import Index, Mask, Matrix, Stack, Vector
 
 # A standard deviation below this share of the largest is rounding: float32 keeps seven digits.
 RANK_TOLERANCE = 1e-5
@@ -26,11 +27,31 @@ def spanned_axes(covariance: Matrix) -> tuple[Matrix, Vector]:
     return axes.T, deviations
 
 
+def map_spectrum(matrices: Stack, function: Callable[[Matrix], Matrix]) -> Stack:
+    """Symmetric matrices (..., d, d) with `function` applied to their eigenvalues (..., d), which ascend."""
+    spectrum, axes = np.linalg.eigh(matrices)
+    return (axes * function(spectrum)[..., None, :]) @ axes.mT
+
+
 def matrix_power(matrices: Stack, power: float) -> Stack:
     """A power of symmetric matrices (..., d, d), with eigenvalues that rounding made negative lifted."""
-    spectrum, axes = np.linalg.eigh(matrices)
-    spectrum = np.maximum(spectrum, np.finfo(float).eps * spectrum[..., -1:] + 1e-100)
-    return (axes * spectrum[..., None, :] ** power) @ axes.mT
+    return map_spectrum(matrices, lambda x: x.clip(min=np.finfo(float).eps * x[..., -1:] + 1e-100) ** power)
+
+
+def residual_row(covariance: Matrix, target: int, inputs: Index | Mask) -> Vector:
+    """The w with w[target] = 1, and zero off the `inputs`, that minimises w' covariance w.
+
+    So w . x is what the regression on the inputs leaves of x[target].
+    """
+    row = np.eye(len(covariance))[target]
+    row[inputs] = -np.linalg.lstsq(covariance[np.ix_(inputs, inputs)], covariance[inputs, target])[0]
+    return row
+
+
+def unit_variance(rows: Matrix, covariance: Matrix) -> Matrix:
+    """The rows (k, d), each scaled so that `rows @ x` has variance 1."""
+    variances = (rows @ covariance * rows).sum(axis=1, keepdims=True)
+    return rows / np.sqrt(variances.clip(min=np.finfo(float).tiny))
 
 
 def whitener(covariance: Matrix) -> Matrix:

@@ -15,7 +15,7 @@ from crl_core.inference.elimination import by_conditioning
 from crl_core.mechanisms.newton import Optimum, minimise
 from crl_core.methods.lscale.linear_likelihood import LinearLikelihood, linear_likelihood
 from crl_core.methods.lscale.misfit import departures
-from crl_core.methods.lscale.peeling import Start, peel_moments, unchanged_directions
+from crl_core.methods.lscale.peeling import Peeling, peel_moments, unchanged_directions
 
 # The level of every check of the model. Strict, since each one that fires weakens or qualifies the result.
 CHECK_LEVEL = 1e-4
@@ -33,7 +33,7 @@ Ranking = list[Solution]
 class Estimate:
     """What one of LSCALE-I's algorithms found, before it is put into words.
 
-    encoder: (n, d). slopes: the edges' weights if the mechanisms are nonlinear, else None.
+    encoder: (n, d). tests: with weights only where those are the slopes of nonlinear mechanisms.
     confounded: a hidden variable drives some node.
     departures: (n,), where the data contradict the model; see `misfit.departures`.
     converged, refitted: whether the fit that was tested did, and the one on the called graph.
@@ -42,7 +42,7 @@ class Estimate:
 
     encoder: Matrix
     tests: Edges
-    slopes: Matrix | None = None
+    nonlinear: bool = False
     confounded: bool = False
     departures: Vector | float = 0.0
     converged: bool = True
@@ -176,7 +176,7 @@ def _ordered(
     return _ranked([best, *rivals])
 
 
-def _from_start(moments: Moments, node: Index, start: Start, hard: bool, confounded: bool) -> Solution:
+def _from_start(moments: Moments, node: Index, start: Peeling, hard: bool, confounded: bool) -> Solution:
     """Fit with every edge that the order allows. For hard interventions, unmix the noises first."""
     graph, rows = with_hidden(complete_dag(start.order), len(start.rows), confounded), start.rows.copy()
     if hard:

@@ -110,7 +110,7 @@ def linear_likelihood(moments: Moments, node: Index, graph: Mask, hard: bool) ->
     noises, and only an intervened mechanism depends on others: on the noises of its ancestors.
     """
     size = len(graph)
-    pools = [moments.pool(np.flatnonzero(np.r_[True, node != i])) for i in range(size)]
+    pools = [moments.pool(np.r_[True, node != i]) for i in range(size)]
     hidden = np.arange(size) > node.max()
     observational = graph.T & (hard | hidden[:, None])
     return LinearLikelihood(

@@ -1,11 +1,11 @@
-"""LSCALE-I behind the interface that methods share: which algorithm runs, and what it guarantees."""
+"""LSCALE-I behind the shared interface: which algorithm runs, in which coordinates, with what guarantee."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from crl_core.arrays import Index, Mask, Matrix
+from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.edges import EdgeKind, Edges
 from crl_core.environments import Environments, Moments
 from crl_core.errors import InputError
@@ -13,17 +13,11 @@ from crl_core.fits import CONTRADICTED, UNFINISHED, Fit, FitOptions, Recovery, s
 from crl_core.graphs import closure, topological_order, touching
 from crl_core.inference.stability import Checks, check_edges
 from crl_core.inference.units import evened, moment_inflation
+from crl_core.linalg import residual_row, spanned_axes, unit_variance, whitener
 from crl_core.methods.lscale import published
 from crl_core.methods.lscale.linear import Estimate, fit_linear, only_shifts, refit_linear
 from crl_core.methods.lscale.misfit import contradicted
 from crl_core.methods.lscale.nonlinear import fit_nonlinear, stays_linear
-from crl_core.methods.lscale.reduction import (
-    LINEAR_HIDDEN,
-    NONLINEAR_HIDDEN,
-    changing_rows,
-    floored,
-    spanning_axes,
-)
 from crl_core.neural.training import Training
 from crl_core.responders.shifts import as_shifts, explained_by_shifts
 from crl_core.scores.estimators import (
@@ -46,6 +40,12 @@ LINEAR_ESTIMATORS = ("gaussian", "mixture")
 SAMPLES_PER_NODE, SAMPLES_PER_RANK = 20, 5
 # With fewer samples a coordinate, a covariance's least eigenvalue is under a tenth of the true one.
 SAMPLES_PER_COORDINATE = 2
+# Newton's matrix has d^4 entries, so beyond the nodes only this many directions are kept.
+LINEAR_HIDDEN, NONLINEAR_HIDDEN = 25, 3
+# Below this many samples a direction, Wald tests on an environment's covariance lose their level.
+SAMPLES_PER_DIRECTION = 10
+# In whitened units. It lets an intervention hold a variable constant, and is far below sampling error.
+VARIANCE_FLOOR = 1e-6
 
 SINGLE_NODE = "the measurements are linear in the latent variables, each intervention changes one of them"
 ONLY_SHIFTS = (
@@ -79,7 +79,7 @@ def fit(data: Environments, options: FitOptions, training: Training, scores: Sco
         scores = summarise(name, estimator.estimate(data, training), data)
     found = from_scores(data, scores, options)
     if options.variant == "refined" and found.warnings:
-        white = data.project(changing_rows(data.moments(), data.nodes, LINEAR_HIDDEN))
+        white = data.project(_changing_rows(data.moments(), data.nodes, LINEAR_HIDDEN))
         found = as_shifts(data, found) if explained_by_shifts(white, options) else found
     return replace(found, warnings=[*_scarcity(data), *found.warnings])
 
@@ -97,7 +97,7 @@ def confirm(data: Environments, found: Fit, options: FitOptions, scores: Scores)
     others = []
     if further := data.values.shape[1] - data.nodes:
         moments = data.moments()
-        rows = changing_rows(moments, data.nodes, min(further, LINEAR_HIDDEN) // 2)
+        rows = _changing_rows(moments, data.nodes, min(further, LINEAR_HIDDEN) // 2)
         back = rows @ moments.covariances[0]
         narrow = replace(found, encoder=found.encoder @ back.T, offset=rows @ found.offset)
         others = [
@@ -129,43 +129,37 @@ def from_scores(data: Environments, scores: ScoreSummary, options: FitOptions) -
 
 
 def refit(data: Environments, start: Fit, options: FitOptions) -> Matrix:
-    """The weights (n, n) of `start`'s edges on other samples of the same environments.
-
-    The encoder of a linear fit is estimated again. That of a nonlinear fit is held, and the weights are
-    then linear slopes; its `support` is the better guide.
-    """
-    moments, encoder, edges = data.moments(), start.encoder, start.proposed != 0
-    if not start.nonlinear and options.variant == "published":
+    """The weights (n, n) of a linear fit's edges on other samples, with the encoder estimated again."""
+    moments, edges = data.moments(), start.proposed != 0
+    if options.variant == "published":
         scores = summarise("gaussian", GAUSSIAN.estimate(data, Training()), data)
         encoder = from_scores(data, scores, options).encoder
-    elif not start.nonlinear:
-        rows = changing_rows(moments, data.nodes, LINEAR_HIDDEN)
+    else:
+        rows = _changing_rows(moments, data.nodes, LINEAR_HIDDEN)
         guess = start.encoder @ moments.covariances[0] @ rows.T
-        local, hard = floored(moments.project(rows)), options.intervention == "hard"
+        local, hard = _floored(moments.project(rows)), options.intervention == "hard"
         encoder = refit_linear(local, data.node, guess, edges, hard, start.confounded) @ rows
     signs = np.where(np.diag(encoder @ moments.covariances[0] @ start.encoder.T) < 0, -1, 1)
-    return _linear_weights(
-        moments, data.node, _standard(encoder * signs[:, None], moments), edges, start.kind
-    )
+    encoder = unit_variance(encoder * signs[:, None], moments.covariances[0])
+    return _linear_weights(moments, data.node, encoder, edges, start.kind)
 
 
 def _refined(data: Environments, moments: Moments, scores: ScoreSummary, options: FitOptions) -> Fit:
-    hard, rank = options.intervention == "hard", len(spanning_axes(moments, data.nodes)[0])
-    rows = changing_rows(moments, data.nodes, LINEAR_HIDDEN)
-    of_means, of_covariances = moment_inflation(data.project(changing_rows(moments, data.nodes, 0)))
+    hard, rank = options.intervention == "hard", len(_spanning_axes(moments, data.nodes)[0])
+    rows = _changing_rows(moments, data.nodes, LINEAR_HIDDEN)
+    of_means, of_covariances = moment_inflation(data.project(_changing_rows(moments, data.nodes, 0)))
     # Shorter shifts fit the same model, and give the means no more weight than the units leave them.
     even = evened(data.project(rows), np.sqrt(min((of_covariances / of_means).min(), 1)))
-    local = replace(floored(even.moments()), counts=moments.counts / of_covariances)
+    local = replace(_floored(even.moments()), counts=moments.counts / of_covariances)
     estimate = fit_linear(even, local, hard, options.fdr, rank)
     estimate = replace(estimate, encoder=estimate.encoder @ rows)
     if scores.estimator not in LINEAR_ESTIMATORS:
         estimate = _bent(data, moments, scores, estimate, options, max(*of_means, *of_covariances))
-    nonlinear = estimate.slopes is not None
-    form = "nonlinear with additive Gaussian noise" if nonlinear else "linear with Gaussian noise"
+    form = "nonlinear with additive Gaussian noise" if estimate.nonlinear else "linear with Gaussian noise"
     method = (
         f"Latent variables were estimated by LSCALE-I (Varici et al.) for {options.intervention} "
         f"interventions, refined by maximum likelihood with mechanisms {form}. Edges were called by "
-        f"{'score' if nonlinear else 'Wald'} tests at a false-discovery rate of {options.fdr:g}."
+        f"{'score' if estimate.nonlinear else 'Wald'} tests at a false-discovery rate of {options.fdr:g}."
     )
     condition = f"{SINGLE_NODE}, and the mechanisms are {form}"
     if hard and rank > data.nodes and not estimate.confounded:
@@ -202,7 +196,7 @@ def _bent(
     straight = stays_linear(data, linear, inflation, rng)
     if straight and not (linear.misfit or linear.confounded):
         return linear
-    rows = changing_rows(moments, data.nodes, NONLINEAR_HIDDEN)
+    rows = _changing_rows(moments, data.nodes, NONLINEAR_HIDDEN)
     back = rows @ moments.covariances[0]
     estimate = fit_nonlinear(
         data.project(rows), back @ scores.correlations @ back.T, hard, options.fdr, inflation, rng
@@ -213,11 +207,11 @@ def _bent(
 
 
 def _published(data: Environments, moments: Moments, scores: ScoreSummary, options: FitOptions) -> Fit:
-    hard, axes = options.intervention == "hard", spanning_axes(moments, data.nodes)[0]
+    hard, axes = options.intervention == "hard", _spanning_axes(moments, data.nodes)[0]
     nonlinear = scores.estimator not in LINEAR_ESTIMATORS and gaussian_p_value(data.project(axes)) < LEVEL
     threshold = options.threshold or published.THRESHOLDS[scores.estimator == "exact", hard, nonlinear]
     correlations, local = axes @ scores.correlations @ axes.T, moments.project(axes)
-    covariances = np.array([local.pool(np.flatnonzero(data.node == i) + 1)[2] for i in range(data.nodes)])
+    covariances = np.array([local.pool(np.r_[False, data.node == i])[2] for i in range(data.nodes)])
     encoder, edges = published.algorithm_1(correlations, covariances, hard, threshold)
     if full_rank := nonlinear and not hard:
         encoder, edges = published.algorithm_2(correlations, topological_order(edges), threshold)
@@ -228,13 +222,7 @@ def _published(data: Environments, moments: Moments, scores: ScoreSummary, optio
     )
     closed = ", every parent of an intervened variable is intervened on too" if len(axes) > data.nodes else ""
     condition = f"{SINGLE_NODE}{closed}, the scores are accurate and the threshold suits the data's units"
-    encoder = encoder @ axes
-    slopes = (
-        _linear_weights(moments, data.node, _standard(encoder, moments), edges, "direct")
-        if nonlinear
-        else None
-    )
-    estimate = Estimate(encoder, Edges.of(edges), slopes)
+    estimate = Estimate(encoder @ axes, Edges.of(edges), nonlinear)
     return _assemble(data, moments, estimate, hard, method, condition)
 
 
@@ -247,11 +235,12 @@ def _assemble(
     if not estimate.confounded and hard:
         recovery, kind = "exact", "direct"
         condition = f"the interventions are hard, {condition}"
-    elif not estimate.confounded and estimate.slopes is not None:
+    elif not estimate.confounded and estimate.nonlinear:
         recovery, kind = "surrounding parents", "direct"
         condition = f"every parent acts nonlinearly, {condition}"
-    encoder, tests = _standard(estimate.encoder, moments), replace(estimate.tests, kind=kind)
-    linear = _linear_weights(moments, data.node, encoder, tests.graph, kind)
+    encoder, tests = unit_variance(estimate.encoder, moments.covariances[0]), estimate.tests
+    if np.isnan(tests.weight).all():
+        tests = tests.having(weight=_linear_weights(moments, data.node, encoder, tests.graph, kind))
     flags = {
         CONFOUNDED: estimate.confounded,
         MISFIT: estimate.misfit,
@@ -260,28 +249,56 @@ def _assemble(
     return Fit(
         encoder=encoder,
         offset=moments.means[0],
-        **tests.having(weight=linear if estimate.slopes is None else estimate.slopes).matrices(),
+        **replace(tests, kind=kind).matrices(),
         recovery=recovery,
         guarantee=state_guarantee(recovery, kind, condition),
         method=method,
-        nonlinear=estimate.slopes is not None,
+        nonlinear=estimate.nonlinear,
         confounded=estimate.confounded,
         warnings=[warning for warning, raised in flags.items() if raised],
     )
 
 
-def _standard(encoder: Matrix, moments: Moments) -> Matrix:
-    """The rows scaled to unit variance in the controls."""
-    variances = np.diag(encoder @ moments.covariances[0] @ encoder.T)
-    return encoder / np.sqrt(variances.clip(min=np.finfo(float).tiny))[:, None]
-
-
 def _linear_weights(moments: Moments, node: Index, encoder: Matrix, edges: Mask, kind: EdgeKind) -> Matrix:
     """Each latent's regression on its parents where it is left alone; for ancestors, the total effects."""
-    local, weights = moments.project(encoder), np.zeros(edges.shape)
+    local, weights = moments.project(encoder), np.eye(len(edges))
     for target, parents in enumerate((edges if kind == "direct" else closure(edges)).T):
-        covariance = local.pool(np.flatnonzero(np.r_[True, node != target]))[2]
-        weights[parents, target] = np.linalg.lstsq(
-            covariance[np.ix_(parents, parents)], covariance[parents, target]
-        )[0]
+        weights[:, target] -= residual_row(local.pool(np.r_[True, node != target])[2], target, parents)
     return edges * (weights if kind == "direct" else np.linalg.inv(np.eye(len(edges)) - weights))
+
+
+def _spanning_axes(moments: Moments, nodes: int) -> tuple[Matrix, Vector]:
+    """The principal axes of all samples, after checking that they can hold `nodes` variables."""
+    axes, deviations = spanned_axes(moments.pool(np.arange(len(moments.counts)))[2])
+    if (rank := min(len(axes), len(whitener(moments.covariances[0])))) < nodes:
+        raise InputError(
+            f"The controls vary in only {rank} directions, too few for {nodes} latent variables. "
+            "Group the perturbations into fewer programs, or measure more columns or controls."
+        )
+    if moments.counts.min() < nodes + 3:
+        raise InputError(
+            f"An environment has only {moments.counts.min():.0f} samples, too few for {nodes} latent "
+            "variables. Leave it out, or group the perturbations into fewer programs."
+        )
+    return axes, deviations
+
+
+def _changing_rows(moments: Moments, nodes: int, hidden: int) -> Matrix:
+    """Rows (k, d) that whiten the controls and span the directions that the interventions change most.
+
+    The likelihood is maximised in these coordinates.
+    """
+    axes, deviations = _spanning_axes(moments, nodes)
+    rows = axes / deviations[:, None]
+    local = moments.project(rows)
+    changes, shifts = local.covariances[1:] - local.covariances[0], local.means[1:] - local.means[0]
+    evidence = np.tensordot(local.counts[1:], changes @ changes, 1) + (shifts.T * local.counts[1:]) @ shifts
+    size = np.clip(int(moments.counts.min()) // SAMPLES_PER_DIRECTION, nodes, nodes + hidden)
+    rows = np.linalg.eigh(evidence)[1][:, -size:].T @ rows
+    return whitener(rows @ moments.covariances[0] @ rows.T) @ rows
+
+
+def _floored(moments: Moments) -> Moments:
+    """Whitened moments whose covariances can all be inverted."""
+    floor = VARIANCE_FLOOR * np.eye(moments.means.shape[1])
+    return Moments(moments.counts, moments.means, moments.covariances + floor)

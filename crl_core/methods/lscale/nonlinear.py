@@ -9,12 +9,13 @@ from crl_core.arrays import Index, Mask, Matrix, Stack
 from crl_core.edges import Edges, typical_slope
 from crl_core.environments import Environments
 from crl_core.graphs import complete_dag, surrounding, topological_order
+from crl_core.linalg import residual_row, unit_variance
 from crl_core.mechanisms.likelihood import NonlinearLikelihood, graph_likelihood, node_mechanisms
 from crl_core.mechanisms.newton import minimise
 from crl_core.mechanisms.ordering import check_directions, sift
 from crl_core.methods.lscale.linear import CHECK_LEVEL, Estimate
 from crl_core.methods.lscale.misfit import departures
-from crl_core.methods.lscale.nonlinear_edges import FullFit, Solution, find_edges, quiet_direction
+from crl_core.methods.lscale.nonlinear_edges import FullFit, Solution, find_edges
 from crl_core.methods.lscale.peeling import peel_scores, unchanged_directions
 from crl_core.progress import report
 
@@ -78,8 +79,8 @@ def fit_nonlinear(
     encoder = _unmix(data, sparse.encoder, surrounding(graph) & (not hard))
     return Estimate(
         encoder=encoder[:n],
-        tests=tests,
-        slopes=_slopes(few, graph, encoder, rng)[:n, :n],
+        tests=tests.having(weight=_slopes(few, graph, encoder, rng)),
+        nonlinear=True,
         confounded=bool(order[0] >= n),
         departures=departures(_residuals(data, dense), data.counts / inflation),
         converged=dense.converged,
@@ -113,12 +114,11 @@ def _search(
     def solve(graph: Mask, rows: Matrix) -> Solution:
         return _solve(few, graph, _unmix(few, rows, graph), hard, rng)
 
-    moments, hidden = few.moments(), np.arange(few.nodes, few.values.shape[1])
-    start = peel_scores(correlations)
-    starts = [(np.r_[start.order, hidden], start.rows, 0.0)]
+    hidden, (order, rows) = np.arange(few.nodes, few.values.shape[1]), peel_scores(correlations)
+    starts = [(np.r_[order, hidden], rows, 0.0)]
     if len(hidden):
-        upstream = peel_scores(correlations, unchanged_directions(moments, few.node))
-        starts.append((np.r_[hidden, upstream.order], upstream.rows, CONFOUNDING_GAIN * len(few.values)))
+        order, rows = peel_scores(correlations, unchanged_directions(few.moments(), few.node))
+        starts.append((np.r_[hidden, order], rows, CONFOUNDING_GAIN * len(few.values)))
     ends = []
     for order, rows, handicap in starts:
         optimum = solve(complete_dag(order), rows)
@@ -139,14 +139,10 @@ def _solve(
 
 def _unmix(data: Environments, encoder: Matrix, graph: Mask) -> Matrix:
     """Make each node uncorrelated with its parents in `graph` where it is intervened on, at unit variance."""
-    moments = data.moments().project(encoder)
-    change = np.eye(len(encoder))
+    moments, change = data.moments().project(encoder), np.eye(len(encoder))
     for node in range(data.nodes):
-        parents, (_, _, covariance) = graph[:, node], moments.pool(np.flatnonzero(data.node == node) + 1)
-        change[node, parents] = -np.linalg.solve(
-            covariance[np.ix_(parents, parents)], covariance[parents, node]
-        )
-    return change @ encoder / np.sqrt(np.diag(change @ moments.covariances[0] @ change.T))[:, None]
+        change[node] = residual_row(moments.pool(np.r_[False, data.node == node])[2], node, graph[:, node])
+    return unit_variance(change, moments.covariances[0]) @ encoder
 
 
 def _sparsest_encoder(full: FullFit, graph: Mask) -> Matrix:
@@ -154,7 +150,7 @@ def _sparsest_encoder(full: FullFit, graph: Mask) -> Matrix:
     later, decoder = complete_dag(full.order), np.eye(len(graph))
     for source, movable in enumerate(later & ~surrounding(graph)):
         form = full.sensitivities[later[source] & ~graph[source]].sum(axis=0)
-        decoder[:, source] = quiet_direction(form, source, np.flatnonzero(movable))
+        decoder[:, source] = residual_row(form, source, movable)
     return np.linalg.solve(decoder, full.encoder)
 
 

@@ -16,6 +16,7 @@ from crl_core.environments import Environments
 from crl_core.graphs import complete_dag
 from crl_core.inference.calling import ChiSquared
 from crl_core.inference.elimination import SourceTest, latest_first
+from crl_core.linalg import residual_row
 from crl_core.mechanisms.basis import Smoother, dependence_probes
 from crl_core.mechanisms.likelihood import Mechanism, NonlinearLikelihood, graph_likelihood, node_mechanisms
 from crl_core.mechanisms.newton import Optimum, minimise
@@ -53,13 +54,6 @@ class FullFit:
             w = mechanism.slopes(encoder, fit.coefficients)
             forms[mechanism.node] += w.T @ w / fit.squares
         return cls(order, encoder, uncertainty, forms)
-
-
-def quiet_direction(form: Matrix, source: int, movable: Index) -> Vector:
-    """The v with v[source] = 1, and zero off `movable`, that minimises v' form v."""
-    direction = np.eye(len(form))[source]
-    direction[movable] = -np.linalg.lstsq(form[np.ix_(movable, movable)], form[movable, source])[0]
-    return direction
 
 
 def find_edges(
@@ -114,7 +108,7 @@ def _absorb(
     source, target = edge
     back, step = np.linalg.inv(change), np.eye(len(change))
     form = back.T @ full.sensitivities[target] @ back
-    step[:, source] = quiet_direction(form, source, np.flatnonzero(free[:, source]))
+    step[:, source] = residual_row(form, source, free[:, source])
     encoder = np.linalg.solve(step, change) @ full.encoder
     local = NonlinearLikelihood(node_mechanisms(few, target, inputs, encoder, False, rng), total=0)
     return minimise(local, encoder, free, LOCAL_TOLERANCE, LOCAL_STEPS).encoder @ np.linalg.inv(full.encoder)

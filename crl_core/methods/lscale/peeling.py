@@ -20,17 +20,14 @@ SLACK = 10.0
 
 
 @dataclass(frozen=True)
-class Start:
-    """order: (n,), causes first. rows: (d, d); row i < n is node i's noise, the rest span what is left."""
+class Peeling:
+    """order: (n,), causes first. rows: (d, d); row i < n is node i's noise, the rest span what is left.
+
+    margins: (n, n); [i, j] is j's deviance over i's when i was taken, or infinity if j was no rival.
+    """
 
     order: Index
     rows: Matrix
-
-
-@dataclass(frozen=True)
-class Peeling(Start):
-    """margins: (n, n); [i, j] is j's deviance over i's when i was taken, or infinity if j was no rival."""
-
     margins: Matrix
 
 
@@ -48,8 +45,7 @@ def peel_moments(
     found, rest = hidden, np.eye(size) if upstream is None else null_space(upstream).T
     order: list[int] = []
     while len(order) < n:
-        settled = np.flatnonzero(np.r_[True, np.isin(node, order)])
-        _, mean, covariance = moments.pool(settled)
+        _, mean, covariance = moments.pool(np.r_[True, np.isin(node, order)])
         rest = _white_residual(rest, found, covariance)
         local = moments.project(np.vstack([rest, found]))
         centre = rest @ mean
@@ -117,10 +113,11 @@ def unchanged_directions(moments: Moments, node: Index) -> Matrix:
     return np.linalg.svd(rows)[2][len(rows) :]
 
 
-def peel_scores(correlations: Stack, upstream: Matrix | None = None) -> Start:
+def peel_scores(correlations: Stack, upstream: Matrix | None = None) -> tuple[Index, Matrix]:
     """Peel by the rank of score differences, for any mechanisms. correlations: (n, d, d), one a node.
 
     R_i spans node i and its parents (Lemma 3), so it has rank one once its parents are projected out.
+    Returns the order and the rows of a `Peeling`.
     """
     size = correlations.shape[1]
     hidden = np.empty((0, size)) if upstream is None else upstream
@@ -131,4 +128,4 @@ def peel_scores(correlations: Stack, upstream: Matrix | None = None) -> Start:
         best = int(np.argmax(spectra[:, -1] / spectra.sum(axis=1).clip(min=np.finfo(float).tiny)))
         found[waiting[best]] = axes[best, :, -1] @ rest
         rest = axes[best, :, :-1].T @ rest
-    return Start(np.array(list(found)), np.vstack([*(found[i] for i in sorted(found)), hidden, rest]))
+    return np.array(list(found)), np.vstack([*(found[i] for i in sorted(found)), hidden, rest])

@@ -8,6 +8,7 @@ import numpy as np
 
 from crl_core.arrays import Index, Mask, Matrix, Stack
 from crl_core.graphs import closure, select_acyclic, surrounding, topological_order
+from crl_core.linalg import residual_row
 
 # lambda_G from Table 17, by (exact scores, hard interventions, nonlinear mechanisms).
 THRESHOLDS = {
@@ -46,9 +47,7 @@ def unmix(encoder: Matrix, covariances: Stack, graph: Mask) -> Matrix:
     """
     encoder = encoder.copy()
     for node in topological_order(graph):
-        parents = encoder[graph[:, node]]
-        carried = parents @ covariances[node]
-        encoder[node] -= np.linalg.lstsq(carried @ parents.T, carried @ encoder[node])[0] @ parents
+        encoder[node] = residual_row(encoder @ covariances[node] @ encoder.T, node, graph[:, node]) @ encoder
     return encoder / np.linalg.norm(encoder, axis=1, keepdims=True).clip(min=np.finfo(float).tiny)
 
 
