@@ -29,13 +29,13 @@ REDRAWS = 20_000
 class Intervention:
     """Replaces z = f(parents) + e at one node by z = gain f(parents) + sqrt(variance) e + shift.
 
-    gain 0 is a hard intervention; gain 1 with variance 1 is a pure shift.
+    gain 0 is a hard intervention; gain 1 with variance 1 is a pure shift. A shift may be given for each cell.
     """
 
     node: int
     gain: float = 0.0
     variance: float = 1.0
-    shift: float = 0.0
+    shift: float | Vector = 0.0
 
 
 @dataclass(frozen=True)
@@ -72,9 +72,11 @@ class CausalModel:
 
     def sample(self, cells: int, rng: np.random.Generator, under: Sequence[Intervention] = ()) -> Matrix:
         """(cells, n) draws under the given interventions, at most one on each node."""
-        changes = {change.node: change for change in under}
-        noise = rng.standard_normal((cells, len(self.graph))) * np.sqrt(self.variances)
-        z = np.zeros_like(noise)
+        return self.propagate(rng.standard_normal((cells, len(self.graph))) * np.sqrt(self.variances), under)
+
+    def propagate(self, noise: Matrix, under: Sequence[Intervention] = ()) -> Matrix:
+        """The variables (cells, n) that have this noise, as it is before any intervention."""
+        z, changes = np.zeros_like(noise), {change.node: change for change in under}
         for node in topological_order(self.graph):
             change = changes.get(node, Intervention(node, gain=1))
             z[:, node] = (

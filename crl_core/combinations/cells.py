@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import DTypeLike
-from scipy import sparse
 
+from crl_core import progress
 from crl_core.arrays import Block, Index, Matrix, Vector
 from crl_core.blocks import pieces
 from crl_core.combinations.means import Means
-from crl_core.preprocessing.normalisation import Scale, dense, group_sums, uncapped
+from crl_core.preprocessing.genes import Sums
+from crl_core.preprocessing.normalisation import Scale, dense, uncapped
 
 Chunked: TypeAlias = Any  # a row for each cell, not held whole: it has `shape`, `take(rows)` and `chunks()`
 
@@ -56,17 +56,31 @@ class ScreenCells:
             rows = np.concatenate(part)
             yield from _by_group(self.take(rows) - offsets[self.batch[rows]], part)
 
-    def conditions(self, groups: Sequence[Index]) -> Index:
-        """Each cell's place in `groups`, or -1."""
-        condition = np.full(len(self.size), -1)
-        for number, rows in enumerate(groups):
-            condition[rows] = number
-        return condition
+    def sums(self, groups: Sequence[Index], compiled: Callable[..., None] | None = None) -> ConditionSums:
+        """One pass over the matrix. compiled: a quicker `genes.add_sums`, which adds in single precision."""
+        condition, genes, batches = np.full(len(self.size), -1), self.matrix.shape[1], self.batch.max() + 1
+        for number, members in enumerate(groups):
+            condition[members] = number
+        shape, dtype = (len(groups), genes), np.float32 if compiled else float
+        first, second = (Sums(np.zeros(shape, dtype), np.zeros((batches, genes))) for _ in range(2))
+        for rows, block in self.matrix.chunks():
+            group = condition[rows]
+            in_batch = (self.batch[rows, None] == np.arange(batches)) & (group[:, None] >= 0)
+            if compiled:
+                transform = uncapped(self.scale, genes)
+                compiled((first, second), transform, block, self.size[rows], group, in_batch, squared=True)
+                progress.report("cells averaged", rows.stop, len(condition))
+            else:
+                used = np.flatnonzero(group >= 0)
+                values = self.scaled(block, rows)[used].astype(float)
+                first.add(values, group[used], in_batch[used])
+                second.add(values**2, group[used], in_batch[used])
+        cells = np.array([np.bincount(self.batch[members], minlength=batches) for members in groups], float)
+        return ConditionSums(cells, first.by_perturbation, second.by_perturbation, first.by_regressor)
 
     def mean_coordinates(self, groups: Sequence[Index]) -> Matrix:
-        shape = len(groups), self.coordinates.shape[1]
-        sums = add_up(self.coordinates.chunks(), self.conditions(groups), np.zeros_like(self.batch), shape)
-        return sums.values / sums.cells
+        sums = replace(self, matrix=self.coordinates, scale="continuous").sums(groups)
+        return sums.values / sums.cells.sum(axis=1, keepdims=True)
 
 
 def take_groups(matrix: Chunked, groups: Sequence[Index]) -> list[Matrix]:
@@ -120,33 +134,3 @@ class ConditionSums:
 
     def _blocks(self) -> list[slice]:
         return pieces(len(self.values), BLOCK_VALUES // self.values.shape[1])
-
-
-def no_sums(
-    condition: Index, batch: Index, shape: tuple[int, int], dtype: DTypeLike = float
-) -> ConditionSums:
-    """Cells counted, and nothing added. A negative `condition` skips a cell. shape: conditions, genes."""
-    batches = int(batch.max(initial=0)) + 1
-    cells = np.zeros((shape[0], batches))
-    np.add.at(cells, (condition[condition >= 0], batch[condition >= 0]), 1)
-    return ConditionSums(cells, np.zeros(shape, dtype), np.zeros(shape, dtype), np.zeros((batches, shape[1])))
-
-
-def add_up(
-    chunks: Iterable[tuple[slice, Block]], condition: Index, batch: Index, shape: tuple[int, int]
-) -> ConditionSums:
-    """Sum dense or sparse chunks of rows. The other arguments are those of `no_sums`."""
-    sums = no_sums(condition, batch, shape)
-    for rows, block in chunks:
-        used = np.flatnonzero(condition[rows] >= 0)
-        values = block[used].astype(float)
-        squares = values.power(2) if sparse.issparse(values) else values**2
-        _add_rows(sums.values, condition[rows][used], values)
-        _add_rows(sums.squares, condition[rows][used], squares)
-        _add_rows(sums.batches, batch[rows][used], values)
-    return sums
-
-
-def _add_rows(totals: Matrix, group: Index, values: Block) -> None:
-    present, code = np.unique(group, return_inverse=True)
-    totals[present] += group_sums(values, code, len(present))

@@ -12,9 +12,10 @@ from typing import Literal
 import numpy as np
 from scipy.special import gammaln, ndtri, softmax
 
-from crl_core.arrays import Index, Matrix, Vector
+from crl_core.arrays import Block, Index, Matrix, Vector
 from crl_core.factors.model import triangles, weighted_sums
-from crl_core.linalg import matrix_power
+from crl_core.linalg import map_spectrum, matrix_power
+from crl_core.preprocessing.normalisation import dense
 
 # var = rate + dispersion rate^2, from nearly Poisson to bursting. Stored models index into this.
 DISPERSIONS = np.geomspace(0.005, 8, 20)
@@ -94,10 +95,10 @@ def _average(table: Matrix, log_rates: Matrix, level: Index) -> Vector:
     return (values[flat] + (place - below) * (values[flat + 1] - values[flat])).mean(axis=0)
 
 
-def fit_loadings(counts: Matrix, sizes: Vector, latents: Matrix) -> Matrix:
+def fit_loadings(counts: Block, sizes: Vector, latents: Matrix) -> Matrix:
     """w (k, genes) in count ~ NB(size exp(b + latents w)), for all genes at once by Fisher scoring."""
     design = np.column_stack([np.ones(len(latents)), latents - latents.mean(axis=0)]).astype(np.float32)
-    k, sizes = design.shape[1], sizes.astype(np.float32)
+    k, counts, sizes = design.shape[1], dense(counts), sizes.astype(np.float32)
     products, prior = triangles(design), np.r_[1e-3, np.full(k - 1, LOADING_PRECISION)]
     weights, moving = np.zeros((counts.shape[1], k)), np.arange(counts.shape[1])
     weights[:, 0] = np.log((counts.sum(axis=0) + 0.1) / sizes.sum())
@@ -219,6 +220,5 @@ def _signal(latents: Matrix, noise: Matrix) -> Matrix:
     centred = latents - latents.mean(axis=0)
     covariance = centred.T @ centred / len(centred)
     whiten = matrix_power(covariance, -0.5)
-    spectrum, axes = np.linalg.eigh(whiten @ noise @ whiten)
-    shrink = (axes * np.sqrt(np.clip(1 - spectrum, 0, 1))) @ axes.T
+    shrink = map_spectrum(whiten @ noise @ whiten, lambda share: np.sqrt(np.clip(1 - share, 0, 1)))
     return centred @ whiten @ shrink @ matrix_power(covariance, 0.5)

@@ -3,16 +3,15 @@
 The latents are the cells' coordinates in a `Frame` in which the controls are N(0, I).
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 from scipy.special import chdtri
 
-from crl_core.arrays import Block, Index, Matrix, Vector
-from crl_core.blocks import pieces
+from crl_core.arrays import Index, Matrix, Vector
+from crl_core.blocks import FanOut, pieces
 from crl_core.combinations.cells import Chunked, ScreenCells, take_groups
 from crl_core.combinations.decoding import (
     Decoder,
@@ -26,15 +25,11 @@ from crl_core.combinations.forecasts import forecast
 from crl_core.combinations.means import Means
 from crl_core.combinations.predictor import CLOSED_FORM, Predictor, Responses
 from crl_core.environments import Environments
-from crl_core.linalg import Frame
+from crl_core.linalg import Frame, map_spectrum
 from crl_core.neural.training import Training
-from crl_core.preprocessing.normalisation import dense
 from crl_core.scores.estimators import find_estimator
 from crl_core.scores.gaussian import shrunk_covariance
 from crl_core.scores.mixture import Response, denoised_gaussian, fit_response
-
-# (function, items, what to report them as) -> the function's value for each, perhaps computed in parallel.
-FanOut = Callable[..., list[Any]]
 
 # Beyond these numbers of cells, a covariance in tens of dimensions hardly improves.
 MOST_CONTROLS, MOST_CELLS = 10_000, 2_000
@@ -198,8 +193,7 @@ def _latent_noise(frame: Frame, covariance: Matrix | None) -> Matrix:
     """The coordinates' measurement error in the frame. It cannot exceed the controls' whole variance."""
     if covariance is None:
         return np.zeros((len(frame.rows), len(frame.rows)))
-    spectrum, axes = np.linalg.eigh(frame.rows @ covariance @ frame.rows.T)
-    return (axes * np.clip(spectrum, 0, 1)) @ axes.T
+    return map_spectrum(frame.rows @ covariance @ frame.rows.T, lambda share: share.clip(0, 1))
 
 
 def _responses(
@@ -214,10 +208,8 @@ def response(white: Matrix, controls: int, mixture: bool, published: bool) -> Re
     if mixture:
         return fit_response(white, controls)
     if published:
-        covariance = shrunk_covariance(white, controls)
-        spectrum, axes = np.linalg.eigh(covariance)
-        lift = (axes * (LEAST_VARIANCE - spectrum).clip(min=0)) @ axes.T
-        return Response(1.0, white.mean(axis=0), covariance + lift)
+        covariance = map_spectrum(shrunk_covariance(white, controls), lambda x: x.clip(min=LEAST_VARIANCE))
+        return Response(1.0, white.mean(axis=0), covariance)
     return denoised_gaussian(white, controls)
 
 
@@ -230,16 +222,13 @@ def _decoder(
         counts, sizes = reference.block, reference.size
         by_gene = counts if isinstance(counts, np.ndarray) else counts.tocsc()
         blocks = [by_gene[:, genes] for genes in pieces(len(mean), GENES_IN_TASK)]
-        loadings = np.hstack(fan_out(partial(_loadings, sizes, frame(reference.coordinates)), blocks))
+        fit_block = partial(fit_loadings, sizes=sizes, latents=frame(reference.coordinates))
+        loadings = np.hstack(fan_out(fit_block, blocks, None))
         return count_decoder(loadings, responses.noise, mean, variance, sizes[: reference.controls])
     if reference.scale == "log" and reference.values.min() >= 0:
         seen = (reference.values[: reference.controls] > 0).mean(axis=0)
         return hurdle_decoder(responses.slopes, responses.noise, mean, variance, seen)
     return normal_decoder(responses.slopes, responses.noise, variance)
-
-
-def _loadings(sizes: Vector, latents: Matrix, counts: Block) -> Matrix:
-    return fit_loadings(dense(counts), sizes, latents)
 
 
 def _networks(

@@ -11,8 +11,7 @@ from crl_core.edges import EdgeKind, Edges
 from crl_core.environments import Environments, Noise
 from crl_core.fits import CONTRADICTED, UNFINISHED, Fit, FitOptions, Recovery, state_guarantee
 from crl_core.graphs import closure, touching
-from crl_core.linalg import Frame
-from crl_core.responders.ancestry import read_ancestry, signal_precision, uncertainty
+from crl_core.linalg import Frame, map_spectrum
 from crl_core.responders.closed_form import starting_mechanisms
 from crl_core.responders.edges import (
     MISFIT_LEVEL,
@@ -20,15 +19,16 @@ from crl_core.responders.edges import (
     call_ancestors,
     call_direct,
     constraint_step,
-    distance_weight,
     fit_direct,
-    overlapping,
+    read_ancestry,
+    signal_precision,
     square,
     total_effects,
+    weigh_evidence,
 )
 from crl_core.responders.misfit import Misfit, find_misfit
 from crl_core.responders.model import Likelihood, Mechanisms, maximise
-from crl_core.responders.weak_programs import fit_firm, oriented, restricted, with_shifts
+from crl_core.responders.weak_programs import fit_firm, mean_shifts, oriented, restricted, with_shifts
 
 # A program with less of its direction outside the others' span cannot be told from their blend.
 MIN_OWN_SHARE = 0.1
@@ -44,6 +44,8 @@ RESPONDER_METHOD = (
     "fraction of responding cells for each perturbation"
 )
 WITHOUT_EDGES = f"Programs were fitted {RESPONDER_METHOD}. Edges were not identified."
+# A loading this many standard errors from zero is halved.
+HALVED_AT = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +79,7 @@ class ResponderFit(Fit):
 @dataclass(frozen=True)
 class _Tests:
     calls: Edges
+    separable: Mask
     overlapping: Mask
     cyclic: Mask
     root: Matrix | None = None
@@ -141,28 +144,23 @@ def _coders(
     ridge = 0 if _separable(overlap).all() else BLEND_RIDGE
     split = np.linalg.solve(overlap + ridge * np.eye(len(total)), directions @ precise)
     inherited = hidden @ precise @ (np.eye(k) - directions.T @ split)
-    x = model.whiten(values)
-    excess, axes = np.linalg.eigh(np.atleast_2d(np.cov(x.T)) - np.eye(k))
-    added = axes * np.maximum(excess, 0) @ axes.T
+    excess = np.atleast_2d(np.cov(model.whiten(values).T)) - np.eye(k)
+    added = map_spectrum(excess, lambda spectrum: spectrum.clip(min=0))
     denoise = (np.linalg.inv(precise) + added) @ np.linalg.inv(np.eye(k) + added)
     own = np.linalg.solve(total, directions) if kind == "direct" else directions
-    return (total.T @ split + inherited / spread) @ denoise @ model.whitening, own @ np.linalg.inv(
-        model.whitening
-    ).T
+    encoder = (total.T @ split + inherited / spread) @ denoise @ model.whitening
+    return encoder, own @ np.linalg.inv(model.whitening).T
 
 
 def _described(calls: Edges, encoder: Matrix, offset: Vector, kind: EdgeKind, fdr: float) -> Fit:
     recovery: Recovery = "exact" if kind == "direct" else "parents" if calls.graph.any() else "noise"
     action = "cuts it off from its causes" if kind == "direct" else "changes how it depends on its causes"
+    tests = {column: calls.matrix(column) for column in ("p_value", "q_value")}
+    weights = _weights(calls.matrices()["weights"], kind)
     return Fit(
         encoder=encoder,
         offset=offset,
-        edges=calls.graph,
-        weights=_weights(calls.matrices()["weights"], kind),
-        p_values=calls.matrix("p_value"),
-        q_values=calls.matrix("q_value"),
-        support=np.full(calls.graph.shape, np.nan),
-        kind=kind,
+        **Edges.of(calls.graph, kind, weight=weights, **tests).matrices(),
         recovery=recovery,
         guarantee=state_guarantee(
             recovery,
@@ -179,27 +177,29 @@ def _described(calls: Edges, encoder: Matrix, offset: Vector, kind: EdgeKind, fd
 
 
 def _test_edges(
-    model: Mechanisms, likelihood: Likelihood, noise: Noise, options: FitOptions
+    model: Mechanisms, data: Environments, firm: Mask, noise: Noise, options: FitOptions
 ) -> tuple[Mechanisms, _Tests]:
-    """Test the edges. Under hard interventions the model is then moved to agree with them."""
-    n, ancestry = likelihood.programs, read_ancestry(model, likelihood, noise)
-    separable = _separable(ancestry.overlap)
-    if separable.sum() < 2:
-        return model, _Tests(Edges.of(np.zeros((n, n), bool), tested=False), *np.zeros((2, n, n), bool))
-    statistics, spread = ancestry.statistics(ancestry.spread), uncertainty(model, likelihood, noise)
-    alike, weight = overlapping(statistics, spread, n), None
-    allowed = np.outer(separable, separable) & ~alike & ~np.eye(n, dtype=bool)
+    """Test the firm programs' edges. Under hard interventions their model is then moved to agree."""
+    separable, none = np.ones(data.nodes, bool), np.zeros((data.nodes, data.nodes), bool)
+    if firm.any():
+        likelihood = Likelihood(restricted(data, firm))
+        ancestry = read_ancestry(model, likelihood, noise)
+        separable[firm] = _separable(ancestry.overlap)
+    if separable[firm].sum() < 2:
+        return model, _Tests(Edges.of(none, tested=False), separable, none, none)
+    evidence, weight = weigh_evidence(model, likelihood, noise), None
+    allowed = np.outer(separable[firm], separable[firm]) & ~evidence.overlapping
+    np.fill_diagonal(allowed, False)
     uncorrected = read_ancestry(model, likelihood, replace(noise, extra=0 * noise.extra))
-    correction, sources = uncorrected.statistics(ancestry.spread) - statistics, _varies(ancestry.precision)
-    calls = call_ancestors(statistics, correction, spread, allowed & sources[:, None], options.fdr)
-    cyclic = touching(np.diag(closure(calls.matrix("q_value") <= options.fdr)))
+    correction = uncorrected.statistics(ancestry.spread) - evidence.statistics
+    calls = call_ancestors(evidence, correction, allowed & _varies(ancestry.precision)[:, None], options.fdr)
+    cyclic = touching(np.diag(closure(calls.among(firm).matrix("q_value") <= options.fdr)))
     if calls.graph.any() and options.intervention == "hard":
-        weight = distance_weight(statistics, spread, n)
-        calls = call_direct(statistics, spread, weight, calls, allowed, options.fdr)
-        model = model.like(model.flat() + constraint_step(statistics, spread, weight, calls))
-    return model, _Tests(
-        calls, alike, cyclic, spread.root.astype(np.float32) if calls.graph.any() else None, weight
-    )
+        calls, weight = call_direct(evidence, calls, allowed, options.fdr), evidence.weight
+        model = model.like(model.flat() + constraint_step(evidence, calls))
+    root = evidence.root.astype(np.float32) if calls.graph.any() else None
+    alike = among(evidence.overlapping, firm, False)
+    return model, _Tests(calls.among(firm), separable, alike, cyclic, root, weight)
 
 
 def refine(data: Environments, noise: Noise, options: FitOptions) -> ResponderFit:
@@ -207,23 +207,16 @@ def refine(data: Environments, noise: Noise, options: FitOptions) -> ResponderFi
     frame, kind = _frame(data), EDGE_KINDS[options.intervention]
     data, noise = replace(data, values=frame(data.values), noise=None), noise.project(frame.rows)
     model, firm, converged = fit_firm(data)
-    tests, separable = (
-        _Tests(Edges.of(np.zeros((0, 0), bool)), *np.zeros((2, 0, 0), bool)),
-        np.ones(data.nodes, bool),
-    )
-    if firm.any():
-        likelihood = Likelihood(restricted(data, firm))
-        separable[firm] = _separable(read_ancestry(model, likelihood, noise.of(firm)).overlap)
-        model, tests = _test_edges(model, likelihood, noise.of(firm), options)
-    model, calls = with_shifts(model, data, firm), tests.calls.among(firm)
+    model, tests = _test_edges(model, data, firm, noise.of(firm), options)
+    model, calls = with_shifts(model, data, firm), tests.calls
     precision = model.axis @ signal_precision(model, noise) @ model.axis.T
     hidden = _hidden_causes(model, data) * (kind == "direct")
     encoder, decoder = _coders(model, data.values, noise, calls.matrices()["weights"], hidden, kind)
     scale = (data.samples(0) @ encoder.T).std(axis=0)[:, None]
-    misfit, alike = find_misfit(data, model), among(tests.overlapping, firm, False)
+    misfit = find_misfit(data, model)
     doubts = {
-        CONTRADICTED: touching(misfit.programs(data.node) | alike.any(axis=0)),
-        FEEDBACK: among(tests.cyclic, firm, False),
+        CONTRADICTED: touching(misfit.programs(data.node) | tests.overlapping.any(axis=0)),
+        FEEDBACK: tests.cyclic,
         UNFINISHED: calls.graph & (not converged),
     }
     fit = _described(calls, encoder @ frame.rows / scale, frame.centre, kind, options.fdr).without(doubts)
@@ -233,9 +226,9 @@ def refine(data: Environments, noise: Noise, options: FitOptions) -> ResponderFi
         mechanisms=model,
         converged=converged,
         firm=firm,
-        separable=separable,
+        separable=tests.separable,
         varies=_varies(precision),
-        overlapping=alike,
+        overlapping=tests.overlapping,
         misfit=misfit,
         root=tests.root,
         weight=tests.weight,
@@ -258,3 +251,21 @@ def refit(data: Environments, noise: Noise, start: ResponderFit) -> Matrix:
     # In the first fit's units: a large effect's own would hide that it has shrunk.
     unit = np.sqrt(1 - (start.proposed**2).sum(axis=0))
     return among(edges * square(statistics, len(edges)), firm, 0.0) * unit
+
+
+def shrunken_loadings(factor_loadings: Matrix, data: Environments, fit: ResponderFit) -> Matrix:
+    """The genes' loadings (genes, programs), each `L` times `L^2 / (L^2 + (2 error)^2)`.
+
+    A direction found at Z standard errors is off by 1 / Z in every whitened coordinate. Unshrunk,
+    that would put the most variable genes at the head of every faint program.
+    """
+    model, frame, decoder = fit.mechanisms, fit.frame, fit.slopes(data.values)
+    whitening = model.whitening @ frame.rows
+    shifts = mean_shifts(model, data.project(frame.rows))
+    significance = np.sqrt(np.bincount(data.node, (shifts**2).sum(axis=1)))
+    length = np.linalg.norm(decoder @ whitening.T, axis=1)
+    errors = np.outer(
+        np.linalg.norm(factor_loadings @ np.linalg.inv(whitening), axis=1), length / significance
+    )
+    loadings = factor_loadings @ decoder.T
+    return loadings**3 / (loadings**2 + (HALVED_AT * errors) ** 2 + np.finfo(float).tiny)

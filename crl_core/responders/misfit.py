@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.linalg import null_space
 from scipy.special import chdtrc, ndtri
 
 from crl_core.arrays import Index, Mask, Matrix
@@ -29,21 +30,16 @@ class Misfit:
         return (np.bincount(node, self.strays) > 0) | self.spreads | self.heavy_tails
 
 
-def _across(x: Matrix, axis: Matrix) -> Matrix:
-    """Coordinates (cells, k - 1) of what is orthogonal to a unit axis."""
-    return x @ np.linalg.svd(axis[None])[2][1:].T
-
-
 def _strays(x: Matrix, axis: Matrix, level: float) -> bool:
     """Across its program a perturbation's cells should have mean zero, with unit variance."""
-    squares, freedom = len(x) * (_across(x, axis).mean(axis=0) ** 2).sum(), len(axis) - 1
+    squares, freedom = len(x) * ((x.mean(axis=0) @ null_space(axis[None])) ** 2).sum(), len(axis) - 1
     share = (squares - freedom) / (len(x) * (x.mean(axis=0) ** 2).sum())
     return bool(share > MAX_STRAY_SHARE and chdtrc(freedom, squares) < level)
 
 
 def _spreads(x: Matrix, axis: Matrix) -> bool:
     """Whether a variance across the axis lies well outside the Marchenko-Pastur range of white cells."""
-    across = _across(x - x.mean(axis=0), axis)
+    across = (x - x.mean(axis=0)) @ null_space(axis[None])
     variances, chance = np.linalg.eigvalsh(across.T @ across / len(x)), np.sqrt(len(axis) / len(x))
     low, high = max(1 - chance, 0) ** 2 / MAX_VARIANCE_RATIO, (1 + chance) ** 2 * MAX_VARIANCE_RATIO
     return bool((np.abs(variances) < low).any() or (variances > high).any())

@@ -16,7 +16,7 @@ from functools import cached_property
 
 import numpy as np
 from scipy import optimize, sparse
-from scipy.special import expit
+from scipy.special import expit, log_expit
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.environments import Environments
@@ -127,11 +127,10 @@ class Likelihood:
 
     def __init__(self, data: Environments) -> None:
         self.data, self.node = data, data.node
-        self.programs = int(data.node.max()) + 1
         program = np.r_[-1, data.node][data.environment]
         self.order = order = np.argsort(program, kind="stable")
         self.controls, *self.blocks = np.split(
-            data.values[order], np.searchsorted(program[order], np.arange(self.programs))
+            data.values[order], np.searchsorted(program[order], np.arange(data.nodes))
         )
         self.perturbation = data.environment[order][len(self.controls) :] - 1
         self.ends = np.cumsum([len(block) for block in self.blocks])[:-1]
@@ -151,13 +150,11 @@ class Likelihood:
 
     def _log_prior(self, model: Mechanisms) -> float:
         """The priors, and a term that holds each direction near unit length, which the data leave free."""
-        fraction = RESPONDING_PRIOR * np.logaddexp(0, -model.log_odds) + ESCAPING_PRIOR * np.logaddexp(
-            0, model.log_odds
-        )
+        fraction = RESPONDING_PRIOR * log_expit(model.log_odds) + ESCAPING_PRIOR * log_expit(-model.log_odds)
         wide = WIDE_PRECISION * ((model.shift**2).sum() + (model.reading**2).sum())
         length = np.bincount(self.node, self.sizes + 1) @ (model.length[:, 0] - 1) ** 2
         return float(
-            -fraction.sum() - (SHARPNESS_PRECISION * (model.log_sharpness**2).sum() + wide + length) / 2
+            fraction.sum() - (SHARPNESS_PRECISION * (model.log_sharpness**2).sum() + wide + length) / 2
         )
 
     def __call__(self, model: Mechanisms) -> tuple[float, Mechanisms]:

@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from crl_core.arrays import Matrix
+from crl_core.edges import Edges
 from crl_core.environments import Environments, Noise
 from crl_core.fits import Fit, FitOptions, state_guarantee
-from crl_core.linalg import whitener
+from crl_core.linalg import unit_variance, whitener
 from crl_core.responders.fitting import refine
 
 # An intervention clearly shifts its node if it moves the mean by this many standard deviations.
@@ -34,20 +35,11 @@ def as_shifts(data: Environments, fit: Fit) -> Fit:
     With independent latents, `inverse(covariance) shift` is also the best linear predictor of the one
     that was shifted, however noisy the measurements are.
     """
-    controls = data.moments().covariances[0]
     rows = whitener(np.atleast_2d(np.cov(data.values, rowvar=False)))
-    encoder = _shifts(data) @ rows.T @ rows
-    encoder /= np.sqrt((encoder @ controls * encoder).sum(axis=1, keepdims=True))
-    nothing, untested = np.zeros(fit.edges.shape), np.ones(fit.edges.shape)
     return Fit(
-        encoder=encoder,
+        encoder=unit_variance(_shifts(data) @ rows.T @ rows, data.moments().covariances[0]),
         offset=fit.offset,
-        edges=nothing.astype(bool),
-        weights=nothing,
-        p_values=untested,
-        q_values=untested,
-        support=nothing,
-        kind=fit.kind,
+        **Edges.of(np.zeros_like(fit.edges), fit.kind, tested=False).matrices(),
         recovery="noise",
         guarantee=state_guarantee("noise", fit.kind, "each intervention shifts one latent variable"),
         method=(

@@ -12,6 +12,7 @@ from scipy.special import chdtri, expit
 
 from crl_core.arrays import Index, Mask, Matrix
 from crl_core.environments import Environments
+from crl_core.preprocessing.normalisation import group_sums
 from crl_core.responders.closed_form import starting_mechanisms
 from crl_core.responders.edges import MISFIT_LEVEL
 from crl_core.responders.model import Likelihood, Mechanisms, cell_terms, maximise
@@ -49,11 +50,9 @@ def oriented(model: Mechanisms, node: Index) -> Mechanisms:
 
 def mean_shifts(model: Mechanisms, data: Environments) -> Matrix:
     """Each perturbation's whitened mean against the controls', in standard errors. Returns (m, k)."""
-    counts = data.counts
-    means = (
-        np.array([np.bincount(data.environment, column) for column in model.whiten(data.values).T]) / counts
-    )
-    return ((means[:, 1:] - means[:, :1]) / np.sqrt(1 / counts[1:] + 1 / counts[0])).T
+    counts = data.counts[:, None]
+    means = group_sums(model.whiten(data.values), data.environment, len(counts)) / counts
+    return (means[1:] - means[0]) / np.sqrt(1 / counts[1:] + 1 / counts[0])
 
 
 def _fits_controls(model: Mechanisms, data: Environments) -> Mask:

@@ -196,7 +196,9 @@ def r_hat(values: Stack) -> Matrix:
     As in Gelman et al. (2013), chapter 11. values: (targets, chains, draws, d). Returns (targets, d).
     """
     half = values.shape[2] // 2
-    within, total = _variances(np.concatenate([values[:, :, :half], values[:, :, -half:]], axis=1))
+    halves = np.concatenate([values[:, :, :half], values[:, :, -half:]], axis=1)
+    within = halves.var(axis=2, ddof=1, dtype=float).mean(axis=1) + 1e-100
+    total = within * (half - 1) / half + halves.mean(axis=2, dtype=float).var(axis=1, ddof=1)
     return np.sqrt(total / within)
 
 
@@ -217,12 +219,6 @@ def _effective_size(values: Stack) -> Matrix:
     pairs = correlation[0::2] + correlation[1::2]
     time = 2 * (pairs * np.cumprod(pairs > 0, axis=0)).sum(axis=0) - 1
     return chains * draws / np.maximum(time, 1)
-
-
-def _variances(values: Stack) -> tuple[Matrix, Matrix]:
-    draws = values.shape[2]
-    within = values.var(axis=2, ddof=1, dtype=float).mean(axis=1) + 1e-100
-    return within, within * (draws - 1) / draws + values.mean(axis=2, dtype=float).var(axis=1, ddof=1)
 
 
 @explaining_memory()

@@ -7,10 +7,10 @@ import numpy as np
 from scipy.stats import ortho_group
 
 from crl_core.arrays import Index, Matrix, Vector
-from crl_core.causal_models import CausalModel, Mechanisms, random_model
+from crl_core.causal_models import CausalModel, Intervention, Mechanisms, random_model
 from crl_core.environments import Environments
 from crl_core.errors import InputError
-from crl_core.graphs import random_dag, topological_order
+from crl_core.graphs import random_dag
 
 Mixing = Literal["dense", "sparse"]
 Layers = list[tuple[Matrix, Vector]]
@@ -74,7 +74,8 @@ class MixtureSimulation:
 
     def counterfactual(self, rows: Index, node: int, values: Vector) -> Matrix:
         """What the rows would have been with one factor set to `values`, without measurement error."""
-        return _mix(self.layers, _factors(self.model, self.noise[rows], {node: values}))
+        held = Intervention(node, gain=0, variance=0, shift=values)
+        return _mix(self.layers, self.model.propagate(self.noise[rows], [held]))
 
 
 def simulate_mixture(design: MixtureDesign, seed: int) -> MixtureSimulation:
@@ -89,7 +90,7 @@ def simulate_mixture(design: MixtureDesign, seed: int) -> MixtureSimulation:
     component = rng.integers(n + 1, size=design.samples)
     noise = rng.normal(means[component], spreads[component])
     noise = (noise - noise.mean(axis=0)) / noise.std(axis=0) * np.sqrt(model.variances)
-    factors = _factors(model, noise, {})
+    factors = model.propagate(noise)
     first = layers[0][0] / factors.std(axis=0)[:, None]
     layers[0] = first, layers[0][1] - factors.mean(axis=0) @ first
     clean = _mix(layers, factors)
@@ -97,13 +98,6 @@ def simulate_mixture(design: MixtureDesign, seed: int) -> MixtureSimulation:
     layers[-1] = layers[-1][0] / scale, (layers[-1][1] - centre) / scale
     values = rng.normal((clean - centre) / scale, design.error)
     return MixtureSimulation(values, factors, noise, component, model, layers)
-
-
-def _factors(model: CausalModel, noise: Matrix, held: dict[int, Vector]) -> Matrix:
-    factors = np.zeros_like(noise)
-    for node in topological_order(model.graph):
-        factors[:, node] = held[node] if node in held else model.link(node, factors) + noise[:, node]
-    return factors
 
 
 def _mix(layers: Layers, x: Matrix) -> Matrix:

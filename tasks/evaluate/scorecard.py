@@ -8,9 +8,8 @@ import pandas as pd
 
 from crl_core.combinations import scoring
 from crl_core.combinations.forecasts import Forecast
-from crl_core.combinations.interactions import find_interactions
 from crl_core.combinations.predictor import Predictor
-from crl_core.combinations.scoring import ADDITIVE, CEILING, OURS, Measured, Metrics
+from crl_core.combinations.scoring import ADDITIVE, CEILING, OURS, Measured, Metrics, find_interactions
 from crl_core.wording import counted
 from crlflow.tasks.extrapolate.conditions import FEWEST_CELLS, Scorable
 

@@ -15,10 +15,17 @@ from crl_core.combinations.cells import ScreenCells
 from crl_core.combinations.distances import METRICS, Space
 from crl_core.combinations.fitting import Recipe, fit_predictor
 from crl_core.combinations.forecasts import Forecast, forecast, sampler_warnings
-from crl_core.combinations.interactions import unit_variances
 from crl_core.combinations.means import Means
 from crl_core.combinations.predictor import Members
-from crl_core.combinations.scoring import ADDITIVE, CEILING, OURS, Measured, Metrics, fair_forecast
+from crl_core.combinations.scoring import (
+    ADDITIVE,
+    CEILING,
+    OURS,
+    Measured,
+    Metrics,
+    fair_forecast,
+    unit_variances,
+)
 from crl_core.layout import CONTROL
 from crl_core.neural.training import Training
 from crlflow.data.cache.matrices import CellMatrix

@@ -7,12 +7,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from crl_core import progress
 from crl_core.arrays import Index
-from crl_core.combinations.cells import ConditionSums, ScreenCells, add_up, no_sums
+from crl_core.combinations.cells import ConditionSums, ScreenCells
 from crl_core.combinations.predictor import MOST_MEMBERS, Members
-from crl_core.preprocessing.genes import Sums
-from crl_core.preprocessing.normalisation import uncapped
 from crl_core.wording import listed
 from crlflow.data.cache.store import Ref
 from crlflow.data.vocabulary import Screen
@@ -80,16 +77,8 @@ def shuffled_rows(prepared: Prepared, labels: Sequence[str], rng: np.random.Gene
 
 def condition_sums(cells: ScreenCells, groups: Sequence[Index]) -> ConditionSums:
     """One pass over the matrix. groups: the rows of each condition."""
-    condition, shape = cells.conditions(groups), (len(groups), cells.matrix.shape[1])
     if not worth_compiling(cells.matrix.shape, cells.scale):
-        chunks = ((rows, cells.scaled(block, rows)) for rows, block in cells.matrix.chunks())
-        return add_up(chunks, condition, cells.batch, shape)
+        return cells.sums(groups)
     from crlflow.tasks.preprocess import kernels
 
-    sums, transform = no_sums(condition, cells.batch, shape, np.float32), uncapped(cells.scale, shape[1])
-    tables = Sums(sums.values, sums.batches), Sums(sums.squares, np.zeros_like(sums.batches))
-    for rows, block in cells.matrix.chunks():
-        in_batch = (cells.batch[rows, None] == np.arange(len(sums.batches))) & (condition[rows, None] >= 0)
-        kernels.add_sums(tables, transform, block, cells.size[rows], condition[rows], in_batch, squared=True)
-        progress.report("cells averaged", rows.stop, len(condition))
-    return sums
+    return cells.sums(groups, kernels.add_sums)

@@ -15,8 +15,7 @@ from crl_core.inference.restarts import Agreement, confirmed
 from crl_core.neural.training import Training
 from crl_core.programs.finding import GENE_COLUMN
 from crl_core.responders.closed_form import responses
-from crl_core.responders.fitting import WITHOUT_EDGES, ResponderFit
-from crl_core.responders.loadings import shrunken_loadings
+from crl_core.responders.fitting import WITHOUT_EDGES, ResponderFit, shrunken_loadings
 from crl_core.responders.shifts import described_by_shifts
 from crl_core.scores.estimators import Scores, find_estimator
 from crl_core.wording import listed

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 from scipy import sparse
 
+from crl_core.blocks import Held
 from crl_core.combinations import denoising
-from crl_core.combinations.cells import add_up
+from crl_core.combinations.cells import ScreenCells
 from crl_core.combinations.denoising import denoise, raw_singles
 from crl_core.combinations.means import Means, sampling_noise
+from crl_core.layout import cells_by
 
 SINGLES, GENES, CELLS = 20, 600, 100
 NO_TARGETS = np.full(SINGLES, -1)
@@ -56,15 +58,20 @@ def test_the_noise_level_is_found_without_variances():
     assert conditions[1] * genes.mean() == pytest.approx(means.errors()[1].mean(), rel=0.2)
 
 
+def add_up(values, condition, batch):
+    cells = ScreenCells(Held(values), "log", np.ones(len(batch)), batch, np.empty(0, int), None, None)
+    return cells.sums(cells_by(condition))
+
+
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
-def test_batch_effects_are_removed_even_from_a_batch_without_controls(form):
+def test_batch_effects_are_removed_even_from_a_batch_without_controls(monkeypatch, form):
     rng = np.random.default_rng(4)
     condition, batch = np.repeat([[0, 0, 1, 1, 2, -1], [0, 1, 1, 2, 2, 0]], 2000, axis=1)
     values = (np.array([1, 2, 4, 99])[condition] + np.array([-1, 1, 5])[batch] + rng.normal(size=12_000))[
         :, None
     ]
-    chunks = [(rows, form(values[rows])) for rows in (slice(0, 5000), slice(5000, None))]
-    sums = add_up(chunks, condition, batch, (3, 1))
+    monkeypatch.setattr("crl_core.blocks.HELD_VALUES", 5000)
+    sums = add_up(form(values), condition, batch)
     means = sums.means(sums.batch_offsets())
     np.testing.assert_allclose(means.values[:, 0], [1, 2, 4], atol=0.1)
     np.testing.assert_allclose(means.variances[:, 0], 1, atol=0.15)
@@ -75,7 +82,7 @@ def test_single_precision_changes_little_and_a_lone_batch_gets_no_offset(monkeyp
     batch = np.r_[rng.integers(2, size=900), np.full(100, 2)]
     condition = np.arange(1000) // 100
     values = rng.normal(3, 1, (1000, 200)) + np.outer(condition % 3, rng.normal(0, 0.3, 200))
-    sums = add_up([(slice(None), values)], condition, batch, (10, 200))
+    sums = add_up(values, condition, batch)
     offsets = sums.batch_offsets()
     rounded = replace(sums, values=sums.values.astype(np.float32))
     np.testing.assert_allclose(rounded.batch_offsets(), offsets, atol=1e-4)

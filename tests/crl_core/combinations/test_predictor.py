@@ -9,11 +9,10 @@ from crl_core.combinations.addition import add_gaussians, add_gene_by_gene
 from crl_core.combinations.denoising import raw_singles
 from crl_core.combinations.fitting import alignment, pool_escapers, vet_networks
 from crl_core.combinations.forecasts import forecast
-from crl_core.combinations.interactions import find_interactions
 from crl_core.combinations.learning import cross_validate, learn
 from crl_core.combinations.means import Means
 from crl_core.combinations.predictor import GAIN, Predictor, Responses
-from crl_core.combinations.scoring import Measured
+from crl_core.combinations.scoring import Measured, find_interactions
 from crl_core.scores.gaussian import GaussianDifference
 
 
