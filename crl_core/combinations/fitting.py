@@ -257,7 +257,7 @@ def _networks(
     data = Environments(frame(np.vstack(parts)), environment, node)
     scores = find_estimator(recipe.estimator).estimate(data, recipe.training)
     for single, score in zip(chosen, scores, strict=True):
-        networks[single] = dict(score.arrays())
+        networks[single] = dict(vars(score))
     return networks
 
 

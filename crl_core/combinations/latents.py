@@ -9,7 +9,8 @@ from crl_core.arrays import Index, Matrix, Stack
 from crl_core.combinations.predictor import Plan, Responses
 from crl_core.errors import InputError
 from crl_core.sampling.langevin import Array, Draws, Gaussians, Target, on_device, sample
-from crl_core.scores.estimators import ScoreDifference, find_estimator
+from crl_core.scores.estimators import ScoreDifference
+from crl_core.scores.networks import NetworkDifference
 
 # Enough for a steady acceptance rate at every step and a steady R-hat from short chains.
 CHAINS = 32
@@ -112,9 +113,9 @@ def _from_states(
 def _from_networks(
     responses: Responses, plans: Sequence[Plan], cells: int, sampler: Sampler, rng: np.random.Generator
 ) -> Sequence[Latents | None]:
-    restore = find_estimator(responses.estimator).restore
     used = np.unique(np.concatenate([plan.members for plan in plans]))
-    target = ScoreSums([restore(responses.networks[m]) for m in used], np.zeros((len(plans), len(used))))
+    networks = [NetworkDifference(**responses.networks[m]) for m in used]
+    target = ScoreSums(networks, np.zeros((len(plans), len(used))))
     for weights, plan in zip(target.weights, plans, strict=True):
         weights[np.searchsorted(used, plan.members)] = plan.tempering
     # Chains start in the Gaussian states, in proportion, so that none of the modes is missed.

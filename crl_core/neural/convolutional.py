@@ -16,6 +16,14 @@ PATCH = 4
 COARSEST = 4
 
 
+def resized(x: Tensor, old: Sequence[int], new: Sequence[int]) -> Tensor:
+    """Flat pictures of one shape as pictures of another, each pixel the mean of those that it covers."""
+    if tuple(old) == tuple(new):
+        return x
+    pictures = x.unflatten(1, tuple(old)).permute(0, 3, 1, 2)
+    return nn.functional.adaptive_avg_pool2d(pictures, (new[0], new[1])).permute(0, 2, 3, 1).flatten(1)
+
+
 def _halvings(image: Sequence[int]) -> tuple[int, int, int]:
     """How often the grid of patches is halved, and the rows and columns that are left."""
     count, rows, columns = 0, -(-image[0] // PATCH), -(-image[1] // PATCH)

@@ -3,6 +3,7 @@
 import io
 import math
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 
 from crl_core.arrays import Matrix
 from crl_core.errors import InputError, TrainingDiverged
-from crl_core.neural.memory import Shrinking, explaining_memory
+from crl_core.neural.memory import exhausted, explaining_memory
 from crl_core.neural.training import Training
 from crl_core.progress import report
 
@@ -24,6 +25,13 @@ from crl_core.progress import report
 WARM_UP = 0.05
 # Outside training, few enough rows at a time for the processor's cache, and few enough pixels for memory.
 BLOCK_ROWS, BLOCK_VALUES = 4096, 2**22
+# With less than a sixteenth of its batch a fit is no longer the one that was asked for.
+MOST_HALVINGS = 4
+
+# The loss of a minibatch, given a CPU generator for its draws and how often to halve its size.
+Batch = Callable[[torch.Generator, int], Tensor]
+# The held-out loss.
+Validation = Callable[[], Tensor]
 
 _seeding = threading.RLock()
 
@@ -49,17 +57,6 @@ class Schedule:
     clip: float | None = None
 
 
-@dataclass(frozen=True)
-class Objective:
-    """batch: the loss of a minibatch drawn with the given CPU generator. validation: the held-out loss.
-
-    A minibatch whose size comes from `memory.batch_size` shrinks if the GPU runs out of memory.
-    """
-
-    batch: Callable[[torch.Generator], Tensor]
-    validation: Callable[[], Tensor]
-
-
 def find_device(name: str) -> torch.device:
     """The device that the user named, checked; "auto" is a GPU where there is one."""
     if name == "auto":
@@ -83,13 +80,13 @@ def seeded(seed: int) -> Iterator[None]:
 
 @explaining_memory()
 def train(
-    name: str, model: nn.Module, objective: Objective, schedule: Schedule, training: Training
+    name: str, model: nn.Module, batch: Batch, validation: Validation, schedule: Schedule, training: Training
 ) -> list[float]:
     """Leave `model` at its best validation loss, and return that loss before and after each round.
 
     Each round draws from its own seed, so a fit resumed from a checkpoint ends exactly as an unbroken one.
     """
-    optimiser, shrinking = _adam(model, schedule), Shrinking(name)
+    optimiser, halvings = _adam(model, schedule), 0
     rounds = min(training.rounds, schedule.anneal or training.rounds)
     if training.checkpoints is not None and (saved := training.checkpoints.load(name)):
         state = torch.load(io.BytesIO(saved), map_location="cpu", weights_only=True)
@@ -97,18 +94,18 @@ def train(
         optimiser.load_state_dict(state["optimiser"])
         losses, best = state["losses"], state["best"]
     else:
-        losses, best = [_validated(model, objective, name, 0)], deepcopy(model.state_dict())
+        losses, best = [_validated(model, validation, name, 0)], deepcopy(model.state_dict())
     while len(losses) <= rounds and (schedule.anneal or _stalls(losses, schedule) < schedule.patience):
         seed = np.random.SeedSequence([training.seed, len(losses)]).generate_state(1)[0]
-        step = partial(_backward, optimiser, objective, torch.Generator().manual_seed(int(seed)))
+        loss = partial(batch, torch.Generator().manual_seed(int(seed)))
         model.train()
         for rate in _learning_rates(losses, schedule, rounds):
             optimiser.param_groups[0]["lr"] = rate
-            shrinking.attempt(step)
+            halvings = _backward(name, optimiser, loss, halvings)
             if schedule.clip is not None:
                 nn.utils.clip_grad_norm_(optimiser.param_groups[0]["params"], schedule.clip, foreach=True)
             optimiser.step()
-        losses.append(_validated(model, objective, name, len(losses)))
+        losses.append(_validated(model, validation, name, len(losses)))
         if losses[-1] == min(losses):
             best = deepcopy(model.state_dict())
         if training.checkpoints is not None:
@@ -135,9 +132,18 @@ def _adam(model: nn.Module, schedule: Schedule) -> torch.optim.AdamW:
     return torch.optim.AdamW(learned, weight_decay=schedule.weight_decay, fused=fused, foreach=not fused)
 
 
-def _backward(optimiser: torch.optim.Optimizer, objective: Objective, generator: torch.Generator) -> None:
-    optimiser.zero_grad()
-    torch.autograd.backward(objective.batch(generator))
+def _backward(name: str, optimiser: torch.optim.AdamW, loss: Callable[[int], Tensor], halvings: int) -> int:
+    """Take a minibatch's gradient, with half the rows if memory runs out. Returns the halvings so far."""
+    while True:
+        try:
+            optimiser.zero_grad()
+            loss(halvings).backward()
+            return halvings
+        except RuntimeError as error:
+            if not exhausted(error) or halvings == MOST_HALVINGS:
+                raise
+        halvings += 1
+        warnings.warn(f"The GPU ran out of memory for {name}, so the batch is halved.", stacklevel=1)
 
 
 def _learning_rates(losses: list[float], schedule: Schedule, rounds: int) -> list[float]:
@@ -152,10 +158,10 @@ def _stalls(losses: list[float], schedule: Schedule) -> int:
     return int((np.diff(np.minimum.accumulate(losses)) > -schedule.improvement).sum())
 
 
-def _validated(model: nn.Module, objective: Objective, name: str, done: int) -> float:
+def _validated(model: nn.Module, validation: Validation, name: str, done: int) -> float:
     """A NaN in any minibatch reaches the weights, so one check a round finds it."""
     model.eval()
-    loss = objective.validation()
+    loss = validation()
     if not torch.isfinite(loss):
         raise TrainingDiverged(
             f"Training of {name} gave a loss of {loss.item()} after {done} rounds. "

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from crl_core.arrays import Index
-from crl_core.neural.descent import Objective, Schedule, find_device, train
-from crl_core.neural.memory import batch_size
+from crl_core.neural.descent import Schedule, find_device, train
 from crl_core.neural.training import Training
 
 # Of each environment. Held-out rows only choose among rounds and restarts, for which these are enough.
@@ -32,10 +31,8 @@ class Split:
         self, environment: Index, training: Training, share: float, validated: int = MOST_HELD
     ) -> None:
         self.training, self.device = training, find_device(training.device)
-        rng, (present, counts) = (
-            np.random.default_rng(training.seed),
-            np.unique(environment, return_counts=True),
-        )
+        rng = np.random.default_rng(training.seed)
+        present, counts = np.unique(environment, return_counts=True)
         self.order = np.concatenate([rng.permutation(np.flatnonzero(environment == m)) for m in present])
         held = np.minimum(share * counts, MOST_HELD).astype(int)[:, None]
         starts = (np.cumsum(counts) - counts)[:, None]
@@ -51,8 +48,9 @@ class Split:
         """
         size = max(batch // len(self.held), self.fewest)
 
-        def minibatch(generator: torch.Generator) -> Tensor:
-            draws = torch.randint(2**62, (len(self.held), batch_size(size)), generator=generator).numpy()
+        def minibatch(generator: torch.Generator, halvings: int) -> Tensor:
+            rows = max(size >> halvings, min(size, 2))
+            draws = torch.randint(2**62, (len(self.held), rows), generator=generator).numpy()
             return loss(torch.as_tensor(self.order[self._starts + draws % self._sizes]), generator)
 
         @torch.no_grad()
@@ -60,6 +58,6 @@ class Split:
             return loss(self.held, torch.Generator().manual_seed(self.training.seed))
 
         home, model = next(modules[0].parameters()).device, nn.ModuleList(modules).to(self.device)
-        losses = train(name, model, Objective(minibatch, validation), schedule, self.training)
+        losses = train(name, model, minibatch, validation, schedule, self.training)
         model.to(home)
         return min(losses)

@@ -4,13 +4,12 @@ The score difference of environment m is d_m(x) = grad log p_m(x) - grad log p_0
 involves only the intervened node and its parents, and it adds up over interventions on different nodes.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pkgutil import resolve_name
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import chdtrc
 
 from crl_core.arrays import Matrix, Stack, Vector
@@ -23,7 +22,6 @@ from crl_core.neural.training import Training
 LEVEL = 1e-3
 # Mechanisms are learned without a model only in few dimensions and from many samples.
 LARGEST_RANK, FEWEST_SAMPLES = 12, 1000
-Arrays = Mapping[str, NDArray[Any]]
 # Named, not imported, so that choosing one estimator never loads another's libraries.
 ESTIMATORS = {
     "gaussian": "crl_core.scores.gaussian:ESTIMATOR",
@@ -46,9 +44,6 @@ class ScoreDifference(Protocol):
     def difference(self, x: Matrix) -> Matrix:
         """The gradient of `log_ratio`, (cells, d)."""
 
-    def arrays(self) -> Arrays:
-        """Everything that the estimator's `restore` needs to rebuild this."""
-
 
 class Estimator(Protocol):
     """A way to estimate score differences."""
@@ -59,9 +54,6 @@ class Estimator(Protocol):
 
     def estimate(self, data: Environments, training: Training) -> Sequence[ScoreDifference]:
         """One score difference for each of environments 1..m."""
-
-    def restore(self, arrays: Arrays) -> ScoreDifference:
-        """The score difference whose `arrays()` these are."""
 
 
 @dataclass(frozen=True)
@@ -110,10 +102,9 @@ def suitable_estimator(data: Environments) -> str:
 
 def gaussian_p_value(data: Environments) -> float:
     """Mardia's tests of skewness and kurtosis, summed over environments and joined by Bonferroni."""
-    skewness, kurtosis, degrees = np.sum(
-        [_mardia(data.samples(m)) for m in range(len(data.node) + 1)], axis=0
-    )
-    return float(min(1, 2 * chdtrc(degrees, skewness), 2 * chdtrc(len(data.node) + 1, kurtosis)))
+    tests = [_mardia(data.samples(m)) for m in range(len(data.node) + 1)]
+    skewness, kurtosis, degrees = np.sum(tests, axis=0)
+    return float(min(1, 2 * chdtrc(degrees, skewness), 2 * chdtrc(len(tests), kurtosis)))
 
 
 def _mardia(samples: Matrix) -> tuple[float, float, float]:

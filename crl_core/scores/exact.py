@@ -1,6 +1,6 @@
 """The true score differences of a simulation, with the noise of the paper's Section 7.6 as an option."""
 
-from dataclasses import asdict, astuple, dataclass, field
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -10,7 +10,6 @@ from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.neural.training import Training
 from crl_core.preprocessing.squashing import slope, unsquash
-from crl_core.scores.estimators import Arrays
 
 
 @dataclass(frozen=True)
@@ -54,18 +53,6 @@ class ExactDifference:
             difference = difference @ np.linalg.pinv(layer) / gate
         return difference
 
-    def arrays(self) -> Arrays:
-        truth = self.truth
-        maps = {
-            "mixing": truth.mixing,
-            "encoder": truth.encoder,
-            "offset": truth.offset,
-            "noise": truth.noise,
-        } | {f"layer{depth}": layer for depth, layer in enumerate(truth.layers)}
-        own = {"interventions": [astuple(change) for change in truth.interventions]}
-        named = asdict(truth.model) | maps | own | {"environment": self.environment, "seed": self.seed}
-        return {name: np.asarray(value) for name, value in named.items()}
-
     def _unmixed(self, x: Matrix) -> tuple[Matrix, list[Matrix]]:
         """The latents, and the slope of each layer's tanh."""
         slopes = []
@@ -83,7 +70,7 @@ class ExactDifference:
 
 @dataclass(frozen=True)
 class ExactEstimator:
-    """The oracle. The registered one has no truth, so it can only restore."""
+    """The oracle. The registered one has no truth, and says where to get one."""
 
     truth: Truth | None = None
     joint: bool = True
@@ -95,19 +82,6 @@ class ExactEstimator:
                 "Analyse that file, or choose another estimator."
             )
         return [ExactDifference(self.truth, m, training.seed) for m in range(len(data.node))]
-
-    def restore(self, arrays: Arrays) -> ExactDifference:
-        parameters = (arrays[name] for name in ("graph", "weights", "biases", "readouts", "variances"))
-        truth = Truth(
-            CausalModel(arrays["mechanisms"].item(), *parameters),
-            [Intervention(int(node), *change) for node, *change in arrays["interventions"]],
-            arrays["mixing"],
-            arrays["encoder"],
-            arrays["offset"],
-            float(arrays["noise"]),
-            [arrays[f"layer{depth}"] for depth in range(sum(name.startswith("layer") for name in arrays))],
-        )
-        return ExactDifference(truth, int(arrays["environment"]), int(arrays["seed"]))
 
 
 ESTIMATOR = ExactEstimator()

@@ -8,7 +8,6 @@ from crl_core.arrays import Matrix, Vector
 from crl_core.environments import Environments
 from crl_core.linalg import Frame
 from crl_core.neural.training import Training
-from crl_core.scores.estimators import Arrays
 
 # Both only keep logarithms finite: for a variable held constant, and for as few controls as columns.
 SMALLEST_VARIANCE = 1e-12
@@ -45,9 +44,6 @@ class GaussianDifference:
     def difference(self, x: Matrix) -> Matrix:
         return self.slope - (x - self.centre) @ self.curvature
 
-    def arrays(self) -> Arrays:
-        return {name: np.asarray(value) for name, value in vars(self).items()}
-
 
 def shrunk_covariance(white: Matrix, controls: int) -> Matrix:
     """The covariance of whitened samples (cells, k), shrunk towards the controls' identity.
@@ -76,11 +72,6 @@ class GaussianEstimator:
         frame, controls = Frame.of(data.samples(0)), data.counts[0]
         white = (frame(data.samples(m + 1)) for m in range(len(data.node)))
         return [GaussianDifference.of(frame, y.mean(axis=0), shrunk_covariance(y, controls)) for y in white]
-
-    def restore(self, arrays: Arrays) -> GaussianDifference:
-        return GaussianDifference(
-            arrays["centre"], arrays["curvature"], arrays["slope"], float(arrays["constant"])
-        )
 
 
 ESTIMATOR = GaussianEstimator()

@@ -12,8 +12,7 @@ from crl_core.arrays import Matrix, Vector
 from crl_core.environments import Environments
 from crl_core.linalg import Frame
 from crl_core.neural.training import Training
-from crl_core.scores.estimators import Arrays
-from crl_core.scores.gaussian import GaussianDifference, GaussianEstimator
+from crl_core.scores.gaussian import GaussianDifference
 
 # EM crawls where the two components overlap, and there the split hardly changes the density.
 SWEEPS = 40
@@ -60,9 +59,6 @@ class MixtureDifference:
 
     def difference(self, x: Matrix) -> Matrix:
         return self.responsibility(x)[:, None] * self.responders.difference(x)
-
-    def arrays(self) -> Arrays:
-        return {"fraction": np.asarray(self.fraction), **self.responders.arrays()}
 
 
 def denoised_gaussian(white: Matrix, controls: int, weights: Vector | None = None) -> Response:
@@ -117,9 +113,6 @@ class MixtureEstimator:
         frame = Frame.of(data.samples(0))
         white = (frame(data.samples(m + 1)) for m in range(len(data.node)))
         return [fit_response(y, data.counts[0]).against(frame) for y in white]
-
-    def restore(self, arrays: Arrays) -> MixtureDifference:
-        return MixtureDifference(float(arrays["fraction"]), GaussianEstimator().restore(arrays))
 
 
 ESTIMATOR = MixtureEstimator()

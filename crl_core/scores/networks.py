@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pkgutil import resolve_name
 
-import numpy as np
 from scipy.special import expit
 
 from crl_core.arrays import Matrix, Stack, Vector
 from crl_core.environments import Environments
+from crl_core.neural.memory import explaining_memory
 from crl_core.neural.training import Training
-from crl_core.scores.estimators import Arrays
 
 
 @dataclass(frozen=True)
@@ -20,6 +19,7 @@ class NetworkDifference:
     Each reads y = whiten (x - centre) through two SiLU layers, beside a linear path. The layers are stacked
     over networks, with biases as their last row: first (nets, k + 1, h), second (nets, h + 1, h),
     last (nets, h + 1, outputs) and skip (nets, k, outputs). linear, squared: (nets, 1, outputs).
+    A stored predictor holds these fields by name.
     """
 
     centre: Vector
@@ -43,9 +43,6 @@ class NetworkDifference:
             inner = inner @ layer[:, :-1].transpose(0, 2, 1) * gate
         return (inner + outer @ self.skip.transpose(0, 2, 1)).sum(axis=0) @ self.whiten
 
-    def arrays(self) -> Arrays:
-        return dict(vars(self))
-
     def _forward(self, x: Matrix) -> tuple[Stack, list[Stack]]:
         """The outputs (nets, cells, outputs), and each hidden layer's derivative."""
         hidden = y = (x - self.centre) @ self.whiten.T
@@ -65,12 +62,10 @@ class NeuralEstimator:
     trainer: str
     joint: bool = True
 
+    @explaining_memory()
     def estimate(self, data: Environments, training: Training) -> Sequence[NetworkDifference]:
         differences: list[NetworkDifference] = resolve_name(self.trainer)(data, training)
         return differences
-
-    def restore(self, arrays: Arrays) -> NetworkDifference:
-        return NetworkDifference(**{name: np.asarray(array) for name, array in arrays.items()})
 
 
 STRUCTURED_RATIO = NeuralEstimator("crl_core.scores.training:train_structured")

@@ -20,8 +20,7 @@ from crl_core.arrays import Stack
 from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.linalg import Frame
-from crl_core.neural.descent import Schedule, find_device
-from crl_core.neural.memory import explaining_memory
+from crl_core.neural.descent import Schedule
 from crl_core.neural.split import Loss, Split
 from crl_core.neural.training import Training
 from crl_core.scores.estimators import SUMMARY_SAMPLES
@@ -41,15 +40,16 @@ class Networks(nn.Module):
     Each starts as the zero function.
     """
 
-    def __init__(self, data: Environments, count: int, outputs: int, seed: int) -> None:
+    def __init__(self, data: Environments, count: int, outputs: int, training: Training) -> None:
         super().__init__()
         if data.counts.min() < FEWEST_SAMPLES:
             raise InputError(
                 f"An environment has only {data.counts.min()} samples, and a neural score estimator needs "
                 f"{FEWEST_SAMPLES} in each. Use the gaussian estimator."
             )
-        self.frame = Frame.of(data.samples(0))
-        inputs, generator = len(self.frame.rows), torch.Generator().manual_seed(seed)
+        self.frame, self.split = Frame.of(data.samples(0)), Split(data.environment, training, HELD_OUT)
+        self.white = torch.as_tensor(self.frame(data.values), dtype=torch.float32, device=self.split.device)
+        inputs, generator = len(self.frame.rows), torch.Generator().manual_seed(training.seed)
         self.first = nn.Parameter(torch.randn(count, inputs + 1, WIDTH, generator=generator) / inputs**0.5)
         self.second = nn.Parameter(torch.randn(count, WIDTH + 1, WIDTH, generator=generator) / WIDTH**0.5)
         self.last = nn.Parameter(torch.zeros(count, WIDTH + 1, outputs))
@@ -63,13 +63,10 @@ class Networks(nn.Module):
             hidden = nn.functional.silu(torch.baddbmm(layer[:, -1:], hidden, layer[:, :-1]))
         return torch.baddbmm(self.last[:, -1:], hidden, self.last[:, :-1]) + y @ self.skip
 
-    def fit(self, name: str, data: Environments, loss: Loss, schedule: Schedule, training: Training) -> None:
+    def fit(self, name: str, loss: Loss, schedule: Schedule) -> None:
         """Minimise a `loss` that takes white samples (environments, cells, k) in place of their rows."""
-        split = Split(data.environment, training, HELD_OUT)
-        white = torch.as_tensor(self.frame(data.values), dtype=torch.float32, device=split.device)
-        split.fit(
-            name, [self], lambda rows, draws: loss(white[rows], draws), BATCH * len(split.held), schedule
-        )
+        batch = BATCH * len(self.split.held)
+        self.split.fit(name, [self], lambda rows, draws: loss(self.white[rows], draws), batch, schedule)
 
     def export(self, chosen: list[int], linear: Stack, squared: Stack) -> NetworkDifference:
         """The chosen networks, combined into a log ratio with the given coefficients."""
@@ -78,21 +75,19 @@ class Networks(nn.Module):
         return NetworkDifference(self.frame.centre, self.frame.rows, linear=linear, squared=squared, **layers)
 
 
-@explaining_memory()
 def train_plain(data: Environments, training: Training) -> list[NetworkDifference]:
     """The logit is a network's output."""
-    networks = Networks(data, len(data.node), 1, training.seed)
-    return _classify(networks, data, np.ones((1, 1, 1)), np.zeros((1, 1, 1)), Schedule(), training)
+    networks = Networks(data, len(data.node), 1, training)
+    return _classify(networks, np.ones((1, 1, 1)), np.zeros((1, 1, 1)), Schedule())
 
 
-@explaining_memory()
 def train_structured(data: Environments, training: Training) -> list[NetworkDifference]:
     """The logit is (old^2 - new^2) / 2 + constant, for two outputs of a network.
 
     An intervention replaces one mechanism, so the ratio is that mechanism's new density over its old one,
     and `old` and `new` are its standardised residuals. They start as the best single Gaussian direction.
     """
-    networks = Networks(data, len(data.node), 2, training.seed)
+    networks = Networks(data, len(data.node), 2, training)
     moments = data.moments().project(networks.frame.rows)
     for m, (mean, covariance) in enumerate(zip(moments.means[1:], moments.covariances[1:], strict=True)):
         shift = mean - moments.means[0]
@@ -104,21 +99,14 @@ def train_structured(data: Environments, training: Training) -> list[NetworkDiff
         networks.last.data[m, -1, 1] = -shift @ directions[:, best] / deviation
         networks.constant.data[m] = -np.log(deviation)
     signs = np.array([[[1.0, -1.0]]])
-    return _classify(networks, data, 0 * signs, signs, STRUCTURED_SCHEDULE, training)
+    return _classify(networks, 0 * signs, signs, STRUCTURED_SCHEDULE)
 
 
 def _classify(
-    networks: Networks,
-    data: Environments,
-    linear: Stack,
-    squared: Stack,
-    schedule: Schedule,
-    training: Training,
+    networks: Networks, linear: Stack, squared: Stack, schedule: Schedule
 ) -> list[NetworkDifference]:
     """Minimise the cross-entropy on balanced batches, whose optimal logit is the log ratio."""
-    first, second = torch.tensor(np.array([linear, squared]), dtype=torch.float32).to(
-        find_device(training.device)
-    )
+    first, second = torch.tensor(np.array([linear, squared])).to(networks.white)
 
     def loss(samples: Tensor, _: torch.Generator) -> Tensor:
         outputs = networks(torch.cat([samples[1:], samples[:1].expand_as(samples[1:])], dim=1))
@@ -126,8 +114,8 @@ def _classify(
         perturbed, control = logits.chunk(2, dim=1)
         return (softplus(-perturbed) + softplus(control)).mean() / 2
 
-    networks.fit("density ratios", data, loss, schedule, training)
-    return [networks.export([m], linear, squared) for m in range(len(data.node))]
+    networks.fit("density ratios", loss, schedule)
+    return [networks.export([m], linear, squared) for m in range(len(networks.first))]
 
 
 @torch.enable_grad()
@@ -140,11 +128,10 @@ def sliced_loss(networks: Networks, y: Tensor, generator: torch.Generator) -> Te
     return (curvature * slices + score**2 / 2).sum(dim=2).mean()
 
 
-@explaining_memory()
 def train_scores(data: Environments, training: Training) -> list[NetworkDifference]:
     """Each environment's score minus the observational one."""
-    networks = Networks(data, len(data.node) + 1, 1, training.seed)
-    networks.fit("scores", data, partial(sliced_loss, networks), Schedule(), training)
+    networks = Networks(data, len(data.node) + 1, 1, training)
+    networks.fit("scores", partial(sliced_loss, networks), Schedule())
     signs, controls = np.array([1.0, -1.0]).reshape(2, 1, 1), data.samples(0)[:SUMMARY_SAMPLES]
     differences = [networks.export([m + 1, 0], signs, 0 * signs) for m in range(len(data.node))]
     # A score leaves the constant open; a density ratio averages 1 over the controls.

@@ -14,7 +14,6 @@ from crl_core.combinations.learning import cross_validate, learn
 from crl_core.combinations.means import Means
 from crl_core.combinations.predictor import GAIN, Predictor, Responses
 from crl_core.combinations.scoring import Measured
-from crl_core.scores.gaussian import GaussianDifference
 
 
 def summary(changes, program=None, own=None):
@@ -98,14 +97,19 @@ def test_cells_escape_each_perturbation_independently():
     assert latents.r_hat < 1.1 and latents.effective_size > 250
 
 
+def quadratic_network(shift, variance):
+    """The stored network whose log ratio is that of N(shift, variance) to N(0, 1) on the first axis."""
+    idle = {"first": np.zeros((1, 3, 1)), "second": np.zeros((1, 2, 1)), "last": np.zeros((1, 2, 1))}
+    inputs = {"centre": np.zeros(2), "whiten": np.eye(2), "skip": np.eye(2, 1)[None]}
+    linear, squared = np.reshape([shift / variance, 1 - 1 / variance], (2, 1, 1, 1))
+    return idle | inputs | {"linear": linear, "squared": squared, "constant": np.zeros(1)}
+
+
 def with_networks(*fitted):
     """Singles measured as N(1, 1) on the first axis, whose stored scores say N(shift, variance) instead."""
-    networks = [
-        dict(GaussianDifference(np.zeros(2), np.diag([1 / v - 1, 0]), np.array([shift / v, 0]), 0.0).arrays())
-        for shift, v in fitted
-    ]
+    networks = [quadratic_network(*each) for each in fitted]
     predictor = cells([[1, 0]] * len(fitted), [np.eye(2)] * len(fitted), published=True)
-    return replace(predictor, responses=replace(predictor.responses, estimator="gaussian", networks=networks))
+    return replace(predictor, responses=replace(predictor.responses, estimator="ratio", networks=networks))
 
 
 def test_estimated_scores_set_the_mean_unless_their_chains_diverge_or_stray():

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from crl_core.errors import InputError, TrainingDiverged
-from crl_core.neural.descent import Objective, Schedule, find_device, seeded, train
+from crl_core.neural.descent import Schedule, find_device, seeded, train
 from crl_core.neural.training import Training
 from crl_core.progress import listening
 
@@ -21,14 +21,14 @@ def regress(training, target=1.0, held_out=1.0, die_after=None, **changes):
     """Fit one weight to noisy draws around `target`. Returns it, the losses, and the steps taken."""
     model, steps = torch.nn.ParameterList([torch.zeros(())]), []
 
-    def batch(generator):
+    def batch(generator, halvings):
         if len(steps) == die_after:
             raise Killed
         steps.append(None)
         return (model[0] - target - 0.1 * torch.randn((), generator=generator)) ** 2
 
-    objective = Objective(batch, lambda: (model[0] - held_out) ** 2)
-    losses = train("weight", model, objective, Schedule(learning_rate=0.02, steps=10, **changes), training)
+    schedule = Schedule(learning_rate=0.02, steps=10, **changes)
+    losses = train("weight", model, batch, lambda: (model[0] - held_out) ** 2, schedule, training)
     return model[0].item(), losses, len(steps)
 
 
@@ -73,8 +73,11 @@ def test_an_annealed_fit_takes_its_rounds_and_ends_with_small_steps():
 def test_a_parameter_stored_transposed_learns_entry_by_entry():
     target = torch.tensor([[1.0, -1, 1], [1, 1, -1]])
     model = torch.nn.ParameterList([torch.zeros(3, 2).T])
-    objective = Objective(*[lambda *_: (model[0] - target).square().sum()] * 2)
-    train("matrix", model, objective, Schedule(learning_rate=0.1, steps=30), Training(rounds=3))
+
+    def loss(*_):
+        return (model[0] - target).square().sum()
+
+    train("matrix", model, loss, loss, Schedule(learning_rate=0.1, steps=30), Training(rounds=3))
     assert torch.allclose(model[0], target, atol=0.05)
 
 

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from crl_core.errors import InputError
-from crl_core.neural.descent import Objective, Schedule, train
-from crl_core.neural.memory import batch_size
+from crl_core.neural.descent import Schedule
+from crl_core.neural.split import Split
 from crl_core.neural.training import Training
 from crl_core.sampling.langevin import Gaussians, on_device, sample
 
@@ -15,13 +15,14 @@ def fit_mean(allocate, device="cpu"):
     """Learn the number 1 from batches of 64 rows, each allocated first. Returns it and the sizes used."""
     model, sizes = torch.nn.ParameterList([torch.zeros((), device=device)]), []
 
-    def batch(generator):
-        allocate(rows := batch_size(64))
-        sizes.append(rows)
+    def loss(rows, generator):
+        if torch.is_grad_enabled():
+            allocate(rows.numel())
+            sizes.append(rows.numel())
         return (model[0] - 1) ** 2
 
-    objective = Objective(batch, lambda: (model[0] - 1) ** 2)
-    train("the mean", model, objective, Schedule(learning_rate=0.1, steps=30), Training(rounds=3))
+    split = Split(np.zeros(100), Training(device=device, rounds=3), share=0.1)
+    split.fit("the mean", [model], loss, 64, Schedule(learning_rate=0.1, steps=30))
     return model[0].item(), set(sizes)
 
 

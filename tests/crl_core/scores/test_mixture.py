@@ -33,7 +33,7 @@ def test_the_estimator_gives_a_density_ratio_and_its_gradient_in_the_data_coordi
     mixing, estimator = rng.normal(size=(4, 4)), find_estimator("mixture")
     z = np.vstack([rng.normal(size=(5000, 4)), perturbed(rng, 5000, 0.6)])
     data = Environments(z @ mixing + 7, np.repeat([0, 1], 5000), np.array([0]))
-    score = estimator.restore(estimator.estimate(data, Training())[0].arrays())
+    score = estimator.estimate(data, Training())[0]
     exact = np.log(0.4 + 0.6 * 2 * np.exp(z[:, 0] ** 2 / 2 - 2 * (z[:, 0] - 3) ** 2))
     assert np.abs(score.log_ratio(data.values) - exact).mean() < 0.12
     for x in data.values[::2500]:

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from crl_core.neural.convolutional import resized
+
 # Larger pictures are shrunk to this many pixels on the longer side before they are read.
 SIDE = 32
 # A part is described by this many principal components, and a pose by its distances to this many others.
@@ -33,8 +35,7 @@ def small_shape(image: Sequence[int]) -> tuple[int, int, int]:
 
 def shrunk(x: Tensor, image: Sequence[int]) -> Tensor:
     """Flat pictures as (rows, *small_shape(image))."""
-    planes = x.unflatten(1, tuple(image)).permute(0, 3, 1, 2)
-    return nn.functional.adaptive_avg_pool2d(planes, small_shape(image)[:2]).permute(0, 2, 3, 1)
+    return resized(x, image, shape := small_shape(image)).unflatten(1, shape)
 
 
 def enlarged(mask: Tensor, image: Sequence[int]) -> Tensor:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from crl_core.methods.gscale.coders import Coder
-from crl_core.methods.gscale.images.samples import PictureSamples, resized, working_shape
-from crl_core.neural.convolutional import Decoder, Encoder
+from crl_core.methods.gscale.images.samples import PictureSamples, working_shape
+from crl_core.neural.convolutional import Decoder, Encoder, resized
 from crl_core.neural.frozen import Frozen, freeze
 
 # The decoder starts at the mean picture, kept this far from 0 and 1, where a sigmoid has no slope.

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from crl_core.arrays import Index
 from crl_core.environments import Environments
 from crl_core.errors import InputError
+from crl_core.neural.convolutional import resized
 from crl_core.neural.split import Split
 from crl_core.neural.training import Training
 
@@ -25,14 +26,6 @@ def working_shape(image: Sequence[int]) -> tuple[int, int, int]:
     """Height, width and channels after shrinking."""
     factor = -(-max(image[:2]) // LONGEST_SIDE)
     return -(-image[0] // factor), -(-image[1] // factor), image[2]
-
-
-def resized(x: Tensor, old: Sequence[int], new: Sequence[int]) -> Tensor:
-    """Flat pictures of one shape as pictures of another, each pixel the mean of those that it covers."""
-    if tuple(old) == tuple(new):
-        return x
-    pictures = x.unflatten(1, tuple(old)).permute(0, 3, 1, 2)
-    return nn.functional.adaptive_avg_pool2d(pictures, (new[0], new[1])).permute(0, 2, 3, 1).flatten(1)
 
 
 class PictureSamples(Split):

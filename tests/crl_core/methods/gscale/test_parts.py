@@ -59,7 +59,7 @@ def test_a_column_that_is_faint_or_rarely_1_is_not_lost_to_an_arctanh():
 def test_exact_scores_through_layers_are_the_gradient_of_the_exact_ratio():
     simulation = simulate_layers(replace(THREE_LAYERS, nodes=3, dimension=3, samples=50), 1)
     estimator, x = ExactEstimator(simulation.truth()), simulation.data.samples(0)[:5]
-    score = estimator.restore(estimator.estimate(simulation.data, Training())[4].arrays())
+    score = estimator.estimate(simulation.data, Training())[4]
     true = simulation.model.log_ratio(simulation.latents[:5], simulation.interventions[4])[0]
     np.testing.assert_allclose(score.log_ratio(x), true, atol=1e-3)
     slopes = [(score.log_ratio(x + step) - score.log_ratio(x - step)) / 2e-7 for step in 1e-7 * np.eye(3)]
