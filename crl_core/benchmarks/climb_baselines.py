@@ -15,16 +15,7 @@ from crl_core.methods.climb.coders import VectorCoder
 from crl_core.methods.climb.conclusions import as_fit
 from crl_core.methods.climb.mixtures import fit_mixture
 from crl_core.methods.climb.model import Climb
-from crl_core.methods.climb.phases import (
-    Rows,
-    assemble,
-    centres,
-    latent_counts,
-    mixture_prior,
-    set_prior,
-    standard_prior,
-    train_bound,
-)
+from crl_core.methods.climb.phases import assemble, latent_counts, standard_prior
 from crl_core.neural.descent import seeded
 from crl_core.neural.training import Training
 
@@ -34,66 +25,49 @@ BETA = 4.0
 PRETRAINING = 0.3
 
 
-def _beta_vae(data: Environments, width: int, training: Training) -> Climb:
-    model, rows = _independent(data, width, training)
-    train_bound("beta-vae", model, rows, model.coder.schedule, prior=standard_prior, beta=BETA)
-    return model
+def _beta_vae(data: Environments, options: FitOptions, training: Training) -> Climb:
+    learner = assemble(data, options, training, posterior="diagonal")
+    learner.train_bound("beta-vae", standard_prior, beta=BETA)
+    return learner.model
 
 
-def _vade(data: Environments, width: int, training: Training) -> Climb:
+def _vade(data: Environments, options: FitOptions, training: Training) -> Climb:
     """A learned mixture prior, without labels."""
-    model, rows = _independent(
-        replace(data, environment=0 * data.environment, node=data.node[:0]), width, training
-    )
-    schedule = model.coder.schedule
+    unlabelled = replace(data, environment=0 * data.environment, node=data.node[:0])
+    learner = assemble(unlabelled, options, training, posterior="diagonal")
+    model, schedule = learner.model, learner.model.coder.schedule
     first = max(round(PRETRAINING * schedule.anneal), 1)
-    train_bound("vade-start", model, rows, replace(schedule, anneal=first), prior=standard_prior)
+    learner.train_bound("vade-start", standard_prior, replace(schedule, anneal=first))
     rng = np.random.default_rng(training.seed)
-    set_prior(model.noise_prior, fit_mixture(centres(model, rows), width + 1, None, rng))
-    train_bound(
-        "vade",
-        model,
-        rows,
-        replace(schedule, anneal=max(schedule.anneal - first, 1)),
-        prior=mixture_prior(model),
-    )
+    model.noise_prior.assign(fit_mixture(learner.centres(), model.width + 1, None, rng))
+    rest = max(schedule.anneal - first, 1)
+    learner.train_bound("vade", learner.mixture_prior, replace(schedule, anneal=rest))
     return model
 
 
-def _ivae(data: Environments, width: int, training: Training) -> Climb:
+def _ivae(data: Environments, options: FitOptions, training: Training) -> Climb:
     """A Gaussian prior for each environment. The encoder does not see the label, so it works on new rows."""
-    model, rows = _independent(data, width, training)
-    train_bound(
-        "ivae",
-        model,
-        replace(rows, labels=data.environment),
-        model.coder.schedule,
-        prior=mixture_prior(model),
-    )
-    return model
+    learner = replace(assemble(data, options, training, posterior="diagonal"), labels=data.environment)
+    learner.train_bound("ivae", learner.mixture_prior)
+    return learner.model
 
 
-def _pca(data: Environments, width: int, training: Training) -> Climb:
+def _pca(data: Environments, options: FitOptions, training: Training) -> Climb:
     """Of the standardised columns; for images, of the pixels as they are."""
-    model, rows = _independent(replace(data, image=None), width, training)
-    coder = model.coder
+    model = assemble(replace(data, image=None), options, training, posterior="diagonal").model
+    coder, x = model.coder, model.on_device(data.values)
     assert isinstance(coder, VectorCoder)
-    x = torch.as_tensor(data.values, dtype=torch.float32).to(rows.values)
     with seeded(training.seed):
         coder.adapt(x, standardise=not data.image)
-    coder.project(coder.prepare(x), torch.eye(width, rows.values.shape[1]).to(x))
+    coder.project(coder.prepare(x), torch.eye(model.width, coder.axes.shape[1]).to(x))
     return model
 
 
-def _untrained(data: Environments, width: int, training: Training) -> Climb:
-    return assemble(data, width, 0, training, posterior="diagonal", started=False)[0]
+def _untrained(data: Environments, options: FitOptions, training: Training) -> Climb:
+    return assemble(data, options, training, posterior="diagonal", started=False).model
 
 
-def _independent(data: Environments, width: int, training: Training) -> tuple[Climb, Rows]:
-    return assemble(data, width, 0, training, posterior="diagonal")
-
-
-BASELINES: dict[str, Callable[[Environments, int, Training], Climb]] = {
+BASELINES: dict[str, Callable[[Environments, FitOptions, Training], Climb]] = {
     "beta-VAE": _beta_vae,
     "VaDE": _vade,
     "iVAE": _ivae,
@@ -104,7 +78,6 @@ BASELINES: dict[str, Callable[[Environments, int, Training], Climb]] = {
 
 def fit_baseline(name: str, data: Environments, options: FitOptions, training: Training) -> Fit:
     """One of BASELINES. iVAE takes the environments as its auxiliary variable."""
-    model = BASELINES[name](data, sum(latent_counts(data, options)), training)
-    return as_fit(
-        model, data, identified=False, recovery="noise", guarantee="None.", method=f"The baseline {name}."
-    )
+    model = BASELINES[name](data, FitOptions(factors=sum(latent_counts(data, options)), style=0), training)
+    method = f"The baseline {name}."
+    return as_fit(model, data, tests=None, recovery="noise", guarantee="None.", method=method)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from crl_core.benchmarks.climb_images import score_scenes
+from crl_core.benchmarks.climb import score_scenes
 from crl_core.simulation.digits import morphomnist
 from crl_core.simulation.pendulum import pendulum
 from crlflow.bench.climb import model_row, wanted_models

@@ -8,11 +8,6 @@ from torch import Tensor, nn
 
 from crl_core.neural.descent import Schedule
 
-# A stored model names its coder, never a class.
-CODERS = {
-    "vectors": "crl_core.methods.climb.coders:VectorCoder",
-    "images": "crl_core.methods.climb.images.coder:ImageCoder",
-}
 # The slope of every leaky ReLU. A stored model depends on it.
 LEAK = 0.2
 # Axes beyond those kept, and power iterations, for the randomised SVD (Halko et al. 2011 advise 10 and 2).

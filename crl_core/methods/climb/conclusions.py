@@ -1,6 +1,5 @@
 """From a trained model to a `Fit`: what it has identified, and the weights that its Jacobian holds."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +11,6 @@ from crl_core.edges import Edges, typical_slope
 from crl_core.environments import Environments
 from crl_core.fits import Fit, Recovery, state_guarantee
 from crl_core.methods.climb.model import Climb
-from crl_core.methods.climb.phases import on_device
 from crl_core.methods.climb.structure import Structure
 from crl_core.methods.climb.unmixing import Rotation
 from crl_core.neural.frozen import freeze
@@ -97,33 +95,24 @@ def edge_slopes(model: Climb, factors: Matrix, graph: Tensor) -> Matrix:
 
     It is -(du_j/dc_i) / (du_j/dc_j), so it has the zeros of the Jacobian of T^-1 (the paper's theorem 2).
     """
-    c = on_device(np.random.default_rng(0).permutation(factors)[:SLOPE_ROWS], model).requires_grad_()
+    c = model.on_device(np.random.default_rng(0).permutation(factors)[:SLOPE_ROWS]).requires_grad_()
     with torch.enable_grad():
         totals = model.mechanisms.abduct(c, graph)[0].sum(dim=0)
-        jacobian = torch.stack(
-            [torch.autograd.grad(total, c, retain_graph=True)[0] for total in totals], dim=2
-        )
+        columns = [torch.autograd.grad(total, c, retain_graph=True)[0] for total in totals]
+    jacobian = torch.stack(columns, dim=2)
     slopes = -(jacobian / jacobian.diagonal(dim1=1, dim2=2)[:, None]).cpu().double().numpy()
     return typical_slope(slopes) * (1 - np.eye(model.factors))
 
 
 def as_fit(
-    model: Climb,
-    data: Environments,
-    *,
-    identified: bool,
-    recovery: Recovery,
-    guarantee: str,
-    method: str,
-    tests: Edges | None = None,
-    warnings: Sequence[str] = (),
+    model: Climb, data: Environments, tests: Edges | None, recovery: Recovery, guarantee: str, method: str
 ) -> Fit:
-    """The model as a result. Its own graph gives the edges, if it is `identified`."""
+    """The model as a result. With `tests` its graph is identified, and gives the edges."""
     network = freeze(model, "climb", data.values.shape[1], model.sizes)
     factors = network.call("encode", data.values).astype(float)
     controls = factors[data.environment == 0]
     spread = np.where(np.ptp(controls, axis=0) > 0, controls.std(axis=0), 1)
-    edges = (model.graph.cpu().numpy() > 0) & identified
+    edges = (model.graph.cpu().numpy() > 0) & (tests is not None)
     weights = edge_slopes(model, factors, model.graph) * spread[:, None] / spread
     return Fit(
         encoder=np.diag(1 / spread),
@@ -133,7 +122,6 @@ def as_fit(
         guarantee=guarantee,
         method=method,
         nonlinear=True,
-        warnings=list(warnings),
         network=network,
-        identified=identified,
+        identified=tests is not None,
     )

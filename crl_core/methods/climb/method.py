@@ -1,7 +1,6 @@
 """CLIMB behind the interface that all fitting methods share."""
 
 from dataclasses import replace
-from pkgutil import resolve_name
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.fits import Fit, FitOptions
 from crl_core.methods.climb import published, refined
+from crl_core.methods.climb.images import method as images
 from crl_core.methods.climb.phases import latent_counts
 from crl_core.neural.memory import explaining_memory
 from crl_core.neural.training import Training
@@ -33,7 +33,7 @@ def restart(data: Environments, options: FitOptions, training: Training) -> Fit:
     if options.variant == "published":
         found = published.fit(data, options, training)
     elif data.image:
-        found = resolve_name("crl_core.methods.climb.images.method:fit")(data, options, training)
+        found = images.fit(data, options, training)
     else:
         found = refined.fit(data, options, training)
     return replace(found, why_empty=NO_EDGE) if found.identified else found

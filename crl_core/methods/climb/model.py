@@ -8,15 +8,20 @@ they can be rotated without touching the coder.
 
 import math
 from dataclasses import dataclass
-from pkgutil import resolve_name
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from crl_core.methods.climb.coders import CODERS, Coder
+from crl_core.arrays import Matrix, Vector
+from crl_core.methods.climb.coders import Coder, VectorCoder
 from crl_core.methods.climb.flows import Flow, NodeFlows
+from crl_core.methods.climb.images.coder import ImageCoder
+from crl_core.methods.climb.mixtures import Mixture
 
+# A stored model names its coder, never a class.
+CODERS: dict[str, type[Coder]] = {"vectors": VectorCoder, "images": ImageCoder}
 LOG_ROOT_2PI = math.log(2 * math.pi) / 2
 Posterior = Literal["full", "diagonal", "gibbs"]
 # The encoder's spread outputs count in this unit, so the posterior starts narrow, near a plain autoencoder.
@@ -44,11 +49,11 @@ class MixturePrior(nn.Module):
         return joint.logsumexp(dim=1) if labels is None else joint.gather(1, labels[:, None])[:, 0]
 
     @torch.no_grad()
-    def assign(self, weights: Tensor, means: Tensor, variances: Tensor) -> None:
-        """weights: (components,). means, variances: (components, width)."""
-        self.logits.copy_(weights.log())
-        self.means.copy_(means)
-        self.log_scales.copy_(variances.log() / 2)
+    def assign(self, mixture: Mixture) -> None:
+        """Take the weights, means and variances of a fitted mixture."""
+        self.logits.copy_(torch.tensor(mixture.weights).log())
+        self.means.copy_(torch.tensor(mixture.means))
+        self.log_scales.copy_(torch.tensor(mixture.variances).log() / 2)
 
 
 def standard_log_density(u: Tensor) -> Tensor:
@@ -105,7 +110,7 @@ class Climb(nn.Module):
         }
         self.factors, self.width = factors, factors + style
         outputs = self.width * (2 + self.width if posterior == "full" else 2)
-        self.coder: Coder = resolve_name(CODERS[coder])(self.width, outputs, **coder_sizes)
+        self.coder = CODERS[coder](self.width, outputs, **coder_sizes)
         self.mechanisms = NodeFlows(factors, flow)
         self.posterior_flows = NodeFlows(factors, flow) if posterior == "gibbs" else None
         self.noise_prior = MixturePrior(components, factors)
@@ -179,20 +184,23 @@ class Climb(nn.Module):
 
     def log_prior(self, latents: Tensor, labels: Tensor | None, graph: Tensor | None = None) -> Tensor:
         """log p(c | graph) + log p(z), (rows,), by default on the model's own graph."""
-        factors, style = latents[:, : self.factors], latents[:, self.factors :]
+        factors = latents[:, : self.factors]
         noise, log_determinant = self.mechanisms.abduct(factors, self.graph if graph is None else graph)
-        return self.log_mixtures(noise, style, labels) + log_determinant
+        return self.noise_prior.log_density(noise, labels) + self.log_style(latents) + log_determinant
 
-    def log_mixtures(self, noise: Tensor, style: Tensor, labels: Tensor | None) -> Tensor:
-        """log p(u) + log p(z), (rows,)."""
-        density = self.noise_prior.log_density(noise, labels)
-        return density + self.style_prior.log_density(style) if self.style_prior else density
+    def log_style(self, latents: Tensor) -> Tensor | float:
+        """log p(z), (rows,), of the latents (c, z)."""
+        return self.style_prior.log_density(latents[:, self.factors :]) if self.style_prior else 0.0
+
+    def on_device(self, values: Matrix) -> Tensor:
+        """An array as a tensor that the model can take."""
+        return torch.tensor(np.ascontiguousarray(values)).to(self.frame)
 
     @torch.no_grad()
-    def turn(self, matrix: Tensor, centre: Tensor) -> None:
+    def turn(self, matrix: Matrix, centre: Vector) -> None:
         """Make the latents `matrix @ (latents - centre)`. The observations that they decode to stay."""
-        self.origin += self.unframe @ centre.to(self.frame)
-        self.frame.copy_(matrix.to(self.frame) @ self.frame)
+        self.origin += self.unframe @ self.on_device(centre)
+        self.frame.copy_(self.on_device(matrix) @ self.frame)
         self.unframe.copy_(self.frame.inverse())
         self.log_volume.copy_(self.frame.slogdet().logabsdet)
 

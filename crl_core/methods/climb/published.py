@@ -12,14 +12,7 @@ from crl_core.graphs import select_acyclic
 from crl_core.methods.climb.coders import LEAK
 from crl_core.methods.climb.conclusions import as_fit, edge_slopes
 from crl_core.methods.climb.model import Climb
-from crl_core.methods.climb.phases import (
-    assemble,
-    centres,
-    latent_counts,
-    on_device,
-    train_bound,
-    train_mechanisms,
-)
+from crl_core.methods.climb.phases import assemble
 from crl_core.neural.descent import seeded
 from crl_core.neural.training import Training
 
@@ -99,29 +92,19 @@ def fit(data: Environments, options: FitOptions, training: Training) -> Fit:
 
     Nothing in the data singles that graph out, so it stays in the network, and none of it is called.
     """
-    model, rows = assemble(
-        data, *latent_counts(data, options), training, flow=options.flow, posterior="gibbs"
-    )
-    schedule = model.coder.schedule
+    learner = assemble(data, options, training, posterior="gibbs")
+    model, schedule = learner.model, learner.model.coder.schedule
+    steps = schedule.steps * min(schedule.anneal, training.rounds)
     with seeded(training.seed):
-        relaxed = RelaxedGraph(
-            model, len(rows.values), schedule.steps * min(schedule.anneal, training.rounds)
-        )
-    train_bound("climb", model, rows, schedule, prior=relaxed.to(model.frame))
-    factors = centres(model, rows)[:, : model.factors]
+        relaxed = RelaxedGraph(model, len(data.values), steps)
+    learner.train_bound("climb", relaxed.to(model.frame))
+    factors = learner.centres()[:, : model.factors]
     with torch.no_grad():
-        expected = relaxed.logits(on_device(factors, model)).sigmoid() * relaxed.allowed
+        expected = relaxed.logits(model.on_device(factors)).sigmoid() * relaxed.allowed
     spread = factors.std(axis=0) + np.finfo(np.float32).tiny
     strengths = np.abs(edge_slopes(model, factors, expected)) * spread[:, None] / spread
-    model.graph.copy_(
-        on_device(select_acyclic(strengths > (options.threshold or THRESHOLD), strengths), model)
-    )
-    train_mechanisms(model, rows)
-    return as_fit(
-        model,
-        data,
-        identified=False,
-        recovery="none",
-        guarantee=GUARANTEE,
-        method=f"CLIMB as Kori et al. state it, with {options.flow} flows and their Jacobian's graph.",
-    )
+    graph = select_acyclic(strengths > (options.threshold or THRESHOLD), strengths)
+    model.graph.copy_(model.on_device(graph))
+    learner.train_mechanisms()
+    method = f"CLIMB as Kori et al. state it, with {options.flow} flows and their Jacobian's graph."
+    return as_fit(model, data, tests=None, recovery="none", guarantee=GUARANTEE, method=method)

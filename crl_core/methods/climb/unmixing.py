@@ -53,9 +53,8 @@ def diagonality_loss(rows: Matrix, mixture: Mixture) -> tuple[float, Matrix]:
     pulled = rows @ mixture.covariances
     variances = (pulled * rows).sum(axis=2)
     loss = mixture.weights @ np.log(variances).sum(axis=1) / 2 - np.linalg.slogdet(rows)[1]
-    return float(loss), np.tensordot(mixture.weights, pulled / variances[:, :, None], 1) - np.linalg.inv(
-        rows
-    ).T
+    gradient = np.tensordot(mixture.weights, pulled / variances[:, :, None], 1)
+    return float(loss), gradient - np.linalg.inv(rows).T
 
 
 def best_rows(loss: Callable[[Matrix], tuple[float, Matrix]], start: Matrix) -> Matrix:

@@ -3,14 +3,12 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.spatial import KDTree
 from scipy.special import chdtri
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.environments import Environments
 from crl_core.graphs import complete_dag, select_acyclic, topological_order
 from crl_core.mechanisms.basis import adapted_smoother, dependence_probes
-from crl_core.methods.gscale.reduction import Reduction
 
 # Samples of each environment; enough to see a departure of 0.005.
 CHECK_SAMPLES = 4000
@@ -22,10 +20,6 @@ DISCREPANCY_LEVEL = 1e-9
 PROBES = 3
 # A direction is taken to be free of the latents if they leave this share of its variance.
 FREE = 0.3
-# A surface is looked for in so many patches of neighbours among so many samples.
-PATCHES, NEIGHBOURS_PER_NODE, CURVATURE_SAMPLES = 200, 5, 20_000
-# A patch is thin if its next direction has this share of the last one's spread. In a solid it is near 0.8.
-THIN = 0.5
 
 
 def dependence(latents: Environments) -> Matrix:
@@ -80,9 +74,8 @@ def departures(latents: Environments) -> Departures:
         residual = adapted_smoother(z[:, order[:position]], z[:, node], rng).residual(z[:, node])
         errors.append((1 + latents.values[~rows, node].var() / residual.var()) / sizes[node])
         for own in (residual[labels == m] / residual.std() for m in np.unique(labels)):
-            drifts.append(
-                (own**2).mean() - 1 - np.log(own.var() + np.finfo(float).eps) - chdtri(2, level) / len(own)
-            )
+            deviance = (own**2).mean() - 1 - np.log(own.var() + np.finfo(float).eps)
+            drifts.append(deviance - chdtri(2, level) / len(own))
     return Departures(float(leak), float(max(drifts)), float(max(errors)))
 
 
@@ -103,21 +96,6 @@ def discrepant(latents: Environments) -> Mask:
         groups = [latents.samples(m + 1) for m in np.flatnonzero(latents.node == node)]
         found[node] = heterogeneity(groups)[node] > chdtri(2 * (len(groups) - 1), DISCREPANCY_LEVEL)
     return found
-
-
-def is_curved(located: Environments, reduction: Reduction) -> bool:
-    """Whether the samples have more directions than nodes only because they lie on a curved surface.
-
-    Seen from close by, such a surface is flat: near neighbours span just the nodes' directions.
-    """
-    n, rng = located.nodes, np.random.default_rng(0)
-    if len(reduction.axes) == n:
-        return False
-    points = located.values[rng.permutation(len(located.values))[:CURVATURE_SAMPLES]]
-    points = points @ np.linalg.cholesky(reduction.axes @ reduction.axes.T)
-    near = points[KDTree(points).query(points[:PATCHES], min(NEIGHBOURS_PER_NODE * (n + 1), len(points)))[1]]
-    spreads = np.linalg.svdvals(near - near.mean(axis=1, keepdims=True))
-    return bool(np.median(spreads[:, n] / spreads[:, n - 1].clip(min=np.finfo(float).tiny)) < THIN)
 
 
 def complete(latents: Environments, located: Environments) -> bool:

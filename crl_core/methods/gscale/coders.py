@@ -26,6 +26,8 @@ BISECTIONS = 48
 LEAST_SLOPE = 1e-6
 # Hidden units in each of the general network's two layers.
 WIDTH = 64
+# Latents beyond the nodes, for causes that no intervention reaches.
+MOST_HIDDEN = 4
 
 
 class Bend(nn.Module):

@@ -1,6 +1,6 @@
 """From learned latents to a `Fit`: the edges that may be called, and what is guaranteed of it all."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -58,43 +58,32 @@ INCOMPLETE = (
 )
 
 
-@dataclass(frozen=True)
-class Evidence:
-    """method: a sentence on how the latents were found. complete: they account for the data.
+def conclude(latents: Environments, network: Frozen, options: FitOptions, method: str, complete: bool) -> Fit:
+    """Test the edges that the checks allow. latents: (cells, n), as `network` encodes the samples.
 
-    noisy: the samples are cells of a screen, with measurement noise.
+    method: a sentence on how the latents were found. complete: they account for the data.
     """
-
-    method: str
-    complete: bool = True
-    noisy: bool = False
-
-
-def conclude(latents: Environments, network: Frozen, options: FitOptions, evidence: Evidence) -> Fit:
-    """Test the edges that the evidence allows. latents: (cells, n), as `network` encodes the samples."""
     n, hard = latents.nodes, options.intervention == "hard"
-    if evidence.noisy:
-        return _without_edges(latents, network, NOISY, evidence.method)
     found, lacking = departures(latents), int((~discrepant(latents)).sum())
-    departure = max(found.leak, found.drift * evidence.complete)
+    departure = max(found.leak, found.drift * complete)
     proven, guarantee = hard and not lacking, _unproven(hard, lacking, n)
-    if cause := _misfit(found, proven, evidence.complete):
-        return _without_edges(latents, network, "", evidence.method).withheld(cause)
+    if cause := _misfit(found, proven, complete):
+        return untested(latents, network, method).withheld(cause)
     margin = max(departure, SAMPLING_ALLOWANCE * found.sampling, LEAST_MARGIN)
-    tests = (direct_edges if evidence.complete else ancestral_edges)(latents, margin, options.fdr)
-    kind: EdgeKind = "direct" if proven and evidence.complete else "ancestral"
+    tests = (direct_edges if complete else ancestral_edges)(latents, margin, options.fdr)
+    kind: EdgeKind = "direct" if proven and complete else "ancestral"
     method = (
-        f"{evidence.method} Edges were tested against a margin of {margin:.2g} for the encoder's error, at a "
+        f"{method} Edges were tested against a margin of {margin:.2g} for the encoder's error, at a "
         f"false-discovery rate of {options.fdr:g}."
     )
     fit = assemble(latents, network, tests, method)
-    flags = {MISFITTING: departure > MISFIT, INCOMPLETE: not evidence.complete and n > 1}
+    flags = {MISFITTING: departure > MISFIT, INCOMPLETE: not complete and n > 1}
     return replace(
         fit,
         kind=kind,
         recovery="componentwise" if proven else "parents",
         guarantee=state_guarantee("componentwise", kind, MODELLED) if proven else guarantee,
-        confounded=not evidence.complete,
+        confounded=not complete,
         warnings=[warning for warning, raised in flags.items() if raised],
     )
 
@@ -116,6 +105,12 @@ def assemble(latents: Environments, network: Frozen, tests: Edges, method: str) 
     )
 
 
+def untested(latents: Environments, network: Frozen, method: str) -> Fit:
+    """The latents alone, which is all that the noisy cells of a screen give."""
+    fit = assemble(latents, network, Edges.of(np.zeros((latents.nodes,) * 2, bool), "ancestral"), method)
+    return replace(fit, recovery="parents", guarantee=NOISY, identified=False)
+
+
 def refit(latents: Environments, fit: Fit) -> Matrix:
     """The weights (n, n) of `fit`'s edges on other samples of its latents, as `fit.encode` gives them."""
     return edge_weights(latents, fit.edges, "ancestral" if fit.confounded else "direct")
@@ -132,8 +127,3 @@ def _unproven(hard: bool, lacking: int, nodes: int) -> str:
     lacks = [] if hard else ["these are not known to be hard"]
     lacks += [f"{lacking} of the {nodes} variables had no two that differ"] if lacking else []
     return UNPROVEN.format(lack=", and ".join(lacks))
-
-
-def _without_edges(latents: Environments, network: Frozen, guarantee: str, method: str) -> Fit:
-    fit = assemble(latents, network, Edges.of(np.zeros((latents.nodes,) * 2, bool), "ancestral"), method)
-    return replace(fit, recovery="parents", guarantee=guarantee, identified=False)

@@ -17,7 +17,7 @@ from crl_core.linalg import whitener
 from crl_core.methods.gscale.contrasts import FLOOR, contrast
 from crl_core.methods.gscale.images.first_latents import Components, smooth_components
 from crl_core.methods.gscale.images.samples import PictureSamples
-from crl_core.methods.gscale.reduction import find_reduction
+from crl_core.methods.gscale.reduction import Reduced
 from crl_core.neural.training import Training
 
 # Samples of each environment. A wrong pair is then off by hundreds of nats in the paper's experiments.
@@ -41,13 +41,8 @@ def match(costs: Matrix) -> Index:
     if m > 1:
         uses = LinearConstraint(np.eye(m)[:, first] + np.eye(m)[:, second], ub=1)
         # Costs are at most 1, so with a reward of m one more pair always pays.
-        solution = milp(
-            costs[first, second] - m,
-            integrality=1,
-            bounds=Bounds(0, 1),
-            constraints=uses,
-            options=dict(EXACT),
-        )
+        prices = costs[first, second] - m
+        solution = milp(prices, integrality=1, bounds=Bounds(0, 1), constraints=uses, options=dict(EXACT))
         partner[second[solution.x > 0.5]] = first[solution.x > 0.5]
     return np.unique(partner, return_inverse=True)[1]
 
@@ -103,7 +98,7 @@ def group_in_pairs(data: Environments, nodes: int | None, seed: int) -> Index:
 def _view(data: Environments, seed: int) -> Environments:
     """Few coordinates in which a node is nearly one direction: the reduction's, or the coarsest blur's."""
     if data.image is None:
-        return find_reduction(data, None).locate(data)
+        return Reduced.of(data, squashed=None).located
     samples = PictureSamples(data, Training(seed))
     return pairing_views(samples, smooth_components(samples, data.nodes))[0]
 

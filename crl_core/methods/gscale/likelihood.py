@@ -81,7 +81,7 @@ def _restart(restart: int, linear: Invertible, samples: Samples) -> tuple[float,
 
 def _maximise(name: str, network: Invertible, order: Index, samples: Samples, schedule: Schedule) -> float:
     """Train the network and new mechanisms, each on the latents before it in `order`; the held-out loss."""
-    ratios = Ratios.starting(_through(network, samples.few), complete_dag(order), samples.training.seed)
+    ratios = Ratios(_through(network, samples.few), complete_dag(order), samples.training.seed)
 
     def loss(rows: Tensor, _: torch.Generator) -> Tensor:
         z, volume = network(samples.values[rows])

@@ -16,13 +16,15 @@ from crl_core.environments import Environments
 from crl_core.fits import Fit, FitOptions
 from crl_core.graphs import select_acyclic
 from crl_core.methods.gscale import conclusions
-from crl_core.methods.gscale.coders import Coder
+from crl_core.methods.gscale.checks import complete
+from crl_core.methods.gscale.coders import MOST_HIDDEN, WIDTH, Coder
 from crl_core.methods.gscale.edges import LEAST_MARGIN, direct_edges
-from crl_core.methods.gscale.reduction import Reduction
+from crl_core.methods.gscale.reduction import Reduced, Reduction
 from crl_core.neural.descent import Schedule, seeded
 from crl_core.neural.split import Split
 from crl_core.neural.training import Training
 from crl_core.scores.estimators import ESTIMATORS, Estimator, find_estimator
+from crl_core.scores.exact import ExactEstimator
 
 # Expectations are taken over this many samples. The paper takes 200 to 500, with none to validate on.
 POINTS = 4000
@@ -72,6 +74,16 @@ class PointScores:
         return self.values[:, self.couples[0]] - self.values[:, self.couples[1]]
 
 
+def fit(reduced: Reduced, options: FitOptions, training: Training, estimator: Estimator | None) -> Fit:
+    """Algorithm 3 on vectors, by default with sliced score matching."""
+    n, (rank, columns) = reduced.data.nodes, reduced.reduction.axes.shape
+    scores = estimate_scores(reduced, estimator or find_estimator("ssm"), training)
+    single = options.encoder == "tanh" or (reduced.reduction.squashed and rank < columns)
+    hidden = 0 if reduced.curved else rank - n if single else min(rank - n, MOST_HIDDEN)
+    coder = estimate_encoder(reduced.reduction, scores, hidden, 0 if single else WIDTH)
+    return conclude(coder, scores, reduced, options, exact=isinstance(estimator, ExactEstimator))
+
+
 def choose_points(data: Environments, training: Training) -> tuple[Index, Split]:
     """The rows at which the scores are taken, and the split of those points."""
     own = np.flatnonzero(data.environment == data.present[0])
@@ -79,14 +91,13 @@ def choose_points(data: Environments, training: Training) -> tuple[Index, Split]
     return rows, Split(data.environment[rows], training, HELD_OUT)
 
 
-def estimate_scores(
-    data: Environments, located: Environments, reduction: Reduction, estimator: Estimator, training: Training
-) -> PointScores:
+def estimate_scores(reduced: Reduced, estimator: Estimator, training: Training) -> PointScores:
     """The scores in the reduction's coordinates.
 
     An oracle, or another estimator that brings knowledge of its own, is asked about the observations
     themselves, and its answers are pulled back.
     """
+    data, reduction, located = reduced.data, reduced.reduction, reduced.located
     rows, split = choose_points(data, training)
     x, points = data.values[rows].astype(float), located.values[rows]
     if any(estimator is find_estimator(name) for name in ESTIMATORS if name != "exact"):
@@ -110,33 +121,27 @@ def score_change_loss(coder: Coder, points: Tensor, changes: Tensor) -> Tensor:
 
     A hidden latent's row of D_t is to be zero, as in Theorem 5. points: (cells, k). changes: (cells, n, k).
     """
-    z = (
-        coder.encoder(points)
-        if coder.width
-        else points @ torch.linalg.pinv(coder.decoder.linear.weight.detach()).T
-    )
+    if coder.width:
+        z = coder.encoder(points)
+    else:
+        z = points @ torch.linalg.pinv(coder.decoder.linear.weight.detach()).T
     rebuilt, jacobians = coder.decoder.with_jacobian(z)
     matrix, missed = score_change_matrix(jacobians, changes), rebuilt - points
     sparsity = (matrix - torch.eye(*matrix.shape, device=matrix.device)).abs().sum()
-    return (
-        sparsity + RECONSTRUCTION * (missed @ (coder.axes @ coder.axes.T).to(missed) * missed).sum(1).mean()
-    )
+    squares = (missed @ (coder.axes @ coder.axes.T).to(missed) * missed).sum(dim=1)
+    return sparsity + RECONSTRUCTION * squares.mean()
 
 
-def estimate_encoder(
-    reduction: Reduction, scores: PointScores, hidden: int, width: int, training: Training
-) -> Coder:
+def estimate_encoder(reduction: Reduction, scores: PointScores, hidden: int, width: int) -> Coder:
     """Stage G1, from a random rotation of the leading coordinates.
 
     A single layer's encoder is its decoder's pseudo-inverse (equation 110).
     """
-    n, device = scores.changes.shape[1], scores.split.device
-    rotation = np.linalg.qr(np.random.default_rng(training.seed).standard_normal((n + hidden,) * 2)).Q
-    with seeded(training.seed):
+    n, seed, device = scores.changes.shape[1], scores.split.training.seed, scores.split.device
+    rotation = np.linalg.qr(np.random.default_rng(seed).standard_normal((n + hidden,) * 2)).Q
+    with seeded(seed):
         coder = Coder.starting(reduction, rotation @ np.eye(n + hidden, len(reduction.axes)), n, width)
-    points, changes = (
-        torch.tensor(a, dtype=torch.float32, device=device) for a in (scores.points, scores.changes)
-    )
+    points, changes = (torch.tensor(part).float().to(device) for part in (scores.points, scores.changes))
 
     def loss(rows: Tensor, _: torch.Generator) -> Tensor:
         return score_change_loss(coder, points[rows[0]], changes[rows[0]])
@@ -147,37 +152,31 @@ def estimate_encoder(
     return coder
 
 
-def conclude(
-    coder: Coder,
-    scores: PointScores,
-    latents: Environments,
-    options: FitOptions,
-    complete: bool,
-    exact: bool = False,
-    noisy: bool = False,
-) -> Fit:
+def conclude(coder: Coder, scores: PointScores, reduced: Reduced, options: FitOptions, exact: bool) -> Fit:
     """The graph and the guarantee, if the held-out score changes or the default's checks bear them out.
 
-    complete: the latents account for the data. exact: the scores are an oracle's. noisy: the data are.
+    exact: the scores are an oracle's.
     """
+    latents = coder.finished(reduced.located)
     threshold = options.threshold or (EXACT_THRESHOLD if exact else ESTIMATED_THRESHOLD)
     edges, network = estimate_graph(coder, scores, latents, threshold, options.fdr), coder.frozen()
     method = (
         "Latent variables and edges were estimated by Algorithm 3 of GSCALE-I (Varici et al.) with "
         f"{'a neural encoder' if coder.width else 'one tanh layer'} and a threshold of {threshold:g}."
     )
-    fit = conclusions.assemble(latents, network, Edges.of(edges), method)
+    result = conclusions.assemble(latents, network, Edges.of(edges), method)
     held = scores.split.held[0].numpy()
     matrix = _latent_changes(coder, scores.points[held], scores.changes[held])
     if not np.diag(matrix).min() >= LEAST_DIAGONAL:
-        return fit.withheld(COLLAPSED)
-    if noisy:
-        return fit.withheld(NOISY)
-    if exact and complete and options.intervention == "hard" and np.bincount(latents.node).min() > 1:
+        return result.withheld(COLLAPSED)
+    if reduced.data.noise is not None:
+        return result.withheld(NOISY)
+    covered = complete(latents, reduced.located)
+    if exact and covered and options.intervention == "hard" and np.bincount(latents.node).min() > 1:
         mixing = (matrix / np.diag(matrix) - np.eye(len(matrix))).max()
-        return fit if mixing <= MOST_OFF_DIAGONAL else fit.withheld(NOT_DIAGONAL.format(mixing))
+        return result if mixing <= MOST_OFF_DIAGONAL else result.withheld(NOT_DIAGONAL.format(mixing))
     # Errors in the scores fill the matrix and pass a threshold, so the samples must show latents and edges.
-    tested = conclusions.conclude(latents, network, options, conclusions.Evidence(method, complete))
+    tested = conclusions.conclude(latents, network, options, method, covered)
     both = replace(tested, edges=tested.edges & edges)
     standard = replace(latents, values=(latents.values - both.offset) @ both.encoder)
     return replace(both, weights=conclusions.refit(standard, both))
@@ -209,6 +208,5 @@ def estimate_graph(
 def _latent_changes(coder: Coder, points: Matrix, differences: Stack) -> Matrix:
     """The nodes' rows of the score change matrix, (n, m)."""
     jacobians = coder.decoder.with_jacobian(coder.encoder(torch.tensor(points, dtype=torch.float32)))[1]
-    return score_change_matrix(jacobians, torch.tensor(differences, dtype=torch.float32))[
-        : coder.nodes
-    ].numpy()
+    matrix = score_change_matrix(jacobians, torch.tensor(differences, dtype=torch.float32))
+    return matrix[: coder.nodes].numpy()

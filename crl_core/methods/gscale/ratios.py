@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import log_softmax, logsigmoid, silu
 
-from crl_core.arrays import Index, Mask
+from crl_core.arrays import Mask
 from crl_core.environments import Environments
 from crl_core.neural.descent import seeded
 from crl_core.neural.split import Split
@@ -47,7 +47,8 @@ class Samples(Split):
 class Ratios(nn.Module):
     """q_m is Gaussian, and p_i is Gaussian around a small network of the other latents.
 
-    node: (m,). latents: the nodes, then any hidden ones, which mechanisms may read too.
+    latents: samples to start from; the nodes, then any hidden ones, which mechanisms may read too.
+    parents: (latents, n), what each mechanism reads until `release`.
     escapes: only some share of an environment's samples may have responded.
     Latents z have the shape (environments, cells, latents), with the observational row first, if any.
     """
@@ -57,29 +58,25 @@ class Ratios(nn.Module):
     centre: Tensor
     spread: Tensor
 
-    def __init__(self, node: Index, latents: int, escapes: bool = False) -> None:
+    def __init__(self, latents: Environments, parents: Mask, seed: int, escapes: bool = False) -> None:
         super().__init__()
-        n, m = int(node.max()) + 1, len(node)
-        self.register_buffer("acts", torch.eye(n)[:, node])
-        self.register_buffer("reads", 1 - torch.eye(latents, n))
-        self.register_buffer("centre", torch.zeros(latents))
-        self.register_buffer("spread", torch.ones(latents))
-        self.first = nn.Parameter(torch.randn(latents, n, UNITS))
-        self.bias = nn.Parameter(torch.randn(n * UNITS))
+        (size, n), m = parents.shape, len(latents.node)
+        few = latents.capped(START_SAMPLES, np.random.default_rng(0))
+        z = torch.as_tensor(few.values).float()
+        self.register_buffer("acts", torch.eye(n)[:, latents.node])
+        self.register_buffer("reads", torch.as_tensor(parents).float())
+        self.register_buffer("centre", z.mean(dim=0))
+        self.register_buffer("spread", z.std(dim=0))
+        with seeded(seed):
+            self.first = nn.Parameter(torch.randn(size, n, UNITS))
+            self.bias = nn.Parameter(torch.randn(n * UNITS))
         self.last = nn.Parameter(torch.zeros(n, UNITS))
-        self.linear = nn.Parameter(torch.zeros(latents, n))
+        self.linear = nn.Parameter(torch.zeros(size, n))
         self.old = nn.Parameter(torch.zeros(2, n))  # intercept and log deviation of each p
         self.new = nn.Parameter(torch.zeros(2, m))  # mean and log deviation of each q
         self.constants = nn.Parameter(torch.zeros(m))
         self.responding = nn.Parameter(torch.full((m,), RESPONDING_LOG_ODDS)) if escapes else None
-
-    @classmethod
-    def starting(cls, latents: Environments, parents: Mask, seed: int, escapes: bool = False) -> "Ratios":
-        """New ratios after `start`."""
-        with seeded(seed):
-            ratios = cls(latents.node, len(parents), escapes)
-        ratios.start(latents, parents)
-        return ratios
+        self._start(few, z)
 
     def forward(self, z: Tensor) -> Tensor:
         """The cross-entropy of telling the environments apart by their ratios."""
@@ -105,11 +102,9 @@ class Ratios(nn.Module):
         return ((old[-len(acts) :] @ acts).sum() - old.sum() - new.sum()) / z[..., 0].numel()
 
     @torch.no_grad()
-    def start(self, latents: Environments, parents: Mask) -> None:
-        """Set everything by least squares. parents: (latents, n), what each mechanism reads from now on."""
-        few = latents.capped(START_SAMPLES, np.random.default_rng(0))
-        z, acts = torch.as_tensor(few.values).to(self.centre), np.r_[-1, few.node][few.environment]
-        self.centre, self.spread, self.reads = z.mean(dim=0), z.std(dim=0), torch.as_tensor(parents).to(z)
+    def _start(self, few: Environments, z: Tensor) -> None:
+        """Set everything by least squares. z: the values of the `few` samples."""
+        acts = np.r_[-1, few.node][few.environment]
         self.first.div_(self.reads.sum(dim=0).clamp(min=1).sqrt()[:, None])
         for m, node in enumerate(few.node):
             own = z[few.environment == m + 1, node]
@@ -117,10 +112,8 @@ class Ratios(nn.Module):
         inputs, units = self._features(z)
         for node in range(few.nodes):
             rows = torch.as_tensor(acts != node if (acts != node).any() else acts == node)
-            read = inputs[rows] * self.reads[:, node]
-            features = nn.functional.pad(
-                torch.cat([read, units[rows, node]], dim=1), (0, 1), value=1
-            ).double()
+            read = torch.cat([inputs[rows] * self.reads[:, node], units[rows, node]], dim=1)
+            features = nn.functional.pad(read, (0, 1), value=1).double()
             gram = features.T @ features + RIDGE * torch.eye(features.shape[1], device=z.device)
             solution = torch.linalg.solve(gram, features.T @ z[rows, node].double())
             self.linear[:, node], self.last[node], self.old[0, node] = solution.split(

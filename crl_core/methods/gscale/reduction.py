@@ -1,8 +1,10 @@
 """The fixed first step of an encoder: few white coordinates, behind an arctanh where the data show one."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from crl_core.arrays import Matrix, Vector
 from crl_core.environments import Environments
@@ -16,6 +18,10 @@ MOST_AXES = 64
 AXIS_SAMPLES, SAMPLES_PER_COLUMN = 20_000, 5
 # Rounding to float32 leaves a deviation of less than this behind an unsaturated tanh.
 ROUNDING = 2.0**-24 / FLAT
+# Curvature is looked for in so many patches of neighbours among so many samples.
+PATCHES, NEIGHBOURS_PER_NODE, CURVATURE_SAMPLES = 200, 5, 20_000
+# A patch is thin if its next direction has this share of the last one's spread. In a solid it is near 0.8.
+THIN = 0.5
 
 
 @dataclass(frozen=True)
@@ -31,15 +37,51 @@ class Reduction:
             return unsquash(x, self.axes, self.centre)
         return (x - self.centre) @ np.linalg.pinv(self.axes)
 
-    def locate(self, data: Environments) -> Environments:
-        """The same samples in these coordinates. Their noise has no one covariance behind an arctanh."""
-        rows = np.linalg.pinv(self.axes).T
-        noise = None if self.squashed or data.noise is None else data.noise.project(rows)
-        return replace(data, values=self(data.values), noise=noise, image=None)
-
     def pull_back(self, x: Matrix, difference: Matrix) -> Matrix:
         """A score difference (cells, d) of the observations x, as one (cells, k) of y (Lemma 2)."""
         return (difference * slope(x) if self.squashed else difference) @ self.axes.T
+
+
+@dataclass(frozen=True)
+class Reduced:
+    """data: the samples as given. located: the same in the coordinates of their `reduction`."""
+
+    data: Environments
+    reduction: Reduction
+    located: Environments
+
+    @classmethod
+    def of(cls, data: Environments, squashed: bool | None) -> "Reduced":
+        """By `find_reduction`. The samples' noise has no one covariance behind an arctanh."""
+        reduction = find_reduction(data, squashed)
+        rows = np.linalg.pinv(reduction.axes).T
+        noise = None if reduction.squashed or data.noise is None else data.noise.project(rows)
+        return cls(data, reduction, replace(data, values=reduction(data.values), noise=noise, image=None))
+
+    @cached_property
+    def curved(self) -> bool:
+        """Whether the samples have more directions than nodes only because they lie on a curved surface.
+
+        Seen from close by, such a surface is flat: near neighbours span just the nodes' directions.
+        """
+        n, axes, rng = self.data.nodes, self.reduction.axes, np.random.default_rng(0)
+        if len(axes) == n:
+            return False
+        points = self.located.values[rng.permutation(len(self.data.values))[:CURVATURE_SAMPLES]]
+        points = points @ np.linalg.cholesky(axes @ axes.T)
+        neighbours = min(NEIGHBOURS_PER_NODE * (n + 1), len(points))
+        near = points[KDTree(points).query(points[:PATCHES], neighbours)[1]]
+        spreads = np.linalg.svdvals(near - near.mean(axis=1, keepdims=True))
+        return bool(np.median(spreads[:, n] / spreads[:, n - 1].clip(min=np.finfo(float).tiny)) < THIN)
+
+    @property
+    def telling_axes(self) -> Matrix:
+        """All coordinates or, on a curved surface, the leading n.
+
+        The others hold its curvature. A latent's square is among them, and would be taken for the latent.
+        """
+        rank = len(self.reduction.axes)
+        return np.eye(self.data.nodes if self.curved else rank, rank)
 
 
 def find_reduction(data: Environments, squashed: bool | None) -> Reduction:

@@ -2,7 +2,6 @@
 
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import numpy as np
 import torch
@@ -10,19 +9,21 @@ from torch import Tensor
 
 from crl_core.arrays import Matrix
 from crl_core.environments import Environments
+from crl_core.fits import Fit, FitOptions
 from crl_core.graphs import complete_dag
 from crl_core.linalg import Frame
-from crl_core.methods.gscale.checks import causal_order, complete, is_curved
-from crl_core.methods.gscale.coders import WIDTH, Coder
-from crl_core.methods.gscale.first_directions import with_hidden
+from crl_core.methods.gscale.checks import causal_order, complete
+from crl_core.methods.gscale.coders import MOST_HIDDEN, WIDTH, Coder
+from crl_core.methods.gscale.conclusions import conclude, untested
+from crl_core.methods.gscale.first_directions import responder_rows, score_rows, starting_rows, with_hidden
 from crl_core.methods.gscale.likelihood import straighten
+from crl_core.methods.gscale.published import estimate_scores
 from crl_core.methods.gscale.ratios import BATCH, Ratios, Samples
-from crl_core.methods.gscale.reduction import Reduction
+from crl_core.methods.gscale.reduction import Reduced, Reduction
 from crl_core.neural.descent import Schedule, seeded
 from crl_core.neural.training import Training
+from crl_core.scores.estimators import Estimator
 
-# Latents beyond the nodes, for causes that no intervention reaches.
-MOST_HIDDEN = 4
 RESTARTS = 2
 LINEAR = Schedule(learning_rate=0.005, steps=60, anneal=5, clip=1.0)
 TRIAL = replace(LINEAR, steps=80)
@@ -39,15 +40,6 @@ LIKELIHOOD_NODES = 12
 
 
 @dataclass(frozen=True)
-class Learned:
-    """complete: the nodes' latents account for the data. finished: the likelihood was maximised."""
-
-    coder: Coder
-    complete: bool
-    finished: bool
-
-
-@dataclass(frozen=True)
 class _Model:
     """loss: on held-out samples, once trained."""
 
@@ -61,18 +53,14 @@ class _Model:
         return self.ratios.entropies(self.coder.encoder(samples.values[samples.held].cpu()))
 
 
-def learn(
-    reduction: Reduction,
-    located: Environments,
-    rows: Matrix,
-    encoder: Literal["tanh", "mlp"] | None,
-    noisy: bool,
-    training: Training,
-) -> Learned:
-    """Train an encoder from its starting `rows` (n, k). `noisy`: cells of a screen, of which some escape."""
+def fit(reduced: Reduced, options: FitOptions, training: Training, estimator: Estimator | None) -> Fit:
+    """Train an encoder, and test the edges unless the samples are noisy cells, of which some escape."""
+    reduction, located, encoder = reduced.reduction, reduced.located, options.encoder
+    rows = _first_rows(reduced, options, training, estimator)
     n, spare, samples = located.nodes, len(reduction.axes) - located.nodes, Samples(located, training)
+    noisy = reduced.data.noise is not None
     has_likelihood = not noisy and _has_likelihood(located)
-    if encoder != "tanh" and not noisy and is_curved(located, reduction):
+    if encoder != "tanh" and not noisy and reduced.curved:
         best = _continued(_restarted(_starting(reduction, rows, False, samples), samples), samples)
     else:
         rows = with_hidden(rows, 0 if noisy else min(spare, MOST_HIDDEN))
@@ -84,7 +72,31 @@ def learn(
     covered = not noisy and complete(latents, located)
     if finished := covered and has_likelihood:
         best.coder.finish = straighten(latents, encoder != "tanh", training)
-    return Learned(best.coder, covered, finished)
+    final, network, method = best.coder.finished(located), best.coder.frozen(), _method(best.coder, finished)
+    return untested(final, network, method) if noisy else conclude(final, network, options, method, covered)
+
+
+def _first_rows(
+    reduced: Reduced, options: FitOptions, training: Training, estimator: Estimator | None
+) -> Matrix:
+    """Where the encoder starts, (n, k)."""
+    located = reduced.located
+    if estimator is not None:
+        return score_rows(located, estimate_scores(reduced, estimator, training).changes)
+    if located.noise is not None and located.counts[0]:
+        return responder_rows(located, options)
+    return starting_rows(located.project(reduced.telling_axes)) @ reduced.telling_axes
+
+
+def _method(coder: Coder, finished: bool) -> str:
+    if coder.width or len(coder.finish.bends):
+        encoder = "a neural encoder, the best of several starts on held-out samples"
+    else:
+        encoder = "one tanh layer" if coder.squashed else "a linear encoder"
+    return (
+        f"Latent variables were estimated after GSCALE-I (Varici et al.) with {encoder}, trained through "
+        f"structured density ratios{' and finished by maximum likelihood' * finished}."
+    )
 
 
 def _has_likelihood(located: Environments) -> bool:
@@ -130,7 +142,7 @@ def _starting(reduction: Reduction, rows: Matrix, noisy: bool, samples: Samples)
         coder = Coder.starting(reduction, rows, n, 0)
     latents = coder.latents(samples.few)
     parents = np.pad(complete_dag(causal_order(latents)), ((0, len(rows) - n), (0, 0)))
-    ratios = Ratios.starting(latents, parents, seed, escapes=noisy)
+    ratios = Ratios(latents, parents, seed, escapes=noisy)
     ratios.release()
     _fit_decoder(coder, samples.few)
     return _Model(coder, ratios)

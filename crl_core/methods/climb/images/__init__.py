@@ -1,1 +1,1 @@
-"""CLIMB on images: the paper's data sets, the networks, and the default fit."""
+"""CLIMB on images: the networks, and the default fit."""

@@ -12,7 +12,7 @@ import torch
 from scipy.linalg import eigh
 from torch import Tensor
 
-from crl_core.arrays import Matrix, Vector
+from crl_core.arrays import Mask, Matrix, Vector
 from crl_core.methods.climb.images.poses import isomap
 from crl_core.methods.climb.images.readers import BLOCK, COLOUR_UNITS, AppearanceReader
 
@@ -65,8 +65,16 @@ def cut_in_halves(reader: AppearanceReader, pictures: Tensor) -> Halves:
     return Halves((one + other - (one + other).mean(axis=0)) / 2, (one - other) / 2)
 
 
-def find_appearance(halves: Halves, views: dict[str, slice]) -> dict[str, Vector]:
-    """The weights on all features of each view that holds a factor."""
+def find_appearance(reader: AppearanceReader, pictures: Tensor, cells: list[Mask]) -> dict[str, Vector]:
+    """The weights on all features of each view that holds a factor.
+
+    The reader is first set to see what lies outside the cells, against the median colour.
+    """
+    reader.background.copy_(pictures[:BLOCK].flatten(0, 2).median(dim=0).values)
+    for cell in cells:
+        reader.region[torch.from_numpy(cell)] = 0
+    scatter_features(reader, pictures)
+    halves, views = cut_in_halves(reader, pictures), reader.views
     pattern = halves.view(views["pattern"])
     found: dict[str, Vector] = {}
     for name, columns in views.items():
@@ -99,9 +107,8 @@ def _agreed(mean: Matrix, difference: Matrix) -> Vector:
 def _reliability(view: Halves) -> float:
     """1 - error variance / variance, in the odd rows, of the function that the even rows agree on most."""
     weights = _agreed(view.mean[::2], view.difference[::2])
-    return float(
-        1 - np.square(view.difference[1::2] @ weights).sum() / np.square(view.mean[1::2] @ weights).sum()
-    )
+    error, whole = (np.square(part[1::2] @ weights).sum() for part in (view.difference, view.mean))
+    return float(1 - error / whole)
 
 
 def _dependent(view: Halves, others: Sequence[Vector]) -> Vector:

@@ -9,17 +9,13 @@ from scipy import ndimage
 from torch import Tensor, nn
 
 from crl_core.arrays import Mask, Matrix, Vector
-from crl_core.methods.climb.images.appearance import (
-    ROUNDING,
-    cut_in_halves,
-    find_appearance,
-    scatter_features,
-)
+from crl_core.blocks import pieces
+from crl_core.methods.climb.images.appearance import ROUNDING, find_appearance
 from crl_core.methods.climb.images.poses import Poses, find_parts, find_poses
 from crl_core.methods.climb.images.readers import (
     BLOCK,
-    FAINTEST,
     LANDMARKS,
+    LEAST_CONTRAST,
     AppearanceReader,
     PoseReader,
     Reader,
@@ -52,13 +48,13 @@ class Start:
 def find_start(values: Matrix, image: Sequence[int], factors: int, seed: int) -> Start:
     """Poses of the simple parts come first, then the appearance of all the others together."""
     rows = np.random.default_rng(seed).permutation(len(values))[:MOST]
-    blocks = np.split(rows, range(BLOCK, len(rows), BLOCK))
-    pictures = torch.cat([shrunk(torch.as_tensor(values[block]).float(), image) for block in blocks])
+    blocks = (values[rows[block]] for block in pieces(len(rows), BLOCK))
+    pictures = torch.cat([shrunk(torch.as_tensor(block).float(), image) for block in blocks])
     with seeded(seed), torch.no_grad():
         parts = find_parts(pictures.numpy()) if len(rows) >= FEWEST else []
         simple = [poses for part in parts if (poses := find_poses(pictures.numpy(), part))]
         cells, probe = _cells(parts, simple), AppearanceReader(small_shape(image), 1)
-        looks = _looks(probe, pictures, cells) if len(simple) < len(parts) else {}
+        looks = find_appearance(probe, pictures, cells) if len(simple) < len(parts) else {}
         ends = np.cumsum([0, *(poses.coordinates.shape[1] for poses in simple)]).clip(max=factors)
         reader = Reader(image, np.trim_zeros(np.diff(ends)).tolist(), list(looks)[: factors - ends[-1]])
         for part, poses in zip(reader.parts, simple, strict=False):
@@ -75,7 +71,9 @@ def _joined(pictures: Tensor, simple: list[Poses]) -> bool:
     """Whether one patch that stands out from the background of the median picture reaches two parts."""
     typical = pictures[:FEWEST].median(dim=0).values
     background = typical.flatten(0, 1).median(dim=0).values
-    ink = (typical - background).abs().amax(dim=2) > FAINTEST * (pictures[:BLOCK] - background).abs().max()
+    ink = (typical - background).abs().amax(dim=2) > LEAST_CONTRAST * (
+        pictures[:BLOCK] - background
+    ).abs().max()
     patches = ndimage.label(ink.numpy())[0]
     reached = [patch for poses in simple for patch in np.unique(patches[poses.part]) if patch]
     return len(set(reached)) < len(reached)
@@ -85,15 +83,6 @@ def _cells(parts: list[Mask], simple: list[Poses]) -> list[Mask]:
     """The pixels that lie nearer to each simple part than to any other part."""
     distances = [ndimage.distance_transform_edt(~part) for part in parts]
     return [ndimage.distance_transform_edt(~poses.part) <= np.min(distances, axis=0) for poses in simple]
-
-
-def _looks(probe: AppearanceReader, pictures: Tensor, cells: list[Mask]) -> dict[str, Vector]:
-    """The appearance of what lies outside the cells, against the median colour."""
-    probe.background.copy_(pictures[:BLOCK].flatten(0, 2).median(dim=0).values)
-    for cell in cells:
-        probe.region[torch.from_numpy(cell)] = 0
-    scatter_features(probe, pictures)
-    return find_appearance(cut_in_halves(probe, pictures), probe.views)
 
 
 def _set_poses(part: PoseReader, poses: Poses, pictures: Tensor) -> None:

@@ -11,7 +11,7 @@ another they are mixtures. Evidence must come from outside the part. Where other
 they leave a second covariance, of the movements' own noise, and only the right axes make both diagonal.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
 from itertools import combinations, permutations
 
@@ -147,10 +147,7 @@ def why_mixed(factors: Matrix, labels: Index | None, extents: Sequence[Vector]) 
 
     factors: (rows, n), standardised, the parts' movements first. extents: as in `Start`.
     """
-    return next(_faults(*with_shifts(factors, labels), extents), "")
-
-
-def _faults(factors: Matrix, shifts: Matrix, extents: Sequence[Vector]) -> Iterator[str]:
+    factors, shifts = with_shifts(factors, labels)
     for end, extent in zip(np.cumsum([len(each) for each in extents]), extents, strict=True):
         if len(extent) == 1:
             continue
@@ -158,14 +155,15 @@ def _faults(factors: Matrix, shifts: Matrix, extents: Sequence[Vector]) -> Itera
         noise = unexplained(factors[:, part], np.delete(factors, part, axis=1), shifts)
         left = noise.var(axis=0) / factors[:, part].var(axis=0)
         if left.max() > 1 / DISTINCT:
-            yield UNDRIVEN
+            return UNDRIVEN
         # Ranks, since a few poses are misread. Above 1, a dependence exceeds the readings' own error.
         pairs = combinations(zscore(rankdata(noise, axis=0)).T, 2)
         if any(dependence(one, other, noise[:, :0], shifts) > 1 for one, other in pairs):
-            yield ENTANGLED
+            return ENTANGLED
         # That test could not have failed if the noise were round, or shaped like the movements themselves.
         if not all(map(_distinct, (extent, extent * left, left))):
-            yield ALIKE
+            return ALIKE
+    return ""
 
 
 def _distinct(variances: Vector) -> bool:

@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from crl_core.arrays import Mask, Matrix
+from crl_core.blocks import pieces
 from crl_core.edges import Edges
 from crl_core.environments import Environments
 from crl_core.fits import Fit, FitOptions, state_guarantee
+from crl_core.graphs import touching
 from crl_core.methods.climb import refined
 from crl_core.methods.climb.conclusions import as_fit
 from crl_core.methods.climb.images.coder import ImageCoder
@@ -22,18 +24,8 @@ from crl_core.methods.climb.images.first_factors import FEWEST, Start, find_star
 from crl_core.methods.climb.images.graph import MOST_ORDERED, find_graph, misfitting, why_mixed
 from crl_core.methods.climb.images.readers import BLANK, Reader, enlarged
 from crl_core.methods.climb.mixtures import fit_mixture, weighted_mixture
-from crl_core.methods.climb.model import Climb, standard_log_density
-from crl_core.methods.climb.phases import (
-    BLOCK,
-    MECHANISM_BATCH,
-    Rows,
-    assemble,
-    centres,
-    latent_counts,
-    on_device,
-    set_prior,
-    train_bound,
-)
+from crl_core.methods.climb.model import standard_log_density
+from crl_core.methods.climb.phases import BLOCK, MECHANISM_BATCH, Learner, assemble, latent_counts
 from crl_core.neural.descent import Schedule, in_blocks
 from crl_core.neural.training import Training
 
@@ -74,83 +66,71 @@ def fit(data: Environments, options: FitOptions, training: Training) -> Fit:
         return _learned(data, options, training).withheld(_shortfall(start, factors, len(data.values)))
     if options.style is None and start.whole and len(start.names) == factors:
         style = 0
-    model, readings, rows = _assemble(data, start, style, options, training)
-    judged = _judge(start, readings, options.fdr)
+    readings, collaged = _assemble(data, start, replace(options, style=style), training)
+    model, judged = readings.model, _judge(start, readings, options.fdr)
     if judged.tests:
-        model.graph.copy_(on_device(judged.tests.graph, model))
-    _fit_mechanisms(model, readings, training)
-    _fit_decoder(model, rows)
+        model.graph.copy_(model.on_device(judged.tests.graph))
+    _fit_mechanisms(readings)
+    _fit_decoder(collaged)
     if style:
-        _free_style(model, rows)
+        _free_style(collaged)
     names = "; ".join(start.names[:factors])
-    result = as_fit(
-        model,
-        data,
-        identified=judged.tests is not None,
-        recovery="componentwise",
-        guarantee=IDENTIFIED if judged.tests else NOT_IDENTIFIED.format(judged.cause),
-        method=f"CLIMB with {options.flow} flows. The factors are, in order: {names}.",
-        tests=judged.tests,
-        warnings=judged.warnings,
-    )
-    return result.withheld(judged.cause) if judged.mixed else result
+    method = f"CLIMB with {options.flow} flows. The factors are, in order: {names}."
+    guarantee = IDENTIFIED if judged.tests else NOT_IDENTIFIED.format(judged.cause)
+    result = as_fit(model, data, judged.tests, "componentwise", guarantee, method)
+    return result.withheld(judged.cause) if judged.mixed else replace(result, warnings=judged.warnings)
 
 
 def _learned(data: Environments, options: FitOptions, training: Training) -> Fit:
     """The fit of vectors without its sparse rotation, since pixels are not sparse in their causes."""
-    model, rows = assemble(data, *latent_counts(data, options), training, flow=options.flow)
-    refined.find_noise(model, rows, np.random.default_rng(training.seed))
+    learner = assemble(data, options, training, posterior="full")
+    refined.find_noise(learner, np.random.default_rng(training.seed))
     method = "CLIMB (Kori et al.) with convolutional networks, fitted in phases."
-    return as_fit(model, data, identified=False, recovery="none", guarantee="", method=method)
+    return as_fit(learner.model, data, tests=None, recovery="none", guarantee="", method=method)
 
 
 def _assemble(
-    data: Environments, start: Start, style: int, options: FitOptions, training: Training
-) -> tuple[Climb, Rows, Rows]:
-    """The model with the start's reader in its coder, the pictures' readings, and collages to train on."""
+    data: Environments, start: Start, options: FitOptions, training: Training
+) -> tuple[Learner, Learner]:
+    """One model with the start's reader in its coder, to train on the pictures' readings and on collages."""
     reader, rng = start.reader, np.random.default_rng(training.seed)
-    model, rows = assemble(data, reader.count, style, training, flow=options.flow, posterior="diagonal")
+    learner = assemble(data, options, training, posterior="diagonal")
+    model, device = learner.model.cpu(), learner.split.device
     assert isinstance(model.coder, ImageCoder)
     model.coder.reader, model.sizes["coder_sizes"] = reader, reader.sizes
-    device, model = rows.values.device, model.cpu()
-    blocks = np.split(np.arange(len(data.values)), range(BLOCK, len(data.values), BLOCK))
-    readings = torch.cat([reader(torch.as_tensor(data.values[block]).float()) for block in blocks])
-    rows = replace(rows, values=readings.to(device))
+    blocks = [data.values[rows] for rows in pieces(len(data.values), BLOCK)]
+    readings = torch.cat([reader(torch.as_tensor(block).float()) for block in blocks])
+    learner = replace(learner, values=readings.to(device))
     mixed = (collages(data.values, len(block), reader, start.cells, rng) for block in blocks)
     prepared = torch.cat([model.coder.prepare(block) for block in mixed])
-    return model.to(device), rows, replace(rows, values=prepared.to(device), labels=None)
+    model.to(device)
+    return learner, replace(learner, values=prepared.to(device), labels=None)
 
 
-def _fit_decoder(model: Climb, rows: Rows) -> None:
+def _fit_decoder(collaged: Learner) -> None:
     """Maximise the bound. The factors of a collage are independent, so their prior is a plain one."""
 
     def prior(latents: Tensor, labels: Tensor | None, generator: torch.Generator) -> Tensor:
-        density = standard_log_density(latents[:, : model.factors])
-        return (
-            density + model.style_prior.log_density(latents[:, model.factors :])
-            if model.style_prior
-            else density
-        )
+        return standard_log_density(latents[:, : collaged.model.factors]) + collaged.model.log_style(latents)
 
-    train_bound("climb-decoder", model, rows, model.coder.schedule, prior=prior)
+    collaged.train_bound("climb-decoder", prior)
 
 
-def _free_style(model: Climb, rows: Rows) -> None:
+def _free_style(collaged: Learner) -> None:
     """Take out of the style what the factors predict of it, so that an intervention moves that part too."""
+    model, latents, n = collaged.model, collaged.centres(), collaged.model.factors
     assert model.style_prior
-    latents, n = centres(model, rows), model.factors
     with torch.no_grad():
-        memberships = model.style_prior.log_joint(on_device(latents[:, n:], model)).softmax(dim=1)
+        memberships = model.style_prior.log_joint(model.on_device(latents[:, n:])).softmax(dim=1)
     matrix = np.eye(model.width)
     matrix[n:, :n] = -np.linalg.lstsq(latents[:, :n] - latents[:, :n].mean(axis=0), latents[:, n:])[0].T
-    model.turn(on_device(matrix, model), on_device(np.zeros(model.width), model))
-    set_prior(
-        model.style_prior, weighted_mixture(latents @ matrix[n:].T, memberships.cpu().double().numpy().T)
-    )
+    model.turn(matrix, np.zeros(model.width))
+    model.style_prior.assign(weighted_mixture(latents @ matrix[n:].T, memberships.cpu().double().numpy().T))
 
 
-def _fit_mechanisms(model: Climb, readings: Rows, training: Training) -> None:
+def _fit_mechanisms(readings: Learner) -> None:
     """Fit the flows, then the mixture. A mixture fitted with them would take over their work."""
+    model = readings.model
 
     def loss(c: Tensor, labels: Tensor | None, generator: torch.Generator) -> Tensor:
         u, log_determinant = model.mechanisms.abduct(c, model.graph)
@@ -158,13 +138,13 @@ def _fit_mechanisms(model: Climb, readings: Rows, training: Training) -> None:
         return -(density + log_determinant)
 
     modules = [model.mechanisms, model.noise_prior]
-    readings.fit("climb-mechanisms", modules, loss, MECHANISM_BATCH, MECHANISMS)
+    readings.train("climb-mechanisms", modules, loss, MECHANISM_BATCH, MECHANISMS)
     noise = in_blocks(lambda c: model.mechanisms.abduct(c, model.graph)[0], readings.values)
-    components, rng = len(model.noise_prior.logits), np.random.default_rng(training.seed)
-    set_prior(model.noise_prior, fit_mixture(noise, components, readings.labels, rng))
+    components, rng = len(model.noise_prior.logits), np.random.default_rng(readings.split.training.seed)
+    model.noise_prior.assign(fit_mixture(noise, components, readings.labels, rng))
 
 
-def _judge(start: Start, readings: Rows, fdr: float) -> _Judgement:
+def _judge(start: Start, readings: Learner, fdr: float) -> _Judgement:
     """Test the factors' axes, and then their graph."""
     factors = readings.values.cpu().double().numpy()[shuffled := readings.split.order]
     labels = None if readings.labels is None else readings.labels[shuffled]
@@ -179,7 +159,7 @@ def _judge(start: Start, readings: Rows, fdr: float) -> _Judgement:
         return _Judgement(cause=f"a graph of pictures is sought among {MOST_ORDERED} factors at most")
     tests, doubtful = find_graph(factors, labels, fdr)
     misfit = misfitting(factors, labels, tests.graph)
-    faults = {REVERSIBLE: doubtful, NOT_ADDITIVE: tests.graph & (misfit | misfit[:, None])}
+    faults = {REVERSIBLE: doubtful, NOT_ADDITIVE: tests.graph & touching(misfit)}
     causes = "; and ".join(cause for cause, edges in faults.items() if edges.any())
     lost = doubtful | faults[NOT_ADDITIVE]
     if causes and (lost == tests.graph).all():
@@ -209,9 +189,8 @@ def collages(
     """
 
     def some() -> Tensor:
-        return (
-            torch.as_tensor(values[rng.integers(len(values), size=rows)]).float().unflatten(1, reader.image)
-        )
+        drawn = values[rng.integers(len(values), size=rows)]
+        return torch.as_tensor(drawn).float().unflatten(1, reader.image)
 
     pictures = _inked(some(), some(), reader) if reader.looks else some()
     for cell in cells:

@@ -54,10 +54,8 @@ def find_parts(pictures: Stack) -> list[Mask]:
     variance = np.einsum("nhwc,nhwc->hw", centred, centred)
     if not variance.any():
         return []
-    spread, pixel = (
-        np.sqrt(variance + STILL * variance.max()),
-        np.arange(variance.size).reshape(variance.shape),
-    )
+    spread = np.sqrt(variance + STILL * variance.max())
+    pixel = np.arange(variance.size).reshape(variance.shape)
     links = []
     for here, there in ((np.s_[:-1, :], np.s_[1:, :]), (np.s_[:, :-1], np.s_[:, 1:])):
         products = np.einsum("nhwc,nhwc->hw", centred[:, *here], centred[:, *there])
@@ -81,9 +79,8 @@ def find_poses(pictures: Stack, part: Mask) -> Poses | None:
     for k, gain in enumerate(np.diff(shares), start=1):
         if shares[k - 1] >= EXPLAINED and gain < NEGLIGIBLE:
             centred = unrolled[:, :k] - unrolled[:, :k].mean(axis=0)
-            return Poses(
-                part, projection, points, rows, centred @ np.linalg.svd(centred, full_matrices=False).Vh.T
-            )
+            axes = np.linalg.svd(centred, full_matrices=False).Vh
+            return Poses(part, projection, points, rows, centred @ axes.T)
     return None
 
 

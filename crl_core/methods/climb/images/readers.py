@@ -18,7 +18,7 @@ COMPONENTS, LANDMARKS = 32, 200
 # A window holds the pixels within this distance of its centre. Wider ones begin to see the object's layout.
 RADIUS = 3.2
 # A window is centred on each pixel that has this share of the picture's strongest contrast.
-FAINTEST = 0.2
+LEAST_CONTRAST = 0.2
 # Random ReLU features of a window's colour, and of its pattern.
 COLOUR_UNITS, PATTERN_UNITS = 48, 128
 # One level of a byte: a picture with less contrast is blank.
@@ -114,7 +114,7 @@ class AppearanceReader(nn.Module):
         """Pixels at one distance from the centre are sorted, which makes a window blind to its direction."""
         ink = (pictures - self.background) * self.region
         contrast = ink.abs().amax(dim=3).clamp(max=1)
-        found = (contrast > FAINTEST * contrast.amax(dim=(1, 2), keepdim=True)).nonzero()
+        found = (contrast > LEAST_CONTRAST * contrast.amax(dim=(1, 2), keepdim=True)).nonzero()
         picture, row, column = found.T
         padded = nn.functional.pad(contrast, (int(RADIUS),) * 4)
         around = found[:, None, 1:] + self.offsets
@@ -123,14 +123,9 @@ class AppearanceReader(nn.Module):
         weight = contrast[picture, row, column]
         colour = ink[picture, row, column] / weight[:, None]
         pattern = window / window.amax(dim=1, keepdim=True)
-        features = [
-            window,
-            colour,
-            self.colour_units(colour).relu(),
-            pattern,
-            self.pattern_units(pattern).relu(),
-        ]
-        return Windows(picture, found[:, 1:], weight, torch.cat(features, dim=1))
+        colour_units, pattern_units = self.colour_units(colour).relu(), self.pattern_units(pattern).relu()
+        features = torch.cat([window, colour, colour_units, pattern, pattern_units], dim=1)
+        return Windows(picture, found[:, 1:], weight, features)
 
     def features(self, pictures: Tensor) -> Tensor:
         """(rows, features)."""

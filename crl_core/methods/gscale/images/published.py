@@ -13,12 +13,11 @@ from torch import Tensor, nn
 from crl_core.arrays import Index, Stack
 from crl_core.fits import Fit, FitOptions
 from crl_core.methods.gscale import published
-from crl_core.methods.gscale.checks import complete
 from crl_core.methods.gscale.coders import WIDTH
 from crl_core.methods.gscale.images.coder import ImageCoder
 from crl_core.methods.gscale.images.samples import PictureSamples
 from crl_core.methods.gscale.published import PointScores, choose_points
-from crl_core.methods.gscale.reduction import find_reduction
+from crl_core.methods.gscale.reduction import Reduced
 from crl_core.neural.convolutional import Encoder
 from crl_core.neural.descent import Schedule, seeded
 
@@ -39,14 +38,12 @@ def fit(samples: PictureSamples, node: Index, options: FitOptions) -> Fit:
     first = _autoencoder(samples, max(CODES, int(node.max()) + 1))
     with torch.no_grad():
         codes = samples.labelled(samples.through(first.to_codes), node)
-    reduction = find_reduction(codes, False)
-    located = reduction.locate(codes)
+    reduced = Reduced.of(codes, squashed=False)
     rows, split = choose_points(codes, samples.training)
     differences = _score_differences(samples, first, node, torch.as_tensor(rows))
-    scores = PointScores(located.values[rows], differences @ reduction.axes.T, node, split)
-    second = published.estimate_encoder(reduction, scores, 0, WIDTH, samples.training)
-    latents = second.finished(located)
-    result = published.conclude(second, scores, latents, options, complete(latents, located))
+    scores = PointScores(reduced.located.values[rows], differences @ reduced.reduction.axes.T, node, split)
+    second = published.estimate_encoder(reduced.reduction, scores, 0, WIDTH)
+    result = published.conclude(second, scores, reduced, options, exact=False)
     method = f"{TWO_STEPS.format(first.codes)} {result.method}"
     return replace(result, network=first.frozen(result.network), method=method)
 

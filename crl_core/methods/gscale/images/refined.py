@@ -1,6 +1,6 @@
 """The default encoder of pictures: linear restarts on blurred pictures, then a convolutional network."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -8,6 +8,9 @@ from torch import Tensor, nn
 
 from crl_core.arrays import Index, Matrix
 from crl_core.environments import Environments
+from crl_core.fits import Fit, FitOptions
+from crl_core.methods.gscale.checks import complete
+from crl_core.methods.gscale.conclusions import conclude
 from crl_core.methods.gscale.images.coder import ImageCoder
 from crl_core.methods.gscale.images.first_latents import Components, guess_latents
 from crl_core.methods.gscale.images.samples import PictureSamples
@@ -21,6 +24,17 @@ CONVOLUTIONAL = Schedule(learning_rate=0.001, anneal=10, clip=1.0)
 DECODING = Schedule(learning_rate=0.005, steps=250, anneal=6, clip=1.0)
 # The pictures of a minibatch in each of the three.
 LINEAR_BATCH, CONVOLUTIONAL_BATCH, DECODING_BATCH = 512, 192, 64
+# A decoder that misses more of the pictures' variance than this is reported.
+BLURRY = 0.3
+
+METHOD = (
+    "Latent variables were estimated after GSCALE-I (Varici et al.) with a convolutional encoder, trained "
+    "through structured density ratios from the best of several linear encoders of the blurred pictures."
+)
+UNDECODED = (
+    "The decoder misses {0:.0%} of the variance of held-out pictures, so reconstructions and traversals "
+    "show only an average picture for each value of the latent variables."
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +60,18 @@ def best_restart(samples: PictureSamples, smooth: list[Components], pairings: li
             name = f"restart {len(restarts) + 1}"
             restarts.append(_restart(name, samples, blur, smooth[-1], guesses, node))
     return min(restarts, key=lambda restart: restart.loss)
+
+
+def fit(samples: PictureSamples, coarsest: Components, linear: Restart, options: FitOptions) -> Fit:
+    """Go on from the best restart to the latents, their graph, and a decoder."""
+    coder = deepen(samples, linear)
+    with torch.no_grad():
+        codes = samples.through(coder.to_codes)
+    missed = learn_decoder(samples, coder, codes)
+    latents = samples.labelled(codes, linear.node)
+    covered = complete(latents, samples.labelled(coarsest.values / coarsest.variances.sqrt()))
+    result = conclude(latents, coder.frozen(), options, METHOD, covered)
+    return replace(result, warnings=result.warnings + [UNDECODED.format(missed)] * (missed > BLURRY))
 
 
 def deepen(samples: PictureSamples, linear: Restart) -> ImageCoder:
@@ -104,7 +130,7 @@ def _restart(
 
 def _linear_ratios(latents: Environments, seed: int) -> Ratios:
     """Every mechanism starts without parents. Its network is held at zero until `deepen`."""
-    ratios = Ratios.starting(latents, np.zeros((latents.nodes, latents.nodes), bool), seed)
+    ratios = Ratios(latents, np.zeros((latents.nodes, latents.nodes), bool), seed)
     ratios.reads = 1 - torch.eye(latents.nodes)
     nn.init.zeros_(ratios.last)
     for weight in (ratios.first, ratios.bias, ratios.last):

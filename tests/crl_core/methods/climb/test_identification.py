@@ -6,9 +6,8 @@ from scipy.optimize import approx_fprime
 from crl_core.errors import InputError
 from crl_core.linalg import whitener
 from crl_core.methods.climb.conclusions import Verdict
-from crl_core.methods.climb.first_codes import unrolled
-from crl_core.methods.climb.gauss_newton import ShallowDecoder, reduced_hessian
 from crl_core.methods.climb.mixtures import Mixture, fit_mixture, weighted_mixture
+from crl_core.methods.climb.shallow_decoder import ShallowDecoder, reduced_hessian, unrolled
 from crl_core.methods.climb.structure import choose_graph
 from crl_core.methods.climb.unmixing import (
     Rotation,

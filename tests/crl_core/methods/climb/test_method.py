@@ -11,7 +11,7 @@ from crl_core.errors import InputError
 from crl_core.fits import FitOptions
 from crl_core.graphs import topological_order
 from crl_core.inference.restarts import agreement, resampled
-from crl_core.methods.climb import first_codes as start
+from crl_core.methods.climb import shallow_decoder as start
 from crl_core.methods.climb.coders import VectorCoder
 from crl_core.methods.climb.counterfactuals import intervened
 from crl_core.methods.climb.method import fit

@@ -82,7 +82,7 @@ def test_the_jacobian_holds_the_graph_and_its_weights():
 @pytest.mark.parametrize("posterior", ["full", "diagonal", "gibbs"])
 def test_the_entropy_in_the_bound_is_that_of_the_draws(posterior, monkeypatch):
     model, y, e = climb(posterior=posterior), normal(6, 7) / 3, normal(6, 5)
-    model.turn(normal(5, 5), normal(5))
+    model.turn(normal(5, 5).numpy(), normal(5).numpy())
 
     def drawn(given):
         monkeypatch.setattr(torch, "randn", lambda *_, **__: given)
@@ -98,7 +98,7 @@ def test_the_entropy_in_the_bound_is_that_of_the_draws(posterior, monkeypatch):
 def test_turning_the_latents_leaves_the_reconstruction():
     model, x, matrix, centre = climb(), normal(6, 7), normal(5, 5), normal(5)
     latents, reconstruction = model.embed(x), model.decode(model.encode(x), x)
-    model.turn(matrix, centre)
+    model.turn(matrix.numpy(), centre.numpy())
     torch.testing.assert_close(model.embed(x), (latents - centre) @ matrix.T)
     torch.testing.assert_close(model.decode(model.encode(x), x), reconstruction)
 

@@ -7,13 +7,13 @@ import torch
 from crl_core.causal_models import CausalModel, Intervention
 from crl_core.environments import Environments
 from crl_core.graphs import closure, complete_dag
-from crl_core.methods.gscale.checks import complete, departures, discrepant, is_curved
+from crl_core.methods.gscale.checks import complete, departures, discrepant
 from crl_core.methods.gscale.coders import Invertible, Map
 from crl_core.methods.gscale.edges import ancestral_edges, direct_edges, edge_weights
 from crl_core.methods.gscale.first_directions import starting_rows
 from crl_core.methods.gscale.grouping import has_rival, match, pairing_costs
 from crl_core.methods.gscale.ratios import Ratios
-from crl_core.methods.gscale.reduction import find_reduction
+from crl_core.methods.gscale.reduction import Reduced, find_reduction
 from crl_core.metrics import mcc
 from crl_core.neural.descent import seeded
 from crl_core.neural.training import Training
@@ -49,7 +49,7 @@ def test_an_arctanh_is_taken_only_where_the_data_show_one():
         assert not find_reduction(replace(data, values=mixed / np.abs(mixed).max()), None).squashed
 
 
-def test_a_column_that_is_faint_or_rarely_1_is_not_lost_to_an_arctanh():
+def test_a_column_that_is_tiny_or_rarely_1_is_not_lost_to_an_arctanh():
     data = draw(cells=50)
     x = data.values / (1.1 * np.abs(data.values).max())
     for column in (np.arange(len(x)) % 50 == 0, 1e-5 * np.random.default_rng(0).random(len(x))):
@@ -84,7 +84,7 @@ def test_jacobians_agree_with_autograd_and_the_bends_invert():
 
 def test_started_ratios_are_those_of_the_model():
     data = draw()
-    ratios = Ratios.starting(data, complete_dag(np.arange(3)), 0)
+    ratios = Ratios(data, complete_dag(np.arange(3)), 0)
     z = data.samples(0)[:200]
     found = ratios.log_ratios(torch.tensor(z, dtype=torch.float32)).detach().numpy()
     true = np.transpose([MODEL.log_ratio(z, change)[0] for change in HARD])
@@ -141,6 +141,6 @@ def test_checks_see_mixed_latents_and_twin_interventions():
 def test_a_curved_surface_is_told_from_a_hidden_variable():
     data, rng = draw(), np.random.default_rng(1)
     for extra, curved in ((data.values[:, 0] ** 2 / 4, True), (rng.standard_normal(len(data.values)), False)):
-        reduction = find_reduction(wide := replace(data, values=np.c_[data.values, extra]), None)
-        assert is_curved(reduction.locate(wide), reduction) == curved
-        assert complete(data, reduction.locate(wide)) == curved
+        reduced = Reduced.of(replace(data, values=np.c_[data.values, extra]), None)
+        assert reduced.curved == curved
+        assert complete(data, reduced.located) == curved

@@ -8,7 +8,7 @@ import torch
 from crl_core import Environments, FitOptions, InputError, mcc, recover
 from crl_core.causal_models import Intervention
 from crl_core.methods.gscale import conclusions, likelihood, published, refined
-from crl_core.methods.gscale.conclusions import Evidence, conclude
+from crl_core.methods.gscale.conclusions import conclude
 from crl_core.methods.gscale.method import fit
 from crl_core.neural.descent import train
 from crl_core.neural.training import Training
@@ -132,10 +132,10 @@ def test_noisy_cells_get_latents_but_no_edge(simulation):
 def test_no_more_is_claimed_than_the_interventions_give(simulation):
     latents = replace(simulation.data, values=simulation.latents)
     for data, options in ((latents, FitOptions()), (only(latents, range(6)), HARD)):
-        found = conclude(data, None, options, Evidence(""))
+        found = conclude(data, None, options, "", complete=True)
         assert (found.kind, found.recovery) == ("ancestral", "parents") and found.edges.any()
         assert "theorems need two hard interventions" in found.guarantee
-    assert "additive and Gaussian" in conclude(latents, None, HARD, Evidence("")).guarantee
+    assert "additive and Gaussian" in conclude(latents, None, HARD, "", complete=True).guarantee
 
 
 def assert_withheld(found, cause):
@@ -146,7 +146,7 @@ def assert_withheld(found, cause):
 @pytest.mark.parametrize("options", [HARD, FitOptions()])
 def test_mixed_latents_get_no_claim_whatever_is_declared(simulation, options):
     mixed = replace(simulation.data, values=simulation.latents).project(np.eye(3) + 0.4)
-    assert_withheld(conclude(mixed, None, options, Evidence("")), "are mixed")
+    assert_withheld(conclude(mixed, None, options, "", complete=True), "are mixed")
 
 
 def test_an_intervention_that_also_acts_on_another_variable_gets_no_claim():
@@ -154,7 +154,7 @@ def test_an_intervention_that_also_acts_on_another_variable_gets_no_claim():
     z = np.random.default_rng(0).standard_normal((5000, 2))
     z *= np.array([[1, 1], [0.5, 1], [2, 1], [1, 0.5], [1, 2]])[environment]
     z[environment == 1, 1] += 1.5
-    found = conclude(Environments(z, environment, [0, 0, 1, 1]), None, HARD, Evidence(""))
+    found = conclude(Environments(z, environment, [0, 0, 1, 1]), None, HARD, "", complete=True)
     assert_withheld(found, "acts on several")
 
 
@@ -223,5 +223,5 @@ def test_a_departure_that_the_margin_absorbs_is_still_told(simulation, monkeypat
     latents = replace(simulation.data, values=simulation.latents)
     found = replace(conclusions.departures(latents), leak=0.025, drift=0.0)
     monkeypatch.setattr(conclusions, "departures", lambda _: found)
-    fit = conclude(latents, None, HARD, Evidence(""))
+    fit = conclude(latents, None, HARD, "", complete=True)
     assert fit.identified and fit.warnings == [conclusions.MISFITTING]
