@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from crl_core.neural.convolutional import resized
+
 # Larger pictures are shrunk to this many pixels on the longer side before they are read.
 SIDE = 32
 # A part is described by this many principal components, and a pose by its distances to this many others.
@@ -16,7 +18,7 @@ COMPONENTS, LANDMARKS = 32, 200
 # A window holds the pixels within this distance of its centre. Wider ones begin to see the object's layout.
 RADIUS = 3.2
 # A window is centred on each pixel that has this share of the picture's strongest contrast.
-FAINTEST = 0.2
+LEAST_CONTRAST = 0.2
 # Random ReLU features of a window's colour, and of its pattern.
 COLOUR_UNITS, PATTERN_UNITS = 48, 128
 # One level of a byte: a picture with less contrast is blank.
@@ -33,8 +35,7 @@ def small_shape(image: Sequence[int]) -> tuple[int, int, int]:
 
 def shrunk(x: Tensor, image: Sequence[int]) -> Tensor:
     """Flat pictures as (rows, *small_shape(image))."""
-    planes = x.unflatten(1, tuple(image)).permute(0, 3, 1, 2)
-    return nn.functional.adaptive_avg_pool2d(planes, small_shape(image)[:2]).permute(0, 2, 3, 1)
+    return resized(x, image, shape := small_shape(image)).unflatten(1, shape)
 
 
 def enlarged(mask: Tensor, image: Sequence[int]) -> Tensor:
@@ -113,7 +114,7 @@ class AppearanceReader(nn.Module):
         """Pixels at one distance from the centre are sorted, which makes a window blind to its direction."""
         ink = (pictures - self.background) * self.region
         contrast = ink.abs().amax(dim=3).clamp(max=1)
-        found = (contrast > FAINTEST * contrast.amax(dim=(1, 2), keepdim=True)).nonzero()
+        found = (contrast > LEAST_CONTRAST * contrast.amax(dim=(1, 2), keepdim=True)).nonzero()
         picture, row, column = found.T
         padded = nn.functional.pad(contrast, (int(RADIUS),) * 4)
         around = found[:, None, 1:] + self.offsets
@@ -122,14 +123,9 @@ class AppearanceReader(nn.Module):
         weight = contrast[picture, row, column]
         colour = ink[picture, row, column] / weight[:, None]
         pattern = window / window.amax(dim=1, keepdim=True)
-        features = [
-            window,
-            colour,
-            self.colour_units(colour).relu(),
-            pattern,
-            self.pattern_units(pattern).relu(),
-        ]
-        return Windows(picture, found[:, 1:], weight, torch.cat(features, dim=1))
+        colour_units, pattern_units = self.colour_units(colour).relu(), self.pattern_units(pattern).relu()
+        features = torch.cat([window, colour, colour_units, pattern, pattern_units], dim=1)
+        return Windows(picture, found[:, 1:], weight, features)
 
     def features(self, pictures: Tensor) -> Tensor:
         """(rows, features)."""
