@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -10,10 +9,8 @@ from scipy import sparse
 
 from crl_core.arrays import Block, Index, Mask, Matrix
 from crl_core.layout import MIN_CELLS
-from crl_core.preprocessing.assay import own_genes
-from crl_core.preprocessing.normalisation import LARGEST_LOG, dense
+from crl_core.preprocessing.normalisation import LARGEST_LOG, Scale, dense
 
-Scale = Literal["counts", "log", "continuous"]
 ImageShape = tuple[int, int, int]  # height, width, channels
 PixelRange = tuple[float, float]  # the values, as stored in the input, that are read as 0 and as 1
 
@@ -82,11 +79,6 @@ class Logs:
             values = np.where(np.abs(values - np.rint(values)) < WHOLE * values, np.rint(values), values)
         undone = sparse.csr_array((values.astype(np.float32), rows.indices, rows.indptr), rows.shape)
         return undone if sparse.issparse(block) else dense(undone)
-
-
-def as_tested(block: Block, logs: Logs | None) -> Block:
-    """A block on the scale `Screen.tested_scale`."""
-    return logs.undo(block) if logs and logs.undone else block
 
 
 @dataclass(frozen=True)
@@ -186,6 +178,3 @@ class Screen:
     @property
     def warnings(self) -> list[str]:
         return self.receipt.warnings
-
-    def own_genes(self, singles: list[str]) -> Index:
-        return own_genes(self.genes, singles, self.scale)

@@ -14,6 +14,7 @@ from crl_core.effects.calling import EffectTests, GeneCalls, compare_cells
 from crl_core.effects.checks import compare_shares, depth_ratios, lopsided
 from crl_core.effects.summaries import compare_means, stand_out
 from crl_core.layout import CONTROL, cross_table
+from crl_core.preprocessing.assay import own_genes
 from crl_core.preprocessing.normalisation import dense
 from crl_core.preprocessing.strata import stratify
 from crl_core.wording import listed
@@ -89,7 +90,7 @@ def read_means(inputs: tuple[Path, ...], ingest: Ref, screen: Screen, labels: Se
 def read_singles(inputs: tuple[Path, ...], ingest: Ref, screen: Screen) -> tuple[Means, Singles]:
     """The means of the controls and the singles, and the singles' changes."""
     means = read_means(inputs, ingest, screen, [CONTROL, *screen.singles])
-    return means, raw_singles(means, screen.own_genes(screen.singles))
+    return means, raw_singles(means, own_genes(screen.genes, screen.singles, screen.scale))
 
 
 def cell_counts(screen: Screen) -> dict[str, float]:

@@ -8,12 +8,13 @@ import numpy as np
 import zarr
 from scipy import sparse
 
+from crl_core.arrays import Block
+from crl_core.preprocessing.normalisation import Scale, dense
 from crlflow.data.cache.matrices import CellMatrix
 from crlflow.data.cache.store import Draft, Ref
-from crlflow.data.readers.rows import Block, dense
-from crlflow.data.readers.stored import ScreenMatrix, Stored, opened, stored_rows
+from crlflow.data.readers.stored import ScreenMatrix, Stored, opened
 from crlflow.data.screen.reading import finish, open_screen
-from crlflow.data.vocabulary import Request, Scale, Screen
+from crlflow.data.vocabulary import Request, Screen
 
 CONVERTED = "values"
 # Values in a chunk of a converted matrix: 4 MB, so that a block of cells wastes little at its two ends.
@@ -67,7 +68,7 @@ def read(draft: Draft, request: Request) -> Screen:
         blocks = _copied_sparse(blocks, draft.path, CONVERTED, reading.shape)
     if (variance := reading.variance()) is not None:
         draft.matrix("variance", reading.shape).write(slice(None), variance)
-    return finish(reading, reading.survey(blocks))
+    return finish(reading, blocks)
 
 
 def _copied_sparse(blocks: Iterable[Block], store: Path, key: str, shape: tuple[int, int]) -> Iterator[Block]:
@@ -102,6 +103,5 @@ def open_matrix(ingest: Ref, inputs: tuple[Path, ...]) -> ScreenMatrix:
     place = ingest.load(Screen).place
     path, key = (ingest.path, CONVERTED) if place is None else (inputs[0], place.key)
     with opened(path) as root:
-        stored = stored_rows(path, root, key)
-    assert isinstance(stored, Stored)
+        stored = Stored.at(path, root, key)
     return ScreenMatrix(stored, np.arange(stored.shape[0]) if place is None else place.rows)

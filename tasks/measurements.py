@@ -9,8 +9,8 @@ import numpy as np
 from crl_core.arrays import Index, Matrix
 from crl_core.environments import Environments
 from crl_core.factors.dimension import balanced_sample
+from crl_core.preprocessing.normalisation import dense
 from crlflow.data.cache.store import Ref
-from crlflow.data.readers.rows import dense
 from crlflow.data.readers.stored import ScreenMatrix
 from crlflow.data.vocabulary import ImageShape, Screen
 from crlflow.tasks.ingest import open_matrix

@@ -13,7 +13,7 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from crlflow.data.cache.folders import CACHE_REMEDY, LOCK, PRIVATE, explaining_space, protect_cache
@@ -82,19 +82,13 @@ def is_alive(folder: Path) -> bool:
         return beating
 
 
-@contextmanager
-def locked(cache: Path) -> Iterator[None]:
-    """Be the only one to add, claim or remove something in the cache."""
+def locked(cache: Path) -> AbstractContextManager[object]:
+    """Be the only one to add, claim or remove something in the cache, until the block ends."""
     from filelock import FileLock, Timeout
 
-    lock = FileLock(cache / LOCK, timeout=LOCK_SECONDS, mode=0o600)
     try:
-        lock.acquire()
+        return FileLock(cache / LOCK, timeout=LOCK_SECONDS, mode=0o600).acquire()
     except Timeout:
         raise TimeoutError(
-            f"Another crlflow has kept {lock.lock_file} locked for {LOCK_SECONDS} s. Resume or end it."
+            f"Another crlflow has kept {cache / LOCK} locked for {LOCK_SECONDS} s. Resume or end it."
         ) from None
-    try:
-        yield
-    finally:
-        lock.release()

@@ -1,30 +1,22 @@
 """Matrices with one row a cell, kept in Zarr and handled a chunk of rows at a time."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import zarr
-from numpy.typing import DTypeLike
 
 from crl_core.arrays import Index, Matrix
-from crl_core.blocks import pieces
+from crl_core.blocks import Held, pieces
 
 # About 16 MB of float32: large enough to hide Zarr's cost per chunk, small enough for any worker.
 CHUNK_VALUES = 2**22
 
 
-@dataclass(frozen=True)
-class CellMatrix:
-    """A cells x columns matrix on disk. It pickles as a handle, so tasks can pass it on."""
-
-    array: zarr.Array
+class CellMatrix(Held):
+    """Cells x columns of float32, held in a Zarr array. It pickles as a handle, so tasks can pass it on."""
 
     @classmethod
-    def create(
-        cls, path: Path, shape: tuple[int, int], dtype: DTypeLike, chunk_rows: int | None
-    ) -> "CellMatrix":
+    def create(cls, path: Path, shape: tuple[int, int], chunk_rows: int | None = None) -> "CellMatrix":
         rows, columns = (max(1, int(length)) for length in shape)
         chunks = (min(rows, chunk_rows or max(1, CHUNK_VALUES // columns)), columns)
         compressor = zarr.codecs.BloscCodec(cname="lz4", clevel=3, shuffle="bitshuffle")
@@ -33,7 +25,7 @@ class CellMatrix:
         config = {"write_empty_chunks": True}
         return cls(
             zarr.create_array(
-                path, shape=shape, dtype=dtype, chunks=chunks, compressors=compressor, config=config
+                path, shape=shape, dtype="float32", chunks=chunks, compressors=compressor, config=config
             )
         )
 
@@ -41,28 +33,14 @@ class CellMatrix:
     def open(cls, path: Path) -> "CellMatrix":
         return cls(zarr.open_array(path, mode="r"))
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.array.shape
-
     def slices(self) -> list[slice]:
         """The rows of each chunk. Writers that run in parallel must keep to these."""
-        return pieces(self.shape[0], self.array.chunks[0])
-
-    def read(self, rows: slice) -> Matrix:
-        return self.array[rows]
-
-    def write(self, rows: slice, block: Matrix) -> None:
-        self.array[rows] = block
-
-    def chunks(self) -> Iterator[tuple[slice, Matrix]]:
-        for rows in self.slices():
-            yield rows, self.read(rows)
+        return pieces(self.shape[0], self.values.chunks[0])
 
     def take(self, rows: Index) -> Matrix:
-        """The given rows, in the given order, reading only the chunks that hold them."""
+        """The given rows, in the given order. Zarr's own indexing would hold many chunks at once."""
         rows = np.asarray(rows, dtype=np.int64)
-        taken = np.empty((len(rows), self.shape[1]), self.array.dtype)
+        taken = np.empty((len(rows), self.shape[1]), np.float32)
         order, chunks = np.argsort(rows, kind="stable"), self.slices()
         places = np.split(order, np.searchsorted(rows[order], [chunk.start for chunk in chunks[1:]]))
         for chunk, inside in zip(chunks, places, strict=False):
@@ -72,7 +50,7 @@ class CellMatrix:
 
     def copy(self, rows: Index, path: Path) -> "CellMatrix":
         """The given rows, which ascend, as a new matrix."""
-        copy = CellMatrix.create(path, (len(rows), self.shape[1]), self.array.dtype, None)
+        copy = CellMatrix.create(path, (len(rows), self.shape[1]))
         for chunk in copy.slices():
             copy.write(chunk, self.take(rows[chunk]))
         return copy

@@ -20,8 +20,6 @@ from crlflow.data.cache.leases import is_alive, lease, lease_folder, locked
 from crlflow.data.readers.input_files import read_object
 
 if TYPE_CHECKING:
-    from numpy.typing import DTypeLike
-
     from crlflow.data.cache.matrices import CellMatrix
 
 FORMAT_VERSION = 1
@@ -121,12 +119,10 @@ class Draft:
         _mark_used(self.ref.checkpoints, self.ref.cache)
         return private_folder(self.ref.checkpoints)
 
-    def matrix(
-        self, name: str, shape: tuple[int, int], dtype: "DTypeLike" = "float32", chunk_rows: int | None = None
-    ) -> "CellMatrix":
+    def matrix(self, name: str, shape: tuple[int, int], chunk_rows: int | None = None) -> "CellMatrix":
         from crlflow.data.cache.matrices import CellMatrix
 
-        return CellMatrix.create(self.path / name, shape, dtype, chunk_rows)
+        return CellMatrix.create(self.path / name, shape, chunk_rows)
 
 
 @dataclass(frozen=True)

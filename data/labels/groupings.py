@@ -1,7 +1,6 @@
 """The columns that put cells into groups, and the strata within which cells are compared with controls."""
 
 import re
-from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -11,7 +10,7 @@ from crl_core.layout import CONTROL, MIN_CELLS, refines
 from crl_core.preprocessing.strata import stratify
 from crl_core.wording import flag, listed
 from crlflow.data.labels.control_words import UNTREATED, control_kind
-from crlflow.data.labels.label_columns import Labelling
+from crlflow.data.labels.optional_columns import ColumnFinder
 from crlflow.data.readers.column_names import (
     BATCH_NAMES,
     GROUP_NAMES,
@@ -46,18 +45,8 @@ MOST_NUMBERED = 24
 SMALLEST_POPULATION = 0.02
 
 
-@dataclass
-class GroupFinder:
-    """Reads the columns of `obs` that group the cells, and keeps account in `columns` and `warnings`."""
-
-    obs: pd.DataFrame
-    labelling: Labelling
-    columns: dict[str, str] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.condition = self.labelling.condition
-        self.called = self.labelling.called
+class GroupFinder(ColumnFinder):
+    """Reads the columns that group the cells."""
 
     def read(self, asked: str | None, is_mixture: bool) -> tuple[Groupings, pd.Series]:
         """The groupings and each cell's batch. A method that models a mixture gets no populations."""

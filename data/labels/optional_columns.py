@@ -7,6 +7,7 @@ import pandas as pd
 
 from crl_core.arrays import Vector
 from crl_core.errors import InputError
+from crl_core.preprocessing.normalisation import Scale
 from crl_core.wording import listed
 from crlflow.data.labels.control_words import is_no_call
 from crlflow.data.labels.label_columns import Labelling
@@ -19,7 +20,6 @@ from crlflow.data.readers.column_names import (
     find_column,
     plain,
 )
-from crlflow.data.vocabulary import Scale
 
 # A comma that cannot be grouping thousands.
 DECIMAL_COMMA = r"-?(?:0,\d+|\d+,(?:\d\d?|\d{4,}))"
@@ -30,8 +30,8 @@ MOST_OVER_DEPTH = 0.01
 
 
 @dataclass
-class OptionalColumns:
-    """Reads the optional columns of the cells in `obs`, and keeps account of what it chose."""
+class ColumnFinder:
+    """Reads columns of the cells in `obs`, and keeps account of what it chose in `columns` and `warnings`."""
 
     obs: pd.DataFrame
     labelling: Labelling
@@ -39,8 +39,10 @@ class OptionalColumns:
     warnings: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.called = self.labelling.called
+        self.condition, self.called = self.labelling.condition, self.labelling.called
 
+
+class OptionalColumns(ColumnFinder):
     def guide(self, asked: str | None) -> pd.Series:
         """Each cell's guide: the named or recognised column, or its label when the labels are guides."""
         names = among(self.obs.columns, GUIDE_NAMES) if asked is None else [asked] if asked else []

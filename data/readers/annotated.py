@@ -60,7 +60,6 @@ def read_anndata(path: Path, root: Any, prefix: str = "") -> Source:
         matrices,
         guides=Guides(counts, obs.index) if counts else None,
         targets=guide_table_targets(counts.var) if counts else {},
-        in_place=True,
         image=image,
         eight_bit=len(matrices) == 1 and is_array(group.get("X")) and group["X"].dtype == np.uint8,
         umap=_umap(group, len(obs)),
@@ -165,7 +164,6 @@ def _element(node: Any) -> Any:
     with warnings.catch_warnings(action="ignore"):
         try:
             return read_elem(node)
-        except (
-            Exception
-        ) as error:  # AnnData's errors for a damaged or too new element share no narrower type.
+        except Exception as error:
+            # AnnData's errors for a damaged or too new element share no narrower type.
             raise ValueError(str(error)) from error

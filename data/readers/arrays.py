@@ -3,7 +3,7 @@
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from crl_core.wording import listed
 from crlflow.data.readers.column_names import LABEL_NAMES, among, usual_names
 from crlflow.data.readers.input_files import TABLES, extension, readable
 from crlflow.data.readers.pixels import checked_shape, pixel_table
-from crlflow.data.readers.rows import SAMPLE_VALUES, Sliced
+from crlflow.data.readers.rows import SAMPLE_VALUES, Rows, sliced
 from crlflow.data.readers.source import Source, Values, check_size, find_layer
 from crlflow.data.readers.stored import check_chunks
 from crlflow.data.readers.wide_tables import read_label_table
@@ -33,14 +33,19 @@ LABEL = "label"
 
 @dataclass(frozen=True)
 class _Archived:
-    """An array in an .npz file, of which only the header has been read."""
+    """An array in an .npz file, of which only the header is read until it is indexed."""
 
     path: Path
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype
 
-    def load(self) -> np.ndarray:
+    def __getitem__(self, part: Any) -> np.ndarray:
+        return self._values[part]
+
+    @cached_property
+    def _values(self) -> np.ndarray:
+        _refuse_objects(self.path, self.name, self.dtype)
         if (size := prod(self.shape) * self.dtype.itemsize) > MOST_ARCHIVED_BYTES:
             raise InputError(
                 f"{self.name!r} in {self.path} takes {size / 2**30:.0f} GB, and the limit in an .npz file is "
@@ -67,13 +72,13 @@ def read_arrays(path: Path, layer: str | None) -> Source:
     lists = {
         key: other for key, other in arrays.items() if other.shape in ((array.shape[0],), (array.shape[0], 1))
     }
-    obs = pd.DataFrame({key: _column(path, key, other) for key, other in lists.items() if key != name})
+    obs = pd.DataFrame({key: _column(path, other) for key, other in lists.items() if key != name})
     if not among(obs.columns, LABEL_NAMES):
         obs = obs.rename(columns=dict.fromkeys(among(obs.columns, LIST_NAMES)[:1], LABEL))
     return Source(
         "Zarr array" if path.is_dir() else "NumPy array",
         obs.reindex(range(array.shape[0])).rename(index=str),
-        {name: Values(_flat_rows(path, _loaded(array), channels_first), var)},
+        {name: Values(_flat_rows(path, array, channels_first), var)},
         notes=["The second axis of the array is read as the channels."] * channels_first,
         image=image,
         eight_bit=array.dtype == np.uint8,
@@ -93,7 +98,7 @@ def read_image_labels(path: Path) -> pd.DataFrame:
         raise InputError(
             f"{path} has the shape {array.shape}, but labels are a list with one for each image."
         )
-    return pd.DataFrame({LABEL: _column(path, ONLY_ARRAY, array)})
+    return pd.DataFrame({LABEL: _column(path, array)})
 
 
 def _arrays(path: Path) -> dict[str, Any]:
@@ -144,7 +149,7 @@ def _layout(path: Path, shape: tuple[int, ...]) -> tuple[ImageShape | None, bool
     return None, False
 
 
-def _flat_rows(path: Path, array: Any, channels_first: bool) -> Sliced:
+def _flat_rows(path: Path, array: Any, channels_first: bool) -> Rows:
     def read(rows: slice) -> np.ndarray:
         with readable(path, "an array"):
             block = np.asarray(array[rows])
@@ -152,18 +157,12 @@ def _flat_rows(path: Path, array: Any, channels_first: bool) -> Sliced:
         return block.astype(np.float32, order="C").reshape(len(block), -1)
 
     width = prod(array.shape[1:])
-    return Sliced((array.shape[0], width), read, max(1, SAMPLE_VALUES // width))
+    return sliced((array.shape[0], width), read, max(1, SAMPLE_VALUES // width))
 
 
-def _loaded(array: Any) -> Any:
-    return array.load() if isinstance(array, _Archived) else array
-
-
-def _column(path: Path, name: str, array: Any) -> np.ndarray:
-    if isinstance(array, _Archived):
-        _refuse_objects(path, name, array.dtype)
+def _column(path: Path, array: Any) -> np.ndarray:
     with readable(path, "an array"):
-        values = np.asarray(_loaded(array)[...]).ravel()
+        values = np.asarray(array[...]).ravel()
         values = np.strings.decode(values) if values.dtype.kind == "S" else values
     return values if values.dtype.kind in "biuf" else np.array([str(value) for value in values], object)
 

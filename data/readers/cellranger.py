@@ -22,7 +22,7 @@ from crlflow.data.readers.input_files import (
     readable,
     unpacked,
 )
-from crlflow.data.readers.rows import SAMPLE_VALUES, Entries, Scattered, Stacked
+from crlflow.data.readers.rows import SAMPLE_VALUES, Entries, Rows, scattered, stacked
 from crlflow.data.readers.source import (
     MAIN,
     SAMPLE,
@@ -51,7 +51,8 @@ def read_hdf5(path: Path, root: Any, key: str) -> Source:
         var = pd.DataFrame({name: features[name].asstr()[:] for name in names}).set_index("id")
     else:
         var = pd.DataFrame({"name": group["gene_names"].asstr()[:]}, index=group["genes"].asstr()[:])
-    rows = Stored(path, key, (cells, genes), group["data"].shape[0])
+    stored = Stored(path, key, (cells, genes), group["data"].shape[0])
+    rows = Rows(stored.shape, stored.n_values, stored.blocks, stored.sample)
     return _source("Cell Ranger HDF5", path, Values(rows, var), pd.Index(group["barcodes"].asstr()[:]))
 
 
@@ -74,7 +75,7 @@ def read_market(path: Path) -> Source:
     by_cell = (height, width) != (len(var), len(cells)) and height == len(cells)
     shape = (height, width) if by_cell else (width, height)
     check_size(str(path), genes=shape[1])
-    rows = Scattered(shape, n_values, partial(_entries, path, (height, width), n_values, by_cell))
+    rows = scattered(shape, n_values, partial(_entries, path, (height, width), n_values, by_cell))
     return _source("Cell Ranger matrix folder", path, Values(rows, var), cells)
 
 
@@ -146,7 +147,7 @@ def _sample_table(cells: pd.Index, samples: list[Sample]) -> pd.DataFrame:
 def _stacked(folder: Path, parts: list[Values]) -> Values:
     if not all(part.var.index.equals(parts[0].var.index) for part in parts):
         raise InputError(f"The samples in {folder} list different features. {APART}")
-    return Values(Stacked([part.rows for part in parts]), parts[0].var)
+    return Values(stacked([part.rows for part in parts]), parts[0].var)
 
 
 def _listed_cells(path: Path) -> list[str]:

@@ -10,6 +10,7 @@ import pandas as pd
 from crl_core.arrays import Matrix
 from crl_core.errors import InputError
 from crl_core.layout import MIN_CELLS
+from crl_core.preprocessing.normalisation import dense
 from crl_core.wording import listed
 from crlflow.data.readers.annotated import read_anndata, read_mudata
 from crlflow.data.readers.arrays import read_arrays
@@ -30,7 +31,6 @@ from crlflow.data.readers.input_files import (
 )
 from crlflow.data.readers.pictures import read_pictures
 from crlflow.data.readers.pixels import BYTE, UNIT, describe, main_matrix, own_range, scaled
-from crlflow.data.readers.rows import dense
 from crlflow.data.readers.source import Source
 from crlflow.data.readers.stored import is_array, opened
 from crlflow.data.readers.table_layout import read_grid

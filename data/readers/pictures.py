@@ -20,7 +20,7 @@ from crlflow.data.readers.arrays import LABEL, read_image_labels
 from crlflow.data.readers.column_names import FILE_NAMES, among, as_text, holdings
 from crlflow.data.readers.input_files import PICTURE_TYPES, extension, find_pictures, find_tables, readable
 from crlflow.data.readers.pixels import checked_shape, describe, pixel_table
-from crlflow.data.readers.rows import Sliced
+from crlflow.data.readers.rows import sliced
 from crlflow.data.readers.source import Source, Values, check_size
 from crlflow.data.readers.wide_tables import read_label_table
 
@@ -51,10 +51,9 @@ def read_folder(folder: Path, path: Path | None) -> Source:
         homes = [PurePosixPath(name).parent.name or None for name in pictures]
         sorted_into = len(set(homes) - {None}) > 1
         obs = pd.DataFrame({LABEL: homes} if sorted_into else {}, index=pictures)
-        return replace(
-            read_pictures(folder, obs), notes=["Each picture's folder is its label."] * sorted_into
-        )
-    obs, warnings = _listed_pictures(folder, path, pictures, spellings)
+        notes, warnings = ["Each picture's folder is its label."] * sorted_into, list[str]()
+    else:
+        obs, warnings = _listed_pictures(folder, path, pictures, spellings)
     return replace(read_pictures(folder, obs), notes=notes, warnings=warnings)
 
 
@@ -79,7 +78,7 @@ def read_pictures(folder: Path, obs: pd.DataFrame) -> Source:
             f"{files[deep.index(True)]} more. Save them all alike, so that their brightness compares."
         )
     image = checked_shape(folder, height, width, 3 if any(header.coloured for header in headers) else 1)
-    rows = Sliced((len(files), prod(image)), partial(_flat_rows, files, image[2]), SAMPLE_PICTURES)
+    rows = sliced((len(files), prod(image)), partial(_flat_rows, files, image[2]), SAMPLE_PICTURES)
     values = Values(rows, pixel_table(image))
     return Source("folder of pictures", obs, {PICTURES: values}, image=image, eight_bit=not any(deep))
 

@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 
 from crl_core.errors import InputError
+from crl_core.preprocessing.normalisation import dense
 from crl_core.wording import listed
-from crlflow.data.readers.rows import Changed, Rows, dense
+from crlflow.data.readers.rows import Rows, transformed
 from crlflow.data.readers.source import LIMITS, MAIN, Source
 from crlflow.data.vocabulary import ImageShape, PixelRange
 
@@ -68,7 +69,7 @@ def check_alike(sources: list[Source]) -> None:
 def scaled(pixels: Rows, low: float, high: float) -> Rows:
     """The pixels with the range from `low` to `high` brought to 0..1."""
     start, length = np.float32(low), np.float32(high - low)
-    return Changed(pixels, pixels.shape[1], lambda block: (dense(block) - start) / length)
+    return transformed(pixels, pixels.shape[1], lambda block: (dense(block) - start) / length)
 
 
 def main_matrix(source: Source) -> str:

@@ -5,15 +5,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from scipy import sparse
 
-from crl_core.arrays import Index, Mask, Vector
+from crl_core.arrays import Block, Index, Mask, Vector
 from crl_core.blocks import pieces
 
-Block: TypeAlias = np.ndarray | sparse.csr_array  # float32, cells x genes
 Entries: TypeAlias = tuple[Index, Index, Vector]  # cells, genes, values
 
 # At most 64 MB of float32 when dense. It depends on the shape alone, so every format is cut alike.
@@ -23,21 +22,15 @@ SAMPLE_VALUES = 2**20
 ENTRY = np.dtype([("cell", np.int32), ("gene", np.int32), ("value", np.float32)])
 
 
-class Rows(Protocol):
-    """A cells x genes matrix on disk."""
+@dataclass(frozen=True)
+class Rows:
+    """A cells x genes matrix on disk, whose blocks are float32."""
 
-    @property
-    def shape(self) -> tuple[int, int]: ...
-
-    @property
-    def n_values(self) -> int:
-        """How many values are stored."""
-
-    def blocks(self) -> Iterator[Block]:
-        """All the cells, in order."""
-
-    def sample(self, keep: Mask) -> Block:
-        """Some values of some of the cells in `keep`, for little work. It has all the columns."""
+    shape: tuple[int, int]
+    n_values: int  # how many are stored
+    blocks: Callable[[], Iterator[Block]]  # all the cells, in order
+    sample: Callable[[Mask], Block]  # some values of some of these cells, in all the columns, for little work
+    key: str | None = None  # its place in the input, if later stages can read it there
 
 
 def block_rows(genes: int) -> int:
@@ -50,136 +43,95 @@ def stack(blocks: list[Block]) -> Block:
     return np.vstack(blocks)
 
 
-def dense(block: Block) -> np.ndarray:
-    return block if isinstance(block, np.ndarray) else block.toarray()
-
-
-def kept_blocks(rows: Rows, keep: Mask) -> Iterator[Block]:
-    """The blocks of `rows`, cut down to the cells in `keep`."""
+def kept_blocks(blocks: Iterator[Block], keep: Mask) -> Iterator[Block]:
+    """A matrix's blocks, cut down to the cells in `keep`."""
     start = 0
-    for block in rows.blocks():
+    for block in blocks:
         inside = keep[start : start + block.shape[0]]
         start += block.shape[0]
         if inside.any():
             yield block if inside.all() else block[inside]
 
 
-@dataclass(frozen=True)
-class Changed:
-    """Another matrix, of which `change` gives each block `width` columns."""
-
-    source: Rows
-    width: int
-    change: Callable[[Block], Block]
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.source.shape[0], self.width
-
-    @property
-    def n_values(self) -> int:
-        return min(self.source.n_values, prod(self.shape))
-
-    def blocks(self) -> Iterator[Block]:
-        return map(self.change, self.source.blocks())
-
-    def sample(self, keep: Mask) -> Block:
-        return self.change(self.source.sample(keep))
+def transformed(rows: Rows, width: int, change: Callable[[Block], Block]) -> Rows:
+    """The matrix of `width` columns that `change` makes of each block."""
+    shape = rows.shape[0], width
+    n_values = min(rows.n_values, prod(shape))
+    return Rows(shape, n_values, lambda: map(change, rows.blocks()), lambda keep: change(rows.sample(keep)))
 
 
 def pick_columns(rows: Rows, columns: Index) -> Rows:
     """Some columns of a matrix, in a given order."""
     if np.array_equal(columns, np.arange(rows.shape[1])):
         return rows
-    return Changed(rows, len(columns), lambda block: block[:, columns])
+    return transformed(rows, len(columns), lambda block: block[:, columns])
 
 
-@dataclass(frozen=True)
-class Sliced:
+def sliced(shape: tuple[int, int], read: Callable[[slice], np.ndarray], sampled: int) -> Rows:
     """A dense matrix of which `read` gives any run of rows. A sample is a run of `sampled` rows."""
 
-    shape: tuple[int, int]
-    read: Callable[[slice], np.ndarray]
-    sampled: int
-
-    @property
-    def n_values(self) -> int:
-        return prod(self.shape)
-
-    def blocks(self) -> Iterator[Block]:
-        return map(self.read, pieces(self.shape[0], block_rows(self.shape[1])))
-
-    def sample(self, keep: Mask) -> Block:
+    def sample(keep: Mask) -> Block:
         start = int(keep.argmax())
-        rows = slice(start, start + self.sampled)
-        return self.read(rows)[keep[rows]]
+        rows = slice(start, start + sampled)
+        return read(rows)[keep[rows]]
+
+    return Rows(shape, prod(shape), lambda: map(read, pieces(shape[0], block_rows(shape[1]))), sample)
 
 
-@dataclass(frozen=True)
-class Stacked:
+def stacked(parts: list[Rows]) -> Rows:
     """Matrices with the same columns, one under another."""
+    if len(parts) == 1:
+        return parts[0]
+    heights = [part.shape[0] for part in parts]
 
-    parts: list[Rows]
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return sum(part.shape[0] for part in self.parts), self.parts[0].shape[1]
-
-    @property
-    def n_values(self) -> int:
-        return sum(part.n_values for part in self.parts)
-
-    def blocks(self) -> Iterator[Block]:
-        return (block for part in self.parts for block in part.blocks())
-
-    def sample(self, keep: Mask) -> Block:
-        masks = np.split(keep, np.cumsum([part.shape[0] for part in self.parts])[:-1])
-        part, mask = max(zip(self.parts, masks, strict=True), key=lambda pair: pair[1].sum())
+    def sample(keep: Mask) -> Block:
+        masks = np.split(keep, np.cumsum(heights)[:-1])
+        part, mask = max(zip(parts, masks, strict=True), key=lambda pair: pair[1].sum())
         return part.sample(mask)
 
+    shape, n_values = (sum(heights), parts[0].shape[1]), sum(part.n_values for part in parts)
+    return Rows(shape, n_values, lambda: (block for part in parts for block in part.blocks()), sample)
 
-@dataclass(frozen=True)
-class Scattered:
+
+def scattered(shape: tuple[int, int], n_values: int, entries: Callable[[], Iterator[Entries]]) -> Rows:
     """A matrix whose entries come in any order, as in CSC, Matrix Market or a table with a row a gene.
 
     One pass deals the entries into a temporary file for each band of cells, so the matrix is never whole
     in memory and the input is read once.
     """
 
-    shape: tuple[int, int]
-    n_values: int
-    entries: Callable[[], Iterator[Entries]]
+    def records() -> Iterator[np.ndarray]:
+        return (np.rec.fromarrays(list(piece), ENTRY) for piece in entries())
 
-    def blocks(self) -> Iterator[Block]:
-        cells, step = self.shape[0], block_rows(self.shape[1])
-        with tempfile.TemporaryDirectory(prefix="crlflow-") as folder:
-            for entries in map(_records, self.entries()):
-                bands = entries["cell"] // step
-                order = np.argsort(bands, kind="stable")
-                for part in np.split(entries[order], np.flatnonzero(np.diff(bands[order])) + 1):
-                    if len(part):
-                        with Path(folder, str(part["cell"][0] // step)).open("ab") as file:
-                            file.write(part.tobytes())
-            for number, rows in enumerate(pieces(cells, step)):
-                band = Path(folder, str(number))
-                found = np.fromfile(band, ENTRY) if band.exists() else np.empty(0, ENTRY)
-                yield self._block(found, found["cell"] - rows.start, rows.stop - rows.start)
-
-    def sample(self, keep: Mask) -> Block:
-        parts = [np.empty(0, ENTRY)]
-        for entries in map(_records, self.entries()):
-            parts.append(entries[keep[entries["cell"]]])
-            if sum(map(len, parts)) >= SAMPLE_VALUES:
-                break
-        found = np.concatenate(parts)
-        cells, rows = np.unique(found["cell"], return_inverse=True)
-        return self._block(found, rows, len(cells))
-
-    def _block(self, entries: np.ndarray, rows: Index, height: int) -> sparse.csr_array:
-        return sparse.csr_array((entries["value"], (rows, entries["gene"])), shape=(height, self.shape[1]))
+    return Rows(
+        shape, n_values, lambda: _in_bands(records(), shape), lambda keep: _first(records(), keep, shape[1])
+    )
 
 
-def _records(entries: Entries) -> np.ndarray:
-    records = np.empty(len(entries[0]), ENTRY)
-    records["cell"], records["gene"], records["value"] = entries
-    return records
+def _in_bands(records: Iterator[np.ndarray], shape: tuple[int, int]) -> Iterator[Block]:
+    step = block_rows(shape[1])
+    with tempfile.TemporaryDirectory(prefix="crlflow-") as folder:
+        for entries in records:
+            bands = entries["cell"] // step
+            order = np.argsort(bands, kind="stable")
+            for part in np.split(entries[order], np.flatnonzero(np.diff(bands[order])) + 1):
+                if len(part):
+                    with Path(folder, str(part["cell"][0] // step)).open("ab") as file:
+                        file.write(part.tobytes())
+        for number, rows in enumerate(pieces(shape[0], step)):
+            band = Path(folder, str(number))
+            found = np.fromfile(band, ENTRY) if band.exists() else np.empty(0, ENTRY)
+            places = found["cell"] - rows.start, found["gene"]
+            yield sparse.csr_array((found["value"], places), shape=(rows.stop - rows.start, shape[1]))
+
+
+def _first(records: Iterator[np.ndarray], keep: Mask, width: int) -> Block:
+    """A sample of the first entries of the cells in `keep`."""
+    parts = [np.empty(0, ENTRY)]
+    for entries in records:
+        parts.append(entries[keep[entries["cell"]]])
+        if sum(map(len, parts)) >= SAMPLE_VALUES:
+            break
+    found = np.concatenate(parts)
+    cells, rows = np.unique(found["cell"], return_inverse=True)
+    return sparse.csr_array((found["value"], (rows, found["gene"])), shape=(len(cells), width))

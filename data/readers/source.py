@@ -61,7 +61,6 @@ class Source:
     targets: dict[str, str] = field(default_factory=dict)  # guide -> target, as far as the input says
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    in_place: bool = False  # later stages can read a dense or CSR matrix from the input itself
     image: ImageShape | None = None  # the matrices' columns are then pixels, as they are stored
     eight_bit: bool = False  # the pixels are stored as bytes
     umap: Matrix | None = None  # obsm["X_umap"], without columns if it is no matrix of numbers

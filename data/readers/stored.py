@@ -1,6 +1,6 @@
 """Dense and sparse matrices in HDF5 or Zarr, in the layout that AnnData and Cell Ranger share."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,12 +13,12 @@ import numpy as np
 import zarr
 from scipy import sparse
 
-from crl_core.arrays import Index, Mask
+from crl_core.arrays import Block, Index, Mask
 from crl_core.blocks import pieces
 from crl_core.errors import InputError
 from crl_core.layout import MIN_CELLS
 from crlflow.data.readers.input_files import readable
-from crlflow.data.readers.rows import SAMPLE_VALUES, Block, Entries, Rows, Scattered, block_rows, stack
+from crlflow.data.readers.rows import SAMPLE_VALUES, Entries, Rows, block_rows, scattered, stack
 from crlflow.data.readers.source import check_size
 
 # A sample is drawn from this many places, because files are often sorted by condition or by lane.
@@ -54,17 +54,11 @@ def matrix_shape(node: Any) -> tuple[int, int] | None:
 
 
 def stored_rows(path: Path, root: Any, key: str) -> Rows:
-    """The matrix at `key`, of which only the header is read."""
-    node = root[key]
-    if (shape := matrix_shape(node)) is None:
-        raise InputError(f"{key} in {path} is not a matrix of numbers. Store cells x genes there.")
-    cells, genes = shape
-    check_size(str(path), cells=cells, genes=genes)
-    if is_array(node):
-        return Stored(path, key, (cells, genes), cells * genes)
-    if "csc" in str(node.attrs.get("encoding-type", node.attrs.get("h5sparse_format"))):
-        return Scattered((cells, genes), node["data"].shape[0], partial(_by_gene, path, key, (genes, cells)))
-    return Stored(path, key, (cells, genes), node["data"].shape[0])
+    """The dense, CSR or CSC matrix at `key`."""
+    stored, layout = Stored.at(path, root, key), root[key].attrs
+    if not is_array(root[key]) and "csc" in str(layout.get("encoding-type", layout.get("h5sparse_format"))):
+        return scattered(stored.shape, stored.n_values, partial(_by_gene, path, key, stored.shape[::-1]))
+    return Rows(stored.shape, stored.n_values, stored.blocks, stored.sample, key)
 
 
 def check_chunks(store: Path, node: Any) -> None:
@@ -89,6 +83,16 @@ class Stored:
     key: str
     shape: tuple[int, int]
     n_values: int
+
+    @classmethod
+    def at(cls, path: Path, root: Any, key: str) -> "Stored":
+        """The matrix at `key`, of which only the header is read."""
+        node = root[key]
+        if (shape := matrix_shape(node)) is None:
+            raise InputError(f"{key} in {path} is not a matrix of numbers. Store cells x genes there.")
+        cells, genes = shape
+        check_size(str(path), cells=cells, genes=genes)
+        return cls(path, key, shape, cells * genes if is_array(node) else node["data"].shape[0])
 
     def read(self, start: int, stop: int) -> Block:
         if direct := self._direct():
@@ -122,8 +126,7 @@ class Stored:
         return _located(self, (status.st_ino, status.st_size, status.st_ctime_ns))
 
     def blocks(self) -> Iterator[Block]:
-        slices = pieces(self.shape[0], block_rows(self.shape[1]))
-        return _read_ahead([partial(self.read, rows.start, rows.stop) for rows in slices])
+        return (block for _, block in ScreenMatrix(self, np.arange(self.shape[0])).chunks())
 
     def sample(self, keep: Mask) -> Block:
         run = max(16, SAMPLE_VALUES * self.shape[0] // max(1, self.n_values) // SAMPLE_PLACES)
@@ -148,16 +151,21 @@ class ScreenMatrix:
         """The rows of each chunk."""
         return pieces(self.shape[0], block_rows(self.shape[1]))
 
-    def read(self, rows: slice) -> Block:
-        return self.stored.take(self.rows[rows])
-
-    def chunks(self) -> Iterator[tuple[slice, Block]]:
-        slices = self.slices()
-        return zip(slices, _read_ahead([partial(self.read, rows) for rows in slices]), strict=True)
-
-    def take(self, rows: Index) -> Block:
+    def read(self, rows: slice | Index) -> Block:
         """The given rows, in the given order."""
         return self.stored.take(self.rows[rows])
+
+    take = read
+
+    def chunks(self) -> Iterator[tuple[slice, Block]]:
+        """The chunks in order, each being read while the one before it is used."""
+        slices = self.slices()
+        with ThreadPoolExecutor(1) as reader:
+            coming = [reader.submit(self.read, rows) for rows in slices[:1]]
+            for number, rows in enumerate(slices, 1):
+                block = coming[0].result()
+                coming = [reader.submit(self.read, later) for later in slices[number : number + 1]]
+                yield rows, block
 
     def of(self, rows: slice) -> "ScreenMatrix":
         return ScreenMatrix(self.stored, self.rows[rows])
@@ -252,16 +260,6 @@ def _located(stored: Stored, version: tuple[int, ...]) -> _Direct | None:
         # Offsets in another file could change while `version` stays.
         data, indices, own = (locate(path, node[name]) for name in ("data", "indices", "indptr"))
         return _Direct(width, _offsets(node, 0, cells), data, indices) if data and indices and own else None
-
-
-def _read_ahead(reads: Sequence[Callable[[], Block]]) -> Iterator[Block]:
-    """The blocks in order, each being read while the one before it is used."""
-    with ThreadPoolExecutor(1) as reader:
-        coming = [reader.submit(read) for read in reads[:1]]
-        for number in range(1, len(reads) + 1):
-            block = coming[0].result()
-            coming = [reader.submit(read) for read in reads[number : number + 1]]
-            yield block
 
 
 def _offsets(node: Any, start: int, stop: int) -> Index:

@@ -1,13 +1,12 @@
 """A screen that is a table: which way round it lies, and which of its columns are genes."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import pandas as pd
 
-from crl_core.arrays import Mask
+from crl_core.arrays import Block, Mask
 from crl_core.errors import InputError
 from crl_core.layout import MIN_CELLS
 from crl_core.wording import listed
@@ -21,7 +20,7 @@ from crlflow.data.readers.column_names import (
     loose_name,
     match_column,
 )
-from crlflow.data.readers.rows import SAMPLE_VALUES, Block, Entries, Scattered, kept_blocks
+from crlflow.data.readers.rows import SAMPLE_VALUES, Entries, Rows, kept_blocks, scattered
 from crlflow.data.readers.source import MAIN, Source, Values, check_size
 from crlflow.data.readers.wide_tables import Grid
 
@@ -29,24 +28,6 @@ from crlflow.data.readers.wide_tables import Grid
 MARGIN = 40
 MOST_ROW_NUMBERS = 3
 TOTALS = r"(?i)(grand )?totals?:?|sum"
-
-
-@dataclass(frozen=True)
-class _TableRows:
-    grid: Grid
-    columns: list[int]
-    shape: tuple[int, int]
-
-    @property
-    def n_values(self) -> int:
-        return self.shape[0] * self.shape[1]
-
-    def blocks(self) -> Iterator[Block]:
-        return self.grid.blocks(self.columns)
-
-    def sample(self, keep: Mask) -> Block:
-        block = next(kept_blocks(self, keep))
-        return block[:: -(-block.size // SAMPLE_VALUES)]
 
 
 def read_grid(grid: Grid, named: Collection[str], labelled_cells: Collection[str]) -> Source:
@@ -104,9 +85,15 @@ def _cells_in_rows(grid: Grid, named: Collection[str]) -> Source:
     notes = [f"The columns {listed(obs.columns)} describe the cells, and are not read as genes."] * bool(
         obs.shape[1]
     )
-    rows = _TableRows(grid, genes, (len(obs), len(genes)))
+    blocks = partial(grid.blocks, genes)
+    rows = Rows((len(obs), len(genes)), len(obs) * len(genes), blocks, lambda keep: _sample(blocks(), keep))
     var = pd.DataFrame(index=[names[at] for at in genes])
     return Source(grid.format, obs, {MAIN: Values(rows, var)}, notes=notes, warnings=warnings)
+
+
+def _sample(blocks: Iterator[Block], keep: Mask) -> Block:
+    block = next(kept_blocks(blocks, keep))
+    return block[:: -(-block.size // SAMPLE_VALUES)]
 
 
 def _is_data(names: list[str]) -> bool:
@@ -161,7 +148,7 @@ def _cells_in_columns(grid: Grid) -> Source:
         raise InputError(f"{grid.path} has a row for each gene, but not every gene has a name. Add them.")
     _check_totals(grid, frame)
     var = frame.set_axis([grid.names[at] for at in others], axis=1).iloc[:, 1:].set_axis(list(names))
-    rows = Scattered((len(cells), len(var)), len(cells) * len(var), partial(_entries, grid, cells))
+    rows = scattered((len(cells), len(var)), len(cells) * len(var), partial(_entries, grid, cells))
     obs = pd.DataFrame(index=[grid.names[at] for at in cells])
     note = "The table has a row for each gene, since its header names the cells."
     return Source(grid.format, obs, {MAIN: Values(rows, var)}, notes=[note])

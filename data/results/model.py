@@ -12,8 +12,8 @@ from crl_core.combinations.decoding import Decoder
 from crl_core.combinations.latents import Sampler
 from crl_core.combinations.predictor import Predictor
 from crl_core.errors import InputError
+from crl_core.preprocessing.normalisation import Scale
 from crlflow.data.cache.records import load_stored, save_file
-from crlflow.data.vocabulary import Scale
 
 FILE_NAME = "model.zarr.zip"
 FORMAT_VERSION = 1

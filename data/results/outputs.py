@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict, cast
+from typing import Any, TypedDict, cast
 
 from crl_core.errors import InputError
 from crlflow.data.cache.digests import checksum
@@ -26,9 +26,6 @@ from crlflow.data.results.ownership import (
     permitted_as,
 )
 from crlflow.data.results.sharing import shareable
-
-if TYPE_CHECKING:
-    from anndata import AnnData
 
 FORMAT_VERSION = 1
 SUMMARY = "summary.json"
@@ -63,14 +60,6 @@ class _Record(TypedDict):
 
     origin: list[str] | None  # None if nothing tells the input
     checksums: dict[str, str | None]
-
-
-def write_h5ad(data: "AnnData", path: Path) -> None:
-    """Write `data`, and leave it as it is."""
-    import anndata
-
-    with anndata.settings.override(allow_write_nullable_strings=True):
-        data.write_h5ad(path, convert_strings_to_categoricals=False)
 
 
 def check_destination(

@@ -9,8 +9,9 @@ from typing import Any
 
 import platformdirs
 
+from crlflow.data.cache.folders import private_folder, write_whole
 from crlflow.data.readers.input_files import read_object
-from crlflow.data.results.ownership import mark, replacing
+from crlflow.data.results.ownership import mark
 
 # Places, and free text for the cluster, where tokens and accounts go. None of them can change a result.
 PRIVATE_SETTINGS = {"out", "cache", "scheduler", "setup", "directives", "gpu_directives"}
@@ -43,11 +44,9 @@ def message_filter(paths: Iterable[Path]) -> Callable[[str], str]:
 
 def remember_paths(summary: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
     """Note the paths that a run's summary leaves out. If that fails, the user is asked for them."""
-    note = _note(summary)
+    note, paths = _note(summary), {name: settings[name] for name in PATH_SETTINGS}
     with suppress(OSError, ValueError):
-        note.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with replacing(note) as draft:
-            draft.write_text(json.dumps({name: settings[name] for name in PATH_SETTINGS}))
+        write_whole(private_folder(note.parent) / note.name, json.dumps(paths).encode())
 
 
 def recall_settings(summary: Mapping[str, Any]) -> dict[str, Any]:

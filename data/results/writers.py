@@ -1,11 +1,16 @@
-"""Tables as results hold them: in CSV that no spreadsheet takes for formulas, and in types that suit h5ad."""
+"""The formats of results: CSV that no spreadsheet takes for formulas, h5ad, and HTML."""
 
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+import jinja2
 import pandas as pd
 from pandas.api.types import infer_dtype, is_numeric_dtype
+
+if TYPE_CHECKING:
+    from anndata import AnnData
 
 # A leading apostrophe makes a spreadsheet read the cell as text. Names that already have one
 # before such a character get another, so that reading the file back is exact.
@@ -47,6 +52,14 @@ def _map_text(table: pd.DataFrame, change: Callable[[str], str]) -> pd.DataFrame
     return table.rename(columns=change)
 
 
+def write_h5ad(data: "AnnData", path: Path) -> None:
+    """Write `data`, and leave it as it is."""
+    import anndata
+
+    with anndata.settings.override(allow_write_nullable_strings=True):
+        data.write_h5ad(path, convert_strings_to_categoricals=False)
+
+
 def storable(table: pd.DataFrame) -> pd.DataFrame:
     """A copy in which whatever is neither numbers nor text is text. Missing values stay missing."""
     columns = {str(name).replace("/", SLASH): _column(values).array for name, values in table.items()}
@@ -62,3 +75,14 @@ def _column(values: pd.Series) -> pd.Series:
     if is_numeric_dtype(kinds) or (infer_dtype(kinds, skipna=False) == "string" and not kinds.hasnans):
         return values
     return values.astype(object).map(str, na_action="ignore").astype("category")
+
+
+def open_templates(folder: Path) -> jinja2.Environment:
+    """The templates of HTML pages. Users' text is escaped, and a missing value is an error."""
+    return jinja2.Environment(
+        loader=jinja2.FileSystemLoader(folder),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from crl_core.arrays import Index, Mask
+from crl_core.arrays import Block, Index, Mask
 from crl_core.errors import InputError
 from crl_core.wording import listed
 from crlflow.data.labels.control_words import control_word
@@ -16,7 +16,7 @@ from crlflow.data.labels.guide_names import guide_targets
 from crlflow.data.labels.lanes import Lanes, unique_names
 from crlflow.data.labels.parser import JOINER, SPREADSHEET_DATE
 from crlflow.data.readers.column_names import GUIDE_NAMES, among, as_names, commonest, usual_names
-from crlflow.data.readers.rows import Block, Rows, kept_blocks, pick_columns
+from crlflow.data.readers.rows import Rows, kept_blocks, pick_columns, stacked
 from crlflow.data.screen.scale import Choice, choose_matrix, choose_pixels
 from crlflow.data.vocabulary import PixelRange, Request
 
@@ -48,13 +48,12 @@ class Joined:
 
     choices: list[Choice]
     genes: Genes
-    rows: list[Rows]
-    keep: list[Mask]
+    rows: Rows  # one lane under another
+    keep: Mask
     pixel_range: PixelRange | None  # None unless the values are images
 
     def blocks(self) -> Iterator[Block]:
-        for rows, keep in zip(self.rows, self.keep, strict=True):
-            yield from kept_blocks(rows, keep)
+        return kept_blocks(self.rows.blocks(), self.keep)
 
 
 def join_values(lanes: Lanes, request: Request, summary: bool, guides: Set[str]) -> Joined:
@@ -71,7 +70,7 @@ def join_values(lanes: Lanes, request: Request, summary: bool, guides: Set[str])
     values = [choice.values.only(~symbols(choice.values.var).isin(guides)) for choice in choices]
     genes = _shared_genes([lane.var for lane in values])
     rows = [pick_columns(lane.rows, at) for lane, at in zip(values, genes.columns, strict=True)]
-    return Joined(choices, genes, rows, [keep for _, keep in used], pixel_range)
+    return Joined(choices, genes, stacked(rows), np.concatenate([keep for _, keep in used]), pixel_range)
 
 
 def symbols(var: pd.DataFrame) -> pd.Index:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from crl_core.arrays import Matrix, Vector
+from crl_core.arrays import Block, Matrix, Vector
 from crl_core.errors import InputError
 from crl_core.layout import CONTROL, MIN_CELLS
+from crl_core.preprocessing.normalisation import Scale, dense
 from crl_core.wording import flag, listed
 from crlflow.data.labels.conditions import MANY_GUIDES, NO_LABELS, read_conditions
 from crlflow.data.labels.groupings import GroupFinder
@@ -18,11 +19,10 @@ from crlflow.data.labels.lanes import Lanes, open_lanes
 from crlflow.data.labels.optional_columns import OptionalColumns
 from crlflow.data.readers.column_names import among, as_text
 from crlflow.data.readers.pixels import describe
-from crlflow.data.readers.rows import Block, dense, kept_blocks
-from crlflow.data.readers.stored import Stored
+from crlflow.data.readers.rows import kept_blocks
 from crlflow.data.screen.genes import Joined, guides_among, join_values, symbols
 from crlflow.data.screen.survey import Survey, copies, survey
-from crlflow.data.vocabulary import Groupings, Place, Receipt, Request, Scale, Screen
+from crlflow.data.vocabulary import Groupings, Place, Receipt, Request, Screen
 
 SCALE_PHRASES = {"counts": "counts", "log": "log-normalised values", "continuous": "continuous measurements"}
 # A small panel leaves the odd cell empty. A Zarr store that has lost a chunk leaves many, and no other trace.
@@ -53,31 +53,22 @@ class Reading:
         return len(self.cells), len(self.joined.genes.names)
 
     @property
-    def n_values(self) -> int:
-        return sum(rows.n_values for rows in self.joined.rows)
+    def is_expression(self) -> bool:
+        """Whether the rows are cells' counts or logarithms, which are neither negative nor all zero."""
+        return self.scale != "continuous" and not self.labelling.is_summary
 
     @property
     def place(self) -> Place | None:
         """Where the matrix lies, if it can be read in chunks as it is."""
-        rows = self.joined.rows[0]
-        if len(self.lanes.sources) == 1 and isinstance(rows, Stored) and self.lanes.sources[0].in_place:
-            return Place(rows.key, np.flatnonzero(self.joined.keep[0]))
-        return None
-
-    def survey(self, blocks: Iterable[Block]) -> Survey:
-        """The full pass, over `joined.blocks()` or a stream that copies them on the way."""
-        is_expression = self.scale != "continuous" and not self.labelling.is_summary
-        names, is_given = self.joined.genes.names, self.request.scale is not None
-        return survey(
-            blocks, self.cells.index, names, self.labelling.called, self.scale, is_expression, is_given
-        )
+        key = self.joined.rows.key
+        return Place(key, np.flatnonzero(self.joined.keep)) if key and len(self.lanes.sources) == 1 else None
 
     def variance(self) -> Matrix | None:
         """A summary's variances, (conditions, genes), if it has them."""
         layer = self.lanes.sources[0].matrices.get("variance")
         if layer is None or not self.labelling.is_summary or len(self.lanes.sources) > 1:
             return None
-        variance = np.vstack([dense(block) for block in kept_blocks(layer.rows, self.lanes.keep[0])])
+        variance = np.vstack([dense(block) for block in kept_blocks(layer.rows.blocks(), self.lanes.keep[0])])
         if variance.shape != self.shape or not (np.isfinite(variance) & (variance >= 0)).all():
             raise InputError(
                 "The layer 'variance' needs a finite value, not below zero, for every value of the matrix. "
@@ -118,19 +109,28 @@ def open_screen(request: Request) -> Reading:
     return reading
 
 
-def finish(reading: Reading, found: Survey | None) -> Screen:
-    """The screen, given the pass over its values. Without it, no cell counts as empty or gene as constant."""
+def finish(reading: Reading, blocks: Iterable[Block] | None) -> Screen:
+    """The screen, after the full pass over `joined.blocks()` or a stream that copies them on the way.
+
+    Without `blocks`, no cell counts as empty or gene as constant.
+    """
     labelling, lanes, genes = reading.labelling, reading.lanes, reading.joined.genes
     n_cells, n_genes = reading.shape
-    ones, every = np.ones(n_cells, int), np.ones(n_genes, bool)
-    seen = found or Survey(ones, ones, np.zeros(n_cells), ones, np.arange(n_cells), every, None, [])
+    if blocks is None:
+        ones, every = np.ones(n_cells, int), np.ones(n_genes, bool)
+        seen = Survey(ones, ones, np.zeros(n_cells), ones, np.arange(n_cells), every, None, [])
+    else:
+        cell_names, is_given = reading.cells.index, reading.request.scale is not None
+        seen = survey(
+            blocks, cell_names, genes.names, labelling.called, reading.scale, reading.is_expression, is_given
+        )
     scale = "counts" if seen.logs and seen.logs.counted else reading.scale
     if n_cells > 1 and not seen.varies.any():
         raise InputError(
             "No gene varies between the labelled cells. Check the matrix, or name another with --layer."
         )
     optional = OptionalColumns(lanes.obs, labelling, dict(reading.columns), reading.warnings + seen.warnings)
-    total = found.molecules if found else None
+    total = None if blocks is None else seen.molecules
     depth = None if labelling.is_summary else optional.depth(reading.request.depth, scale, total)
     condition, dropped, small = _leave_out(reading, seen, depth, optional.warnings)
     sizes = condition[condition != ""].value_counts()
@@ -141,7 +141,7 @@ def finish(reading: Reading, found: Survey | None) -> Screen:
         + f", {len(lanes.sources)} lanes" * (len(lanes.sources) > 1),
         n_cells=lanes.n_cells,
         n_genes=n_genes + genes.n_unshared,
-        n_values=reading.n_values,
+        n_values=reading.joined.rows.n_values,
         matrix=_distinct(choice.name for choice in choices),
         matrix_reason=_distinct(choice.reason for choice in choices),
         scale=reading.scale,
@@ -158,7 +158,7 @@ def finish(reading: Reading, found: Survey | None) -> Screen:
             {"not in every lane": genes.n_unshared, "constant": int((~seen.varies).sum())}
         ),
         dropped_conditions=small,
-        scanned=found is not None,
+        scanned=blocks is not None,
         notes=reading.notes,
         warnings=optional.warnings,
         image=lanes.sources[0].image,
@@ -198,7 +198,7 @@ def _leave_out(
 ) -> tuple[pd.Series, dict[str, int], dict[str, int]]:
     """The conditions, "" for cells left out; those cells by reason; the conditions that were too small."""
     labelling, called = reading.labelling, reading.labelling.called
-    empty = called & (seen.total == 0) & (reading.scale != "continuous" and not labelling.is_summary)
+    empty = called & (seen.total == 0) & reading.is_expression
     if empty.sum() > MOST_EMPTY * called.sum():
         warnings.append(
             f"{empty.sum():,} of the {called.sum():,} labelled cells are empty. Check that the matrix was "

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from crl_core.arrays import Mask, Matrix
+from crl_core.arrays import Block, Mask, Matrix
 from crl_core.errors import InputError
-from crl_core.preprocessing.normalisation import LARGEST_LOG
+from crl_core.preprocessing.normalisation import LARGEST_LOG, Scale, dense
 from crl_core.wording import flag, listed
 from crlflow.data.readers.column_names import among, usual_names
 from crlflow.data.readers.pixels import BYTE, UNIT, main_matrix, own_range, scaled
-from crlflow.data.readers.rows import SAMPLE_VALUES, Block, dense
+from crlflow.data.readers.rows import SAMPLE_VALUES
 from crlflow.data.readers.source import MAIN, RAW, Source, Values, find_layer
-from crlflow.data.vocabulary import WHOLE, Logs, PixelRange, Scale
+from crlflow.data.vocabulary import WHOLE, Logs, PixelRange
 
 # log2 of a million: no logarithm of expression is larger, even of counts per million.
 LOG_CEILING = 20.0

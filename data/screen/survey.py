@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from crl_core.arrays import Index, Mask, Vector
+from crl_core.arrays import Block, Index, Mask, Vector
 from crl_core.errors import InputError
 from crl_core.preprocessing.assay import are_mitochondrial
+from crl_core.preprocessing.normalisation import Scale, dense
 from crl_core.progress import report
 from crl_core.wording import listed
-from crlflow.data.readers.rows import Block, dense
 from crlflow.data.screen.scale import LOG_CEILING, read_logs
-from crlflow.data.vocabulary import Logs, Scale
+from crlflow.data.vocabulary import Logs
 
 # Rounded logarithms of a few genes are all whole in a rare cell by chance; a lane of counts is many cells.
 MOST_WHOLE_CELLS = 0.01

@@ -8,7 +8,7 @@ or "b" after it where each has two interventions. The truth lists the node, gain
 these `interventions`. CLIMB's kinds have no labels, and obsm["U"] holds their noise.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, astuple, dataclass, fields, replace
 from functools import partial
 from pathlib import Path
@@ -18,8 +18,8 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from crl_core.arrays import Index, Matrix
-from crl_core.causal_models import Mechanisms
+from crl_core.arrays import Index, Mask, Matrix
+from crl_core.causal_models import Intervention, Mechanisms
 from crl_core.layout import CONTROL
 from crl_core.simulation import balls
 from crl_core.simulation.digits import morphomnist
@@ -83,39 +83,25 @@ def _layered(design: LayeredDesign, seed: int) -> AnnData:
 
 
 def _experiment(drawn: Simulation, labels: list[str], design: Design, seed: int, **mixing: Any) -> AnnData:
-    truth = {
-        "graph": drawn.model.graph,
-        "model": asdict(drawn.model),
-        "interventions": np.array([astuple(change) for change in drawn.interventions]),
-        "design": asdict(design) | {"seed": seed},
-    }
-    data = _annotated(drawn.data.values, {"Z": drawn.latents}, truth | mixing)
-    return _labelled(data, drawn.data.environment, labels)
+    truth = _truth(drawn.model.graph, design, seed, model=asdict(drawn.model), **mixing)
+    data = _annotated(drawn.data.values, {"Z": drawn.latents}, truth)
+    return _labelled(data, drawn.data.environment, labels, drawn.interventions)
 
 
 def _balls(design: BallsDesign, seed: int) -> AnnData:
     """Pictures as bytes. Z has each ball's two coordinates in turn, and "a" is the narrow intervention."""
     drawn = balls.simulate(seed, design.balls, design.size, design.samples)
-    truth = {
-        "graph": drawn.model.graph,
-        "weights": drawn.model.weights[:, :, 0].T,
-        "interventions": np.array([astuple(change) for change in drawn.interventions]),
-        "design": asdict(design) | {"seed": seed},
-    }
+    truth = _truth(drawn.model.graph, design, seed, weights=drawn.model.weights[:, :, 0].T)
     values = drawn.pictures.reshape(len(drawn.pictures), -1)
     data = _annotated(values, {"Z": drawn.latents}, truth, (design.size, design.size, 3))
     labels = [name + letter for name in _names(2 * design.balls) for letter in "ab"]
-    return _labelled(data, drawn.environment, labels)
+    return _labelled(data, drawn.environment, labels, drawn.interventions)
 
 
 def _mixture(design: MixtureDesign, seed: int) -> AnnData:
     """A sparse mixing identifies the factors and their graph, and a dense one only their noise."""
     drawn = simulate_mixture(design, seed)
-    truth = {
-        "graph": drawn.model.graph,
-        "component": drawn.component,
-        "design": asdict(design) | {"seed": seed},
-    }
+    truth = _truth(drawn.model.graph, design, seed, component=drawn.component)
     return _annotated(drawn.values, {"Z": drawn.factors, "U": drawn.noise}, truth)
 
 
@@ -134,6 +120,10 @@ def _scenes(scenes: Scenes, seed: int) -> AnnData:
     return _annotated(scenes.values, {"Z": scenes.factors, "U": scenes.noise}, truth, scenes.image)
 
 
+def _truth(graph: Mask, design: Any, seed: int, **more: Any) -> dict[str, Any]:
+    return {"graph": graph, "design": asdict(design) | {"seed": seed}, **more}
+
+
 def _annotated(
     values: Matrix, latents: dict[str, Matrix], truth: dict[str, Any], image: ImageShape | None = None
 ) -> AnnData:
@@ -146,7 +136,10 @@ def _annotated(
     return AnnData(values.astype(np.float32), obs, var, obsm=latents, uns=notes)
 
 
-def _labelled(data: AnnData, environment: Index, labels: list[str]) -> AnnData:
+def _labelled(
+    data: AnnData, environment: Index, labels: list[str], changes: Sequence[Intervention]
+) -> AnnData:
+    data.uns["truth"]["interventions"] = np.array([astuple(change) for change in changes])
     data.obs["perturbation"] = pd.Categorical.from_codes(environment, pd.Index([CONTROL, *labels]))
     return data
 

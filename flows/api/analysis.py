@@ -16,9 +16,10 @@ from crlflow.data.cache.digests import checksum
 from crlflow.data.cache.folders import CACHE_REMEDY, explaining_space, private_folder
 from crlflow.data.cache.leases import lease
 from crlflow.data.cache.store import Ref, unharmed
-from crlflow.data.results.outputs import RESULT_FILES, SUMMARY, check_destination, publish, write_h5ad
+from crlflow.data.results.outputs import RESULT_FILES, SUMMARY, check_destination, publish
 from crlflow.data.results.ownership import check_writable, origin_of
 from crlflow.data.results.sharing import remember_paths, shareable
+from crlflow.data.results.writers import write_h5ad
 from crlflow.execution.history.artifacts import HasPanels
 from crlflow.execution.work import Outcome, Watcher, watching
 from crlflow.settings.job import Settings

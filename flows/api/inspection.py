@@ -33,8 +33,8 @@ def inspect_input(settings: Settings) -> Receipt:
     """The receipt that `run` would store. Of a large matrix only a sample is read."""
     flags = {name: getattr(settings, name) for name in Reading.model_fields}
     reading = open_screen(Request(**flags, labels_optional=settings.labels_optional))
-    is_small = reading.n_values <= SCANNED_VALUES
-    return finish(reading, reading.survey(reading.joined.blocks()) if is_small else None).receipt
+    is_small = reading.joined.rows.n_values <= SCANNED_VALUES
+    return finish(reading, reading.joined.blocks() if is_small else None).receipt
 
 
 def estimate(receipt: Receipt) -> dict[str, float]:

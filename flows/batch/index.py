@@ -130,7 +130,7 @@ def write_index(index: Index, folder: Path) -> None:
 
 
 def _page(index: Index) -> bytes:
-    from crlflow.data.results.templates import open_templates
+    from crlflow.data.results.writers import open_templates
 
     page = open_templates(Path(__file__).parent).get_template(PAGE).render(index=index)
     return page.encode(errors="replace")

@@ -8,8 +8,8 @@ from crlflow.api.analysis import check_out
 from crlflow.api.result import Result
 from crlflow.api.simulation import simulate
 from crlflow.bench.truth import recovery
-from crlflow.data.results.outputs import write_h5ad
 from crlflow.data.results.ownership import Target
+from crlflow.data.results.writers import write_h5ad
 from crlflow.settings.job import Settings
 
 

@@ -24,8 +24,8 @@ def simulate(
 ) -> None:
     """Write a simulated data set with its ground truth."""
     from crlflow.api.simulation import simulate, typed_options
-    from crlflow.data.results.outputs import write_h5ad
     from crlflow.data.results.ownership import Target
+    from crlflow.data.results.writers import write_h5ad
 
     target = Target(out.expanduser(), "simulated data", overwrite=overwrite)
     target.check()

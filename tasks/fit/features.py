@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from crl_core.arrays import Index, Matrix, Vector
-from crl_core.preprocessing.normalisation import CAP_SD
+from crl_core.preprocessing.normalisation import CAP_SD, Scale
 from crl_core.preprocessing.preparation import LEAST_SD
-from crlflow.data.vocabulary import Scale, Screen
+from crlflow.data.vocabulary import Screen
 
 # A measurement with no more than this share of its size left over is constant, and is left out.
 ROUNDING = 1e-7

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from crlflow.data.cache.store import Draft, Ref
-from crlflow.data.results.outputs import SUMMARY, write_h5ad
-from crlflow.data.results.writers import storable, write_csv
+from crlflow.data.results.outputs import SUMMARY
+from crlflow.data.results.writers import storable, write_csv, write_h5ad
 from crlflow.data.vocabulary import Screen
 from crlflow.tasks.effects import Effects
 from crlflow.tasks.evaluate.scorecard import Evaluation

@@ -10,7 +10,7 @@ import pandas as pd
 
 from crl_core.layout import CONTROL
 from crl_core.wording import counted
-from crlflow.data.results.templates import open_templates
+from crlflow.data.results.writers import open_templates
 from crlflow.tasks.figures import data_address
 from crlflow.tasks.report import drawings
 from crlflow.tasks.report.findings import findings, headline

@@ -16,6 +16,8 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from crl_core.errors import InputError
+from crl_core.preprocessing.assay import own_genes
+from crl_core.preprocessing.normalisation import dense
 from crlflow.data.readers import rows, stored
 from crlflow.data.readers.formats import open_source
 from crlflow.data.simulated.screens import simulate_screen
@@ -262,7 +264,7 @@ def truth():
 def ingested(stages, source, **flags):
     ref = stages(source, until="ingest", **flags)["ingest"]
     matrix = open_matrix(ref, source if isinstance(source, list) else [source])
-    return ref.load(Screen), np.vstack([rows.dense(block) for _, block in matrix.chunks()])
+    return ref.load(Screen), np.vstack([dense(block) for _, block in matrix.chunks()])
 
 
 def fingerprint(folder):
@@ -326,14 +328,17 @@ def test_any_matrix_reads_back_in_blocks_of_any_size(
             "readers.wide_tables.PIECE_BYTES",
         ):
             patch.setattr(f"crlflow.data.{name}", block_values)
-        matrix = open_source(writer(adata, tmp_path_factory.mktemp("any"))[0]).matrices["X"].rows
+        path = writer(adata, tmp_path_factory.mktemp("any"))[0]
+        matrix = open_source(path).matrices["X"].rows
         np.testing.assert_array_equal(
-            rows.dense(rows.stack(list(rows.kept_blocks(matrix, keep)))), values[keep]
+            dense(rows.stack(list(rows.kept_blocks(matrix.blocks(), keep)))), values[keep]
         )
-        assert set(rows.dense(matrix.sample(keep)).ravel()) <= {0, *values[keep].ravel()}
-        if isinstance(matrix, stored.Stored):
+        assert set(dense(matrix.sample(keep)).ravel()) <= {0, *values[keep].ravel()}
+        if matrix.key:
+            with stored.opened(path) as root:
+                in_place = stored.Stored.at(path, root, matrix.key)
             order = rng.integers(shape[0], size=7)
-            np.testing.assert_array_equal(rows.dense(matrix.take(order)), values[order])
+            np.testing.assert_array_equal(dense(in_place.take(order)), values[order])
 
 
 def test_an_h5ad_is_read_where_it_lies_even_in_part(stages, truth, tmp_path):
@@ -484,4 +489,4 @@ def test_old_files_open_and_are_refused_for_having_no_labels(stages, shared, ver
 def test_a_singles_own_gene_is_found_whatever_its_case(stages):
     data = simulate_screen(n_programs=1, n_cells=30, n_controls=30, n_genes=40)
     screen = stages(data, until="ingest")["ingest"].load(Screen)
-    assert screen.own_genes([screen.genes[3].lower(), "other"]).tolist() == [3, -1]
+    assert own_genes(screen.genes, [screen.genes[3].lower(), "other"], screen.scale).tolist() == [3, -1]

@@ -24,7 +24,7 @@ NAMES = [f"{row:03}.png" for row in range(44)]
 def read(*inputs, labels=None, **flags):
     reading = open_screen(Request(inputs, (labels,) if labels else (), **flags))
     blocks = list(reading.joined.blocks())
-    return finish(reading, reading.survey(blocks)), np.vstack(blocks)
+    return finish(reading, blocks), np.vstack(blocks)
 
 
 def assert_reads(images, path, **flags):

@@ -11,9 +11,9 @@ from PIL import Image
 from scipy import sparse
 
 from crl_core.errors import InputError
+from crl_core.preprocessing.normalisation import dense
 from crlflow.data.cache.digests import Input
 from crlflow.data.readers.formats import open_source
-from crlflow.data.readers.rows import dense
 
 COUNTS = np.random.default_rng(0).poisson(3, (90, 40)).astype("float32")
 

@@ -6,8 +6,9 @@ import pytest
 from scipy import sparse
 
 from crl_core.errors import InputError
+from crl_core.preprocessing.normalisation import dense
 from crlflow.data.readers import stored
-from crlflow.data.readers.rows import dense, stack
+from crlflow.data.readers.rows import stack
 from crlflow.data.readers.stored import locate
 
 VALUES = np.random.default_rng(0).poisson(0.5, (60, 40)) * (np.arange(60) % 7 > 0)[:, None]
@@ -41,7 +42,7 @@ def written(path, matrix, **layout):
                 for name, array in arrays.items():
                     array[start : start + 51] = getattr(matrix, name)[start : start + 51]
                     file.flush()
-        return stored.stored_rows(path, file, "X")
+        return stored.Stored.at(path, file, "X")
 
 
 @pytest.mark.parametrize("layout", [*LAYOUTS, "dense"])

@@ -8,7 +8,8 @@ import pytest
 from scipy import sparse
 
 from crl_core.errors import InputError
-from crlflow.data.readers.rows import dense, stack
+from crl_core.preprocessing.normalisation import dense
+from crlflow.data.readers.rows import stack
 from crlflow.data.screen.reading import finish, open_screen
 from crlflow.data.vocabulary import Request
 
@@ -65,7 +66,7 @@ def read(write):
         files = {"labels": tuple(map(write, labels)), "mapping": mapping and write(mapping)}
         reading = open_screen(Request(tuple(map(write, sources)), **files, **flags))
         blocks = list(reading.joined.blocks())
-        return finish(reading, reading.survey(blocks)), dense(stack(blocks))
+        return finish(reading, blocks), dense(stack(blocks))
 
     return run
 

@@ -31,7 +31,7 @@ def test_inspect_shows_the_receipt_that_run_stores(stages, path):
 
 def test_a_large_matrix_is_only_sampled_and_the_receipt_says_so(path, monkeypatch):
     monkeypatch.setattr(inspection, "SCANNED_VALUES", 100)
-    monkeypatch.delattr("crlflow.data.readers.stored.Stored.blocks")
+    monkeypatch.setattr("crlflow.data.readers.stored.Stored.blocks", None)
     settings = Settings(inputs=[path])
     receipt = inspection.inspect_input(settings)
     assert not receipt.scanned and sum(receipt.conditions.values()) == 140
