@@ -37,7 +37,7 @@ class CellMatrix(Held):
         """The rows of each chunk. Writers that run in parallel must keep to these."""
         return pieces(self.shape[0], self.values.chunks[0])
 
-    def take(self, rows: Index) -> Matrix:
+    def take(self, rows: Index) -> Matrix:  # type: ignore[override]
         """The given rows, in the given order. Zarr's own indexing would hold many chunks at once."""
         rows = np.asarray(rows, dtype=np.int64)
         taken = np.empty((len(rows), self.shape[1]), np.float32)

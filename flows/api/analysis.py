@@ -19,7 +19,6 @@ from crlflow.data.cache.store import Ref, unharmed
 from crlflow.data.results.outputs import RESULT_FILES, SUMMARY, check_destination, publish
 from crlflow.data.results.ownership import check_writable, origin_of
 from crlflow.data.results.sharing import remember_paths, shareable
-from crlflow.data.results.writers import write_h5ad
 from crlflow.execution.history.artifacts import HasPanels
 from crlflow.execution.work import Outcome, Watcher, watching
 from crlflow.settings.job import Settings
@@ -64,7 +63,7 @@ def _spill(screen: Any, cache: Path, stack: ExitStack) -> Path:
     """Write a screen in memory where the workers can read it, for as long as `stack` is open."""
     from anndata import AnnData
 
-    from crlflow.data.results.writers import storable
+    from crlflow.data.results.writers import storable, write_h5ad
 
     if not isinstance(screen, AnnData):
         raise InputError(f"The screen must be an AnnData or a path, not a {type(screen).__name__}.")
