@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from crl_core.arrays import Block, Index
+from crl_core.arrays import Block, Index, Matrix
 
 Item = TypeVar("Item")
 # `map`, given also the name under which finished items are reported. It may work in parallel.
 FanOut: TypeAlias = Callable[[Callable[[Any], Any], Iterable[Any], str | None], list[Any]]
+# For each consecutive part of a chunk, its rows of several matrices.
+Parts: TypeAlias = Callable[..., Iterable[Sequence[Matrix]]]
 
 # At most 64 MB of float32 when dense.
 HELD_VALUES = 2**24
@@ -108,3 +111,14 @@ def in_tasks(chunks: list[Item]) -> list[list[Item]]:
     """Neighbouring chunks together. They stay whole, so that no two tasks write to one."""
     parts = np.array_split(np.arange(len(chunks)), min(len(chunks), MOST_TASKS))
     return [chunks[part[0] : part[-1] + 1] for part in parts]
+
+
+def fill(outputs: Sequence[Writable], compute: Parts, chunks: list[Any], fan_out: FanOut, what: str) -> None:
+    """Write the outputs. chunks: each is its rows, and then all that a worker needs to `compute` them."""
+    fan_out(partial(_fill, outputs, compute), in_tasks(chunks), what)
+
+
+def _fill(outputs: Sequence[Writable], compute: Parts, chunks: list[Any]) -> None:
+    for rows, *arguments in chunks:
+        for output, parts in zip(outputs, zip(*compute(*arguments), strict=True), strict=True):
+            output.write(rows, np.vstack(parts, dtype=np.float32))

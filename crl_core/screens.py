@@ -25,7 +25,7 @@ from crl_core.preprocessing.assay import Assay, are_mitochondrial
 from crl_core.preprocessing.normalisation import dense
 from crl_core.preprocessing.preparation import prepare
 from crl_core.preprocessing.strata import CellGroups, stratify
-from crl_core.programs.finding import find_programs
+from crl_core.programs.grouping import find_programs
 from crl_core.programs.profiles import profile_cells
 from crl_core.wording import listed, suggestion
 

@@ -42,11 +42,16 @@ LIMITS = (
 @dataclass(frozen=True)
 class Effects:
     tests: EffectTests
-    perturbations: pd.DataFrame  # perturbation, n_cells, effect, q_value, active
     genes: pd.DataFrame  # perturbation, gene, log2_fold_change, q_value; active perturbations only
     checks: pd.DataFrame  # perturbation, check, detail; flagged rows only
     warnings: list[str]
     method: str
+
+    @property
+    def perturbations(self) -> pd.DataFrame:
+        """The tests as a table. A summary may lack the numbers of cells."""
+        table = pd.DataFrame(vars(self.tests)).astype({"n_cells": "Int64"})
+        return table.rename(columns={"perturbations": "perturbation"})
 
 
 def run(
@@ -58,22 +63,15 @@ def run(
         prepared = preprocess.load(Prepared)
         tests, calls = compare_cells(prepared, preprocess, assay_of(screen), fdr, seed, fan_out)
         mixed = list(_mix_changes(screen, prepared, fdr))
-        checks = [*_confounded(screen, prepared), *mixed, *_unmoved_targets(prepared.singles, calls)]
+        checks = [*_confounded(screen, prepared), *mixed, *_unmoved_targets(prepared.layout.singles, calls)]
         warnings = list(_warnings(mixed, int(prepared.layout.control.sum())))
-        method = _method(screen, prepared.variation.names, fdr) if prepared.singles else ""
+        method = _method(screen, prepared.variation.names, fdr) if prepared.layout.singles else ""
     else:
         tests, calls = _compare_rows(inputs, ingest, screen, fdr)
         checks, warnings = [], [LIMITS] if calls else [LIMITS, UNTESTED]
         method = _summary_method(bool(calls), fdr)
-    perturbations = {
-        "perturbation": tests.perturbations,
-        "n_cells": pd.array(tests.n_cells, "Int64") if screen.summary else tests.n_cells,
-        "effect": tests.effect,
-        "q_value": tests.q_value,
-        "active": tests.active,
-    }
     genes, flagged = _gene_table(screen, tests, calls), pd.DataFrame(checks, columns=CHECK_COLUMNS, dtype=str)
-    return Effects(tests, pd.DataFrame(perturbations), genes, flagged, warnings, method)
+    return Effects(tests, genes, flagged, warnings, method)
 
 
 def read_means(inputs: tuple[Path, ...], ingest: Ref, screen: Screen, labels: Sequence[str]) -> Means:
@@ -104,9 +102,8 @@ def _compare_rows(
     means, raw = read_singles(inputs, ingest, screen)
     singles, n, n_cells = denoise(raw), len(screen.singles), cell_counts(screen)
     if means.variances is not None and means.cells is not None:
-        q_value, calls = compare_means(
-            means.values, means.variances, means.cells, screen.scale != "continuous", fdr
-        )
+        logged = screen.scale != "continuous"
+        q_value, calls = compare_means(means.values, means.variances, means.cells, logged, fdr)
         active = q_value <= fdr
     else:
         q_value, calls = np.full(n, np.nan), []
@@ -125,10 +122,10 @@ def _compare_rows(
 def _confounded(screen: Screen, prepared: Prepared) -> Iterator[Check]:
     batch, names = pd.factorize(screen.cells["batch"].astype(str), sort=True)
     controls, *singles = cross_table(prepared.layout.code, batch)
-    for name, cells in zip(prepared.singles, singles, strict=True):
+    for name, cells in zip(prepared.layout.singles, singles, strict=True):
         if detail := _batch_detail(cells, controls, names):
             yield name, "confounded with batch", detail
-    for name, ratio in zip(prepared.singles, depth_ratios(prepared), strict=True):
+    for name, ratio in zip(prepared.layout.singles, depth_ratios(prepared), strict=True):
         if ratio != 1:
             detail = (
                 f"Its cells have {ratio:.2f} times the depth of the controls in its batches, so only changes "
@@ -165,9 +162,8 @@ def _mix_changes(screen: Screen, prepared: Prepared, fdr: float) -> Iterator[Che
     others = {name: codes for name, codes in groups.populations.items() if name not in columns}
     batch = stratify(others, groups.samples, layout.control, layout.kept)[0]
     types = pd.get_dummies(screen.groupings.table[columns[-1]].astype(str), dtype=np.float32)
-    shares, expected, q = compare_shares(
-        replace(layout, batch=batch, units=prepared.layout.units), types.to_numpy()
-    )
+    layout = replace(layout, batch=batch, units=prepared.layout.units)
+    shares, expected, q = compare_shares(layout, types.to_numpy())
     for single in np.flatnonzero(q <= fdr):
         most = np.argmax(shares[single] - expected[single])
         detail = (
@@ -196,9 +192,8 @@ def _gene_table(screen: Screen, tests: EffectTests, calls: list[GeneCalls]) -> p
             rows.append((np.full(len(each.genes), single), each.genes, each.log2_fold_change, each.q_value))
     which, gene, change, q = map(np.concatenate, zip(*rows, strict=True))
     singles, genes = np.array(tests.perturbations, object), np.array(screen.genes, object)
-    return pd.DataFrame({"perturbation": singles[which], "gene": genes[gene]}).assign(
-        log2_fold_change=change, q_value=q
-    )
+    table = {"perturbation": singles[which], "gene": genes[gene], "log2_fold_change": change, "q_value": q}
+    return pd.DataFrame(table)
 
 
 def _warnings(mixed: list[Check], controls: int) -> Iterator[str]:

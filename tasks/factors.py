@@ -29,11 +29,8 @@ def environments(factors: Ref, names: list[str] | None = None) -> Environments:
 
 
 def run(draft: Draft, *, ingest: Ref, preprocess: Ref, programs: Ref, seed: int) -> Factors:
-    screen, prepared, grouping = (
-        ingest.load(Screen),
-        preprocess.load(Prepared),
-        programs.load(Programs).grouping,
-    )
+    screen, prepared = ingest.load(Screen), preprocess.load(Prepared)
+    grouping = programs.load(Programs).grouping
     found, mapping = factorise(prepared, preprocess, assay_of(screen), grouping, draft, seed, fan_out)
     k = found.loadings.shape[1]
     if isinstance(mapping, CountMap):

@@ -40,11 +40,9 @@ def picture_grid(
 
 def as_picture(pixels: Matrix) -> Image.Image:
     """(height, width, channels) bytes in colour: one channel as grey, else the first three as RGB."""
-    missing = max(3 - pixels.shape[2], 0)
-    grey = pixels.shape[2] == 1
-    return Image.fromarray(
-        pixels.repeat(3, 2) if grey else np.pad(pixels, [(0, 0), (0, 0), (0, missing)])[..., :3]
-    )
+    if pixels.shape[2] == 1:
+        return Image.fromarray(pixels.repeat(3, 2))
+    return Image.fromarray(np.pad(pixels, [(0, 0), (0, 0), (0, 1)])[..., :3])
 
 
 def data_address(pixels: Matrix) -> str:

@@ -38,23 +38,10 @@ def run(
     scale: Scale | None,
     labels_optional: bool,
 ) -> Screen:
-    request = Request(
-        inputs=inputs,
-        labels=labels,
-        mapping=mapping,
-        perturbation=perturbation,
-        control=control,
-        batch=batch,
-        guide=guide,
-        depth=depth,
-        covariates=covariates,
-        ignore=ignore,
-        layer=layer,
-        where=where,
-        scale=scale,
-        labels_optional=labels_optional,
-    )
-    return read(draft, request)
+    """The keywords are the fields of a `Request`, spelt out because the stage's key is read from them."""
+    flags = dict(locals())
+    del flags["draft"]
+    return read(draft, Request(**flags))
 
 
 def read(draft: Draft, request: Request) -> Screen:

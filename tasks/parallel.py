@@ -73,7 +73,11 @@ def fan_out(
 
     with _torch_limited(1):
         if reach == 1 or len(calls) < 2:
-            return _in_turn(calls, finished)
+            results = []
+            for call in calls:
+                results.append(call())
+                finished()
+            return results
         if isinstance(reach, Colleagues):
             return _on_cluster(calls, reach, neural, finished)
         import dask
@@ -81,14 +85,6 @@ def fan_out(
         tasks = [dask.delayed(partial(_on_thread, call), pure=False)() for call in calls]
         hooks = [(None, None, None, finished, None)]
         return list(dask.compute(*tasks, scheduler="threads", num_workers=reach, callbacks=hooks))
-
-
-def _in_turn(calls: list[partial[Result]], finished: Callable[[], None]) -> list[Result]:
-    results = []
-    for call in calls:
-        results.append(call())
-        finished()
-    return results
 
 
 def _on_cluster(

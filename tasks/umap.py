@@ -29,20 +29,19 @@ class Embedding:
 
 
 def run(draft: Draft, *, ingest: Ref, preprocess: Ref, seed: int) -> Embedding:
-    kept, rng = np.flatnonzero(preprocess.load(Prepared).condition != ""), np.random.default_rng(seed)
+    kept, rng = np.flatnonzero(preprocess.load(Prepared).layout.kept), np.random.default_rng(seed)
     rows = np.sort(rng.choice(kept, min(CELLS, len(kept)), replace=False))
     screen, components = ingest.load(Screen), preprocess.matrix("components").take(rows)
     if (given := screen.umap) is None:
         return Embedding(rows, umap(components, rng))
+    lanes = screen.obs.get(LANE)
     if given.shape[1] < 2:
         fault = "it has no two columns of numbers"
     elif missing := int((~np.isfinite(given[kept, :2])).any(axis=1).sum()):
         fault = f"it has no place for {missing:,} of the cells"
     elif not np.ptp(given[rows, :2], axis=0).all():
         fault = "one of its axes is the same in every cell"
-    elif LANE in screen.obs and not is_one_map(
-        given[rows, :2], components, screen.obs[LANE].to_numpy()[rows]
-    ):
+    elif lanes is not None and not is_one_map(given[rows, :2], components, lanes.to_numpy()[rows]):
         fault = "the lanes seem to have been embedded separately"
     else:
         return Embedding(rows, given[rows, :2], given=True)

@@ -11,11 +11,11 @@ from crl_core import progress
 from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.blocks import FanOut, Store, in_turn
 from crl_core.effects.checks import depth_ratios
-from crl_core.effects.components import Leveller, SpreadTest, fit_baseline, fit_features, hotelling
+from crl_core.effects.components import Features, Leveller, SpreadTest, fit_baseline, hotelling
 from crl_core.layout import Layout
 from crl_core.preprocessing.assay import Assay
 from crl_core.preprocessing.preparation import Preparation
-from crl_core.preprocessing.units import Variation
+from crl_core.preprocessing.units import Variation, deflate
 
 # The shares of the error rate for the tests of the genes, the mean and the covariance. Expression seldom
 # changes its covariance and no mean; measurements do.
@@ -80,23 +80,25 @@ def compare_cells(
 def call_genes(z: Vector, change: Vector, varying: Index, fdr: float, own: int = -1) -> GeneCalls:
     """Benjamini and Hochberg's calls among the `varying` genes, given all genes' normal scores.
 
-    SciPy's routine takes five times as long, which is seconds on a genome-wide screen: it ranks every gene,
-    where it is enough to sort the scores and rank the few that can be called.
+    Ranking every gene would take seconds on a genome-wide screen, so only the few that can be called are.
     """
     size = np.abs(z[varying])
-    raised = 2 * ndtr(np.sort(-size), dtype=float) * len(size) / np.arange(1, len(size) + 1)
-    q = np.minimum.accumulate(raised[::-1])[::-1]
+    simes = np.min(2 * ndtr(np.sort(-size), dtype=float) * len(size) / np.arange(1, len(size) + 1), initial=1)
     possible = np.flatnonzero(size >= -ndtri(fdr / 2))
-    genes = varying[possible[np.argsort(-size[possible], kind="stable")][: np.sum(q <= fdr)]]
+    ranked = possible[np.argsort(-size[possible], kind="stable")]
+    q = false_discovery_control(2 * ndtr(-size[ranked], dtype=float)) * len(size) / max(len(ranked), 1)
+    genes = varying[ranked[q <= fdr]]
     unmoved = float(change[own]) if own >= 0 and abs(z[own]) < OWN_GENE_Z else None
-    return GeneCalls(genes, change[genes], q[: len(genes)].copy(), float(q.min(initial=1)), unmoved)
+    return GeneCalls(genes, change[genes], q[q <= fdr], float(simes), unmoved)
 
 
 def _call_chunk(
     store: Store, variation: Variation, varies: Mask, own_gene: Index, fdr: float, singles: slice
 ) -> list[GeneCalls]:
     scores, varying = store.matrix("gene_z").read(singles).copy(), np.flatnonzero(varies)
-    scores[:, varying] = variation.normal_scores(scores[:, varying], singles)
+    # The stored scores allow for what units add to an average gene, and the new ones hold gene by gene.
+    independent = scores[:, varying] * np.sqrt(variation.typical[singles, None])
+    scores[:, varying] = deflate(independent, variation.excesses, variation.load[singles])
     rows = zip(scores, store.matrix("gene_fold_change").read(singles), own_gene[singles], strict=True)
     return [call_genes(z, change, varying, fdr, own) for z, change, own in rows]
 
@@ -113,8 +115,8 @@ def _compare_components(
     controls, probes = control_cells(prepared.layout, rng), prepared.variation.probes
     sampled = rng.permutation(np.flatnonzero(prepared.layout.code >= 0))[:MOST_CONTROLS]
     sample = blind.take(sampled).astype(float)
-    level = Leveller.fit(design, sampled, sample)
-    features = fit_features(level(sampled, sample), len(controls))
+    level = Leveller(design, sampled, sample)
+    features = Features(level(sampled, sample), len(controls))
 
     def described(cells: Index) -> tuple[Matrix, Matrix, Matrix]:
         normal = features.normal(level(cells, blind.take(cells)))
@@ -128,7 +130,7 @@ def _compare_components(
     whole, means, products = baselines
     # Among expression's minor components is little but noise. Among measurements' may be a whole latent.
     has_minor = continuous and blind.shape[1] > features.n_paired
-    spread = SpreadTest.fit(rng, level(controls, blind.take(controls))) if has_minor else None
+    spread = SpreadTest(rng, level(controls, blind.take(controls))) if has_minor else None
     results, singles = [], range(len(prepared.layout.singles))
     both = zip(prepared.by_single(components, singles), prepared.by_single(blind, singles), strict=True)
     for (single, cells, x), (_, _, y) in both:

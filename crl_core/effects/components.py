@@ -13,12 +13,13 @@ from scipy.special import chdtrc, chdtri, fdtrc, ndtri
 from scipy.stats import fligner
 
 from crl_core.arrays import Index, Matrix, Vector
-from crl_core.linalg import Frame
-from crl_core.preprocessing.nuisance import Design, VarianceTrend, orthonormal
+from crl_core.linalg import Frame, matrix_power
+from crl_core.preprocessing.normalisation import group_means
+from crl_core.preprocessing.nuisance import Design, VarianceTrend, orthonormal_basis
 from crl_core.preprocessing.units import Excess, Probes, deflate_together, fit_excess, inflation
 
-# Quantiles that define the map to normal scores, which bounds them at 2.8.
-KNOTS = 200
+# These define the map to normal scores, which bounds them at 2.8.
+QUANTILES = (np.arange(200) + 0.5) / 200
 # The share of Gaussian cells whose length is capped before products are taken.
 CAPPED_SHARE = 0.2
 # Controls needed for each feature. With fewer, the F distribution leans too hard on normality.
@@ -50,15 +51,13 @@ class Baseline:
     @cached_property
     def whiten(self) -> Matrix:
         """The whitening that moves the features least."""
-        values, vectors = np.linalg.eigh(_ridged(self.scatter / self.freedom))
-        return vectors / np.sqrt(np.maximum(values, 1e-12 * values[-1])) @ vectors.T
+        return matrix_power(_ridged(self.scatter / self.freedom), -0.5)
 
     def with_units(self, probes: list[Probes], cells: Index, features: Matrix, rows: Matrix) -> "Baseline":
         """Learn what each kind of unit adds, from the features and regressors of the probes' `cells`."""
         whitened = self.residuals(features, rows) @ self.whiten
-        return replace(
-            self, excesses=[fit_excess(kind.of_cells(cells, whitened), kind.load) for kind in probes]
-        )
+        probed = ((kind.weights @ group_means(whitened, kind.plot[cells]), kind.load) for kind in probes)
+        return replace(self, excesses=[fit_excess(values, load) for values, load in probed])
 
 
 @dataclass(frozen=True)
@@ -70,10 +69,10 @@ class Comparison:
 
 def fit_baseline(features: Matrix, rows: Matrix) -> Baseline:
     """features: (controls, features). rows: (controls, regressors)."""
-    q = orthonormal(rows)
+    basis = orthonormal_basis(rows.T @ rows)
+    q = rows @ basis
     coefficients = q.T @ features
     residuals = features - q @ coefficients
-    basis = np.linalg.pinv(q.T @ rows)
     return Baseline(basis, coefficients, residuals.T @ residuals, max(len(q) - q.shape[1], 1))
 
 
@@ -115,15 +114,19 @@ def _ridged(covariance: Matrix) -> Matrix:
     return covariance + np.diag(1e-9 * np.diag(covariance) + np.finfo(np.float32).tiny)
 
 
-@dataclass(frozen=True)
 class Features:
     """The label-blind map from components to the features of the two tests."""
 
-    knots: Matrix  # (KNOTS, components)
-    n_paired: int  # leading components whose products are tested
+    def __init__(self, sample: Matrix, n_controls: int) -> None:
+        """sample: (cells, components), drawn without regard to labels."""
+        n_means = min(sample.shape[1], max(n_controls // CONTROLS_PER_MEAN, 1))
+        affordable = int((np.sqrt(1 + 8 * n_controls / CONTROLS_PER_PRODUCT) - 1) / 2)
+        self.knots = np.quantile(sample[:, :n_means], QUANTILES, axis=0)
+        # The leading components whose products are tested.
+        self.n_paired = max(min(n_means, affordable, MOST_PAIRED), 1)
 
     def normal(self, components: Matrix) -> Matrix:
-        scores = ndtri((np.arange(KNOTS) + 0.5) / KNOTS)
+        scores = ndtri(QUANTILES)
         return np.column_stack([np.interp(components[:, j], at, scores) for j, at in enumerate(self.knots.T)])
 
     def products(self, normal: Matrix) -> Matrix:
@@ -133,14 +136,6 @@ class Features:
         x = x / np.sqrt(np.maximum(np.sum(x**2, axis=1, keepdims=True) / longest, 1))
         first, second = np.triu_indices(self.n_paired)
         return x[:, first] * x[:, second]
-
-
-def fit_features(sample: Matrix, n_controls: int) -> Features:
-    """sample: (cells, components), drawn without regard to labels."""
-    n_means = min(sample.shape[1], max(n_controls // CONTROLS_PER_MEAN, 1))
-    affordable = int((np.sqrt(1 + 8 * n_controls / CONTROLS_PER_PRODUCT) - 1) / 2)
-    knots = np.quantile(sample[:, :n_means], (np.arange(KNOTS) + 0.5) / KNOTS, axis=0)
-    return Features(knots, max(min(n_means, affordable, MOST_PAIRED), 1))
 
 
 def whitening(controls: Matrix) -> Matrix:
@@ -160,21 +155,16 @@ def variance_direction(cells: Matrix) -> Vector:
     return vectors[:, np.abs(np.log(values)).argmax()]
 
 
-@dataclass(frozen=True)
 class SpreadTest:
     """A test for a change of variance in any one direction, also among the components that are not paired.
 
     Half of the cells pick the direction and the other half test it, by ranks (Fligner and Killeen).
     """
 
-    whiten: Matrix  # from the controls that pick
-    held_out: Matrix  # the other controls, whitened
-
-    @classmethod
-    def fit(cls, rng: np.random.Generator, controls: Matrix) -> "SpreadTest":
+    def __init__(self, rng: np.random.Generator, controls: Matrix) -> None:
         picking, held_out = np.array_split(rng.permutation(controls)[:MOST_RANKED], 2)
-        whiten = whitening(picking)
-        return cls(whiten, held_out @ whiten)
+        self.whiten = whitening(picking)
+        self.held_out = held_out @ self.whiten
 
     def p_value(self, rng: np.random.Generator, cells: Matrix, inflation: float = 1.0) -> float:
         picking, held_out = np.array_split(rng.permutation(cells)[:MOST_RANKED] @ self.whiten, 2)
@@ -183,25 +173,20 @@ class SpreadTest:
         return float(chdtrc(1, np.nan_to_num(statistic) / inflation))
 
 
-@dataclass(frozen=True)
 class Leveller:
     """Gives every unaffected cell's components the same variance, whatever its depth, batch or role."""
 
-    design: Design
-    trend: VarianceTrend
-
-    @classmethod
-    def fit(cls, design: Design, cells: Index, components: Matrix) -> "Leveller":
-        raw, squares = design.raw(cells), _studentised(design, cells, components) ** 2
+    def __init__(self, design: Design, cells: Index, components: Matrix) -> None:
+        self.design = design
+        raw, squares = design.raw(cells), self._studentised(cells, components) ** 2
         relative = squares / np.maximum(squares.mean(axis=0), np.finfo(np.float32).tiny)
-        return cls(design, VarianceTrend.fit(raw, (raw - raw.mean(axis=0)).T @ relative))
+        self.trend = VarianceTrend.fit(raw, (raw - raw.mean(axis=0)).T @ relative)
 
     def __call__(self, cells: Index, components: Matrix) -> Matrix:
-        return _studentised(self.design, cells, components) / np.sqrt(self.trend.at(self.design.raw(cells)))
+        return self._studentised(cells, components) / np.sqrt(self.trend.at(self.design.raw(cells)))
 
-
-def _studentised(design: Design, cells: Index, components: Matrix) -> Matrix:
-    """Undo the fit, which scales the variance of its own cells by `1 - h` and of others by `1 + h`."""
-    leverage = np.sum(design.rows(cells) ** 2, axis=1)
-    variance = np.where(design.reference[cells], 1 - leverage, 1 + leverage)
-    return components / np.sqrt(np.maximum(variance, 1e-3))[:, None]
+    def _studentised(self, cells: Index, components: Matrix) -> Matrix:
+        """Undo the fit, which scales the variance of its own cells by `1 - h` and of others by `1 + h`."""
+        leverage = np.sum(self.design.rows(cells) ** 2, axis=1)
+        variance = np.where(self.design.reference[cells], 1 - leverage, 1 + leverage)
+        return components / np.sqrt(np.maximum(variance, 1e-3))[:, None]

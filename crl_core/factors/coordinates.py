@@ -131,8 +131,6 @@ def fit_measurements(values: Matrix, regressors: Matrix, targets: Targets) -> tu
     axes = span[: max(MAX_MEASURED, len(targets.shifts))].T
     if len(span) > axes.shape[1]:
         scale = residual.std(axis=0)
-        own = own_directions(
-            axes, targets.shifts * scale / np.sqrt((scale**2).mean()), len(span) - axes.shape[1]
-        )
-        axes = np.column_stack([axes, own])
+        shifts = targets.shifts * scale / np.sqrt((scale**2).mean())
+        axes = np.column_stack([axes, own_directions(axes, shifts, len(span) - axes.shape[1])])
     return LinearMap(nuisance, axes), Coordinates(axes, np.ones(len(axes)), axes.shape[1], None)

@@ -17,11 +17,6 @@ GENE_Z = 4.0
 DENSE_SHARE, SPARSE_SHARE = 0.5, 0.1
 
 
-def noise_edge(cells: int, genes: int) -> float:
-    """The largest eigenvalue that a correlation matrix owes to chance (Marchenko and Pastur 1967)."""
-    return EDGE_SLACK * (1 + (genes / cells) ** 0.5) ** 2
-
-
 def starting_axes(standardised: Matrix, programs: int, limit: int) -> tuple[Matrix, int]:
     """Principal axes (genes, chosen + spare), at most `limit`, and how many of them are chosen.
 
@@ -31,7 +26,9 @@ def starting_axes(standardised: Matrix, programs: int, limit: int) -> tuple[Matr
     most = max(MAX_COMPONENTS, programs)
     axes = principal_axes(standardised, min(limit, most + max(MIN_SPARE, most // 4)))
     variances = np.mean((standardised @ axes) ** 2, axis=0)
-    above = min(int((variances > noise_edge(*standardised.shape)).sum()), MAX_COMPONENTS)
+    # The largest eigenvalue that a correlation matrix owes to chance (Marchenko and Pastur 1967).
+    noise_edge = EDGE_SLACK * (1 + (standardised.shape[1] / len(standardised)) ** 0.5) ** 2
+    above = min(int((variances > noise_edge).sum()), MAX_COMPONENTS)
     chosen = min(max(above, programs, 1), axes.shape[1])
     return axes[:, : chosen + max(MIN_SPARE, chosen // 4)], chosen
 

@@ -21,6 +21,7 @@ from crl_core.factors.model import (
     triangles,
     weighted_sums,
 )
+from crl_core.preprocessing.normalisation import group_sums
 from crl_core.progress import report
 
 # From the start at log values, the programs' coordinates stop changing after about this many sweeps.
@@ -72,8 +73,8 @@ def _update_genes(model: FactorModel, cells: Cells, baseline: Baseline, state: M
     step, ambient = _joint_step(model, baseline, at, inputs, information, gradient)
     step = damped(step, inputs)
 
-    member = np.eye(len(model.base), dtype=np.float32)[cells.batch].T
-    by_batch, weight = member @ at.gradient, member @ at.information + 1
+    by_batch = group_sums(at.gradient, cells.batch, len(model.base))
+    weight = group_sums(at.information, cells.batch, len(model.base)) + 1
     contrast = by_batch / weight - by_batch.sum(axis=0) / weight.sum(axis=0)
     return replace(
         model,
@@ -142,13 +143,12 @@ def _restandardise(
     return model, np.column_stack([state[:, 0], state[:, 1:] @ np.linalg.inv(root).T])
 
 
-def _base_rates(cells: Cells, control: Vector, batches: int) -> Matrix:
+def _base_rates(cells: Cells, push: Matrix, batches: int) -> Matrix:
     """Log mean counts at size one in each batch's controls. Returns (batches, genes)."""
     pooled = (cells.counts.sum(axis=0) + 0.5) / cells.size.sum()
-    member = (np.eye(batches)[cells.batch] * control[:, None]).T.astype(np.float32)
-    return np.log(
-        (member @ cells.counts + POOLED_CELLS * pooled) / (member @ cells.size + POOLED_CELLS)[:, None]
-    )
+    batch = np.where(push.any(axis=1), -1, cells.batch)
+    counts, sizes = (group_sums(values, batch, batches) for values in (cells.counts, cells.size[:, None]))
+    return np.log((counts + POOLED_CELLS * pooled) / (sizes + POOLED_CELLS))
 
 
 def _start(
@@ -156,7 +156,7 @@ def _start(
 ) -> tuple[FactorModel, Matrix, int]:
     """A first model and states from the principal components of log values, and the chosen dimension."""
     genes = cells.counts.shape[1]
-    base = _base_rates(cells, (~push.any(axis=1)).astype(float), len(soup))
+    base = _base_rates(cells, push, len(soup))
     model = FactorModel(
         base,
         slopes=np.zeros((genes, cells.covariates.shape[1])),
@@ -203,9 +203,8 @@ def fit_factor_model(
         information, gradient = newton_system(model, expand(model, baseline, state), state, model.prior())
         # Adding a draw of N(0, information) to the gradient makes the Newton step a draw from the posterior.
         kick = np.linalg.cholesky(information) @ rng.standard_normal(gradient.shape)
-        step, jitter = np.linalg.solve(information, np.concatenate([gradient, kick], axis=2)).transpose(
-            2, 0, 1
-        )
+        solved = np.linalg.solve(information, np.concatenate([gradient, kick], axis=2))
+        step, jitter = solved.transpose(2, 0, 1)
         state, ambient = state + damped(step, model.design), model.ambient
         for kind, change in zip(plots, changes, strict=True):
             at = expand(model, baseline, state + jitter)

@@ -1,14 +1,14 @@
 """Fit the factors on a sample that shows every program, measure all cells, and choose those for a fit."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from crl_core.arrays import Index, Mask, Matrix, Vector
-from crl_core.blocks import Chunked, FanOut, Sink, Store, Writable, in_tasks, in_turn, pieces
+from crl_core.arrays import Index, Matrix, Vector
+from crl_core.blocks import Chunked, FanOut, Sink, Store, fill, in_tasks, in_turn, pieces
 from crl_core.environments import Environments, Noise
 from crl_core.factors.coordinates import (
     Coordinates,
@@ -25,10 +25,11 @@ from crl_core.factors.model import Cells
 from crl_core.inference.units import members_of
 from crl_core.layout import Layout, crossed
 from crl_core.preprocessing.assay import Assay, Undo
+from crl_core.preprocessing.normalisation import group_sums
 from crl_core.preprocessing.nuisance import Design
 from crl_core.preprocessing.preparation import Preparation
 from crl_core.preprocessing.units import are_batches
-from crl_core.programs.finding import Grouping
+from crl_core.programs.grouping import Grouping
 
 # Cells that the loadings are fitted on; their error is then far below a cell's own noise.
 SAMPLE_CELLS, SAMPLE_CELLS_A_PROGRAM = 4000, 400
@@ -96,13 +97,19 @@ def factorise(
     shifts = _shifts(prepared, store, perturbations, pushes[fitted])
     targets = Targets(push, shifts, tuple(_plots(prepared, sampled)))
     mapping: CountMap | LinearMap
+    known: Cells | Design = prepared.design
     if assay.counted:
-        mapping, found, cells = _count_factors(values, layout, assay, sampled, targets, rng, fan_out)
-        _write(values, partial(_counted, mapping, assay.undo), cells, found, sink, fan_out)
+        mapping, found, known = _count_factors(values, layout, assay, sampled, targets, rng, fan_out)
     else:
         fit = fit_measurements if assay.scale == "continuous" else fit_log_values
         mapping, found = fit(values.take(sampled).astype(float), prepared.design.rows(sampled), targets)
-        _write(values, partial(_linear, mapping), prepared.design, found, sink, fan_out)
+
+    slices, n_cells = values.slices(), values.shape[0]
+    widths = {"coordinates": found.dimension, "spare": found.loadings.shape[1] - found.dimension}
+    outputs = [sink.matrix(name, (n_cells, k), chunk_rows=slices[0].stop) for name, k in widths.items()]
+    chunks = [(rows, rows, known.of(rows)) for rows in slices]
+    measure = partial(_measure, values, assay.undo, mapping, found.dimension)
+    fill(outputs, measure, chunks, fan_out, "parts of the cells measured")
 
     most = FITTED_CELLS if found.noise else FITTED_VALUES // found.dimension
     rows = balanced_sample(rng, layout.environment(perturbations), most)
@@ -144,7 +151,7 @@ def _shifts(prepared: Preparation, store: Store, members: list[str], pushes: Mat
 def _plots(prepared: Preparation, sampled: Index) -> Iterator[Plots]:
     """For each kind of unit that moves the typical gene, the sampled cells of each condition in each."""
     layout, variation = prepared.layout, prepared.variation
-    for kind, excess in zip(variation.names, variation.genes, strict=True):
+    for kind, excess in zip(variation.names, variation.excesses, strict=True):
         correlation, unit = float(np.median(excess.variance) - 1) / excess.load, layout.units[kind]
         if correlation > 0 and not are_batches(prepared.design, unit):
             yield Plots(members_of(crossed(layout.code[sampled], unit[sampled])), correlation)
@@ -161,10 +168,9 @@ def _count_factors(
 ) -> tuple[CountMap, Coordinates, Cells]:
     """The fit, and what is known of every cell beside its counts."""
     batch, usable = layout.batch, layout.code >= 0
-    tasks = in_tasks([(rows, batch[rows], usable[rows]) for rows in values.slices()])
-    totals, sums = zip(
-        *fan_out(partial(_totals, values, assay.undo, batch.max() + 1), tasks, None), strict=True
-    )
+    tasks = in_tasks([(rows, np.where(usable[rows], batch[rows], -1)) for rows in values.slices()])
+    add_up = partial(_totals, values, assay.undo, batch.max() + 1)
+    totals, sums = zip(*fan_out(add_up, tasks, None), strict=True)
     depth = np.fmax(assay.depth if assay.has_depth else np.concatenate(totals), 1)
     typical = float(np.median(depth[sampled]))
     cells = Cells(np.empty((len(depth), 0)), depth / typical, batch, assay.standardised(sampled))
@@ -179,51 +185,25 @@ def _counts(undo: Undo, block: Matrix) -> Matrix:
 
 
 def _totals(
-    values: Chunked, undo: Undo, batches: int, chunks: list[tuple[slice, Index, Mask]]
+    values: Chunked, undo: Undo, batches: int, chunks: list[tuple[slice, Index]]
 ) -> tuple[Vector, Matrix]:
-    """Each cell's total, and each batch's sums (batches, genes) over its usable cells."""
+    """Each cell's total, and each batch's sums (batches, genes). A cell in batch -1 is not summed."""
     totals, sums = [], np.zeros((batches, values.shape[1]))
-    for rows, batch, usable in chunks:
+    for rows, batch in chunks:
         block = _counts(undo, values.read(rows))
         totals.append(block.sum(axis=1))
-        sums += ((np.arange(batches)[:, None] == batch) & usable).astype(np.float32) @ block
+        sums += group_sums(block, batch, batches)
     return np.concatenate(totals, dtype=float), sums
 
 
-def _counted(mapping: CountMap, undo: Undo, block: Matrix, cells: Cells) -> Matrix:
-    return mapping(replace(cells, counts=_counts(undo, block)))
-
-
-def _linear(mapping: LinearMap, block: Matrix, design: Design) -> Matrix:
-    return mapping(block, design.rows(slice(None)))
-
-
-def _write(
-    values: Chunked,
-    project: Callable[[Matrix, Any], Matrix],
-    known: Cells | Design,
-    found: Coordinates,
-    sink: Sink,
-    fan_out: FanOut,
-) -> None:
-    """project: the coordinates of a block of values, given what is `known` of its cells."""
-    cells, k, chunk = values.shape[0], found.dimension, values.slices()[0].stop
-    chosen = sink.matrix("coordinates", (cells, k), chunk_rows=chunk)
-    spare = sink.matrix("spare", (cells, found.loadings.shape[1] - k), chunk_rows=chunk)
-    tasks = in_tasks([(rows, known.of(rows)) for rows in values.slices()])
-    fan_out(partial(_write_chunks, values, project, chosen, spare), tasks, "parts of the cells measured")
-
-
-def _write_chunks(
-    values: Chunked,
-    project: Callable[[Matrix, Any], Matrix],
-    chosen: Writable,
-    spare: Writable,
-    chunks: list[tuple[slice, Cells | Design]],
-) -> None:
-    for rows, known in chunks:
-        block = values.read(rows)
-        parts = [project(block[part], known.of(part)) for part in pieces(len(block), BLOCK_CELLS)]
-        coordinates = np.vstack(parts)
-        chosen.write(rows, coordinates[:, : chosen.shape[1]])
-        spare.write(rows, coordinates[:, chosen.shape[1] :])
+def _measure(
+    values: Chunked, undo: Undo, mapping: CountMap | LinearMap, dimension: int, rows: slice, known: Any
+) -> Iterator[list[Matrix]]:
+    """The chosen and the spare coordinates. known: the `Cells` of these rows, or else their `Design`."""
+    block = values.read(rows)
+    for part in pieces(len(block), BLOCK_CELLS):
+        if isinstance(mapping, CountMap):
+            coordinates = mapping(replace(known.of(part), counts=_counts(undo, block[part])))
+        else:
+            coordinates = mapping(block[part], known.rows(part))
+        yield np.hsplit(coordinates, [dimension])

@@ -66,9 +66,8 @@ class FactorModel:
     def regression(self) -> Matrix:
         """From log ratios to a first guess of the state, weighted alike in all cells: (genes, 1 + k)."""
         weighted = self.design * self.gene_information[:, None]
-        return np.linalg.solve(weighted.T @ self.design + np.diag(self.prior()), weighted.T).T.astype(
-            np.float32
-        )
+        precision = weighted.T @ self.design + np.diag(self.prior())
+        return np.linalg.solve(precision, weighted.T).T.astype(np.float32)
 
     @property
     def typical(self) -> Vector:
@@ -170,9 +169,8 @@ def measure(model: FactorModel, cells: Cells) -> tuple[Matrix, Stack]:
     plus noise of mean zero. No label enters, so a cell that escaped looks like a control.
     """
     tiles = pieces(len(cells.size), TILE_VALUES // len(model.loadings))
-    factors, information = zip(
-        *(_measure(model, model.baseline(cells.of(rows))) for rows in tiles), strict=True
-    )
+    measured = (_measure(model, model.baseline(cells.of(rows))) for rows in tiles)
+    factors, information = zip(*measured, strict=True)
     return np.concatenate(factors), np.concatenate(information)
 
 

@@ -10,7 +10,7 @@ from scipy.special import chdtrc
 from crl_core.arrays import Block, Index, Matrix, Vector
 from crl_core.layout import MIN_CELLS, Layout, cross_table
 from crl_core.preprocessing.assay import Assay
-from crl_core.preprocessing.normalisation import dense, group_sums, uncapped
+from crl_core.preprocessing.normalisation import dense, group_means, group_sums, uncapped
 
 # A cluster that is this many times as common under a perturbation as among the controls is its doing.
 INDUCED = 20
@@ -61,9 +61,8 @@ def _standing(cluster: Index, layout: Layout, sampled: Index) -> Index:
     shares = counts / counts.sum(axis=1, keepdims=True)
     induced = shares[1:].max(axis=0, initial=0) > INDUCED * shares[0]
     small = np.bincount(cluster[sampled], minlength=len(induced)) < 2 * MIN_CELLS
-    return np.unique(np.where((induced | small)[cluster], shares[0].argmax(), cluster), return_inverse=True)[
-        1
-    ]
+    joined = np.where((induced | small)[cluster], shares[0].argmax(), cluster)
+    return np.unique(joined, return_inverse=True)[1]
 
 
 def _variable_genes(assay: Assay, sampled: Index, sample: Block) -> Matrix:
@@ -94,11 +93,10 @@ def _only_shares_change(values: Matrix, group: Index, kind: Index) -> bool:
     changed = np.flatnonzero([differ(cells, counts[0]) for cells in counts])
     if not len(changed):
         return False
-    centres = (
-        group_sums(values[group == 0], kind[group == 0], counts.shape[1]) / np.maximum(counts[0], 1)[:, None]
-    )
+    of_controls = np.where(group == 0, kind, -1)
+    centres = group_sums(values, of_controls, counts.shape[1]) / np.maximum(counts[0], 1)[:, None]
     between, residuals = (shares - shares[0])[changed] @ centres, values - centres[kind]
-    within = (group_sums(residuals, group, len(sizes)) / sizes[:, None])[changed]
+    within = group_means(residuals, group)[changed]
     spread = 1 / sizes[changed] + np.sum(shares[changed] ** 2 / np.maximum(counts[0], 1), axis=1)
     along = np.sum(within * between, axis=1) + np.sqrt(spread) * (residuals @ between.T).std(axis=0)
     is_still = np.sum(within**2, axis=1) < STILL * spread * residuals.var(axis=0).sum()

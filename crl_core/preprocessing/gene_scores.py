@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -64,8 +64,7 @@ def score_genes(
     levels = batch_levels(layout.batch, layout.control)
     raw = regressors(levels, layout.batch[sampled], _terms(depth, covariates, sampled))
     logged = uncapped(scale, sample.shape[1]).logged(sample, size[sampled])
-    caps = fit_transform(logged, size[sampled], "log" if scale == "counts" else scale)
-    transform = replace(caps, scale=scale)
+    transform = fit_transform(logged, scale)
     terms = partial(_terms, depth, covariates)
     plots = [choose_plots(layout.code, unit, np.random.default_rng(seed)) for unit in layout.units.values()]
     blocks = ((rows, assay.as_tested(stored)) for rows, stored in matrix.chunks())
@@ -78,7 +77,8 @@ def score_genes(
     in_depth = slice(levels.shape[1], raw.shape[1] - covariates.shape[1])
     z, fold_change = _compare(tested, second, design, layout, noise, transform, in_depth)
     fit = design.basis.T @ tested.by_regressor
-    variation = learn_variation(layout, design, plots, plot_means, fit, noise, z, assay.varies)
+    level = np.log(np.maximum(np.abs(noise.mean), np.sqrt(noise.variance) / 10))[assay.varies]
+    variation = learn_variation(layout, design, plot_means, fit, noise.variance, assay.varies, level, z)
     z /= np.sqrt(variation.typical[:, None])
     return GeneScores(size, transform, design, noise, fit, variation, z, fold_change)
 
@@ -92,35 +92,34 @@ def _sum_cells(
     weights: Vector | None,
     terms: Callable[[slice], Matrix],
     add: Callable[..., None],
-) -> tuple[genes.Sums, genes.Sums, list[Matrix]]:
-    """The pass, which gives two sums and each kind's plots' means.
+) -> tuple[genes.Sums, genes.Sums, list[tuple[Index, Matrix]]]:
+    """The pass, which gives two sums, and each kind's plots with their means.
 
     With `weights` it fills in `size`, from which the `terms` of the regression then follow.
     """
     levels, n_genes = batch_levels(layout.batch, layout.control), len(transform.cap)
+    continuous = transform.scale == "continuous"
+
+    def zeros(group: Index, n_regressors: int = 0, dtype: type = float) -> tuple[genes.Sums, ...]:
+        shape = group.max() + 1, n_genes
+        return tuple(genes.Sums(np.zeros(shape, dtype), np.zeros((n_regressors, n_genes))) for _ in range(2))
+
     n_regressors = levels.shape[1] + terms(slice(0)).shape[1]
-    dtype = np.float64 if transform.scale == "continuous" else np.float32
-    tested, second = (
-        genes.Sums(np.zeros((layout.single.max() + 1, n_genes), dtype), np.zeros((n_regressors, n_genes)))
-        for _ in range(2)
-    )
+    tested, second = zeros(layout.single, n_regressors, float if continuous else np.float32)
+    by_plot = [(plot, zeros(plot)) for plot in plots]
     # Measurements need their own variances, and expression its means before the logarithm.
-    add = partial(add, squared=transform.scale == "continuous")
-    by_plot = [
-        tuple(genes.Sums(np.zeros((plot.max() + 1, n_genes)), np.zeros((0, n_genes))) for _ in range(2))
-        for plot in plots
-    ]
+    add = partial(add, squared=continuous)
     for rows, block in blocks:
         if weights is not None:
             size[rows] = np.where(layout.kept[rows], block @ weights, 1)
         x = regressors(levels, layout.batch[rows], terms(rows)) * layout.control[rows, None]
         add((tested, second), transform, block, size[rows], layout.single[rows], x)
-        for sums, plot in zip(by_plot, plots, strict=True):
+        for plot, sums in by_plot:
             if len(cells := np.flatnonzero(plot[rows] >= 0)):
                 add(sums, transform, block[cells], size[rows][cells], plot[rows][cells], x[cells, :0])
         progress.report("cells summed", rows.stop, len(size))
-    sizes = (np.bincount(plot[plot >= 0])[:, None] for plot in plots)
-    return tested, second, [sums[0].by_perturbation / n for sums, n in zip(by_plot, sizes, strict=True)]
+    means = [(plot, sums[0].by_perturbation / np.bincount(plot + 1)[1:, None]) for plot, sums in by_plot]
+    return tested, second, means
 
 
 def _compare(
@@ -136,9 +135,7 @@ def _compare(
 
     depth: the regressors that are terms in depth.
     """
-    cells = np.flatnonzero(layout.single >= 0)
-    own = 1 / np.bincount(layout.single[cells])[:, None]
-    raw = design.group_means(cells, layout.single[cells])
+    own, raw = 1 / np.bincount(layout.single + 1)[1:, None], design.group_means(layout.single)
     gap = raw - design.matched(raw)
     q, apart, in_depth = raw @ design.basis, gap @ design.basis, gap[:, depth] @ design.basis[depth]
     per_batch = np.unique(layout.batch[layout.control], return_counts=True)[1]

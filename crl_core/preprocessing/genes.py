@@ -74,7 +74,8 @@ def gene_noise(values: Block, raw: Matrix, transform: Transform) -> GeneNoise:
     centred = np.column_stack([np.ones(n_cells), raw - raw.mean(axis=0)]).astype(dtype)
     basis, extra = orthonormal(raw).astype(dtype), np.zeros(n_genes) if continuous else transform.cap
     parts = pieces(n_cells, max(FEWEST_CELLS, BLOCK_VALUES // n_genes))
-    fit = _products(basis, values, parts)
+    # In parts, so that the values are never all widened to the precision of the basis.
+    fit = np.ascontiguousarray(sum(basis[cells].T @ values[cells] for cells in parts))
     products, third = np.zeros((centred.shape[1], n_genes)), np.zeros(n_genes)
     for cells in parts:
         residual = basis[cells] @ fit
@@ -92,16 +93,6 @@ def gene_noise(values: Block, raw: Matrix, transform: Transform) -> GeneNoise:
         trend=VarianceTrend.fit(raw, products / variance),
         skewness=(third + extra**3) / freedom / variance**1.5,
     )
-
-
-def _products(basis: Matrix, values: Block, parts: list[slice]) -> Matrix:
-    """`basis.T @ values`, without ever widening all the values to the precision of the basis."""
-    if sparse.issparse(values):
-        return np.ascontiguousarray((values.T @ basis).T)
-    total = np.zeros((basis.shape[1], values.shape[1]), basis.dtype)
-    for cells in parts:
-        total += basis[cells].T @ values[cells]
-    return total
 
 
 def expression_z(

@@ -30,14 +30,21 @@ def dense(block: Block) -> Matrix:
 
 
 def group_sums(block: Block, group: Index, n_groups: int) -> Matrix:
-    """Column sums within each group of rows. Returns (groups, genes)."""
+    """Column sums within each group of rows; a row with -1 is in none. Returns (groups, genes)."""
     return dense(_indicator(group, n_groups) @ block)
+
+
+def group_means(block: Block, group: Index) -> Matrix:
+    """The same as means, which are zero for a group without rows."""
+    sizes = np.bincount(group + 1)[1:, None]
+    return group_sums(block, group, len(sizes)) / np.maximum(sizes, 1)
 
 
 def _indicator(group: Index, n_groups: int) -> sparse.csr_array:
     # With wider indices here, SciPy would widen those of the whole block to match.
-    entries = group.astype(np.int32), np.arange(len(group), dtype=np.int32)
-    return sparse.csr_array((np.ones(len(group), np.float32), entries), (n_groups, len(group)))
+    rows = np.flatnonzero(group >= 0).astype(np.int32)
+    entries = group[rows].astype(np.int32), rows
+    return sparse.csr_array((np.ones(len(rows), np.float32), entries), (n_groups, len(group)))
 
 
 def size_weights(counts: Block, condition: Index) -> Vector:
@@ -118,15 +125,14 @@ def uncapped(scale: Scale, n_genes: int) -> Transform:
     return Transform(scale, np.full(n_genes, np.inf, np.float32))
 
 
-def fit_transform(sample: Block, size: Vector, scale: Scale) -> Transform:
-    """Set each gene's cap from a sample of cells, whatever their labels."""
-    plain = uncapped(scale, sample.shape[1])
+def fit_transform(logged: Block, scale: Scale) -> Transform:
+    """Set each gene's cap from the `logged` values of a sample of cells, whatever their labels."""
+    n_cells, n_genes = logged.shape
     if scale == "continuous":
-        return plain
-    values = plain.logged(sample, size)
-    share = np.full(len(size), 1 / len(size), np.float32)
-    mean = values.T @ share
-    variance = _with_values(values, _values(values) ** 2).T @ share - mean**2
+        return uncapped(scale, n_genes)
+    share = np.full(n_cells, 1 / n_cells, np.float32)
+    mean = logged.T @ share
+    variance = _with_values(logged, _values(logged) ** 2).T @ share - mean**2
     return Transform(scale, np.maximum(mean + CAP_SD * np.sqrt(np.maximum(variance, 0)), LOWEST_CAP))
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
-from crl_core.preprocessing.normalisation import group_sums
+from crl_core.layout import cross_table
+from crl_core.preprocessing.normalisation import group_means
 
 # Regressors that are collinear to this relative precision count once.
 COLLINEAR = 1e-9
@@ -44,18 +45,16 @@ class Design:
         """The orthonormal regressors `q` of some cells. Returns (cells, rank)."""
         return self.raw(cells) @ self.basis
 
-    def group_means(self, cells: Index, group: Index) -> Matrix:
-        """The mean regressors of groups of cells, numbered from 0 without gaps: (groups, regressors)."""
-        sizes = np.bincount(group)[:, None]
-        in_batch = np.zeros((len(sizes), len(self.levels)))
-        np.add.at(in_batch, (group, self.batch[cells]), 1)
-        return np.hstack([in_batch @ self.levels, group_sums(self.terms[cells], group, len(sizes))]) / sizes
+    def group_means(self, group: Index) -> Matrix:
+        """The mean regressors (groups, regressors) of each group. group: (cells,), -1 for none."""
+        in_batch = cross_table(group, self.batch)
+        shares = in_batch / np.maximum(in_batch.sum(axis=1, keepdims=True), 1)
+        return np.hstack([shares @ self.levels, group_means(self.terms, group)])
 
     def matched(self, raw: Matrix) -> Matrix:
         """The mean regressors of reference cells from the same mix of batches as each row of `raw`."""
-        cells = np.flatnonzero(self.reference)
-        level = np.unique(self.batch[cells], return_inverse=True)[1]
-        return raw[:, : self.levels.shape[1]] @ self.group_means(cells, level)
+        by_batch = self.group_means(np.where(self.reference, self.batch, -1))
+        return raw[:, : self.levels.shape[1]] @ by_batch[np.unique(self.batch[self.reference])]
 
 
 @dataclass(frozen=True)
@@ -71,9 +70,8 @@ class VarianceTrend:
         centred = raw - raw.mean(axis=0)
         gram = centred.T @ centred
         # The prior is in cells: a regressor's mean square over the cells in which it is not zero.
-        prior = PRIOR_CELLS * np.maximum(
-            np.diag(gram) / np.maximum(np.count_nonzero(raw, axis=0), 1), COLLINEAR
-        )
+        mean_square = np.diag(gram) / np.maximum(np.count_nonzero(raw, axis=0), 1)
+        prior = PRIOR_CELLS * np.maximum(mean_square, COLLINEAR)
         return cls(raw.mean(axis=0), np.linalg.solve(gram + np.diag(prior), products))
 
     def at(self, raw: Matrix) -> Matrix:
@@ -107,13 +105,16 @@ def make_design(batch: Index, terms: Matrix, reference: Mask) -> Design:
     squares = np.diag(gram)
     within = squares[n:] - (1 / squares[:n]) @ gram[:n, n:] ** 2
     used = np.append(np.ones(n), within > COLLINEAR * squares[n:])
-    values, vectors = np.linalg.eigh(gram * np.outer(used, used))
-    kept = values > COLLINEAR * values[-1]
-    return Design(batch, levels, terms, reference, vectors[:, kept] / np.sqrt(values[kept]))
+    return Design(batch, levels, terms, reference, orthonormal_basis(gram * np.outer(used, used)))
 
 
 def orthonormal(rows: Matrix) -> Matrix:
     """An orthonormal basis of the columns' span, so that `Y - Q Q'Y` is a residual."""
-    values, vectors = np.linalg.eigh(rows.T @ rows)
+    return rows @ orthonormal_basis(rows.T @ rows)
+
+
+def orthonormal_basis(gram: Matrix) -> Matrix:
+    """B with `B' gram B = I`. Unlike a whitener it drops a regressor that is tiny, as rounding is."""
+    values, vectors = np.linalg.eigh(gram)
     kept = values > COLLINEAR * values[-1]
-    return rows @ (vectors[:, kept] / np.sqrt(values[kept]))
+    return vectors[:, kept] / np.sqrt(values[kept])

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from crl_core.arrays import Block, Index, Matrix, Vector
-from crl_core.blocks import Chunked, FanOut, Sink, Source, Writable, in_tasks, in_turn
+from crl_core.blocks import Chunked, FanOut, Sink, Source, fill, in_turn
 from crl_core.errors import InputError
 from crl_core.layout import MIN_CELLS, Layout, cells_by, crossed
 from crl_core.preprocessing.assay import Assay, Undo, own_genes
@@ -15,11 +15,11 @@ from crl_core.preprocessing.cell_types import cluster_types
 from crl_core.preprocessing.filters import Filtering, filter_cells
 from crl_core.preprocessing.gene_scores import GeneScores, score_genes
 from crl_core.preprocessing.genes import add_sums, select_genes
-from crl_core.preprocessing.normalisation import Transform, dense
+from crl_core.preprocessing.normalisation import Transform, dense, group_means
 from crl_core.preprocessing.nuisance import Design, orthonormal
-from crl_core.preprocessing.reduction import Covariance, perturbed_directions, principal_axes, within_axes
+from crl_core.preprocessing.reduction import Covariance, perturbed_directions, principal_axes
 from crl_core.preprocessing.strata import CellGroups
-from crl_core.preprocessing.units import Variation, plot_means
+from crl_core.preprocessing.units import Variation
 
 # The customary numbers of genes and components in single-cell work.
 MOST_GENES = 2000
@@ -44,7 +44,8 @@ class Preparation:
 
     Its matrices are "values" (cells x selected genes, as in the input), "components" (cells x components,
     with depth, batch and covariates removed), "blind" (the same on axes that no label or unit has drawn,
-    for the tests), and "gene_z" and "gene_fold_change" (singles x all genes).
+    for the tests), "own_surprise" (cells x 1, what the other genes do not predict of a cell's targeted gene),
+    and "gene_z" and "gene_fold_change" (singles x all genes).
     """
 
     layout: Layout
@@ -56,7 +57,6 @@ class Preparation:
     variation: Variation
     n_principal: int  # the leading components; the rest were added for perturbations
     own_gene: Index  # (singles,): the gene of the same name, into Assay.genes, or -1
-    own_surprise: Vector  # (cells,): what the other genes do not predict of the cell's targeted gene
     own_loadings: Matrix  # (singles, components): how that gene enters the components
 
     def by_single(self, matrix: Chunked, wanted: Sequence[int]) -> Iterator[tuple[int, Index, Matrix]]:
@@ -110,72 +110,77 @@ def prepare(
     if not len(genes):
         raise InputError("No gene varies between the cells. Check the matrix, or name another with --layer.")
     own_column = np.where(np.isin(own_gene, genes), np.searchsorted(genes, own_gene), -1)
-    projection = _fit_projection(scores, layout, genes, own_column, sampled, sample)
+    projection = _Projection(scores, layout, genes, own_column, sampled, sample)
     del sample
-    own = np.append(own_column, -1)[layout.single]
+    values = sink.matrix("values", (matrix.shape[0], len(genes)))
+    slices, own = values.slices(), np.append(own_column, -1)[layout.single]
+    widths = {"components": projection.axes.shape[1], "blind": projection.blind.shape[1], "own_surprise": 1}
+    reduced = [sink.matrix(name, (len(own), k), chunk_rows=slices[0].stop) for name, k in widths.items()]
+    size, design = scores.size, scores.design
+    chunks = [(rows, matrix.of(rows), size[rows], design.of(rows), own[rows]) for rows in slices]
+    project = partial(projection.project, assay.undo, select)
+    fill([values, *reduced], project, chunks, fan_out, "parts of the cells reduced")
     return Preparation(
         layout=layout,
         filtering=filtering,
         genes=genes,
-        size=scores.size,
-        design=scores.design,
-        depth_removed=scores.design.terms.shape[1] > len(assay.covariates),
+        size=size,
+        design=design,
+        depth_removed=design.terms.shape[1] > len(assay.covariates),
         variation=scores.variation,
         n_principal=projection.n_principal,
         own_gene=own_gene,
-        own_surprise=_project(matrix, projection, scores, own, assay.undo, select, sink, fan_out),
         own_loadings=projection.axes[own_column] * (own_column >= 0)[:, None],
     )
 
 
-@dataclass(frozen=True)
 class _Projection:
     """The map from the values of the selected `genes` to the components."""
 
-    genes: Index
-    transform: Transform
-    sd: Vector  # (genes,)
-    fit: Matrix  # (regressors, genes)
-    axes: Matrix  # (genes, components)
-    n_principal: int  # the leading axes; the rest were added for perturbations
-    blind: Matrix  # (genes, tested components)
-    controls: Covariance
+    def __init__(
+        self, scores: GeneScores, layout: Layout, genes: Index, own: Index, sampled: Index, sample: Block
+    ) -> None:
+        """own: each single's targeted column among the `genes`, or -1."""
+        continuous = scores.transform.scale == "continuous"
+        self.genes, self.transform = genes, scores.transform.of_genes(genes)
+        values = dense(self.transform.tested(sample[:, genes], scores.size[sampled]))
+        sd = np.maximum(np.sqrt(scores.noise.variance[genes]), 0 if continuous else LEAST_SD)
+        self.sd, self.fit = sd.astype(values.dtype), scores.fit[:, genes].astype(values.dtype)
+        # The sample is regressed as a whole: the error of a fit to controls alone would reveal the labels.
+        basis = orthonormal(scores.design.rows(sampled)).astype(values.dtype)
+        values -= basis @ (basis.T @ values)
+        values /= self.sd
+        most = MOST_CONTINUOUS_COMPONENTS if continuous else MOST_COMPONENTS
+        self.blind = principal = principal_axes(values, most)
+        if units := [layout.units[kind][sampled] for kind in scores.variation.names]:
+            self.blind = principal_axes(_within_units(values, layout.code[sampled], units), most)
+        complete = continuous and principal.shape[1] < MOST_CONTINUOUS_COMPONENTS
+        added = perturbed_directions(principal, scores.z[:, genes], own, 0 if complete else MOST_ADDED)
+        self.axes, self.n_principal = np.hstack([principal, added]), principal.shape[1]
+        # Among all cells a targeted gene would seem to follow its program. Only the controls show if it does.
+        controls = layout.control[sampled]
+        self.controls = Covariance(values[controls] if controls.sum() >= MIN_CELLS else values, self.axes)
 
-    def reduce(self, tested: Matrix, regressors: Matrix, own: Index) -> tuple[Matrix, Vector]:
+    def project(
+        self, undo: Undo, select: Select, matrix: Source, size: Vector, design: Design, own: Index
+    ) -> Iterator[tuple[Matrix, ...]]:
+        """Each part's selected values, and what they reduce to. own: each cell's targeted column, or -1."""
+        for part in matrix.slices():
+            block = matrix.read(part)
+            stored, tested = select(undo(block) if undo else block, self.genes, self.transform, size[part])
+            selected = dense(block[:, self.genes]) if undo else stored
+            yield selected, *self._reduce(tested, design.rows(part), own[part])
+
+    def _reduce(self, tested: Matrix, regressors: Matrix, own: Index) -> tuple[Matrix, Matrix, Matrix]:
         """`(tested - regressors fit) / sd` on both sets of axes, and the surprise in each `own` column."""
         weights, surprise = np.hstack([self.axes, self.blind]) / self.sd[:, None], np.zeros(len(own))
         reduced = tested @ weights - regressors @ (self.fit @ weights)
-        components = reduced[:, : self.axes.shape[1]]
+        components, blind = np.hsplit(reduced, [self.axes.shape[1]])
         cells = np.flatnonzero(own >= 0)
         gene, scores = own[cells], components[cells] @ (self.axes.T @ self.controls.axes)
         residual = tested[cells, gene] - np.sum(regressors[cells] * self.fit.T[gene], axis=1)
         surprise[cells] = self.controls.surprise(residual / self.sd[gene], scores, gene)
-        return reduced, surprise
-
-
-def _fit_projection(
-    scores: GeneScores, layout: Layout, genes: Index, own_column: Index, sampled: Index, sample: Block
-) -> _Projection:
-    """The sample is regressed as a whole: the error of a fit to controls alone would reveal the labels."""
-    continuous = scores.transform.scale == "continuous"
-    transform = scores.transform.of_genes(genes)
-    values = dense(transform.tested(sample[:, genes], scores.size[sampled]))
-    basis = orthonormal(scores.design.rows(sampled)).astype(values.dtype)
-    sd = np.maximum(np.sqrt(scores.noise.variance[genes]), 0 if continuous else LEAST_SD).astype(values.dtype)
-    values -= basis @ (basis.T @ values)
-    values /= sd
-    most = MOST_CONTINUOUS_COMPONENTS if continuous else MOST_COMPONENTS
-    blind = principal = principal_axes(values, most)
-    if units := [layout.units[kind][sampled] for kind in scores.variation.names]:
-        blind = principal_axes(_within_units(values, layout.code[sampled], units), most)
-    complete = continuous and principal.shape[1] < MOST_CONTINUOUS_COMPONENTS
-    added = perturbed_directions(principal, scores.z[:, genes], own_column, 0 if complete else MOST_ADDED)
-    axes = np.hstack([principal, added])
-    # Among all cells a targeted gene would seem to follow its program. Only the controls show if it does.
-    controls = layout.control[sampled]
-    covariance = within_axes(values[controls] if controls.sum() >= MIN_CELLS else values, axes)
-    fit = scores.fit[:, genes].astype(values.dtype)
-    return _Projection(genes, transform, sd, fit, axes, principal.shape[1], blind, covariance)
+        return components, blind, surprise[:, None]
 
 
 def _within_units(values: Matrix, condition: Index, units: list[Index]) -> Matrix:
@@ -184,65 +189,5 @@ def _within_units(values: Matrix, condition: Index, units: list[Index]) -> Matri
     within = values.copy()
     for plot in (crossed(condition, unit) for unit in units):
         large = np.bincount(plot)[:, None] >= MIN_CELLS
-        within -= (plot_means(within, plot) * large).astype(values.dtype)[plot]
+        within -= (group_means(within, plot) * large).astype(values.dtype)[plot]
     return within
-
-
-@dataclass(frozen=True)
-class _Chunk:
-    """The `rows` of the screen, with no more than a worker needs for them."""
-
-    rows: slice
-    matrix: Source
-    size: Vector
-    design: Design
-    own_column: Index
-
-
-def _project(
-    matrix: Source,
-    projection: _Projection,
-    scores: GeneScores,
-    own_column: Index,
-    undo: Undo,
-    select: Select,
-    sink: Sink,
-    fan_out: FanOut,
-) -> Vector:
-    """Write "values", "components" and "blind", and return each cell's surprise in its own gene."""
-    values = sink.matrix("values", (matrix.shape[0], len(projection.genes)))
-    components, blind = (
-        sink.matrix(name, (matrix.shape[0], axes.shape[1]), chunk_rows=values.slices()[0].stop)
-        for name, axes in (("components", projection.axes), ("blind", projection.blind))
-    )
-    chunks = [
-        _Chunk(rows, matrix.of(rows), scores.size[rows], scores.design.of(rows), own_column[rows])
-        for rows in values.slices()
-    ]
-    work = partial(_project_chunks, projection, undo, select, values, components, blind)
-    return np.concatenate(fan_out(work, in_tasks(chunks), "parts of the cells reduced"))
-
-
-def _project_chunks(
-    projection: _Projection,
-    undo: Undo,
-    select: Select,
-    values: Writable,
-    components: Writable,
-    blind: Writable,
-    chunks: list[_Chunk],
-) -> Vector:
-    genes, k, surprises = projection.genes, components.shape[1], []
-    for chunk in chunks:
-        selected = np.empty((len(chunk.size), len(genes)), np.float32)
-        reduced = np.empty((len(chunk.size), k + blind.shape[1]), np.float32)
-        for part in chunk.matrix.slices():
-            block, size, own = chunk.matrix.read(part), chunk.size[part], chunk.own_column[part]
-            stored, tested = select(undo(block) if undo else block, genes, projection.transform, size)
-            selected[part] = dense(block[:, genes]) if undo else stored
-            reduced[part], surprise = projection.reduce(tested, chunk.design.rows(part), own)
-            surprises.append(surprise)
-        values.write(chunk.rows, selected)
-        components.write(chunk.rows, reduced[:, :k])
-        blind.write(chunk.rows, reduced[:, k:])
-    return np.concatenate(surprises, dtype=np.float32)

@@ -1,7 +1,6 @@
 """Principal components, followed by the directions in which only a perturbation varies."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 import numpy as np
 from scipy.linalg import eigh
@@ -15,13 +14,20 @@ RANK_TOLERANCE = 1e-10
 SINGLE_TOLERANCE = 1e-5
 
 
-@dataclass(frozen=True)
 class Covariance:
     """A covariance of genes: its eigenvectors in a subspace, and the variance in every other direction."""
 
-    axes: Matrix  # (genes, components)
-    variances: Vector  # (components,)
-    floor: float
+    def __init__(self, residuals: Matrix, axes: Matrix) -> None:
+        """That of (cells, genes) residuals, resolved only in the span of orthonormal `axes`."""
+        (n_cells, n_genes), k = residuals.shape, axes.shape[1]
+        scores = residuals @ axes
+        variances, rotation = np.linalg.eigh(scores.T @ scores / n_cells)
+        total = float(np.einsum("cg,cg->c", residuals, residuals).mean())
+        floor = (total - variances.sum()) / (n_genes - k) if n_genes > k else total / k
+        self.floor = float(max(floor, SINGLE_TOLERANCE * total / k, np.finfo(np.float32).tiny))
+        self.axes = axes @ rotation
+        # As many imagined cells as axes keep every variance positive when the cells are few.
+        self.variances = (n_cells * variances + k * self.floor) / (n_cells + k)
 
     def surprise(self, values: Vector, scores: Matrix, gene: Index) -> Vector:
         """What the other genes do not predict of one gene in each cell: `(P x)_g / P_gg`.
@@ -35,27 +41,18 @@ class Covariance:
         return (values - np.sum(scores * explained, axis=1)) / remainder
 
 
-def principal_axes(residuals: Matrix, limit: int) -> Matrix:
-    """At most `limit` principal axes of (cells, genes) residuals, within their rank: (genes, axes)."""
+def principal_axes(residuals: Matrix, limit: int, least: float = 0) -> Matrix:
+    """At most `limit` principal axes (genes, axes) of residuals, within their rank.
+
+    residuals: (cells, genes). least: the smallest singular value that counts.
+    """
     n_genes = residuals.shape[1]
     # Stages keep BLAS to one thread, so that sums have one order. Two fixed halves have one order too.
     with ThreadPoolExecutor(2) as threads:
         first, second = threads.map(lambda half: half.T @ half, np.array_split(residuals, 2))
     variances, axes = eigh(first + second, subset_by_index=(max(n_genes - limit, 0), n_genes - 1))
     tolerance = RANK_TOLERANCE if residuals.dtype == np.float64 else SINGLE_TOLERANCE
-    return axes[:, np.flatnonzero(variances >= tolerance * variances[-1])[::-1]]
-
-
-def within_axes(residuals: Matrix, axes: Matrix) -> Covariance:
-    """The covariance of (cells, genes) residuals, resolved only in the span of orthonormal `axes`."""
-    (n_cells, n_genes), k = residuals.shape, axes.shape[1]
-    scores = residuals @ axes
-    variances, rotation = np.linalg.eigh(scores.T @ scores / n_cells)
-    total = float(np.einsum("cg,cg->c", residuals, residuals).mean())
-    floor = (total - variances.sum()) / (n_genes - k) if n_genes > k else total / k
-    floor = max(floor, SINGLE_TOLERANCE * total / k, np.finfo(np.float32).tiny)
-    # As many imagined cells as axes keep every variance positive when the cells are few.
-    return Covariance(axes @ rotation, (n_cells * variances + k * floor) / (n_cells + k), float(floor))
+    return axes[:, np.flatnonzero(variances >= max(tolerance * variances[-1], least**2))[::-1]]
 
 
 def perturbed_directions(principal: Matrix, z: Matrix, own_gene: Index, limit: int) -> Matrix:
@@ -82,9 +79,8 @@ def perturbed_directions(principal: Matrix, z: Matrix, own_gene: Index, limit: i
 
 
 def leading_directions(shifts: Matrix, limit: int, least: float) -> Matrix:
-    """The right singular vectors whose singular values pass `least`, through the smaller Gram matrix."""
-    wide = shifts.shape[0] < shifts.shape[1]
-    gram = shifts @ shifts.T if wide else shifts.T @ shifts
-    values, vectors = eigh(gram, subset_by_index=(max(len(gram) - limit, 0), len(gram) - 1))
-    kept = np.flatnonzero(values > least**2)[::-1]
-    return shifts.T @ vectors[:, kept] / np.sqrt(values[kept]) if wide else vectors[:, kept]
+    """The `principal_axes` of what may be few rows, through the smaller Gram matrix."""
+    if len(shifts) >= shifts.shape[1]:
+        return principal_axes(shifts, limit, least)
+    axes = shifts.T @ principal_axes(shifts.T, limit, least)
+    return axes / np.linalg.norm(axes, axis=0)

@@ -10,10 +10,9 @@ fastumap 2.5. manifolds-rs 0.4 takes 0.9, which is too small a gain for a young 
 import numpy as np
 from scipy import sparse
 from scipy.spatial import KDTree
-from scipy.spatial.distance import cdist
 
 from crl_core.arrays import Index, Matrix
-from crl_core.blocks import pieces
+from crl_core.preprocessing.reduction import principal_axes
 
 # umap-learn's defaults. The neighbours include the point itself.
 NEIGHBOURS, EPOCHS, NEGATIVE_SAMPLES = 15, 200, 5
@@ -24,8 +23,6 @@ LONGEST_MOVE, START_WIDTH = 4.0, 5.0
 # Keeps the repulsion of coinciding points finite.
 SOFTENING = 1e-3
 BISECTIONS = 40
-# Rows of distances held at a time.
-BLOCK_CELLS = 500
 # In one map a neighbour from another lane is about as like a cell as one from its own, and in maps that were
 # laid over each other not at all. The bar lies half way, and must be missed by this many standard errors.
 LEAST_LIKENESS, STANDARD_ERRORS = 0.5, 2.0
@@ -58,12 +55,7 @@ def fuzzy_graph(values: Matrix) -> sparse.csr_array:
     Each cell's width makes its memberships add up to log2 of the number of neighbours.
     """
     cells, k = len(values), min(NEIGHBOURS, len(values)) - 1
-    neighbours, distances = np.empty((cells, k), int), np.empty((cells, k))
-    for rows in pieces(cells, BLOCK_CELLS):
-        apart = cdist(values[rows], values)
-        np.fill_diagonal(apart[:, rows], np.inf)
-        neighbours[rows] = np.argpartition(apart, k - 1, axis=1)[:, :k]
-        distances[rows] = np.take_along_axis(apart, neighbours[rows], axis=1)
+    distances, neighbours = KDTree(values).query(values, range(2, k + 2))  # the nearest is the cell itself
     beyond = distances - distances.min(axis=1, keepdims=True)
     beyond /= np.maximum(beyond.max(axis=1, keepdims=True), np.finfo(float).tiny)
     log_width, half = np.zeros((cells, 1)), 8.0
@@ -94,15 +86,13 @@ def is_one_map(points: Matrix, values: Matrix, lane: Index) -> bool:
 
 def _start(values: Matrix, rng: np.random.Generator) -> np.ndarray:
     """Points of the plane as complex numbers, jittered so that none coincide."""
-    centred = np.pad(values - values.mean(axis=0), [(0, 0), (0, 1)])  # a line still needs a y
-    plane = centred @ np.linalg.eigh(centred.T @ centred)[1][:, :-3:-1]
+    centred = values - values.mean(axis=0)
+    plane = centred @ principal_axes(centred, 2)
+    plane = np.pad(plane, [(0, 0), (0, 2 - plane.shape[1])])  # a line still needs a y
     plane *= START_WIDTH / max(np.abs(plane).max(), np.finfo(np.float32).eps)
     return ((plane + rng.normal(0, 1e-3, plane.shape)) @ np.array([1, 1j])).astype(np.complex64)
 
 
 def _summed(cells: Index, moves: np.ndarray, n_cells: int) -> np.ndarray:
-    x, y = (
-        np.bincount(cells, part.clip(-LONGEST_MOVE, LONGEST_MOVE), n_cells)
-        for part in (moves.real, moves.imag)
-    )
-    return x + 1j * y
+    x, y = (part.clip(-LONGEST_MOVE, LONGEST_MOVE) for part in (moves.real, moves.imag))
+    return np.bincount(cells, x, n_cells) + 1j * np.bincount(cells, y, n_cells)

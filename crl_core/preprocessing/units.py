@@ -11,11 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from crl_core.arrays import Block, Index, Mask, Matrix, Vector
+from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.inference.moderation import moderated
 from crl_core.layout import Layout
-from crl_core.preprocessing.genes import GeneNoise
-from crl_core.preprocessing.normalisation import group_sums
 from crl_core.preprocessing.nuisance import Design
 from crl_core.preprocessing.strata import CULTURES, GUIDES
 
@@ -41,11 +39,6 @@ class Probes:
     rows: Matrix  # (probes, regressors): the multiples of the control fit that they take away
     load: Vector  # (probes,)
 
-    def of_cells(self, cells: Index, residuals: Matrix) -> Matrix:
-        """Their values, given what the control fit leaves of `cells`, which include all that are studied."""
-        studied = self.plot[cells] >= 0
-        return self.weights @ plot_means(residuals[studied], self.plot[cells][studied])
-
 
 @dataclass(frozen=True)
 class Excess:
@@ -66,18 +59,13 @@ def choose_plots(condition: Index, unit: Index, rng: np.random.Generator) -> Ind
     turn = np.append(-1, rng.permutation(condition.max()))[owner]
     order = np.lexsort((-sizes, turn))
     order = order[(np.bincount(owner)[owner] > 1)[order]]
-    order = np.concatenate([order[owner[order] == 0][: MOST_PLOTS // 2], order[owner[order] > 0]])[
-        :MOST_PLOTS
-    ]
+    controls, others = order[owner[order] == 0], order[owner[order] > 0]
+    order = np.concatenate([controls[: MOST_PLOTS // 2], others])[:MOST_PLOTS]
     numbers = np.full(len(keys), -1)
     numbers[order] = np.arange(len(order))
     chosen = np.full(len(unit), -1)
     chosen[known] = numbers[plot]
     return chosen
-
-
-def plot_means(values: Block, plot: Index) -> Matrix:
-    return group_sums(values, plot, plot.max() + 1) / np.bincount(plot)[:, None]
 
 
 def fit_probes(design: Design, condition: Index, unit: Index, plot: Index, trusted: Mask) -> Probes:
@@ -87,7 +75,7 @@ def fit_probes(design: Design, condition: Index, unit: Index, plot: Index, trust
     """
     cells = np.flatnonzero(plot >= 0)
     first = cells[np.unique(plot[cells], return_index=True)[1]]
-    owner, sizes, raw = condition[first], np.bincount(plot[cells]), design.group_means(cells, plot[cells])
+    owner, sizes, raw = condition[first], np.bincount(plot[cells]), design.group_means(plot)
     siblings = (owner[:, None] == owner) * sizes
     centre = (np.eye(len(sizes)) - siblings / siblings.sum(axis=1, keepdims=True))[trusted[owner]]
     centre *= np.sqrt(sizes[trusted[owner], None])
@@ -114,24 +102,20 @@ def are_batches(design: Design, unit: Index) -> bool:
     return np.array_equal(unit[unit >= 0], design.batch[unit >= 0])
 
 
-def loads(design: Design, unit: Index, cells: Index, group: Index) -> Vector:
+def loads(design: Design, unit: Index, group: Index) -> Vector:
     """For groups of cells that are compared with the controls, the load over the cells' own variance."""
-    sizes, q, pull = np.bincount(group), design.group_means(cells, group) @ design.basis, _pull(design, unit)
-    known = unit[cells] >= 0
-    entries = 1 / sizes[group[known]], (group[known], unit[cells[known]])
-    shares = sparse.csr_array(entries, (len(sizes), len(pull)))
+    sizes, q, pull = np.bincount(group + 1)[1:], design.group_means(group) @ design.basis, _pull(design, unit)
+    known = (group >= 0) & (unit >= 0)
+    shares = sparse.csr_array((1 / sizes[group[known]], (group[known], unit[known])), (len(sizes), len(pull)))
     load = (shares * shares).sum(axis=1) + np.sum((q @ (pull.T @ pull) - 2 * (shares @ pull)) * q, axis=1)
     return np.where(load > ABSORBED, load, 0) / (1 / sizes + np.sum(q**2, axis=1))
 
 
 def _pull(design: Design, unit: Index) -> Matrix:
     """How far a shift of one unit moves the control fit. Returns (units, regressors)."""
-    cells = np.flatnonzero(design.reference & (unit >= 0))
-    present, group, sizes = np.unique(unit[cells], return_inverse=True, return_counts=True)
-    pull = np.zeros((unit.max() + 1, design.basis.shape[1]))
-    if len(cells):
-        pull[present] = sizes[:, None] * design.group_means(cells, group) @ design.basis
-    return pull
+    controls = np.where(design.reference, unit, -1)
+    pull = np.bincount(controls + 1)[1:, None] * design.group_means(controls) @ design.basis
+    return np.pad(pull, [(0, unit.max() - controls.max()), (0, 0)])
 
 
 def fit_excess(values: Matrix, load: Vector, level: Vector | None = None) -> Excess:
@@ -154,9 +138,9 @@ def _overlap(values: Matrix, n_probes: float) -> float:
     others = values.shape[1] - 1
     found = np.sum((scaled.T @ scaled) ** 2) / values.shape[1] - 1
     # One probe cannot show that the features vary independently.
-    return (
-        float(np.clip((found * n_probes - others) / (n_probes - 1), 0, others)) if n_probes > 1.5 else others
-    )
+    if n_probes <= 1.5:
+        return others
+    return float(np.clip((found * n_probes - others) / (n_probes - 1), 0, others))
 
 
 def inflation(excesses: list[Excess], load: Matrix) -> tuple[Matrix, list[Matrix]]:
@@ -202,54 +186,49 @@ class Variation:
 
     names: list[str]
     probes: list[Probes]
-    genes: list[Excess]  # over the genes that vary
+    excesses: list[Excess]  # over the genes that vary
     load: Matrix  # (singles, kinds)
     apart: Mask  # (singles,): it has cells in batches without controls, whose baselines are unknown
     typical: Vector  # (singles,): the factor by which units raise the variance of its average gene
     rho: dict[str, float]  # for every kind, learned or not: what a unit adds to genes, over what a cell does
 
-    def normal_scores(self, scores: Matrix, singles: slice) -> Matrix:
-        """From rows of the matrix "gene_z", over the genes that vary, to scores that hold gene by gene."""
-        return deflate(scores * np.sqrt(self.typical[singles, None]), self.genes, self.load[singles])
-
 
 def learn_variation(
     layout: Layout,
     design: Design,
-    plots: list[Index],
-    means: list[Matrix],
+    means: list[tuple[Index, Matrix]],
     fit: Matrix,
-    noise: GeneNoise,
-    z: Matrix,
+    variance: Vector,
     varies: Mask,
+    level: Vector | None = None,
+    z: Matrix | None = None,
 ) -> Variation:
-    """means: for each kind, its plots' mean values. fit: the controls' coefficients. z: as if independent."""
-    cells = np.flatnonzero(layout.single >= 0)
-    level = np.log(np.maximum(np.abs(noise.mean), np.sqrt(noise.variance) / 10))[varies]
-    names, probes, genes, load, apart = [], [], [], np.zeros((len(z), 0)), np.zeros(len(z), bool)
-    for (name, unit), plot, mean in zip(layout.units.items(), plots, means, strict=True):
+    """means: for each kind, the cells' plots and those plots' mean values. fit: the controls' coefficients.
+
+    variance: of one cell. level: as in `fit_excess`. z: the singles' scores as if cells were independent,
+    by which guides and replicates that only differ in strength are known.
+    """
+    n_singles, sd, rho = len(layout.singles), np.sqrt(variance), dict.fromkeys(layout.units, 0.0)
+    names, probes, excesses, load, apart = [], [], [], np.zeros((n_singles, 0)), np.zeros(n_singles, bool)
+    for (name, unit), (plot, mean) in zip(layout.units.items(), means, strict=True):
         if not len(mean):
             continue
-        trusted = np.ones(len(z) + 1, bool)
-        if name in (GUIDES, CULTURES):
-            studied = np.flatnonzero(plot >= 0)
-            residuals = mean - design.group_means(studied, plot[studied]) @ design.basis @ fit
-            trusted[_unequally_strong(layout, plot, residuals / np.sqrt(noise.variance), z) + 1] = False
+        trusted = np.ones(n_singles + 1, bool)
+        if z is not None and name in (GUIDES, CULTURES):
+            residuals = mean - design.group_means(plot) @ design.basis @ fit
+            trusted[_unequally_strong(layout, plot, residuals / sd, z) + 1] = False
         found = fit_probes(design, layout.code, unit, plot, trusted)
         if len(found.load):
-            values = (found.weights @ mean - found.rows @ fit) / np.sqrt(noise.variance)
+            values = (found.weights @ mean - found.rows @ fit) / sd
+            excess = fit_excess(values[:, varies], found.load, level)
             names.append(name)
             probes.append(found)
-            genes.append(fit_excess(values[:, varies], found.load, level))
-            load = np.column_stack([load, loads(design, unit, cells, layout.single[cells])])
+            excesses.append(excess)
+            load = np.column_stack([load, loads(design, unit, layout.single)])
             apart |= (load[:, -1] > 0) & are_batches(design, unit)
-    typical = np.array([inflation(genes, row[None])[0].mean() for row in load])
-    rho = dict.fromkeys(layout.units, 0.0)
-    for name, excess in zip(names, genes, strict=True):
-        rho[name] = (
-            max(float(np.average(excess.variance, weights=noise.variance[varies])) - 1, 0) / excess.load
-        )
-    return Variation(names, probes, genes, load, apart, typical, rho)
+            rho[name] = max(float(np.average(excess.variance, weights=variance[varies])) - 1, 0) / excess.load
+    typical = np.array([inflation(excesses, row[None])[0].mean() for row in load])
+    return Variation(names, probes, excesses, load, apart, typical, rho)
 
 
 def _unequally_strong(layout: Layout, plot: Index, residuals: Matrix, z: Matrix) -> Index:

@@ -4,12 +4,12 @@ Each asks for a departure that is both significant and large, since with thousan
 assumption is significantly false.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.effects.checks import CHECK_Z
+from crl_core.layout import MIN_CELLS
+from crl_core.preprocessing.normalisation import group_sums
 from crl_core.programs.signatures import Signatures
 
 # A guide disagrees when it does clearly less than this share of what the strongest guide does.
@@ -23,53 +23,44 @@ POOR_FIT = 0.5
 # The most that a cosine's standard error excuses, or the weakest members would never be flagged.
 NOISE_ALLOWANCE = 0.2
 
-
-@dataclass(frozen=True)
-class GuideConflict:
-    strongest: str
-    weakest: str
-    share: float  # the weakest's shift along the strongest's, as a share of it
+Mixture = dict[int, float]  # two programs -> their parts of a shift's length
 
 
-@dataclass(frozen=True)
-class Mixture:
-    programs: tuple[int, int]
-    parts: tuple[float, float]  # of the shift's length
+def guide_conflict(cells: Matrix, guide: np.ndarray, shared: float) -> str:
+    """A sentence on a guide that fails to repeat the strongest one, by being weak or by pointing elsewhere.
 
-
-def guide_conflict(named: dict[str, Matrix], shared: float) -> GuideConflict | None:
-    """Find a guide that fails to repeat the strongest one, by being weak or by pointing elsewhere.
-
-    named: each one's whitened cells, (cells, d). shared: the variance that the control fit adds to a mean.
+    cells: (cells, d), whitened. guide: their names. shared: the variance that the control fit adds to a mean.
     """
-    names, guides = list(named), named.values()
-    means = np.array([cells.mean(axis=0) for cells in guides])
-    noise = np.array([cells.var(axis=0, ddof=1).sum() / len(cells) for cells in guides])
-    d = means.shape[1]
-    signatures = Signatures(
-        means, noise, np.full((len(means), 1), np.sqrt(shared)), np.ones(len(means), bool)
-    )
+    counted = zip(*np.unique(guide, return_counts=True), strict=True)
+    names = [name for name, count in counted if name and count >= MIN_CELLS]
+    if len(names) < 2:
+        return ""
+    guides = [cells[guide == name] for name in names]
+    means, d = np.array([own.mean(axis=0) for own in guides]), cells.shape[1]
+    noise = np.array([own.var(axis=0, ddof=1).sum() / len(own) for own in guides])
+    of_fit = np.full((len(names), 1), np.sqrt(shared))
+    signatures = Signatures(means, noise, of_fit, np.ones(len(names), bool))
     assured = signatures.energy * (1 - 2 * CHECK_Z * signatures.error)
-    best = int(assured.argmax())
-    if assured[best] <= 0:
-        return None
+    best = assured.argmax()
     along = means[best] / signatures.energy[best]
+    # Each one's shift along the strongest's, as a share of it.
     shares = means @ along - d * shared / signatures.energy[best]
-    errors = np.sqrt(
-        [np.var(cells @ along, ddof=1) / len(cells) + shared * along @ along for cells in guides]
-    )
+    errors = np.sqrt([np.var(own @ along, ddof=1) / len(own) + shared * along @ along for own in guides])
     highest = shares + CHECK_Z * np.hypot(errors, GUIDE_SHARE * errors[best])
-    worst = int(highest.argmin())
-    conflict = GuideConflict(names[best], names[worst], float(shares[worst]))
-    return conflict if highest[worst] < GUIDE_SHARE else None
+    worst = highest.argmin()
+    if assured[best] <= 0 or highest[worst] >= GUIDE_SHARE:
+        return ""
+    return (
+        f"Guide {names[worst]} repeats {max(shares[worst], 0):.0%} of the effect of guide {names[best]}. "
+        "One may have failed, or the other may hit something else."
+    )
 
 
 def poor_fits(signatures: Signatures, labels: Index) -> dict[int, float]:
     """The members that are unlike the three clearest of their program, with their largest |cosine|."""
     cosine = np.ones(len(labels))
-    order = np.argsort(np.where(signatures.measurable, signatures.error, np.inf), kind="stable")
     for program in np.unique(labels[labels >= 0]):
-        members = order[labels[order] == program]
+        members = signatures.clearest(labels == program)
         if len(members) > 1:
             others = members[:, None] != members[:3]
             cosine[members] = np.max(np.abs(signatures.cosines(members, members[:3])) * others, axis=1)
@@ -94,8 +85,7 @@ def _mixtures(
     signatures: Signatures, labels: Index, sign: Vector, usable: Mask, rows: Index
 ) -> dict[int, Mixture]:
     oriented = signatures.shift * (sign * usable)[:, None]
-    totals = np.zeros((labels.max(initial=0) + 1, oriented.shape[1]))
-    np.add.at(totals, labels[usable], oriented[usable])
+    totals = group_sums(oriented, labels, labels.max(initial=0) + 1)
     found = {}
     for row in rows:
         directions = totals.copy()
@@ -123,4 +113,4 @@ def _best_pair(directions: Matrix, shift: Vector, programs: Index, least: float)
     first, second = np.abs(parts[:, best])
     if explained[best] < EXPLAINED or min(first, second) < least:
         return None
-    return Mixture((int(programs[i[best]]), int(programs[j[best]])), (float(first), float(second)))
+    return {int(programs[i[best]]): float(first), int(programs[j[best]]): float(second)}

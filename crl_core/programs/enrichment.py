@@ -1,7 +1,5 @@
 """Whether a program's leading genes fall in a gene set more often than chance would have it."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from scipy import stats
 
@@ -12,15 +10,6 @@ LEADING_GENES = 50
 LEADING_SHARE = 0.1
 
 
-@dataclass(frozen=True)
-class Enrichment:
-    """Arrays of shape (lists, sets)."""
-
-    overlap: Index
-    p_value: Matrix
-    q_value: Matrix
-
-
 def leading(loadings: Vector) -> Mask:
     """The genes with the largest positive loadings."""
     count = max(1, min(LEADING_GENES, int(LEADING_SHARE * len(loadings))))
@@ -29,13 +18,12 @@ def leading(loadings: Vector) -> Mask:
     return chosen & (loadings > 0)
 
 
-def enrich(lists: Mask, sets: Mask) -> Enrichment:
+def enrich(lists: Mask, sets: Mask) -> tuple[Index, Matrix]:
     """One-sided hypergeometric tests, with Benjamini-Hochberg control over all of them.
 
     lists: (lists, genes). sets: (sets, genes). The genes are those that could have been on a list.
+    Returns the overlaps and the q-values, both (lists, sets).
     """
     overlap = np.array([sets[:, chosen].sum(1) for chosen in lists])
     p_value = stats.hypergeom.sf(overlap - 1, lists.shape[1], sets.sum(1), lists.sum(1)[:, None]).clip(0, 1)
-    return Enrichment(
-        overlap, p_value, stats.false_discovery_control(p_value, axis=None).reshape(p_value.shape)
-    )
+    return overlap, stats.false_discovery_control(p_value, axis=None).reshape(p_value.shape)

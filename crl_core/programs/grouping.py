@@ -1,6 +1,8 @@
 """Group perturbations whose signatures lie on one line, whichever way along it they push."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -8,13 +10,12 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import squareform
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.layout import cells_by, crossed
+from crl_core.programs.profiles import SAME_PROGRAM, Profiles
 from crl_core.programs.signatures import Signatures
 
 Resample = TypeVar("Resample")
 
-# In simulated screens cosines were above 0.85 within a program, and seldom above 0.7 between a program and
-# its child, which counting noise keeps from being orthogonal.
-SAME_PROGRAM = 0.75
 # Stricter cosines, tried in turn when more programs are asked for than were found. The last parts all.
 FINER = (0.8, 0.9, 0.95, 0.99, np.inf)
 # Signatures whose cosines are good to this are clustered first; noisier ones cannot then bridge programs.
@@ -23,6 +24,101 @@ CLEAR_ERROR = 0.15
 MOST_COMPARED = 500
 # A noisy signature joins a program only if it leans towards it by this many standard errors.
 LEANING_Z = 3.5
+# Names longer than this crowd a graph's nodes.
+LONGEST_NAME = 24
+MOST_NAMED = 3
+# programs.csv has a column of this name beside one for each program.
+GENE_COLUMN = "gene"
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """The arrays have an entry for each of the `perturbations`: by program, and the strongest first."""
+
+    names: list[str]
+    perturbations: list[str]
+    program: Index  # into `names`
+    sign: Index  # +1 is the way of the program's strongest
+    strength: Vector
+    stability: Vector
+
+    @classmethod
+    def of(
+        cls,
+        perturbations: list[str],
+        labels: Index,
+        sign: Index,
+        strength: Vector,
+        stable: Vector,
+        rank: Index,
+        names: list[str] | None = None,
+    ) -> "Grouping":
+        """labels: -1 for no program. rank: the order within programs. The first give the default names."""
+        order = rank[np.argsort(labels[rank], kind="stable")][np.sum(labels < 0) :]
+        members = [perturbations[row] for row in order]
+        names = names or name_programs([[members[row] for row in rows] for rows in cells_by(labels[order])])
+        return cls(names, members, labels[order], sign[order], strength[order], stable[order])
+
+    @property
+    def members(self) -> dict[str, list[str]]:
+        """Each program's perturbations."""
+        rows = zip(self.names, cells_by(self.program), strict=True)
+        return {name: [self.perturbations[row] for row in own] for name, own in rows}
+
+    def labels(self, perturbations: Sequence[str]) -> Index:
+        """The program of each of these, or -1."""
+        program = dict(zip(self.perturbations, self.program, strict=True))
+        return np.array([program.get(name, -1) for name in perturbations], int)
+
+
+def find_programs(
+    profiles: Profiles, asked: int | None = None, given: Mapping[str, str] | None = None
+) -> Grouping:
+    """asked: the number of programs. given: each perturbation's program, in place of the learned ones.
+
+    A given program needs an active member. They keep their order.
+    """
+    singles, signatures, strength = profiles.perturbations, profiles.signatures, profiles.strength
+    if not singles:
+        return Grouping([], [], np.empty(0, int), np.empty(0, int), np.empty(0), np.empty(0))
+    regroup = partial(
+        group,
+        most=asked or profiles.most,
+        exactly=bool(asked),
+        threshold=profiles.threshold,
+        optional=profiles.only_own,
+    )
+    if given is None:
+        names, labels = None, regroup(signatures)
+    else:
+        active = set(singles)
+        names = list(dict.fromkeys(name for single, name in given.items() if single in active))
+        labels = np.array([names.index(given[single]) if single in given else -1 for single in singles])
+    # The user's groups are not less stable for leaving a perturbation out.
+    judged = (labels >= 0) | (given is None)
+    overlap = stability(labels, profiles.resamples(), lambda again: np.where(judged, regroup(again), -1))
+    sign, rank = orientation(signatures, labels, strength), np.lexsort((-strength, ~signatures.measurable))
+    return Grouping.of(singles, labels, sign, strength, overlap * profiles.redetection, rank, names)
+
+
+def name_programs(members: Sequence[Sequence[str]]) -> list[str]:
+    """Name each program after its first members, which should be its strongest.
+
+    >>> name_programs([["JAK2", "IFNGR1", "IFNGR2", "STAT1"], ["SMAD4"]])
+    ['JAK2/IFNGR1/IFNGR2 (+1)', 'SMAD4']
+    """
+    names: list[str] = []
+    for perturbations in members:
+        shown = min(len(perturbations), MOST_NAMED)
+        while shown > 1 and len("/".join(perturbations[:shown])) > LONGEST_NAME:
+            shown -= 1
+        name = "/".join(perturbations[:shown])
+        if len(perturbations) > shown:
+            name += f" (+{len(perturbations) - shown})"
+        while name in (GENE_COLUMN, *names):
+            name += " program"
+        names.append(name)
+    return names
 
 
 def group(
@@ -55,14 +151,10 @@ def group(
 def affinity(signatures: Signatures, rows: Index, labels: Index) -> tuple[Index, Matrix]:
     """The programs, and the mean |cosine| of `rows` with each one's clearest members: (rows, programs)."""
     programs = np.unique(labels[labels >= 0])
-    order = np.argsort(np.where(signatures.measurable, signatures.error, np.inf), kind="stable")
-    members = [
-        order[labels[order] == program][: max(MOST_COMPARED // len(programs), 5)] for program in programs
-    ]
-    columns = np.concatenate(members)
-    weights = (labels[columns, None] == programs) / np.maximum(
-        signatures.error[columns, None], CLEAR_ERROR
-    ) ** 2
+    each = max(MOST_COMPARED // len(programs), 5)
+    columns = np.concatenate([signatures.clearest(labels == program)[:each] for program in programs])
+    errors = np.maximum(signatures.error[columns, None], CLEAR_ERROR)
+    weights = (labels[columns, None] == programs) / errors**2
     return programs, np.abs(signatures.cosines(rows, columns)) @ (weights / weights.sum(axis=0))
 
 
@@ -82,7 +174,7 @@ def stability(labels: Index, resamples: Iterable[Resample], regroup: Callable[[R
     overlaps = []
     for resample in resamples:
         again = regroup(resample)
-        both = _group_sizes(labels * (again.max() + 2) + again + 1)
+        both = _group_sizes(crossed(labels, again))
         overlaps.append((again >= 0) * both / (_group_sizes(labels) + _group_sizes(again) - both))
     return np.mean(overlaps, axis=0)
 
@@ -95,9 +187,8 @@ def _group_sizes(labels: Index) -> Index:
 def _cluster(signatures: Signatures, threshold: float) -> Index:
     """Average linkage on the clear signatures, then on those that joined none; the rest stand alone."""
     labels = np.full(len(signatures.shift), -1)
-    order = np.argsort(signatures.error, kind="stable")
     for eligible in (signatures.measurable & (signatures.error < CLEAR_ERROR), signatures.measurable):
-        pool = order[(eligible & (labels < 0))[order]][:MOST_COMPARED]
+        pool = signatures.clearest(eligible & (labels < 0))[:MOST_COMPARED]
         if len(pool) and np.isfinite(threshold):
             labels[pool] = labels.max() + _cut(signatures, pool, threshold)
             _attach(signatures, labels, threshold)

@@ -10,11 +10,9 @@ from crl_core.arrays import Mask, Matrix, Vector
 from crl_core.blocks import Store
 from crl_core.effects.calling import EffectTests, control_cells
 from crl_core.effects.components import fit_baseline, hotelling, variance_direction, whitening
-from crl_core.layout import MIN_CELLS
 from crl_core.preprocessing.preparation import Preparation
-from crl_core.programs.checks import GuideConflict, guide_conflict
-from crl_core.programs.grouping import SAME_PROGRAM
-from crl_core.programs.signatures import Signatures, changes_beside, resampled_means
+from crl_core.programs.checks import guide_conflict
+from crl_core.programs.signatures import Signatures, changes_beside
 
 # Resamples of the cells, with which stabilities are good to about 0.05, and of a summary's genes.
 CELL_RESAMPLES, GENE_RESAMPLES = 40, 20
@@ -22,6 +20,9 @@ CELL_RESAMPLES, GENE_RESAMPLES = 40, 20
 MEASURABLE_P = 1e-3
 # About the most nodes that a person can follow in a drawn graph.
 MOST_PROGRAMS = 20
+# In simulated screens cosines were above 0.85 within a program, and seldom above 0.7 between a program and
+# its child, which counting noise keeps from being orthogonal.
+SAME_PROGRAM = 0.75
 # Measurements have no counting noise to bend them, so shifts at one node are parallel up to sampling error.
 SAME_NODE = 0.95
 
@@ -38,7 +39,7 @@ class Profiles:
     only_own: Mask  # nothing but its own gene is seen to move
     threshold: float = SAME_PROGRAM
     most: int = MOST_PROGRAMS  # programs, unless a number is asked for
-    guide_conflicts: dict[str, GuideConflict] = field(default_factory=dict)
+    guide_conflicts: dict[str, str] = field(default_factory=dict)  # perturbation -> a sentence
 
 
 def profile_cells(
@@ -62,10 +63,10 @@ def profile_cells(
     n, d = len(active), whiten.shape[1]
     shift, noise, measurable = np.zeros((n, d)), np.zeros(n), np.zeros(n, bool)
     shared, resampled = np.zeros((n, design.basis.shape[1])), np.zeros((CELL_RESAMPLES, n, d), np.float32)
-    conflicts = {}
+    surprise, conflicts = store.matrix("own_surprise").read(slice(None)), {}
     for row, (single, cells, components) in enumerate(prepared.by_single(matrix, active.tolist())):
         regressors, inflated = design.rows(cells), prepared.variation.typical[single]
-        x = (components - np.outer(prepared.own_surprise[cells], prepared.own_loadings[single])) @ whiten
+        x = (components - surprise[cells] * prepared.own_loadings[single]) @ whiten
         mean = baseline.residuals(x, regressors).mean(axis=0)
         # Units widen the error of the mean, which for the test is the same as a shorter mean.
         shortened = x - mean * (1 - 1 / np.sqrt(inflated))
@@ -75,11 +76,13 @@ def profile_cells(
         if measurable[row]:
             shift[row], noise[row] = x.mean(axis=0), inflated * x.var(axis=0, ddof=1).sum() / len(x)
             shared[row] = np.sqrt(inflated) * regressors.mean(axis=0)
-            errors = resampled_means(rng, x - shift[row], CELL_RESAMPLES)
+            draws = [np.bincount(rng.integers(len(x), size=len(x)), minlength=len(x)) for _ in resampled]
+            errors = np.array(draws) @ (x - shift[row]) / len(x)
             resampled[:, row] = shift[row] + np.sqrt(inflated) * errors
         else:
             shift[row] = resampled[:, row] = variance_direction(x)
-        if guide is not None and (conflict := _conflict(components @ whiten, guide[cells], regressors)):
+        of_fit = np.sum(regressors.mean(axis=0) ** 2)
+        if guide is not None and (conflict := guide_conflict(components @ whiten, guide[cells], of_fit)):
             conflicts[tests.perturbations[single]] = conflict
         progress.report("perturbations profiled", row + 1, n)
     # Resampling the controls moves all shifts together, through the error of the control fit.
@@ -110,21 +113,14 @@ def _most_programs(n_active: int, n_components: int, continuous: bool) -> int:
     return n_active if n_active <= n_components else min(MOST_PROGRAMS, n_components)
 
 
-def _conflict(cells: Matrix, guide: np.ndarray, regressors: Matrix) -> GuideConflict | None:
-    counted = zip(*np.unique(guide, return_counts=True), strict=True)
-    guides = {name: cells[guide == name] for name, count in counted if name and count >= MIN_CELLS}
-    return guide_conflict(guides, np.sum(regressors.mean(axis=0) ** 2)) if len(guides) > 1 else None
-
-
 def profile_changes(tests: EffectTests, changes: Matrix, whitened: Matrix, seed: int) -> Profiles:
     """From a summary's denoised changes, (singles, genes), which have no sampling noise to correct for."""
     rng, active, n_genes = np.random.default_rng(seed), np.flatnonzero(tests.active), changes.shape[1]
     shifts = whitened[active].astype(float)
 
     def signatures(shift: Matrix) -> Signatures:
-        return Signatures(
-            shift, np.zeros(len(shift)), np.zeros((len(shift), 1)), np.count_nonzero(shift, axis=1) > 0
-        )
+        exact = np.zeros(len(shift))
+        return Signatures(shift, exact, exact[:, None], np.count_nonzero(shift, axis=1) > 0)
 
     draws = [rng.integers(n_genes, size=n_genes) for _ in range(GENE_RESAMPLES)]
     return Profiles(

@@ -44,20 +44,17 @@ class Signatures:
         ratio = self.variance / self.energy
         return np.sqrt(ratio + self.shift.shape[1] / 2 * ratio**2)
 
+    def clearest(self, among: Mask) -> Index:
+        """These rows by their error, and those that are not measurable last."""
+        rows = np.flatnonzero(among)
+        return rows[np.argsort(np.where(self.measurable, self.error, np.inf)[rows], kind="stable")]
+
     def cosines(self, rows: Index, columns: Index) -> Matrix:
         """Cosines with the sampling noise taken out of the inner products. Returns (rows, columns)."""
         inner = self.shift[rows] @ self.shift[columns].T
         inner -= self.shift.shape[1] * self.shared[rows] @ self.shared[columns].T
         cosines = np.clip(inner / np.sqrt(np.outer(self.energy[rows], self.energy[columns])), -1, 1)
         return np.where(rows[:, None] == columns, 1.0, cosines)
-
-
-def resampled_means(rng: np.random.Generator, cells: Matrix, n_resamples: int) -> Matrix:
-    """Means of bootstrap resamples of the cells. Returns (resamples, d)."""
-    n = len(cells)
-    return (
-        np.array([np.bincount(rng.integers(n, size=n), minlength=n) for _ in range(n_resamples)]) @ cells / n
-    )
 
 
 def changes_beside(cells: Matrix, n_controls: int) -> bool:

@@ -136,10 +136,10 @@ def interferon(path: Path, device: str) -> Figures:
         }
         name, standing = shared.program_of[INTERFERON[0]], runs["gscale"].fitted.panels[0].table
         prepared, counts = shared["preprocess"].load(Prepared), shared["preprocess"].matrix("values")
-        used = prepared.condition != ""
+        used = prepared.layout.condition != ""
         values = np.log1p(counts.read(slice(None))[used] / prepared.size[used, None])
         genes = pd.DataFrame(values, np.flatnonzero(used), np.array(shared.screen.genes)[prepared.genes])
-    controls, hit = prepared.condition == CONTROL, np.isin(prepared.condition, INTERFERON)
+    controls, hit = prepared.layout.condition == CONTROL, np.isin(prepared.layout.condition, INTERFERON)
     latent = pd.DataFrame({method: found[name] for method, found in latents.items()})
     # Both methods report the responder model's loadings, so the genes are ranked by correlation instead.
     ranks = latent[used].apply(genes.corrwith).abs().rank(ascending=False)

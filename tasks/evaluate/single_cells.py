@@ -151,7 +151,8 @@ class CellEvaluation:
 
         Both halves are taken from one mean of the controls, whose noise cancels in a prediction's error too.
         """
-        singles, units, rhos = self.singles, self.prepared.units, self.prepared.variation.rho.values()
+        singles, prepared = self.singles, self.prepared
+        units, rhos = prepared.layout.unit_table, prepared.variation.rho.values()
         sums = condition_sums(self.cells, [half for rows in groups for half in np.array_split(rows, 2)])
         means = sums.joined().means(singles.offsets)
         halves = sums.means(singles.offsets).values - singles.values[0]

@@ -62,7 +62,7 @@ def run(
     """A condition summary has no `preprocess` and no `factors`, and gives a predictor of means alone."""
     screen, grouped, rng = ingest.load(Screen), programs.load(Programs), np.random.default_rng(seed)
     prepared = preprocess.load(Prepared) if preprocess else None
-    names = (prepared or screen).singles
+    names = prepared.layout.singles if prepared else screen.singles
     if not names:
         return Extrapolation(pd.DataFrame(columns=list(PAIR_TYPES)), None, Scorable([], [], []), [], "")
     published = variant == "published"
@@ -72,7 +72,7 @@ def run(
     recipe = Recipe(_program_codes(grouped, names), published, estimator, Training(seed, device))
 
     if prepared and factors:
-        combinations = scorable(screen, names, pd.Series(prepared.condition).value_counts().to_dict())
+        combinations = scorable(screen, names, pd.Series(prepared.layout.condition).value_counts().to_dict())
         cells = open_cells(inputs, ingest, prepared, factors)
         groups = shuffled_rows(prepared, [CONTROL, *names], rng)
         singles = condition_sums(cells, groups).means()

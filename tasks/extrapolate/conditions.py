@@ -74,7 +74,7 @@ def open_cells(inputs: tuple[Path, ...], ingest: Ref, prepared: Prepared, factor
 
 def shuffled_rows(prepared: Prepared, labels: Sequence[str], rng: np.random.Generator) -> list[Index]:
     """The rows of each label in random order, so that any leading part is a fair sample."""
-    rows = pd.Series(prepared.condition).groupby(prepared.condition).indices
+    rows = pd.Series(prepared.layout.condition).groupby(prepared.layout.condition).indices
     return [rng.permutation(rows.get(label, np.empty(0, int))) for label in labels]
 
 

@@ -13,7 +13,7 @@ from crl_core.errors import InputError
 from crl_core.fits import CONTRADICTED, Fit, FitOptions
 from crl_core.inference.restarts import Agreement, confirmed
 from crl_core.neural.training import Training
-from crl_core.programs.finding import GENE_COLUMN
+from crl_core.programs.grouping import GENE_COLUMN
 from crl_core.responders.closed_form import responses
 from crl_core.responders.fitting import WITHOUT_EDGES, ResponderFit
 from crl_core.responders.loadings import shrunken_loadings

@@ -34,22 +34,6 @@ class Prepared(Preparation):
     warnings: list[str]
     method: str
 
-    @property
-    def condition(self) -> np.ndarray:
-        return self.layout.condition
-
-    @property
-    def singles(self) -> list[str]:
-        return self.layout.singles
-
-    @property
-    def units(self) -> Index:
-        return self.layout.unit_table
-
-    @property
-    def dropped(self) -> dict[str, int]:
-        return self.filtering.dropped
-
 
 def run(
     draft: Draft,

@@ -68,12 +68,14 @@ class Study:
     @cached_property
     def conditions(self) -> np.ndarray:
         """Each cell's condition, or "" if it was left out."""
-        return self.prepared.condition if self.prepared else self.screen.cells["condition"].to_numpy(str)
+        if self.prepared:
+            return self.prepared.layout.condition
+        return self.screen.cells["condition"].to_numpy(str)
 
     @cached_property
     def dropped_cells(self) -> dict[str, int]:
-        dropped = self.screen.receipt.dropped_cells | (self.prepared.dropped if self.prepared else {})
-        return {reason: count for reason, count in dropped.items() if count}
+        filtered = self.prepared.filtering.dropped if self.prepared else {}
+        return {reason: n for reason, n in (self.screen.receipt.dropped_cells | filtered).items() if n}
 
     @cached_property
     def program_of(self) -> dict[str, str]:
@@ -124,10 +126,10 @@ class Study:
         lists = np.array([leading(sign * column) for column in values for sign in (1, -1)])
         lists &= np.repeat([self._moved(name, genes) for name in self.programs.names], 2, axis=0)
         names, sets = list(self.tested_sets), np.array(list(self.tested_sets.values()))
-        found = enrich(lists, sets)
+        overlap, q_value = enrich(lists, sets)
         rows = [
-            (*labels[i], names[j], found.overlap[i, j], sets[j].sum(), q, " ".join(genes[lists[i] & sets[j]]))
-            for (i, j), q in np.ndenumerate(found.q_value)
+            (*labels[i], names[j], overlap[i, j], sets[j].sum(), q, " ".join(genes[lists[i] & sets[j]]))
+            for (i, j), q in np.ndenumerate(q_value)
             if q <= ENRICHMENT_FDR
         ]
         return pd.DataFrame(rows, columns=ENRICHMENT_COLUMNS).sort_values("q_value", kind="stable")

@@ -75,7 +75,7 @@ def test_a_depth_column_reveals_a_change_of_the_whole_panel(stages):
 def test_a_batch_without_controls_is_left_out(stages):
     obs = labelled({"control": 200, "A": 300, "B": 100}, ["a"] * 450 + ["b"] * 150)
     refs = stages(counted(obs, np.outer(obs["batch"] == "b", np.linspace(-1, 1, 40))), until="effects")
-    assert list(refs["preprocess"].load(Prepared).dropped.values()) == [50, 100]
+    assert list(refs["preprocess"].load(Prepared).filtering.dropped.values()) == [50, 100]
     assert results(refs)[1] == set()
 
 
@@ -91,11 +91,10 @@ def test_filters_count_what_they_drop_and_refuse_to_drop_everything(stages):
     screen = counted(obs, change, rate=30)
     screen.var_names = ["MT-CO1", *screen.var_names[1:]]
     prepared = stages(screen, until="preprocess")["preprocess"].load(Prepared)
-    assert list(prepared.dropped.values()) == [3, 5]
-    assert set(prepared.condition[:8]) == {""}
-    assert (
-        stages(screen, until="preprocess", min_depth=0, max_mito=1)["preprocess"].load(Prepared).dropped == {}
-    )
+    assert list(prepared.filtering.dropped.values()) == [3, 5]
+    assert set(prepared.layout.condition[:8]) == {""}
+    unfiltered = stages(screen, until="preprocess", min_depth=0, max_mito=1)["preprocess"].load(Prepared)
+    assert unfiltered.filtering.dropped == {}
     with pytest.raises(InputError, match="Lower --min-depth"):
         stages(screen, until="preprocess", min_depth=1e6)
 
@@ -114,7 +113,7 @@ def test_a_covariate_that_no_control_varies_in_makes_no_effect(stages):
     screen = counted(obs, np.outer(obs["dose"], np.linspace(-0.5, 0.5, 40)))
     refs = stages(screen, until="effects", covariates=["dose"])
     assert results(refs)[1] == set()
-    assert refs["preprocess"].load(Prepared).dropped == {"no controls with the same dose": 150}
+    assert refs["preprocess"].load(Prepared).filtering.dropped == {"no controls with the same dose": 150}
     screen.obs["dose"] = np.where(np.arange(400) < 210, 0, np.arange(400.0))
     with pytest.raises(InputError, match="no controls with the same dose"):
         stages(screen, until="effects", covariates=["dose"])

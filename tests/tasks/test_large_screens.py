@@ -6,12 +6,12 @@ import pytest
 from scipy import sparse
 
 from crl_core.preprocessing.genes import Sums
-from crl_core.preprocessing.normalisation import dense, fit_transform
+from crl_core.preprocessing.normalisation import dense, fit_transform, uncapped
 from crlflow import simulate
 from crlflow.data.results.model import load_model
 from crlflow.tasks.evaluate import single_cells
 from crlflow.tasks.evaluate.scorecard import Evaluation
-from crlflow.tasks.preprocess import Prepared, kernels
+from crlflow.tasks.preprocess import kernels
 
 
 @pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
@@ -23,7 +23,8 @@ def test_compiled_loops_agree_with_the_array_code(scale, container):
     values[0, :20] *= 1000
     block = container((values if scale == "counts" else np.log1p(values)).astype(np.float32))
     size, group = rng.uniform(0.5, 2, 50), rng.integers(-1, 3, 50)
-    regressors, transform = rng.normal(size=(50, 2)) * (group < 1)[:, None], fit_transform(block, size, scale)
+    regressors = rng.normal(size=(50, 2)) * (group < 1)[:, None]
+    transform = fit_transform(uncapped(scale, 600).logged(block, size), scale)
     ours, theirs = ([Sums(np.zeros((3, 600), "f"), np.zeros((2, 600))) for _ in range(2)] for _ in range(2))
     kernels.add_sums(ours, transform, block, size, group, regressors)
     for found, sums, form in zip(ours, theirs, (transform.tested, transform.linear), strict=True):
@@ -48,8 +49,10 @@ def test_the_large_screens_way_gives_the_same_results_with_any_workers(stages, m
 
     def results(refs):
         singles = load_model(refs["extrapolate"].files).predictor.singles
-        z, prepared = refs["preprocess"].matrix("gene_z").read(slice(None)), refs["preprocess"].load(Prepared)
-        return z, prepared.own_surprise, np.abs(coordinates(refs)), singles.changes, singles.gene_noise
+        z, surprise = (
+            refs["preprocess"].matrix(name).read(slice(None)) for name in ("gene_z", "own_surprise")
+        )
+        return z, surprise, np.abs(coordinates(refs)), singles.changes, singles.gene_noise
 
     small = run("small")
     monkeypatch.setattr("crlflow.tasks.preprocess.COMPILED_FROM", 0)

@@ -70,7 +70,7 @@ def test_a_treatment_without_controls_is_left_out(stages):
     refs = stages(screen, until="effects")
     assert active(refs["effects"].load(Effects)) == {PLANTED}
     dropped = {"no controls with the same treatment": (screen.obs["treatment"] == "drug").sum()}
-    assert refs["preprocess"].load(Prepared).dropped == dropped
+    assert refs["preprocess"].load(Prepared).filtering.dropped == dropped
 
 
 @pytest.mark.parametrize("column", ["leiden", "cell_type"])

@@ -6,8 +6,7 @@ from anndata import AnnData
 from crl_core.errors import InputError
 from crl_core.simulation.linear_mixing import Design, simulate
 from crlflow.data.simulated.screens import simulate_screen
-from crlflow.tasks.programs import Programs
-from crlflow.tasks.programs.groups import given_groups
+from crlflow.tasks.programs import Programs, given_groups
 
 
 def partition(members):

@@ -9,6 +9,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import crlflow
+from crl_core.effects.calling import EffectTests
 from crlflow.data.cache.store import Draft
 from crlflow.tasks import report
 from crlflow.tasks.report.drawings import NODE_HEIGHT, NODE_WIDTH, diagram
@@ -80,10 +81,9 @@ def test_the_page_shows_the_findings_and_keeps_names_as_text(study, show):
 
 def test_two_thousand_perturbations_can_be_sorted_and_searched(study, show):
     order = np.random.default_rng(0).permutation(2000)
-    table = pd.DataFrame({"perturbation": [f"K{i}" for i in order], "q_value": 10.0 ** -(order / 10)})
-    effects = dataclasses.replace(
-        study.effects, perturbations=table.assign(n_cells=50, effect=1.0, active=True)
-    )
+    ones, names = np.ones(2000), [f"K{i}" for i in order]
+    tests = EffectTests(names, 50 * ones, ones, 10.0 ** -(order / 10), ones > 0, ones, ones < 0)
+    effects = dataclasses.replace(study.effects, tests=tests)
     page = show(dataclasses.replace(study, effects=effects))
     names = page.locator("#perturbations tbody td:first-child")
     page.click("#perturbations th:has-text('q value')")

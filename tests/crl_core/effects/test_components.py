@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from crl_core.effects.components import SpreadTest, fit_baseline, fit_features, hotelling
+from crl_core.effects.components import Features, SpreadTest, fit_baseline, hotelling
 
 
 def compare(controls, cells):
@@ -31,7 +31,7 @@ def test_both_tests_are_calibrated_under_heavy_tails():
     p_values = []
     for _ in range(200):
         x = rng.normal(size=(460, 10)) / np.sqrt(rng.chisquare(2, (460, 1)))
-        features = fit_features(x, 400)
+        features = Features(x, 400)
         p_values.append(
             [
                 compare(f[:400], f[400:]).p_value
@@ -45,7 +45,7 @@ def test_products_see_a_correlation_that_means_cannot():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(1300, 10))
     x[1000:, 1] = 0.7 * x[1000:, 0] + 0.71 * x[1000:, 1]
-    features = fit_features(x, 1000)
+    features = Features(x, 1000)
     means, products = features.normal(x), features.products(features.normal(x))
     assert (
         compare(products[:1000], products[1000:]).p_value < 1e-6 < compare(means[:1000], means[1000:]).p_value
@@ -54,7 +54,7 @@ def test_products_see_a_correlation_that_means_cannot():
 
 def test_spread_finds_one_narrowed_direction_among_fifty():
     rng = np.random.default_rng(0)
-    test = SpreadTest.fit(rng, rng.normal(size=(2000, 50)))
+    test = SpreadTest(rng, rng.normal(size=(2000, 50)))
     cells, direction = rng.normal(size=(1000, 50)), np.full(50, 50**-0.5)
     assert test.p_value(rng, cells) > 0.01
     assert test.p_value(rng, cells - np.outer(cells @ direction, direction) / 2) < 1e-8

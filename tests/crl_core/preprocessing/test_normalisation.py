@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from crl_core.preprocessing.normalisation import dense, fit_transform, size_weights
+from crl_core.preprocessing.normalisation import dense, fit_transform, size_weights, uncapped
 
 
 @pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
@@ -36,6 +36,7 @@ def test_sparse_and_dense_blocks_agree_and_outliers_are_capped(scale):
     rng = np.random.default_rng(0)
     values, size = rng.poisson(0.5, (500, 4)).astype(np.float32), rng.uniform(0.5, 2, 500)
     values[0, 0] = 5000
-    results = [fit_transform(v, size, scale).tested(v, size) for v in (values, sparse.csr_array(values))]
+    blocks, plain = (values, sparse.csr_array(values)), uncapped(scale, 4)
+    results = [fit_transform(plain.logged(block, size), scale).tested(block, size) for block in blocks]
     assert dense(results[1]) == pytest.approx(results[0], rel=1e-4)
     assert results[0][0, 0] < (np.log1p(5000 / size[0]) if scale == "counts" else 5000) / 2

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from crl_core.preprocessing.reduction import perturbed_directions, principal_axes, within_axes
+from crl_core.preprocessing.reduction import Covariance, perturbed_directions, principal_axes
 
 
 def test_components_stop_at_the_rank():
@@ -14,7 +14,7 @@ def test_surprise_is_the_residual_of_a_regression_on_the_other_genes():
     rng = np.random.default_rng(0)
     values = rng.normal(size=(30_000, 5)) @ rng.normal(size=(5, 5))
     residual = values[:, 0] - values[:, 1:] @ np.linalg.lstsq(values[:, 1:], values[:, 0])[0]
-    covariance = within_axes(values, np.eye(5))
+    covariance = Covariance(values, np.eye(5))
     surprise = covariance.surprise(values[:, 0], values @ covariance.axes, np.zeros(len(values), int))
     assert surprise == pytest.approx(residual, abs=0.1 * residual.std())
 

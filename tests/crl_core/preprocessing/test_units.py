@@ -3,6 +3,7 @@ import pytest
 from scipy import stats
 
 from crl_core.inference.moderation import moderated
+from crl_core.preprocessing.normalisation import group_means
 from crl_core.preprocessing.nuisance import make_design
 from crl_core.preprocessing.units import Excess, choose_plots, deflate, fit_excess, fit_probes, loads
 
@@ -18,16 +19,15 @@ RESIDUAL = np.eye(300) - ROWS @ (ROWS * DESIGN.reference[:, None]).T
 
 @pytest.mark.parametrize("unit", UNITS)
 def test_loads_are_the_variances_of_the_comparisons_written_out(unit):
-    cells = np.flatnonzero(CONDITION > 0)
     weights = np.array([RESIDUAL[single == CONDITION].mean(axis=0) for single in (1, 2)])
     expected = np.sum((weights @ np.eye(12)[unit]) ** 2, axis=1) / np.sum(weights**2, axis=1)
-    assert loads(DESIGN, unit, cells, CONDITION[cells] - 1) == pytest.approx(expected)
+    assert loads(DESIGN, unit, CONDITION - 1) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("unit", UNITS)
 def test_probes_are_independent_and_blind_to_the_perturbations(unit):
     probes = fit_probes(DESIGN, CONDITION, unit, choose_plots(CONDITION, unit, RNG), np.ones(3, bool))
-    weights = probes.of_cells(np.arange(300), RESIDUAL)
+    weights = probes.weights @ group_means(RESIDUAL, probes.plot)
     by_unit = weights @ np.eye(12)[unit]
     assert weights @ weights.T == pytest.approx(np.eye(len(weights)), abs=1e-5)
     assert by_unit @ by_unit.T == pytest.approx(np.diag(probes.load), abs=1e-4)

@@ -3,7 +3,7 @@ import pytest
 
 from crl_core.effects.checks import lopsided
 from crl_core.programs.checks import guide_conflict, mixtures
-from crl_core.programs.grouping import group, orientation, stability
+from crl_core.programs.grouping import group, name_programs, orientation, stability
 from crl_core.programs.signatures import Signatures
 
 D = 30
@@ -64,7 +64,7 @@ def test_only_the_sum_of_two_programs_is_a_mixture():
     signatures = noisy([2 * AXES[0], AXES[0], 2 * AXES[1], 2 * AXES[2], AXES[0] - AXES[1]])
     found = mixtures(signatures, np.array([0, 0, 1, 2, 3]), np.ones(5))
     assert list(found) == [4]
-    assert found[4].programs == (0, 1)
+    assert list(found[4]) == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -73,9 +73,14 @@ def test_only_the_sum_of_two_programs_is_a_mixture():
 def test_guides_conflict_when_one_fails_or_points_elsewhere(second, conflict):
     rng = np.random.default_rng(0)
     guides = [rng.normal(size=(200, D)) + shift for shift in (2 * AXES[0], second)]
-    assert (guide_conflict(dict(zip("ab", guides, strict=True)), 0.0) is not None) == conflict
+    assert bool(guide_conflict(np.vstack(guides), np.repeat(["a", "b"], 200), 0.0)) == conflict
 
 
 def test_batches_are_lopsided_only_beyond_chance():
     assert lopsided(np.array([95, 5, 0]), np.array([300, 300, 300]))
     assert not lopsided(np.array([1, 0, 0] * 20), np.full(60, 3))
+
+
+def test_names_are_short_distinct_and_never_the_gene_column():
+    members = [["A", "B"], ["A/B"], ["gene"], ["A_VERY_LONG_TARGET", "ANOTHER_LONG_ONE", "C"]]
+    assert name_programs(members) == ["A/B", "A/B program", "gene program", "A_VERY_LONG_TARGET (+2)"]

@@ -1,6 +1,8 @@
 """Stage `programs`: group the active perturbations by the hidden program that they act on."""
 
 import importlib
+import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,10 +13,10 @@ import numpy as np
 import pandas as pd
 
 from crl_core.combinations.denoising import denoise
+from crl_core.errors import InputError
 from crl_core.layout import Layout
 from crl_core.programs.checks import mixtures, poor_fits
-from crl_core.programs.finding import GENE_COLUMN, Grouping, find_programs
-from crl_core.programs.grouping import group, orientation, stability
+from crl_core.programs.grouping import GENE_COLUMN, Grouping, find_programs, group, orientation, stability
 from crl_core.programs.profiles import (
     CELL_RESAMPLES,
     GENE_RESAMPLES,
@@ -25,11 +27,11 @@ from crl_core.programs.profiles import (
 )
 from crl_core.wording import listed
 from crlflow.data.cache.store import Draft, Ref
+from crlflow.data.readers.tables import read_groups
 from crlflow.data.vocabulary import Screen
 from crlflow.tasks.effects import CHECK_COLUMNS, Check, Effects, read_singles
 from crlflow.tasks.measurements import Measured
 from crlflow.tasks.preprocess import Prepared
-from crlflow.tasks.programs.groups import given_groups
 
 # The customary Jaccard index below which a cluster is not trusted.
 UNSTABLE = 0.6
@@ -94,22 +96,63 @@ def run(
         space = Measured.open(inputs, ingest, screen, prepared)
         if pairs := _in_pairs(pairing, space, prepared.layout, found.grouping, asked, seed):
             unstable = "Half of the samples give other pairs than"
-            return _tabulated(pairs, list(_guide_checks(profiles)), [GUESSED], PAIRED, unstable)
+            return _tabulated(pairs, _guide_checks(profiles), [GUESSED], PAIRED, unstable)
     return found
+
+
+def given_groups(path: Path, singles: list[str], active: list[str]) -> tuple[dict[str, str], list[str]]:
+    """Each perturbation's program, in the file's order, and warnings of what does not match."""
+    program = _respelled(path, singles)
+    known, effective = set(singles), set(active)
+    if not known & program.keys():
+        raise InputError(
+            f"{path.name} names none of this screen's perturbations. It has {listed(program)}; "
+            f"the screen has {listed(singles)}."
+        )
+    if GENE_COLUMN in program.values():
+        raise InputError(
+            f"{path.name} has a program called {GENE_COLUMN!r}, a column of the results. Rename it."
+        )
+    problems = {
+        "are not among the perturbations tested": [single for single in program if single not in known],
+        "have no detectable effect, and so no program": [s for s in program if s in known - effective],
+        "have an effect but no group, and so no program": [s for s in active if s not in program],
+    }
+    warnings = [f"Under --groups, these {what}: {listed(who)}." for what, who in problems.items() if who]
+    return program, warnings
+
+
+def _respelled(path: Path, singles: list[str]) -> dict[str, str]:
+    """The file's programs under the screen's own spellings, wherever a name can mean only one of them."""
+    alike = Counter(map(_folded, singles))
+    spelling = {_folded(single): single for single in singles if alike[_folded(single)] == 1}
+    programs: dict[str, str] = {}
+    for name, program in read_groups(path).items():
+        single = spelling.get(_folded(name), name)
+        if programs.setdefault(single, program) != program:
+            raise InputError(
+                f"{path.name} spells {single!r} in two ways, with the programs {programs[single]!r} and "
+                f"{program!r}. Keep one of them."
+            )
+    return programs
+
+
+def _folded(name: str) -> str:
+    """Without letter case, and with one separator for all: R writes NKX2-5 as NKX2.5."""
+    return re.sub(r"[\s_.]", "-", name.casefold())
 
 
 def _by_shifts(
     screen: Screen, profiles: Profiles, asked: int | None, given: dict[str, str] | None, warnings: list[str]
 ) -> Programs:
-    found, checks = find_programs(profiles, asked, given), list(_guide_checks(profiles))
+    found, checks = find_programs(profiles, asked, given), _guide_checks(profiles)
     method = "No perturbation had a detectable effect, so there are no programs." * bool(screen.singles)
     if profiles.perturbations:
         warnings = [*warnings, *_number_warnings(profiles, len(found.names), asked, bool(given))]
         checks += _member_checks(profiles, found, bool(given))
         method = _method(profiles, asked, bool(given), screen.summary)
-    unstable = (
-        f"Resampled {'genes' if screen.summary else 'cells'} do not give these programs the same members:"
-    )
+    resampled = "genes" if screen.summary else "cells"
+    unstable = f"Resampled {resampled} do not give these programs the same members:"
     return _tabulated(found, checks, warnings, method, unstable)
 
 
@@ -132,9 +175,8 @@ def _mostly_alone(profiles: Profiles, shifted: Grouping, asked: int | None) -> b
     if not 2 <= len(shifted.program) <= 2 * (asked or MOST_PROGRAMS):
         return False
     measurable = list(compress(profiles.perturbations, profiles.signatures.measurable))
-    together = np.isin(shifted.perturbations, measurable) & (
-        np.bincount(shifted.program)[shifted.program] > 1
-    )
+    accompanied = np.bincount(shifted.program)[shifted.program] > 1
+    together = np.isin(shifted.perturbations, measurable) & accompanied
     return bool(together.mean() <= 0.5)
 
 
@@ -152,11 +194,8 @@ def _in_pairs(
     rows = np.argsort(data.environment, kind="stable")
     overlap = stability(node, (data.take(rows[half::2]) for half in (0, 1)), regroup)
     # A sign compares mean shifts, so it is kept only where those agreed.
-    first, program, sign = (
-        np.unique(node, return_index=True)[1][node],
-        shifted.program[rank],
-        shifted.sign[rank],
-    )
+    first = np.unique(node, return_index=True)[1][node]
+    program, sign = shifted.program[rank], shifted.sign[rank]
     sign = np.where(program == program[first], sign * sign[first], 1)
     return Grouping.of(members, node, sign, shifted.strength[rank], overlap, each)
 
@@ -185,13 +224,8 @@ def _number_warnings(profiles: Profiles, kept: int, asked: int | None, given: bo
         )
 
 
-def _guide_checks(profiles: Profiles) -> Iterator[Check]:
-    for name, conflict in profiles.guide_conflicts.items():
-        detail = (
-            f"Guide {conflict.weakest} repeats {max(conflict.share, 0):.0%} of the effect of guide "
-            f"{conflict.strongest}. One may have failed, or the other may hit something else."
-        )
-        yield name, "guides disagree", detail
+def _guide_checks(profiles: Profiles) -> list[Check]:
+    return [(name, "guides disagree", detail) for name, detail in profiles.guide_conflicts.items()]
 
 
 def _member_checks(profiles: Profiles, found: Grouping, given: bool) -> Iterator[Check]:
@@ -199,8 +233,7 @@ def _member_checks(profiles: Profiles, found: Grouping, given: bool) -> Iterator
     labels, names = found.labels(singles), found.names
     sign = orientation(signatures, labels, profiles.strength)
     for row, mixture in mixtures(signatures, labels, sign).items():
-        shares = zip(mixture.parts, mixture.programs, strict=True)
-        parts = " and ".join(f"{part:.1f} parts of {names[program]}" for part, program in shares)
+        parts = " and ".join(f"{part:.1f} parts of {names[program]}" for program, part in mixture.items())
         detail = f"Its effect is {parts}, where the model allows one program."
         yield singles[row], "hits several programs", detail
     for row, cosine in poor_fits(signatures, labels).items():
