@@ -4,6 +4,7 @@ import pytest
 
 import crlflow
 from crlflow.tasks import umap
+from crlflow.tasks.report.drawings import scatter
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -51,6 +52,15 @@ def test_the_inputs_own_map_reaches_the_page_and_the_cells(stages, data):
     np.testing.assert_array_equal(found.points, cells.obsm["X_umap"][found.rows])
     page = (refs["report"].files / "report.html").read_text()
     assert page.count("input&#39;s own UMAP") == 2 and not found.warnings
+    controls = scatter(found.points, cells.obs["crl_condition"].to_numpy(str)[found.rows])["control"]
+    assert f'data-group="control" d="{controls}"' in page
+
+
+def test_no_umap_skips_the_map_even_if_the_input_has_one(stages, data):
+    refs = stages(with_map(data), no_umap=True)
+    page = (refs["report"].files / "report.html").read_text()
+    assert "umap" not in refs and "UMAP" not in page and 'id="cells"' not in page
+    assert "X_umap" not in anndata.read_h5ad(refs["report"].files / "cells.h5ad").obsm
 
 
 def test_lanes_keep_their_map_only_if_it_is_one(stages, data, tmp_path):
