@@ -19,7 +19,7 @@ from crlflow.data.cache.store import Ref, unharmed
 from crlflow.data.results.outputs import RESULT_FILES, SUMMARY, check_destination, publish, write_h5ad
 from crlflow.data.results.ownership import check_writable, origin_of
 from crlflow.data.results.sharing import remember_paths, shareable
-from crlflow.execution.history.artifacts import HasPanels
+from crlflow.execution.history.artifacts import ShownInPrefect
 from crlflow.execution.work import Outcome, Watcher, watching
 from crlflow.settings.job import Settings
 from crlflow.settings.loading import load
@@ -89,14 +89,14 @@ def run_analysis(
     an input that has no lasting path.
     """
     check_writable(settings.cache, "--cache")
-    arrival = Arrival.of(named_files(settings))
+    arrival = Arrival.of(settings.files)
     _check_tables(settings)
     # A batch's servers are running already, and its own process must not risk a screen that crashes.
     if not settings.no_track and not record:
         _check_input(settings)
     check_out(settings, origin)
     if not settings.no_track:
-        watcher = HasPanels(watcher, record or settings.title, list(pipeline.STAGES))
+        watcher = ShownInPrefect(watcher, record or settings.title, list(pipeline.STAGES))
     with lease(settings.cache):
         outcomes = pipeline.run_stages(settings, watcher=watcher, record=record)
         arrival.confirm(partial(_have_same_keys, settings, outcomes))
@@ -114,14 +114,7 @@ def check_out(settings: Settings, origin: tuple[str, ...] = ()) -> None:
         }
         names = [name for name in RESULT_FILES if asked.get(name, True)]
         origin = origin or origin_of(settings.inputs, settings.out)
-        check_destination(settings.out, named_files(settings), names, origin, settings.overwrite)
-
-
-def named_files(settings: Settings) -> list[Path]:
-    """The inputs, and the other files that the settings name for reading."""
-    values = [value for name, value in settings if name not in ("out", "cache")]
-    items = [item for value in values for item in (value if isinstance(value, tuple) else [value])]
-    return [item for item in items if isinstance(item, Path)]
+        check_destination(settings.out, settings.files, names, origin, settings.overwrite)
 
 
 def _have_same_keys(settings: Settings, outcomes: list[Outcome[Ref]]) -> bool:

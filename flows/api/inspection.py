@@ -19,6 +19,8 @@ from crlflow.settings.sections import Reading
 # Up to this many stored values, a full pass takes a second or two, even over gzipped text.
 SCANNED_VALUES = 10_000_000
 SHOWN_ROWS = 30
+# A rare role is shown only if a column has it.
+USUAL_ROLES, RARE_ROLES = ("guide", "batch", "depth", "covariates"), ("samples", "clusters")
 
 # From the stages' processor times with --no-track, on up to 100,000 cells x 20,000 genes.
 FIXED_SECONDS, SECONDS_A_VALUE, SECONDS_A_CELL = 10.0, 8e-8, 2.5e-4
@@ -74,21 +76,14 @@ def as_json(receipt: Receipt, settings: Settings) -> str:
 def as_text(receipt: Receipt, settings: Settings) -> str:
     rows, cost = receipt.rows, estimate(receipt)
     columns = f"of {describe(receipt.image)}" if receipt.image else f"x {receipt.n_genes:,} genes"
+    roles = dict.fromkeys(USUAL_ROLES, "none") | receipt.columns
     facts = {
         "Input": f"{receipt.format}: {receipt.n_cells:,} {rows} {columns}",
         "Matrix": f"{receipt.matrix} ({receipt.matrix_reason})",
         "Scale": f"{receipt.scale} ({receipt.scale_reason})",
         "Labels": receipt.columns["perturbation"],
         "Controls": listed(sorted(receipt.controls, key=len), 3),
-        **{
-            role.capitalize(): receipt.columns.get(role, "none")
-            for role in ("guide", "batch", "depth", "covariates")
-        },
-        **{
-            role.capitalize(): receipt.columns[role]
-            for role in ("samples", "clusters")
-            if role in receipt.columns
-        },
+        **{role.capitalize(): roles[role] for role in (*USUAL_ROLES, *RARE_ROLES) if role in roles},
         "Estimate": f"about {_duration(cost['seconds'])} and {cost['memory_gb']:g} GB on one core, "
         "without Prefect" + ", plus the training of a network" * ("device" in METHODS[settings.method].needs),
     }

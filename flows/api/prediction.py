@@ -33,17 +33,27 @@ DECODED_CELLS = 2**11
 MOST_MEANS = 2**24
 
 
-def predict(
-    directory: Location,
-    combinations: Combinations = (),
-    *,
-    all_pairs: bool = False,
-    cells: int = CELLS,
-    counts: bool = False,
-    seed: int = 0,
-    device: str = "auto",
-) -> AnnData:
-    """Predict combinations from the results in `directory`.
+def predict(directory: Location, combinations: Combinations = (), **options: Any) -> AnnData:
+    """Predict combinations from the results in `directory`. The options are those of `_Prediction`."""
+    job = _Prediction(directory, combinations, **options)
+    return to_anndata(job.model.genes, job.blocks(), job.notes)
+
+
+def write_predictions(
+    directory: Location, combinations: Combinations, out: Location, overwrite: bool = False, **options: Any
+) -> list[str]:
+    """Write what `predict` returns to the file `out`, without holding it whole. Returns the warnings."""
+    path = Path(out).expanduser()
+    target = Target(path, "predictions", origin_of([Path(directory).expanduser()], path.parent), overwrite)
+    check_target(target)
+    job = _Prediction(directory, combinations, **options)
+    with target.writing() as draft:
+        write_h5ad(draft, job.model.genes, job.blocks(), job.notes)
+    return job.notes()["warnings"]
+
+
+class _Prediction:
+    """A checked request. `tables` and `means` fill as the blocks are made.
 
     combinations: each as "A+B" or as a sequence of names. `all_pairs` adds every pair of singles.
     cells: how many to draw of each. With 0, or from a condition summary, a combination is one row: its
@@ -51,44 +61,16 @@ def predict(
     counts: give counts instead of log1p of depth-normalised counts.
     device: where the sampler runs. "auto" is the CPU.
     """
-    job = _Prediction(directory, combinations, all_pairs, cells, counts, seed, device)
-    return to_anndata(job.model.genes, job.blocks(), job.notes)
-
-
-def write_predictions(
-    directory: Location,
-    combinations: Combinations,
-    out: Location,
-    *,
-    all_pairs: bool = False,
-    cells: int = CELLS,
-    counts: bool = False,
-    seed: int = 0,
-    device: str = "auto",
-    overwrite: bool = False,
-) -> list[str]:
-    """Write what `predict` returns to the file `out`, without holding it whole. Returns the warnings."""
-    path = Path(out).expanduser()
-    target = Target(path, "predictions", origin_of([Path(directory).expanduser()], path.parent), overwrite)
-    check_target(target)
-    job = _Prediction(directory, combinations, all_pairs, cells, counts, seed, device)
-    with target.writing() as draft:
-        write_h5ad(draft, job.model.genes, job.blocks(), job.notes)
-    return job.notes()["warnings"]
-
-
-class _Prediction:
-    """A checked request. `tables` and `means` fill as the blocks are made."""
 
     def __init__(
         self,
         directory: Location,
         combinations: Combinations,
-        all_pairs: bool,
-        cells: int,
-        counts: bool,
-        seed: int,
-        device: str,
+        all_pairs: bool = False,
+        cells: int = CELLS,
+        counts: bool = False,
+        seed: int = 0,
+        device: str = "auto",
     ) -> None:
         if cells < 0 or seed < 0:
             raise InputError("The number of cells and the seed cannot be negative.")

@@ -13,8 +13,26 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 
+def _table(name: str) -> "cached_property[DataFrame]":
+    def read(result: "Result") -> "DataFrame":
+        from crlflow.data.results.writers import read_csv
+
+        return read_csv(result._file(name))
+
+    return cached_property(read)
+
+
 class Result:
     """The results in a folder. Each file is read when it is first asked for."""
+
+    perturbations = _table("perturbations.csv")
+    genes = _table("genes.csv")
+    programs = _table("programs.csv")
+    edges = _table("edges.csv")
+    pairs = _table("pairs.csv")
+    evaluation = _table("evaluation.csv")
+    interactions = _table("interactions.csv")
+    checks = _table("checks.csv")
 
     def __init__(self, directory: Path | str) -> None:
         self.directory = Path(directory).expanduser().absolute()
@@ -32,38 +50,6 @@ class Result:
     @property
     def report(self) -> Path:
         return self.directory / "report.html"
-
-    @cached_property
-    def perturbations(self) -> "DataFrame":
-        return self._table("perturbations")
-
-    @cached_property
-    def genes(self) -> "DataFrame":
-        return self._table("genes")
-
-    @cached_property
-    def programs(self) -> "DataFrame":
-        return self._table("programs")
-
-    @cached_property
-    def edges(self) -> "DataFrame":
-        return self._table("edges")
-
-    @cached_property
-    def pairs(self) -> "DataFrame":
-        return self._table("pairs")
-
-    @cached_property
-    def evaluation(self) -> "DataFrame":
-        return self._table("evaluation")
-
-    @cached_property
-    def interactions(self) -> "DataFrame":
-        return self._table("interactions")
-
-    @cached_property
-    def checks(self) -> "DataFrame":
-        return self._table("checks")
 
     @cached_property
     def cells(self) -> "AnnData":
@@ -85,16 +71,8 @@ class Result:
         from crlflow.api.prediction import predict
 
         self._check_unchanged()
-        combinations = [combinations] if isinstance(combinations, str) else combinations
-        return predict(
-            self.directory,
-            combinations,
-            all_pairs=all_pairs,
-            cells=cells,
-            counts=counts,
-            seed=seed,
-            device=device,
-        )
+        options = {"all_pairs": all_pairs, "cells": cells, "counts": counts, "seed": seed, "device": device}
+        return predict(self.directory, combinations, **options)
 
     def counterfactual(
         self,
@@ -110,15 +88,8 @@ class Result:
         from crlflow.api.counterfactuals import counterfactuals
 
         self._check_unchanged()
-        source = None if input is None else Path(input)
-        return counterfactuals(
-            self.directory, values, source, [cells] if isinstance(cells, str) else list(cells)
-        )
-
-    def _table(self, name: str) -> "DataFrame":
-        from crlflow.data.results.writers import read_csv
-
-        return read_csv(self._file(f"{name}.csv"))
+        names = [cells] if isinstance(cells, str) else list(cells)
+        return counterfactuals(self.directory, values, None if input is None else Path(input), names)
 
     def _file(self, name: str) -> Path:
         self._check_unchanged()

@@ -5,7 +5,6 @@ from itertools import islice
 from pathlib import Path
 
 from crl_core.errors import InputError
-from crlflow.api.analysis import named_files
 from crlflow.batch.index import printable
 from crlflow.batch.jobs import Batch, Job
 from crlflow.data.readers.formats import REMEDIES, holds_arrays
@@ -34,7 +33,7 @@ RAW = re.compile(r"raw(?=_\w+_bc_matri)")
 def read_folder(batch: Batch) -> tuple[list[Job], dict[str, str]]:
     """The folder's screens, and what was passed over, each with the reason. Subfolders are not searched."""
     own = {path.resolve() for path in (batch.out, batch.shared.cache, batch.config) if path}
-    own |= {path.resolve() for path in named_files(batch.shared)}
+    own |= {path.resolve() for path in batch.shared.files}
     paths = sorted(path for path in batch.source.iterdir() if not path.name.startswith(UNSEEN))
     reasons = {path: _why_not(path) for path in paths if path.resolve() not in own}
     for path in [path for path, reason in reasons.items() if not reason and path.is_file()]:

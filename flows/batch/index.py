@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -51,6 +51,9 @@ class Entry(BaseModel):
         """The error, or else the first finding."""
         return self.message or next(iter(self.findings.values()), "")
 
+    def changed(self, **fields: Any) -> "Entry":
+        return self.model_copy(update=fields)
+
 
 class Index(BaseModel):
     format_version: int = FORMAT_VERSION
@@ -79,12 +82,7 @@ class Index(BaseModel):
             return path.name if path.is_absolute() else str(path)
 
         screens = [
-            entry.model_copy(
-                update={
-                    "inputs": [name(Path(path)) for path in entry.inputs],
-                    "message": shown(entry.message),
-                }
-            )
+            entry.changed(inputs=[name(Path(path)) for path in entry.inputs], message=shown(entry.message))
             for entry in self.screens
         ]
         return self.model_copy(update={"source": source.name, "screens": screens})

@@ -12,7 +12,7 @@ from typing import Any
 from crl_core.errors import InputError
 from crlflow.batch.index import INDEX_FILES
 from crlflow.settings.job import Settings
-from crlflow.settings.loading import load
+from crlflow.settings.loading import load, overridden
 
 # Someone who types the command has finished copying. A schedule cannot know, and networks stall.
 BATCH_SETTLE_SECONDS, SCHEDULE_SETTLE_SECONDS = 1, 60
@@ -49,10 +49,7 @@ class Batch:
 
     def job(self, name: str, own: Mapping[str, Any], config: Path | None = None) -> Job:
         """A screen whose `own` settings win over the flags, and those over the settings file."""
-        inputs = tuple(own["inputs"])
-        values = dict(self.flags)
-        for setting, value in own.items():
-            values[setting] = (values.get(setting) or {}) | value if isinstance(value, dict) else value
+        inputs, values = tuple(own["inputs"]), overridden(self.flags, own)
         try:
             _check_name(name)
             return Job(name, inputs, load(Settings, values | {"out": self.out / name}, config or self.config))

@@ -8,7 +8,6 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from crl_core.errors import InputError
-from crlflow.api.analysis import named_files
 from crlflow.batch import screens
 from crlflow.batch.index import PAGE, Entry, Index, now, read_entries, write_index
 from crlflow.batch.jobs import Batch, Job, folded, without_clashes
@@ -67,7 +66,14 @@ def opened(batch: Batch, scheduled: bool) -> Iterator["Run"]:
     if not jobs and not scheduled:
         reasons = "".join(f"\n  {name}: {reason}" for name, reason in list(passed_over.items())[:20])
         raise InputError(f"{batch.source} holds no screen.{reasons}")
-    with _locked(batch.out):
+    batch.out.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(batch.out / LOCK).acquire(blocking=False)
+    except Timeout:
+        raise Busy(
+            f"Another batch is writing to {batch.out}. Wait for it, or choose another --out."
+        ) from None
+    with held:
         yield Run(batch, jobs, passed_over, scheduled)
 
 
@@ -77,7 +83,7 @@ class Run:
     def __init__(self, batch: Batch, jobs: list[Job], passed_over: dict[str, str], scheduled: bool) -> None:
         self._batch, self._jobs, self._passed_over = batch, jobs, passed_over
         before = {entry.name: entry for entry in read_entries(batch.out, batch.shared.overwrite)}
-        paths = [path for job in jobs for path in (named_files(job.settings) if job.settings else job.inputs)]
+        paths = [path for job in jobs for path in (job.settings.files if job.settings else job.inputs)]
         self._shown = message_filter([*paths, batch.source, batch.out, batch.shared.cache])
         names = {folded(job.name) for job in jobs}
         self._entries = [
@@ -85,7 +91,7 @@ class Run:
         ]
         # A facility clears its inputs away, and still wants their results listed.
         self._entries += [
-            screens.changed(entry, status="kept", message=GONE, new=False, stamp=None)
+            entry.changed(status="kept", message=GONE, new=False, stamp=None)
             for entry in before.values()
             if folded(entry.name) not in names and screens.has_results(entry, batch.out)
         ]
@@ -141,14 +147,3 @@ def describe(index: Index, out: Path, only_news: bool = False) -> str:
     if not only_news:
         lines += [f"Passed over {name}. {reason}" for name, reason in index.passed_over.items()]
     return "\n".join([*lines, f"Screens: {index.tally}. Index: {out / PAGE}"])
-
-
-@contextmanager
-def _locked(out: Path) -> Iterator[None]:
-    out.mkdir(parents=True, exist_ok=True)
-    try:
-        held = FileLock(out / LOCK).acquire(blocking=False)
-    except Timeout:
-        raise Busy(f"Another batch is writing to {out}. Wait for it, or choose another --out.") from None
-    with held:
-        yield

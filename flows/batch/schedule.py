@@ -3,7 +3,6 @@
 import asyncio
 import re
 import signal
-from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 from zoneinfo import ZoneInfo, available_timezones
@@ -26,7 +25,7 @@ RUNS_AT_ONCE = 2
 SHOWN_TIMES = 3
 
 
-def serve_batch(batch: Batch, cron: str, timezone: str | None, port: int, say: Callable[[str], None]) -> None:
+def serve_batch(batch: Batch, cron: str, timezone: str | None, port: int) -> None:
     """Run the batch at each time that `cron` names, until interrupted. A mistake is raised first."""
     zone, cron = find_zone(timezone), CRON_WORDS.get(cron.strip().lower(), " ".join(cron.split()))
     if batch.shared.no_track:
@@ -39,8 +38,8 @@ def serve_batch(batch: Batch, cron: str, timezone: str | None, port: int, say: C
     with server(batch.shared.cache, lasting=True, port=port):
         times = [f"{time:%a %Y-%m-%d %H:%M}" for time in next_times(cron, zone, datetime.now(zone))]
         with connected() as found:
-            say(f"It runs at {', '.join(times)} and so on ({zone.key}). Ctrl-C stops it.")
-            say(found.invitation)
+            print(f"It runs at {', '.join(times)} and so on ({zone.key}). Ctrl-C stops it.")
+            print(found.invitation, flush=True)
             stopped_by = asyncio.run(_serve(batch, cron, zone, found))
     signal.raise_signal(stopped_by)
 

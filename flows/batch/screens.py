@@ -12,7 +12,7 @@ from typing import Any
 import xxhash
 
 from crl_core.errors import InputError, TrainingDiverged
-from crlflow.api.analysis import named_files, run_analysis
+from crlflow.api.analysis import run_analysis
 from crlflow.batch.index import Entry, now, printable
 from crlflow.batch.jobs import Job
 from crlflow.data.cache import digests
@@ -35,19 +35,15 @@ KILLED = "The batch was killed while it analysed this screen, perhaps for lack o
 COPYING = "Its files are still changing, so it is left for the next time."
 
 
-def changed(entry: Entry, **fields: Any) -> Entry:
-    return entry.model_copy(update=fields)
-
-
 def judge(job: Job, before: Entry | None, out: Path, scheduled: bool, shown: Callable[[str], str]) -> Entry:
     """The screen's entry as the batch begins, without reading its files. It is pending if it is due.
 
     `shown` gives a message as the index keeps it.
     """
     if before is None or not has_results(before, out):
-        cleared: dict[str, Any] = {"key": None, "fingerprint": None, "findings": {}, "warnings": []}
-        before = changed(before or Entry(name=job.name, inputs=[], status="pending"), **cleared)
-    entry = changed(before, inputs=[str(path) for path in job.inputs], new=False)
+        before = before or Entry(name=job.name, inputs=[], status="pending")
+        before = before.changed(key=None, fingerprint=None, findings={}, warnings=[])
+    entry = before.changed(inputs=[str(path) for path in job.inputs], new=False)
     if job.settings is None:
         return _refused(entry, job.problem, shown)
     try:
@@ -55,14 +51,14 @@ def judge(job: Job, before: Entry | None, out: Path, scheduled: bool, shown: Cal
     except (OSError, InputError) as error:
         return _refused(entry, _explain(error), shown)
     if stamp != entry.stamp:
-        return changed(entry, status="pending", message="", stamp=stamp, attempts=0, time=now(), seconds=None)
+        return entry.changed(status="pending", message="", stamp=stamp, attempts=0, time=now(), seconds=None)
     if entry.status in ("done", "kept") and entry.key:
-        return changed(entry, status="done", message="")
+        return entry.changed(status="done", message="")
     if entry.status == "running":
-        entry = changed(entry, status="failed", message=KILLED, new=True)
+        entry = entry.changed(status="failed", message=KILLED, new=True)
     if entry.status == "failed" and scheduled and _age(entry) < _respite(entry.attempts):
         return entry
-    return changed(entry, status="pending", message="")
+    return entry.changed(status="pending", message="")
 
 
 def has_results(entry: Entry, out: Path) -> bool:
@@ -83,19 +79,18 @@ def attempt(
 ) -> Entry:
     """Bring a pending screen up to date. Only an interrupt is raised."""
     start = time.perf_counter()
-    running = changed(entry, status="running", new=True, time=now(), attempts=entry.attempts + 1)
+    running = entry.changed(status="running", new=True, time=now(), attempts=entry.attempts + 1)
     try:
         if reason := _unsettled(entry, settings, settle):
-            return changed(entry, status="waiting", message=reason, new=True)
+            return entry.changed(status="waiting", message=reason, new=True)
         announce(running)
         fingerprint = _fingerprint(settings)
         if fingerprint == entry.fingerprint:
-            return changed(entry, status="done", new=False, attempts=0)
+            return entry.changed(status="done", new=False, attempts=0)
         summary = run_analysis(settings, watcher, record=entry.name).summary
         # A file that changed before the analysis first saw it no longer has this fingerprint.
         whole = _stamp(settings) == entry.stamp
-        ended = changed(
-            running,
+        ended = running.changed(
             status="done",
             attempts=0,
             key=summary["key"],
@@ -106,11 +101,11 @@ def attempt(
     except Exception as error:
         if _is_interrupt(error):
             raise KeyboardInterrupt from None
-        ended = changed(running, status="failed", message=_explain(error))
+        ended = running.changed(status="failed", message=_explain(error))
         whole = _has_stamp(settings, entry.stamp)
     if not whole:
-        return changed(ended, status="waiting", message=COPYING)
-    return changed(ended, seconds=round(time.perf_counter() - start, 1))
+        return ended.changed(status="waiting", message=COPYING)
+    return ended.changed(seconds=round(time.perf_counter() - start, 1))
 
 
 def _unsettled(entry: Entry, settings: Settings, settle: float) -> str | None:
@@ -148,8 +143,8 @@ def _has_stamp(settings: Settings, stamp: str | None) -> bool:
 
 def _refused(entry: Entry, problem: str, shown: Callable[[str], str]) -> Entry:
     if (entry.status, entry.message) == ("failed", shown(problem)):
-        return changed(entry, message=problem)
-    return changed(entry, status="failed", message=problem, new=True, time=now(), seconds=None, stamp=None)
+        return entry.changed(message=problem)
+    return entry.changed(status="failed", message=problem, new=True, time=now(), seconds=None, stamp=None)
 
 
 def _age(entry: Entry) -> timedelta:
@@ -181,7 +176,7 @@ def _stamp(settings: Settings) -> str:
 
 def _fingerprint(settings: Settings) -> str:
     """Like `_stamp`, but from the files' content."""
-    return _hash(settings, [digests.content(path, settings.cache) for path in named_files(settings)])
+    return _hash(settings, [digests.content(path, settings.cache) for path in settings.files])
 
 
 def _quiet_seconds(settings: Settings) -> float:
@@ -189,13 +184,13 @@ def _quiet_seconds(settings: Settings) -> float:
 
     Copying programs set a file's modification time to the original's, but cannot set its change time.
     """
-    paths = {*named_files(settings), *_files_of(settings)}
+    paths = {*settings.files, *_files_of(settings)}
     files = (file for path in paths for file in (path.rglob("*") if path.is_dir() else [path]))
     return time.time() - max((file.stat().st_ctime for file in files if file.is_file()), default=0)
 
 
 def _files_of(settings: Settings) -> list[Path]:
-    return digests.files_behind(named_files(settings))
+    return digests.files_behind(settings.files)
 
 
 def _hash(settings: Settings, files: Any) -> str:

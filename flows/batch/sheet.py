@@ -72,9 +72,8 @@ def _annotations() -> dict[str, Any]:
     """The type of every setting."""
     types: dict[str, Any] = {}
     for name, field in Settings.model_fields.items():
-        kinds = (field.annotation, *get_args(field.annotation))
-        if sections := [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)]:
-            types |= {f"{name}.{inner}": own.annotation for inner, own in sections[0].model_fields.items()}
+        if isinstance(section := field.default, Section):
+            types |= {f"{name}.{inner}": own.annotation for inner, own in type(section).model_fields.items()}
         else:
             types[name] = field.annotation
     return types

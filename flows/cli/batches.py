@@ -4,7 +4,6 @@ import os
 import sys
 import time
 import webbrowser
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -31,8 +30,6 @@ Port = Annotated[int, typer.Option(min=0, max=65535, help="The UI's port on 127.
 
 # Prefect's own, which users have in their bookmarks and tunnels.
 UI_PORT = 4200
-
-_say = partial(print, flush=True)
 
 
 @with_flags(Settings, without=["out"])
@@ -66,7 +63,7 @@ def schedule(
     """Run a batch at set times, and serve the Prefect UI, until stopped."""
     from crlflow.batch.schedule import serve_batch
 
-    serve_batch(_batch(source, out, config, flags, settle), cron, timezone, port, _say)
+    serve_batch(_batch(source, out, config, flags, settle), cron, timezone, port)
 
 
 def ui(
@@ -84,7 +81,7 @@ def ui(
     # Without a desktop, Python would start a text browser in the terminal.
     desktop = sys.platform == "darwin" or bool(os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"})
     with server(cache, lasting=True, port=port), connected() as found:
-        _say(found.invitation)
+        print(found.invitation, flush=True)
         if desktop and not no_browser:
             webbrowser.open(sign_in_link(found.address, found.key_file) if found.key_file else found.address)
         # The lab's server has a UI of its own, which is only opened.

@@ -27,15 +27,14 @@ HEADINGS = {
 }
 
 
-def with_flags(*groups: type[Section], without: Collection[str] = ()) -> Callable[[Command], Command]:
-    """Give a command that ends in `**flags` one flag for each setting in `groups`. Unset flags are None."""
+def with_flags(group: type[Section], without: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Give a command that ends in `**flags` one flag for each setting in `group`. Unset flags are None."""
 
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)
         *own, _ = signature.parameters.values()
         added = [
             _flag(name, field)
-            for group in groups
             for name, field in group.model_fields.items()
             if name not in ("inputs", *without) and not isinstance(field.default, Section)
         ]

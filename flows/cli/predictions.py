@@ -28,19 +28,10 @@ def predict(
     """Predict combinations of perturbations from a finished run."""
     from crlflow.api.prediction import write_predictions
 
+    options = {"all_pairs": all_pairs, "cells": cells, "counts": counts, "seed": seed, "device": device}
     with watching() as watcher, listening(watcher.advanced):
         watcher.started("predict")
-        cautions = write_predictions(
-            directory,
-            combinations or [],
-            out,
-            all_pairs=all_pairs,
-            cells=cells,
-            counts=counts,
-            seed=seed,
-            device=device,
-            overwrite=overwrite,
-        )
+        cautions = write_predictions(directory, combinations or [], out, overwrite, **options)
     print("\n".join([*(f"Warning: {caution}" for caution in cautions), f"Predictions: {out}"]))
 
 

@@ -157,11 +157,6 @@ class _Client(Client):
             self.status = "closed"
             raise
 
-    def leave(self) -> None:
-        with suppress(OSError):
-            self.close(timeout=CLOSE_SECONDS)
-        self.status = "closed"
-
 
 @contextmanager
 def connected(target: Any) -> Iterator[Client]:
@@ -176,4 +171,6 @@ def connected(target: Any) -> Iterator[Client]:
     try:
         yield client
     finally:
-        client.leave()
+        with suppress(OSError):
+            client.close(timeout=CLOSE_SECONDS)
+        client.status = "closed"

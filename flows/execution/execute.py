@@ -1,30 +1,45 @@
-"""Running a job's tasks: in this process or on a Dask cluster, and either way as a Prefect flow or not."""
+"""Running a job's tasks: in this process or on the right worker of a cluster, as a Prefect flow or not."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from crl_core import progress
+from crl_core.errors import InputError
+from crlflow import keys
 from crlflow.data.cache.leases import lease
 from crlflow.execution.history.server import server
 from crlflow.execution.history.tracking import run_flow
-from crlflow.execution.runners import ClusterRunner, Runner, check_jobs_have_device
-from crlflow.execution.work import Outcome, Submit, Watcher, Work
-from crlflow.settings.running import Running
+from crlflow.execution.work import Outcome, Submit, Task, Watcher, Work
+from crlflow.execution.worker import SAME_INSTALLATION, Common, perform
+from crlflow.settings.running import Running, usable_cores
+from crlflow.tasks.parallel import GPU, spreading
 
 if TYPE_CHECKING:
     from crlflow.execution.cluster import Cluster
 
 Value = TypeVar("Value")
 
+# Read now, because starting a Dask worker sets it to 1 in this process too.
+_asked = os.environ.get("OMP_NUM_THREADS", "")
+USER_THREADS = int(_asked) if _asked.isdecimal() else None
+# The files through which the drivers of NVIDIA, AMD and Windows' Linux are reached.
+DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+NO_GPU_WORKER = (
+    f"needs a worker with a GPU, and there is none. Start one with `dask worker --resources {GPU}=1`, "
+    "or with gpu-jobs in [slurm], or use --device auto."
+)
 
-class _Keeper:
+
+class _Keeper(ExitStack):
     """Keeps one cluster open, for as long as it works and is the one that is asked for."""
 
-    def __init__(self, stack: ExitStack) -> None:
-        self._stack = stack.enter_context(ExitStack())
-        self._kept: tuple[object, Cluster] | None = None
+    _kept: "tuple[object, Cluster] | None" = None
 
     def cluster(self, running: Running) -> "Cluster":
         from crlflow.execution.provisioning import open_cluster
@@ -32,8 +47,8 @@ class _Keeper:
         kind = running.scheduler or (running.slurm if running.slurm.wanted else running.local_workers)
         if not self._kept or self._kept[0] != kind or not self._kept[1].usable:
             self._kept = None
-            self._stack.close()
-            self._kept = kind, self._stack.enter_context(open_cluster(running))
+            self.close()
+            self._kept = kind, self.enter_context(open_cluster(running))
         return self._kept[1]
 
 
@@ -46,8 +61,8 @@ def shared() -> Iterator[None]:
 
     The workers are always processes, so that a job that crashes takes no other along.
     """
-    with ExitStack() as stack:
-        stack.callback(_shared.reset, _shared.set(_Keeper(stack)))
+    with _Keeper() as keeper, ExitStack() as stack:
+        stack.callback(_shared.reset, _shared.set(keeper))
         yield
 
 
@@ -63,35 +78,38 @@ def execute(
 
     Untracked work runs on Dask's threads, which start at once, unless it asks for `processes`.
     """
-    check_jobs_have_device(running)
+    slurm = running.slurm
+    # Refused before any job waits in SLURM's queue.
+    if _is_demanded(running.device) and slurm.wanted and not (slurm.gpu_jobs or running.scheduler):
+        raise InputError(f"--device {running.device} {NO_GPU_WORKER}")
     with ExitStack() as stack:
         held = stack.enter_context(lease(running.cache))
         if not running.no_track:
             watcher.started("starting Prefect and Dask")
             stack.enter_context(server(running.cache))
         outer = _shared.get()
-        keeper = outer or (_Keeper(stack) if _needs_cluster(running, processes) else None)
+        keeper = outer or (stack.enter_context(_Keeper()) if _needs_cluster(running, processes) else None)
 
         @cache
-        def runner() -> Runner:
+        def runner() -> _Runner:
             made = (
-                ClusterRunner(running, watcher, keeper.cluster(running), held)
+                _ClusterRunner(running, watcher, keeper.cluster(running), held)
                 if keeper
-                else Runner(running, watcher)
+                else _Runner(running, watcher)
             )
             made.prepare()
             return made
 
         def submit(name: str, work: Work) -> Outcome[Any]:
-            return work if isinstance(work, Outcome) else runner().run(name, work)
-
-        def watched(submit: Submit) -> Value:
-            return body(_announcing(submit, watcher))
+            watcher.started(name)
+            outcome = work if isinstance(work, Outcome) else runner().run(name, work)
+            watcher.finished(name, outcome)
+            return outcome
 
         if not outer:
             # The workers start while the Prefect server does.
             runner()
-        return watched(submit) if running.no_track else run_flow(flow, subject, watched, submit)
+        return body(submit) if running.no_track else run_flow(flow, subject, body, submit)
 
 
 def _needs_cluster(running: Running, processes: bool) -> bool:
@@ -99,11 +117,106 @@ def _needs_cluster(running: Running, processes: bool) -> bool:
     return elsewhere or not running.no_track or (processes and running.local_workers > 1)
 
 
-def _announcing(submit: Submit, watcher: Watcher) -> Submit:
-    def announce(name: str, work: Work) -> Outcome[Any]:
-        watcher.started(name)
-        outcome = submit(name, work)
-        watcher.finished(name, outcome)
-        return outcome
+class _Runner:
+    """Runs tasks on this process's threads."""
 
-    return announce
+    def __init__(self, running: Running, watcher: Watcher) -> None:
+        self.running, self.watcher = running, watcher
+        self._said_cpu = False
+
+    def prepare(self) -> None:
+        """Raise now whatever would stop a later stage."""
+        if _is_demanded(self.running.device):
+            _try_device(self.running.device)
+
+    def run(self, name: str, task: Task) -> Outcome[Any]:
+        threads = (USER_THREADS or usable_cores()) if task.neural else 1
+        with spreading(self.running.local_workers, threads), progress.listening(self.watcher.advanced):
+            return self._on_this_machine(name, task)()
+
+    def _on_this_machine(self, name: str, task: Task) -> Callable[[], Outcome[Any]]:
+        if task.neural and not _has_gpu():
+            self._say_cpu(name, "no CUDA GPU was found")
+        return task.on(self.running.device)
+
+    def _say_cpu(self, name: str, reason: str) -> None:
+        if self.running.device == "auto" and not self._said_cpu:
+            self._said_cpu = True
+            self.watcher.noted(f"{name} and any later neural fit or sampling will use the CPU: {reason}.")
+
+
+class _ClusterRunner(_Runner):
+    """Runs tasks on a cluster's workers."""
+
+    def __init__(self, running: Running, watcher: Watcher, cluster: "Cluster", lease: Path) -> None:
+        super().__init__(running, watcher)
+        self._cluster = cluster
+        self._common = Common(lease, None if cluster.local else tuple(keys.installation().items()))
+        cluster.listener = watcher.advanced
+
+    def prepare(self) -> None:
+        cluster, device = self._cluster, self.running.device
+        if not cluster.local:
+            if not cluster.workers():
+                self.watcher.started("waiting for workers")
+                cluster.await_workers()
+            self._check_workers()
+        if not _is_demanded(device):
+            return
+        if cluster.local or cluster.workers(gpu=True):
+            cluster.run(f"--device {device}", partial(_try_device, device), gpu=not cluster.local)
+        elif not cluster.expects(gpu=True):
+            raise InputError(f"--device {device} {NO_GPU_WORKER}")
+
+    def run(self, name: str, task: Task) -> Outcome[Any]:
+        call, on_gpu = self._route(name, task)
+        common, threads = replace(self._common, inputs=task.inputs), USER_THREADS if task.neural else 1
+        return self._cluster.run(
+            name, partial(perform, call, common, self._cluster.topic, on_gpu, threads), on_gpu
+        )
+
+    def _route(self, name: str, task: Task) -> tuple[Callable[[], Outcome[Any]], bool]:
+        """The call with its device, and whether it needs a GPU worker. Workers may come and go in a run."""
+        cluster, device = self._cluster, self.running.device
+        if cluster.local:
+            return self._on_this_machine(name, task), False
+        if not task.neural or device == "cpu":
+            return task.on("cpu"), False
+        if _is_demanded(device) or cluster.workers(gpu=True) or cluster.expects(gpu=True):
+            return task.on(device), True
+        self._say_cpu(name, f"no worker has the resource {GPU}")
+        return task.on("cpu"), False
+
+    def _check_workers(self) -> None:
+        """Each task is checked too, since a worker may join later."""
+        client = self._cluster.client
+        try:
+            # The scheduler unpacks every task, so it too must be able to load one.
+            self._cluster.ask(partial(client.run_on_scheduler, bool, self._common))
+            answers = self._cluster.ask(partial(client.run, self._common.check, on_error="return"))
+        except (ImportError, AttributeError) as error:
+            answers = {self._cluster.name: error}
+        for address, answer in answers.items():
+            if isinstance(answer, InputError):
+                raise answer
+            # A worker that has just died is no obstacle.
+            if answer is not None and not isinstance(answer, OSError):
+                raise InputError(f"{address} cannot load this crlflow ({answer}). {SAME_INSTALLATION}")
+
+
+def _is_demanded(device: str) -> bool:
+    return device not in ("auto", "cpu")
+
+
+def _has_gpu() -> bool:
+    """Whether PyTorch is likely to find a GPU here. This chooses a message; PyTorch chooses the device."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    cpu_build = keys.library_versions()["torch"].endswith("+cpu")
+    return not hidden and not cpu_build and any(Path(driver).exists() for driver in DRIVERS)
+
+
+def _try_device(device: str) -> None:
+    """Raise `InputError` unless PyTorch can compute on `device` in this process."""
+    from crl_core.neural.descent import find_device
+
+    find_device(device)

@@ -52,10 +52,9 @@ def open_cluster(running: Running) -> Iterator["Cluster"]:
             client = stack.enter_context(connected(running.scheduler))
             yield Cluster(client, f"The Dask scheduler at {running.scheduler}")
         elif running.slurm.wanted:
-            from crlflow.execution.slurm import SlurmCluster, submitted
+            from crlflow.execution.slurm import submitted
 
-            jobs = stack.enter_context(submitted(running.slurm, running.cache, STATUS_PAGE))
-            yield SlurmCluster(stack.enter_context(connected(jobs.scheduler)), jobs)
+            yield stack.enter_context(submitted(running.slurm, running.cache, STATUS_PAGE))
         else:
             yield OwnCluster(stack.enter_context(connected(_start_here(running.local_workers, stack))))
 

@@ -12,7 +12,6 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from dask_jobqueue.slurm import SLURMJob
@@ -22,7 +21,7 @@ from distributed.utils import get_ip_interface
 from crl_core.errors import InputError
 from crlflow.data.cache.folders import write_private
 from crlflow.data.cache.leases import lease
-from crlflow.execution.cluster import ANSWER_SECONDS, Cluster
+from crlflow.execution.cluster import ANSWER_SECONDS, Cluster, connected
 from crlflow.settings.running import Slurm
 from crlflow.tasks.parallel import GPU
 
@@ -33,18 +32,6 @@ KEY_USES = ("CA_FILE", "WORKER__CERT", "CLIENT__CERT")
 LOG_LINES = 5
 # A shorter word is no secret, and hiding it would blot out line numbers.
 SECRET_LETTERS = 4
-
-
-@dataclass(frozen=True)
-class Jobs:
-    """The submitted jobs. `folder` holds their key, setup and logs for as long as they last."""
-
-    scheduler: SpecCluster
-    settings: Slurm
-    folder: Path
-
-    def name(self, gpu: bool) -> str:
-        return f"crlflow-{self.folder.stem[:8]}{'-gpu' * gpu}"
 
 
 class _PrivateJob(SLURMJob):
@@ -59,16 +46,16 @@ class _PrivateJob(SLURMJob):
 
 
 class SlurmCluster(Cluster):
-    """Workers that may still be waiting in SLURM's queue."""
+    """Workers that may still be waiting in SLURM's queue. `folder` holds their key, setup and logs."""
 
-    def __init__(self, client: Client, jobs: Jobs) -> None:
+    def __init__(self, client: Client, settings: Slurm, folder: Path) -> None:
         super().__init__(client, "The cluster of SLURM jobs")
-        self._jobs = jobs
+        self._settings, self._folder = settings, folder
 
     def expects(self, gpu: bool) -> bool:
-        if gpu and not self._jobs.settings.gpu_jobs:
+        if gpu and not self._settings.gpu_jobs:
             return False
-        names = ",".join({self._jobs.name(True), self._jobs.name(gpu)})
+        names = ",".join({_job_name(self._folder, True), _job_name(self._folder, gpu)})
         command = ["squeue", "--noheader", "--format=%i", f"--name={names}"]
         try:
             return bool(subprocess.run(command, capture_output=True, timeout=ANSWER_SECONDS).stdout.strip())
@@ -76,10 +63,10 @@ class SlurmCluster(Cluster):
             return False
 
     def evidence(self) -> str:
-        logs = sorted(self._jobs.folder.glob("*.log"), key=lambda log: log.stat().st_mtime)
+        logs = sorted(self._folder.glob("*.log"), key=lambda log: log.stat().st_mtime)
         if not logs:
-            return f"No job wrote a log. Do the nodes share {self._jobs.folder.parents[1]}?"
-        log = without_secrets(logs[-1].read_text(errors="replace"), self._jobs.settings.setup)
+            return f"No job wrote a log. Do the nodes share {self._folder.parents[1]}?"
+        log = without_secrets(logs[-1].read_text(errors="replace"), self._settings.setup)
         lines = log.splitlines()[-LOG_LINES:]
         return "\n".join([f"The log of job {logs[-1].stem} ends:", *(f"  {line}" for line in lines), ""])
 
@@ -106,35 +93,31 @@ def _words(script: str) -> list[str]:
 
 
 @contextmanager
-def submitted(settings: Slurm, cache: Path, status_page: str) -> Iterator[Jobs]:
+def submitted(settings: Slurm, cache: Path, status_page: str) -> Iterator[SlurmCluster]:
     """Submit the jobs, and cancel them when the block ends."""
     if not shutil.which("sbatch"):
         raise InputError("The settings have a section [slurm], but this machine has no sbatch.")
     security = Security.temporary()
     options = {"host": _host(settings.interface), "protocol": "tls", "port": 0, "security": security}
-    scheduler = {
-        "cls": Scheduler,
-        "options": options | {"dashboard": False, "dashboard_address": status_page},
-    }
+    options |= {"dashboard": False, "dashboard_address": status_page}
     with ExitStack() as stack:
         folder = stack.enter_context(lease(cache))
         write_private(folder / KEY, security.tls_worker_key + security.tls_worker_cert)
         # Not in the job's script, which SLURM may keep in its accounts.
         write_private(folder / SETUP, "".join(f"{line}\n" for line in settings.setup))
-        jobs = Jobs(
-            stack.enter_context(SpecCluster(scheduler=scheduler, security=security)), settings, folder
-        )
+        scheduler = SpecCluster(scheduler={"cls": Scheduler, "options": options}, security=security)
+        stack.enter_context(scheduler)
         for number, gpu in enumerate([False] * settings.jobs + [True] * settings.gpu_jobs):
-            job = _job(jobs, number, gpu, status_page)
-            stack.callback(jobs.scheduler.sync, job.close, callback_timeout=ANSWER_SECONDS)
+            job = _job(scheduler.scheduler_address, settings, folder, number, gpu, status_page)
+            stack.callback(scheduler.sync, job.close, callback_timeout=ANSWER_SECONDS)
             try:
-                jobs.scheduler.sync(job.start, callback_timeout=ANSWER_SECONDS)
+                scheduler.sync(job.start, callback_timeout=ANSWER_SECONDS)
             except TimeoutError:
                 raise TimeoutError(f"sbatch did not answer within {ANSWER_SECONDS} s.") from None
             except RuntimeError as error:
                 reason = str(error).rpartition("stderr:")[2].strip()
                 raise InputError(f"SLURM refused the job: {reason}\nCorrect the section [slurm].") from None
-        yield jobs
+        yield SlurmCluster(stack.enter_context(connected(scheduler)), settings, folder)
 
 
 def _host(interface: str | None) -> str | None:
@@ -144,17 +127,20 @@ def _host(interface: str | None) -> str | None:
         raise InputError(f"The setting 'interface' in [slurm] is wrong: {error}.") from None
 
 
-def _job(jobs: Jobs, number: int, gpu: bool, status_page: str) -> SLURMJob:
+def _job_name(folder: Path, gpu: bool) -> str:
+    return f"crlflow-{folder.stem[:8]}{'-gpu' * gpu}"
+
+
+def _job(address: str, settings: Slurm, folder: Path, number: int, gpu: bool, status_page: str) -> SLURMJob:
     """dask-jobqueue quotes nothing, and of two values for an option the later one counts."""
-    settings = jobs.settings
-    key, setup = (shlex.quote(str(jobs.folder / name)) for name in (KEY, SETUP))
-    log = str(jobs.folder).replace("%", "%%") + "/%j.log"
+    key, setup = (shlex.quote(str(folder / name)) for name in (KEY, SETUP))
+    log = str(folder).replace("%", "%%") + "/%j.log"
     # SLURM limits the job's memory as a whole, which lets one stage use more than its worker's share.
     options = ["--nthreads", "1", "--memory-limit", "0", "--no-dashboard", "--dashboard-address", status_page]
     return _PrivateJob(
-        jobs.scheduler.scheduler_address,
-        name=f"{jobs.name(gpu)}-{number}",
-        job_name=jobs.name(gpu),
+        address,
+        name=f"{_job_name(folder, gpu)}-{number}",
+        job_name=_job_name(folder, gpu),
         cores=settings.cores,
         processes=1 if gpu else settings.cores,
         memory=settings.memory,

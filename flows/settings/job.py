@@ -1,12 +1,12 @@
 """All the settings of one analysis."""
 
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from crl_core.methods.registry import METHODS
-from crlflow.settings.fitting import Fitting
 from crlflow.settings.running import Running
-from crlflow.settings.sections import Prediction, Reading, Reporting, Screening, Section
+from crlflow.settings.sections import Fitting, Prediction, Reading, Reporting, Screening, Section
 
 
 class Settings(Running, Reporting, Prediction, Fitting, Screening, Reading):
@@ -22,6 +22,13 @@ class Settings(Running, Reporting, Prediction, Fitting, Screening, Reading):
     def labels_optional(self) -> bool:
         """Whether the method can do without perturbations and controls."""
         return "programs" not in METHODS[self.method].needs
+
+    @property
+    def files(self) -> list[Path]:
+        """The inputs, and the other files that the settings name for reading."""
+        values = [value for name, value in self if name not in ("out", "cache")]
+        items = [item for value in values for item in (value if isinstance(value, tuple) else [value])]
+        return [item for item in items if isinstance(item, Path)]
 
     def flat(self) -> dict[str, Any]:
         """Every setting under the name that a stage asks for: `steps` of `[sampler]` is `sampler_steps`."""

@@ -19,16 +19,22 @@ JOINED = {"control", "perturbation"}
 
 def load(kind: type[Loaded], given: Mapping[str, Any], config: Path | str | None = None) -> Loaded:
     """Validate the settings in the file `config`, overridden by those `given` that are not None."""
-    values = _read(Path(config), kind) if config else {}
-    for name, value in given.items():
-        if isinstance(value, Mapping) and isinstance(values.get(name), dict):
-            values[name] |= value
-        elif value is not None:
-            values[name] = value
+    values = overridden(_read(Path(config), kind) if config else {}, given)
     try:
         return kind(**{name: _coerce(kind, name, value) for name, value in values.items()})
     except ValidationError as error:
         raise InputError(" ".join(_explain(kind, problem) for problem in error.errors())) from None
+
+
+def overridden(base: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """`base` with the settings `given` that are not None. Sections are merged."""
+    values = dict(base)
+    for name, value in given.items():
+        if isinstance(value, Mapping) and isinstance(values.get(name), dict):
+            values[name] = values[name] | value
+        elif value is not None:
+            values[name] = value
+    return values
 
 
 def holds_paths(annotation: Any) -> bool:

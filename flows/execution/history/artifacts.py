@@ -64,7 +64,7 @@ class Artifacts:
             return None
 
 
-class HasPanels(Watcher):
+class ShownInPrefect(Watcher):
     """Passes everything on to another watcher, and shows an analysis in its flow run."""
 
     def __init__(self, inner: Watcher, subject: str, stages: Sequence[str]) -> None:

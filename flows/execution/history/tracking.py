@@ -8,7 +8,6 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -23,9 +22,6 @@ Value = TypeVar("Value")
 
 # Tasks' states travel as events, which take a moment to be written.
 DELIVERY_SECONDS, POLL_SECONDS = 10, 0.25
-
-# What the next flow or task calls. As a parameter, Prefect would copy it and send it to the server.
-_call: ContextVar[Callable[[], Any]] = ContextVar("call")
 
 
 def run_flow(name: str, subject: str, body: Callable[[Submit], Value], submit: Submit) -> Value:
@@ -56,11 +52,9 @@ def as_flow(name: str, subject: str, call: Callable[[], Value]) -> Value:
             raise
 
     with connected() as found:
-        tracked = flow(
-            _run_call, name=f"crlflow-{name}", flow_run_name=_literal(subject), persist_result=False
-        )
         try:
-            _with_call(tracked, recorded)
+            # `call` is no parameter of the flow, since Prefect would copy it and send it to the server.
+            flow(recorded, name=f"crlflow-{name}", flow_run_name=_literal(subject), persist_result=False)()
         except (httpx.HTTPError, ObjectNotFound, Abort) as error:
             if errors:
                 raise errors[0] from None
@@ -109,26 +103,13 @@ def _run_task(submit: Submit, tasks: "list[TaskRun]", label: str, work: Work) ->
         return Completed(name="Cached") if outcomes[0].cached else None
 
     # The store alone knows what is cached: Prefect's cache would outlive a deleted store.
-    options = {"task_run_name": _literal(label), "cache_policy": NO_CACHE, "persist_result": False}
-    _with_call(task(_run_call, name=label, **options), recorded)
+    task(recorded, name=label, task_run_name=_literal(label), cache_policy=NO_CACHE, persist_result=False)()
     return outcomes[0]
 
 
 def _literal(name: str) -> str:
     """Prefect takes a run's name for a template."""
     return re.sub(r"[{}]", "_", name)
-
-
-def _with_call(tracked: Callable[[], Any], call: Callable[[], Any]) -> None:
-    token = _call.set(call)
-    try:
-        tracked()
-    finally:
-        _call.reset(token)
-
-
-def _run_call() -> Any:
-    return _call.get()()
 
 
 def _await_delivery(found: Server, tasks: "list[TaskRun]") -> None:
