@@ -4,8 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from crlflow.api.counterfactual_input import Subjects
-from crlflow.api.counterfactuals import counterfactuals
+from crlflow.api.counterfactuals import Samples, counterfactuals
 
 # Small models of the first format, with random weights so that every layer counts, and what they then gave.
 # Never regenerate them: every release must open them.
@@ -22,4 +21,4 @@ def test_a_model_of_format_version_1_gives_the_same_counterfactuals(kind):
 
 
 def test_a_name_that_two_pictures_share_picks_both():
-    assert list(Subjects(pd.Index(["a", "b", "a"]), None, []).find(["a"])) == [0, 2]
+    assert list(Samples(pd.Index(["a", "b", "a"]), None, []).find(["a"])) == [0, 2]
