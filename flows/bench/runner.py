@@ -14,11 +14,11 @@ import numpy as np
 import pandas as pd
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from crl_core.errors import InputError
-from crlflow import keys
+from crlflow import keys, pipeline
 from crlflow.data.cache.digests import digest
 from crlflow.data.cache.store import Ref, build, unharmed
 from crlflow.data.results.ownership import Target, check_writable, origin_of
@@ -90,9 +90,8 @@ class Bench:
         if not columns:
             return
         cells = [[_cell(row.get(column, "")) for column in columns] for row in rows]
-        table = Table(title=Text(title), title_justify="left", box=box.SIMPLE_HEAD)
-        for column in columns:
-            table.add_column(Text(column), overflow="fold")
+        headings = (Column(Text(column), overflow="fold") for column in columns)
+        table = Table(*headings, title=Text(title), title_justify="left", box=box.SIMPLE_HEAD)
         for line in cells:
             table.add_row(*map(Text, line))
         _print(table)
@@ -109,9 +108,10 @@ class Bench:
         return replace(self.tables, path=self.tables.path.with_name(name)).writing()
 
     def _ref(self, function: Trial, case: Mapping[str, Any]) -> Ref:
-        cache = self.running.cache
+        cache, module = self.running.cache, function.__module__
         keyed = {name: digest(v, cache) if isinstance(v, Path) else v for name, v in case.items()}
-        return Ref(cache, "trial", keys.key(function.__module__, {function.__name__: keyed}))
+        key = keys.key(module, {function.__name__: keyed, "stages": _stage_sources(module)})
+        return Ref(cache, "trial", key)
 
 
 def run_suite(
@@ -165,6 +165,12 @@ def how_many(holds: pd.Series) -> str:
 
 def false_edges(trials: pd.DataFrame) -> str:
     return f"{trials['false'].sum()} of {trials['called'].sum()}"
+
+
+def _stage_sources(module: str) -> list[str]:
+    """The pipeline loads its stages by name, so the imports of a trial that runs it do not lead to them."""
+    stages = pipeline.STAGES if pipeline.__name__ in keys.reachable(module) else ()
+    return [keys.source_digest(pipeline.module_of(stage)) for stage in stages]
 
 
 def _cell(value: Any) -> str:

@@ -4,7 +4,6 @@ Every contender is a new process with an empty cache, timed from its start to it
 since only times of one run can be compared.
 """
 
-import json
 import os
 import subprocess
 import sys
@@ -15,16 +14,14 @@ from contextlib import suppress
 from dataclasses import astuple, dataclass
 from importlib import metadata, util
 from pathlib import Path
-from typing import Any
 
 import h5py
-import pandas as pd
 import psutil
 from anndata.io import read_elem
 
+from crlflow.api.result import Result
 from crlflow.bench.runner import FIRST_SEED, Bench, Figures
 from crlflow.bench.speed_data import Shape, write_screen
-from crlflow.data.results.outputs import SUMMARY
 
 # Perturbations, the active among them, cells of each, and controls. The first screen is also scanpy's.
 DESIGNS = {
@@ -76,7 +73,7 @@ class Cost:
 class _Analysis:
     cost: Cost
     stages: dict[str, float]  # seconds
-    found: dict[str, Any]  # columns that say whether the answer was right
+    found: Figures  # columns that say whether the answer was right
 
 
 @dataclass(frozen=True)
@@ -108,9 +105,10 @@ class _Track:
     def analyse(self, path: Path, *flags: str) -> _Analysis:
         with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
             out, cache = Path(scratch, "results"), Path(scratch, "cache")
-            cost = self.python(COMMAND_LINE, "run", path, "--out", out, "--cache", cache, *flags)
-            stages = json.loads((out / SUMMARY).read_bytes())["stages"]
-            return _Analysis(cost, {stage["name"]: stage["seconds"] for stage in stages}, _found(path, out))
+            cost = self.python(COMMAND_LINE, "run", self.warm(path), "--out", out, "--cache", cache, *flags)
+            result = Result(out)
+            stages = {stage["name"]: stage["seconds"] for stage in result.summary["stages"]}
+            return _Analysis(cost, stages, _found(path, result))
 
 
 def run(bench: Bench) -> None:
@@ -139,7 +137,7 @@ def _beside_scanpy(bench: Bench, track: _Track, shape: Shape) -> None:
         for _ in range(ROUNDS[bench.size])
     ]
     read, scanpy, ours = rounds[-1]
-    whole, tracked = track.analyse(track.warm(path), "--no-track"), track.analyse(track.warm(path))
+    whole, tracked = track.analyse(path, "--no-track"), track.analyse(path)
     name = f"scanpy {metadata.version('scanpy')}" if has_scanpy else "scanpy"
     rows = {
         "One plain read of the file": (read, ""),
@@ -173,7 +171,7 @@ def _growth(bench: Bench, track: _Track, shapes: list[Shape]) -> None:
     """The first screen is the measure of the others, and so must not be the one that pays for compiling."""
     paths = [track.screen(shape) for shape in shapes]
     track.script(PREPROCESS, paths[0])
-    runs = [track.analyse(track.warm(path), "--no-track") for path in paths]
+    runs = [track.analyse(path, "--no-track") for path in paths]
     rows, stages = [], []
     for shape, path, each in zip(shapes, paths, runs, strict=True):
         screen = {"Screen": _described(path, shape), "Perturbations": f"{shape.perturbations:,}"}
@@ -202,18 +200,18 @@ def _ratios(cost: Cost, base: Cost | None, name: str) -> dict[str, float]:
     return {f"Time over {name}": cost.wall / base.wall, f"Memory over {name}": cost.memory / base.memory}
 
 
-def _found(path: Path, out: Path) -> Figures:
+def _found(path: Path, result: Result) -> Figures:
     """The calls against the planted truth, to show that the work was done."""
     with h5py.File(path) as file:
         truth = read_elem(file["uns/perturbations"])["program"]
-    table = pd.read_csv(out / "perturbations.csv")
+    table = result.perturbations
     planted = truth[table["perturbation"]].to_numpy() >= 0
     called = table["program"].notna().to_numpy()
     return {
         "Active ones found": f"{(called & planted).sum():,} of {planted.sum():,}",
         "Inert ones called": f"{(called & ~planted).sum():,} of {(~planted).sum():,}",
         "Programs": f"{table['program'].nunique()} of {truth.max() + 1}",
-        "Edges": len(pd.read_csv(out / "edges.csv")),
+        "Edges": len(result.edges),
     }
 
 

@@ -14,9 +14,10 @@ import h5py
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from anndata.io import sparse_dataset, write_elem
 from scipy import optimize, sparse
 
-from crl_core.arrays import Index, Matrix, Vector
+from crl_core.arrays import Matrix, Vector
 from crl_core.simulation.counts import LOADING_SD, NEGATIVE_BINOMIAL_SHAPE
 from crlflow.data.simulated.screens import simulate_screen
 
@@ -71,15 +72,16 @@ def write_screen(path: Path, shape: Shape, seed: int) -> None:
     nuisance = rng.normal(0, BATCH_SD, (BATCHES, NUISANCE))[batch] + rng.normal(size=(len(batch), NUISANCE))
     obs = design.obs[["perturbation", "batch"]]
     # Mitochondrial and targeted genes are extra work, so some genes that follow no factor get their names.
-    named = [f"MT-{gene}" for gene in range(MITOCHONDRIAL)] + list(
-        design.uns["perturbations"].index[: shape.genes // 2]
-    )
+    targeted = design.uns["perturbations"].index[: shape.genes // 2]
+    named = [*(f"MT-{gene}" for gene in range(MITOCHONDRIAL)), *targeted]
     var = pd.DataFrame(index=[f"G{gene}" for gene in range(shape.genes - len(named))] + named)
-    empty = sparse.csr_matrix((len(obs), shape.genes), dtype=np.float32)
     unfinished = path.with_suffix(".unfinished")
-    AnnData(empty, obs=obs, var=var, uns=design.uns).write_h5ad(unfinished)
+    AnnData(obs=obs, var=var, uns=design.uns).write_h5ad(unfinished)
     with h5py.File(unfinished, "r+") as file:
-        _write_rows(file["X"], _cells(np.hstack([design.obsm["latents"], nuisance]), shape.genes, rng))
+        empty = sparse.csr_array((0, shape.genes), dtype=np.float32)
+        write_elem(file, "X", empty, dataset_kwargs={"chunks": (STORED_CHUNK,), "indptr_dtype": np.int64})
+        for block in _cells(np.hstack([design.obsm["latents"], nuisance]), shape.genes, rng):
+            sparse_dataset(file["X"]).append(block)
     unfinished.rename(path)
 
 
@@ -113,17 +115,3 @@ def _base_rates(n_genes: int, rng: np.random.Generator) -> Vector:
     """Log-normal mean counts, scaled so that the share DENSITY of all counts is not zero."""
     rates = rng.lognormal(0, BASE_SD, n_genes)
     return rates * optimize.brentq(lambda scale: -np.expm1(-scale * rates).mean() - DENSITY, 1e-6, 1e3)
-
-
-def _write_rows(group: h5py.Group, blocks: Iterator[sparse.csr_array]) -> None:
-    """Replace the group's arrays. They can grow, as AnnData's own can, so HDF5 stores them in chunks."""
-    del group["data"], group["indices"], group["indptr"]
-    lengths: list[Index] = [np.zeros(1, np.int64)]
-    for name, dtype in (("data", np.float32), ("indices", np.int32)):
-        group.create_dataset(name, (0,), dtype, maxshape=(None,), chunks=(STORED_CHUNK,))
-    for block in blocks:
-        for name in ("data", "indices"):
-            group[name].resize((len(group[name]) + block.nnz,))
-            group[name][-block.nnz :] = getattr(block, name)
-        lengths.append(np.diff(block.indptr))
-    group["indptr"] = np.cumsum(np.concatenate(lengths))

@@ -12,7 +12,7 @@ from anndata import AnnData
 
 from crl_core.arrays import Matrix
 from crl_core.layout import CONTROL
-from crlflow.data.cache.store import Ref
+from crlflow.data.cache.store import Record, Ref
 from crlflow.data.vocabulary import Screen
 from crlflow.pipeline import steps
 from crlflow.settings.job import Settings
@@ -25,8 +25,19 @@ from crlflow.tasks.parallel import spreading
 from crlflow.tasks.programs import Programs
 
 
+def _record(stage: str, kind: type[Record]) -> "cached_property[Record]":
+    return cached_property(lambda stages: stages[stage].load(kind))
+
+
 class Stages(dict[str, Ref]):
     """Runs the stages up to `until`. Their stores are its items, and what they hold its attributes."""
+
+    screen = _record("ingest", Screen)
+    effects = _record("effects", Effects)
+    programs = _record("programs", Programs)
+    fitted = _record("fit", Fitted)
+    graph = _record("graph", Graph)
+    evaluation = _record("evaluate", Evaluation)
 
     def __init__(self, settings: Settings, until: str, skipped: Collection[str] = ()) -> None:
         self.settings = settings
@@ -37,32 +48,8 @@ class Stages(dict[str, Ref]):
                     self[step.ref.stage] = step().value
 
     @cached_property
-    def screen(self) -> Screen:
-        return self["ingest"].load(Screen)
-
-    @cached_property
-    def effects(self) -> Effects:
-        return self["effects"].load(Effects)
-
-    @cached_property
-    def programs(self) -> Programs:
-        return self["programs"].load(Programs)
-
-    @cached_property
-    def fitted(self) -> Fitted:
-        return self["fit"].load(Fitted)
-
-    @cached_property
     def latents(self) -> Matrix:
         return self["fit"].matrix("latents").read(slice(None))
-
-    @cached_property
-    def graph(self) -> Graph:
-        return self["graph"].load(Graph)
-
-    @cached_property
-    def evaluation(self) -> Evaluation:
-        return self["evaluate"].load(Evaluation)
 
     @property
     def program_of(self) -> pd.Series:
