@@ -15,27 +15,12 @@ if TYPE_CHECKING:
     from crl_core.recovery import recover
     from crl_core.sampling.langevin import sample
     from crl_core.screens import Analysis, analyse
-    from crl_core.simulation.linear_mixing import Design, simulate
-
-__all__ = [
-    "Analysis",
-    "Design",
-    "Environments",
-    "Fit",
-    "FitOptions",
-    "InputError",
-    "analyse",
-    "mcc",
-    "recover",
-    "sample",
-    "shd",
-    "simulate",
-]
+    from crl_core.simulation.experiments import Design, simulate
 
 # Loaded on first use, so that importing the package does not import NumPy.
 _HOMES = {
     "Analysis": "screens",
-    "Design": "simulation.linear_mixing",
+    "Design": "simulation.experiments",
     "Environments": "environments",
     "Fit": "fits",
     "FitOptions": "fits",
@@ -44,8 +29,9 @@ _HOMES = {
     "recover": "recovery",
     "sample": "sampling.langevin",
     "shd": "metrics",
-    "simulate": "simulation.linear_mixing",
+    "simulate": "simulation.experiments",
 }
+__all__ = ["InputError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

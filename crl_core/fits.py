@@ -6,9 +6,9 @@ from typing import Literal, Self
 import numpy as np
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
-from crl_core.edges import EdgeKind
+from crl_core.edges import EdgeKind, Edges
 from crl_core.environments import Environments
-from crl_core.errors import InputError
+from crl_core.errors import InputError, check_choices
 from crl_core.neural.frozen import Frozen
 
 Recovery = Literal["exact", "componentwise", "surrounding parents", "parents", "noise", "none"]
@@ -57,29 +57,22 @@ class FitOptions:
     fdr: float = 0.01
     threshold: float | None = None
     seed: int = 0
-    encoder: Literal["tanh", "mlp"] | None = None
+    encoder: Literal["tanh", "mlp", None] = None
     coupled: bool = True
     factors: int | None = None
     flow: Literal["affine", "spline"] = "affine"
     style: int | None = None
 
     def __post_init__(self) -> None:
-        if self.variant not in ("refined", "published"):
-            raise InputError(f"The variant must be refined or published, not {self.variant!r}.")
-        if self.intervention not in ("hard", "soft"):
-            raise InputError(f"The intervention must be hard or soft, not {self.intervention!r}.")
+        check_choices(self)
         if not 0 < self.fdr < 1:
             raise InputError(f"The false-discovery rate must lie between 0 and 1, not {self.fdr}.")
         if self.threshold is not None and not self.threshold > 0:
             raise InputError(f"The threshold must be above 0, not {self.threshold}.")
         if self.seed < 0:
             raise InputError(f"The seed must be 0 or more, not {self.seed}.")
-        if self.encoder not in (None, "tanh", "mlp"):
-            raise InputError(f"The encoder must be tanh or mlp, not {self.encoder!r}.")
         if self.factors is not None and self.factors < 1:
             raise InputError(f"The number of factors must be 1 or more, not {self.factors}.")
-        if self.flow not in ("affine", "spline"):
-            raise InputError(f"The flow must be affine or spline, not {self.flow!r}.")
         if self.style is not None and self.style < 0:
             raise InputError(f"The number of style latents must be 0 or more, not {self.style}.")
 
@@ -150,12 +143,9 @@ class Fit:
 
     def withheld(self, cause: str) -> Self:
         """The same coordinates, with no edge and no claim. `cause` completes "... is identified: "."""
-        none, untested = np.zeros_like(self.edges), np.full(self.edges.shape, np.nan)
-        bare = replace(self, edges=none, weights=0.0 * none, p_values=untested, q_values=untested)
         said = f"Neither the latent variables nor the graph is identified: {cause}."
-        return replace(
-            bare, support=untested, recovery="none", guarantee=said, identified=False, why_empty=""
-        )
+        untested = Edges.of(np.zeros_like(self.edges), self.kind).matrices()
+        return replace(self, **untested, recovery="none", guarantee=said, identified=False, why_empty="")
 
     def turned(self, pointers: Vector) -> Self:
         """The fit with the sign of each latent reversed where its pointer (n,) is negative."""

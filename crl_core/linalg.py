@@ -4,11 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.linalg import null_space
 
 from crl_core.arrays import Index, Mask, Matrix, Stack, Vector
 
 # A standard deviation below this share of the largest is rounding: float32 keeps seven digits.
 RANK_TOLERANCE = 1e-5
+# A variance that changes by this factor beyond chance has really changed.
+LARGE_FACTOR = 1.5
 
 
 def spanned_axes(covariance: Matrix) -> tuple[Matrix, Vector]:
@@ -58,6 +61,19 @@ def whitener(covariance: Matrix) -> Matrix:
     """Rows W of shape (rank, d) with W covariance W' = I."""
     axes, deviations = spanned_axes(covariance)
     return axes / deviations[:, None]
+
+
+def spreads_across(samples: Matrix, axis: Vector, controls: float = np.inf) -> bool:
+    """Whether a variance across `axis` is far from 1, in samples that were whitened on so many controls.
+
+    An intervention on one node of a linear model changes nothing across its own direction.
+    """
+    across = (samples - samples.mean(axis=0)) @ null_space(axis[None])
+    variances = np.abs(np.linalg.eigvalsh(across.T @ across / len(samples)))
+    # Chance spreads the eigenvalues as far as the Marchenko-Pastur edges, (1 +- sqrt(d / n))^2.
+    chance = np.sqrt(len(axis) / len(samples) + len(axis) / controls)
+    low, high = max(1 - chance, 0) ** 2 / LARGE_FACTOR, (1 + chance) ** 2 * LARGE_FACTOR
+    return bool(((variances < low) | (variances > high)).any())
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,9 @@ from crl_core.environments import Environments
 from crl_core.fits import Fit, FitOptions
 from crl_core.methods.registry import METHODS, find_method
 from crl_core.neural.training import Training
+from crl_core.preprocessing.assay import HIGHEST_MEDIAN_COUNT
 from crl_core.scores.estimators import find_estimator
 from crl_core.screens import recover_counts
-
-# Even targeted panels have a median of a few molecules a gene.
-HIGHEST_MEDIAN_COUNT = 100
 
 
 def recover(

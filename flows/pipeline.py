@@ -50,7 +50,6 @@ class Step:
     """One stage, ready to run anywhere that can see the cache."""
 
     ref: Ref
-    module: str
     arguments: dict[str, Any]
     inputs: tuple[Input, ...]
 
@@ -59,9 +58,10 @@ class Step:
         # Another run may have finished the stage while this one waited for a worker.
         cached = self.ref.claim()
         if not cached:
-            run = partial(importlib.import_module(self.module).run, **self.arguments | placement)
-            earlier = [value for value in self.arguments.values() if isinstance(value, Ref)]
-            build(self.ref, run, [*self.inputs, *earlier])
+            run = partial(
+                importlib.import_module(module_of(self.ref.stage)).run, **self.arguments | placement
+            )
+            build(self.ref, run, [*self.inputs, *_within(self.arguments, Ref)])
         return Outcome(self.ref, cached, time.perf_counter() - start)
 
     def work(self) -> Work:
@@ -79,22 +79,32 @@ def steps(settings: Settings, until: str = "report") -> Iterator[Step]:
     """The analysis in order. `ingest` and a neural `fit` must be finished before the next is asked for."""
     values = settings.flat()
     refs: dict[str, Ref] = {}
-    contents: dict[str, str] = {}
+    contents: dict[Ref, str] = {}
     known = cache(partial(Input.of, cache=settings.cache))
+
+    def identity(value: Any) -> Any:
+        """What stands for an argument in a key: for a store its key, for a file or a module its content."""
+        match value:
+            case Ref():
+                return [value.key, contents.get(value)]
+            case Source():
+                return keys.source_digest(value)
+            case Path():
+                return known(value).digests
+            case dict():
+                return {word: identity(item) for word, item in value.items() if word != DEVICE}
+        return list(map(identity, value)) if isinstance(value, tuple | list) else value
 
     def step(name: str, neural: bool = True) -> Step:
         # `programs` and `scores` name both a stage and a setting. Downstream, `chosen_` asks for the setting.
-        module, earlier = module_of(name), STAGES[: STAGES.index(name)]
+        earlier = {word: refs.get(word) for word in STAGES[: STAGES.index(name)]} | {"stages": dict(refs)}
         arguments = {
-            word: refs.get(word) if word in earlier else values[word.removeprefix("chosen_")]
-            for word in keys.keywords(module)
+            word: earlier[word] if word in earlier else values[word.removeprefix("chosen_")]
+            for word in keys.keywords(module_of(name))
             if neural or word != DEVICE
         }
-        inputs = {path: known(path) for value in arguments.values() for path in _paths(value)}
-        keyed = {word: _identity(value, inputs) for word, value in arguments.items() if word != DEVICE}
-        keyed |= {word: [keyed[word], content] for word, content in contents.items() if word in keyed}
-        refs[name] = Ref(settings.cache, name, keys.key(module, keyed))
-        return Step(refs[name], module, arguments, tuple(inputs.values()))
+        refs[name] = Ref(settings.cache, name, keys.key(module_of(name), identity(arguments)))
+        return Step(refs[name], arguments, tuple(map(known, dict.fromkeys(_within(arguments, Path)))))
 
     yield step("ingest")
     refs["ingest"].confirm()
@@ -115,7 +125,7 @@ def steps(settings: Settings, until: str = "report") -> Iterator[Step]:
             yield (made := step(name, name != "fit" or DEVICE in method.needs))
             # Pruned and trained again on another device, a network may order and sign its factors otherwise.
             if name == "fit" and DEVICE in made.arguments:
-                contents[name] = made.ref.content()
+                contents[made.ref] = made.ref.content()
 
 
 def run_stages(
@@ -149,19 +159,9 @@ def _submit_all(ordered: Iterator[Step], submit: Submit) -> list[Outcome[Ref]]:
     return [submit(step.ref.stage, step.work()) for step in ordered]
 
 
-def _paths(value: Any) -> list[Path]:
-    items = value if isinstance(value, tuple | list) else [value]
-    return [item for item in items if isinstance(item, Path)]
-
-
-def _identity(value: Any, inputs: dict[Path, Input]) -> Any:
-    """What stands for an argument in a key: for a store its key, for a file or a module its content."""
-    if isinstance(value, Ref):
-        return value.key
-    if isinstance(value, Source):
-        return keys.source_digest(value)
-    if isinstance(value, Path):
-        return inputs[value].digests
-    if isinstance(value, tuple | list):
-        return [_identity(item, inputs) for item in value]
-    return value
+def _within(value: Any, kind: type) -> list[Any]:
+    """Everything of this kind in nested arguments."""
+    if isinstance(value, dict | tuple | list):
+        items = value.values() if isinstance(value, dict) else value
+        return [found for item in items for found in _within(item, kind)]
+    return [value] if isinstance(value, kind) else []

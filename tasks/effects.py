@@ -10,9 +10,8 @@ import pandas as pd
 from crl_core.arrays import Vector
 from crl_core.combinations.denoising import Singles, denoise, raw_singles
 from crl_core.combinations.means import Means
-from crl_core.effects.calling import EffectTests, GeneCalls, compare_cells
+from crl_core.effects.calling import EffectTests, GeneCalls, compare_cells, compare_means, stand_out
 from crl_core.effects.checks import compare_shares, depth_ratios, lopsided
-from crl_core.effects.summaries import compare_means, stand_out
 from crl_core.layout import CONTROL, cross_table
 from crl_core.preprocessing.assay import own_genes
 from crl_core.preprocessing.normalisation import dense
@@ -25,8 +24,8 @@ from crlflow.tasks.ingest import open_matrix
 from crlflow.tasks.parallel import fan_out
 from crlflow.tasks.preprocess import Prepared, assay_of, groups_of, layout_of
 
+# A row of checks.csv: the perturbation, the check that flags it, and the detail.
 Check = tuple[str, str, str]
-CHECK_COLUMNS = ["perturbation", "check", "detail"]
 # Twice the number of components: with fewer controls their covariance is mostly noise.
 FEW_CONTROLS = 60
 UNTESTED = (
@@ -44,7 +43,7 @@ LIMITS = (
 class Effects:
     tests: EffectTests
     genes: pd.DataFrame  # perturbation, gene, log2_fold_change, q_value; active perturbations only
-    checks: pd.DataFrame  # perturbation, check, detail; flagged rows only
+    checks: list[Check]
     warnings: list[str]
     method: str
 
@@ -71,8 +70,7 @@ def run(
         tests, calls = _compare_rows(inputs, ingest, screen, fdr)
         checks, warnings = [], [LIMITS] if calls else [LIMITS, UNTESTED]
         method = _summary_method(bool(calls), fdr)
-    genes, flagged = _gene_table(screen, tests, calls), pd.DataFrame(checks, columns=CHECK_COLUMNS, dtype=str)
-    return Effects(tests, genes, flagged, warnings, method)
+    return Effects(tests, _gene_table(screen, tests, calls), checks, warnings, method)
 
 
 def read_means(inputs: tuple[Path, ...], ingest: Ref, screen: Screen, labels: Sequence[str]) -> Means:

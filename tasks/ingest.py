@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import zarr
 from scipy import sparse
 
 from crl_core.arrays import Block
-from crl_core.preprocessing.normalisation import Scale, dense
+from crl_core.preprocessing.normalisation import dense
 from crlflow.data.cache.matrices import CellMatrix
 from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.readers.stored import ScreenMatrix, Stored, opened
@@ -21,33 +22,9 @@ CONVERTED = "values"
 STORED_CHUNK = 2**20
 
 
-def run(
-    draft: Draft,
-    *,
-    inputs: tuple[Path, ...],
-    labels: tuple[Path, ...],
-    mapping: Path | None,
-    perturbation: str | None,
-    control: str | None,
-    batch: str | None,
-    guide: str | None,
-    depth: str | None,
-    covariates: tuple[str, ...],
-    ignore: tuple[str, ...],
-    layer: str | None,
-    where: tuple[str, ...],
-    scale: Scale | None,
-    labels_optional: bool,
-) -> Screen:
-    """The keywords are the fields of a `Request`, spelt out because the stage's key is read from them."""
-    flags = dict(locals())
-    del flags["draft"]
-    return read(draft, Request(**flags))
-
-
-def read(draft: Draft, request: Request) -> Screen:
+def run(draft: Draft, *, request: dict[str, Any]) -> Screen:
     """Read the screen in one pass, converting its matrix on the way unless it can stay where it is."""
-    reading = open_screen(request)
+    reading = open_screen(Request(**request))
     blocks = reading.joined.blocks()
     if reading.place is None and reading.joined.pixel_range:
         blocks = _copied_dense(blocks, draft.matrix(CONVERTED, reading.shape))

@@ -29,14 +29,13 @@ from crl_core.wording import listed
 from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.readers.tables import read_groups
 from crlflow.data.vocabulary import Screen
-from crlflow.tasks.effects import CHECK_COLUMNS, Check, Effects, read_singles
+from crlflow.tasks.effects import Check, Effects, read_singles
 from crlflow.tasks.measurements import Measured
 from crlflow.tasks.preprocess import Prepared
 
 # The customary Jaccard index below which a cluster is not trusted.
 UNSTABLE = 0.6
 ONLY_OWN_GENE = "only its own gene moved"
-MEMBER_TYPES = {"perturbation": str, "program": str, "sign": int, "strength": float, "stability": float}
 GUESSED = (
     "The programs are pairs of perturbations that were matched from the data, which can join a variable with "
     "its close child. If you know which belong together, give --groups."
@@ -50,20 +49,26 @@ PAIRED = (
 
 @dataclass(frozen=True)
 class Programs:
-    names: list[str]
-    members: pd.DataFrame  # the columns of MEMBER_TYPES, which mean what they do in a Grouping
+    grouping: Grouping
     stability: dict[str, float]
-    checks: pd.DataFrame  # perturbation, check, detail; flagged rows only
+    checks: list[Check]
     warnings: list[str]
     method: str
     # Only for condition summaries, which have no fit: gene, then a column for each program.
     loadings: pd.DataFrame | None = None
 
     @property
-    def grouping(self) -> Grouping:
-        table, program = self.members, pd.Index(self.names).get_indexer(self.members["program"])
-        numbers = (table[column].to_numpy() for column in ("sign", "strength", "stability"))
-        return Grouping(self.names, list(table["perturbation"]), program, *numbers)
+    def names(self) -> list[str]:
+        return self.grouping.names
+
+    @property
+    def members(self) -> pd.DataFrame:
+        """The grouping as a table."""
+        found = self.grouping
+        named = {"perturbation": found.perturbations, "program": np.array(found.names, object)[found.program]}
+        return pd.DataFrame(named, dtype=str).assign(
+            sign=found.sign, strength=found.strength, stability=found.stability
+        )
 
 
 def run(
@@ -96,7 +101,7 @@ def run(
         space = Measured.open(inputs, ingest, screen, prepared)
         if pairs := _in_pairs(pairing, space, prepared.layout, found.grouping, asked, seed):
             unstable = "Half of the samples give other pairs than"
-            return _tabulated(pairs, _guide_checks(profiles), [GUESSED], PAIRED, unstable)
+            return _with_stability(pairs, _guide_checks(profiles), [GUESSED], PAIRED, unstable)
     return found
 
 
@@ -153,21 +158,17 @@ def _by_shifts(
         method = _method(profiles, asked, bool(given), screen.summary)
     resampled = "genes" if screen.summary else "cells"
     unstable = f"Resampled {resampled} do not give these programs the same members:"
-    return _tabulated(found, checks, warnings, method, unstable)
+    return _with_stability(found, checks, warnings, method, unstable)
 
 
-def _tabulated(
+def _with_stability(
     found: Grouping, checks: list[Check], warnings: list[str], method: str, unstable: str
 ) -> Programs:
     """unstable: the words with which a warning of unstable programs begins."""
-    program = np.array(found.names, object)[found.program]
-    columns = found.perturbations, program, found.sign, found.strength, found.stability
-    members = pd.DataFrame(dict(zip(MEMBER_TYPES, columns, strict=True))).astype(MEMBER_TYPES)
-    stable = {name: float(found.stability[program == name].mean()) for name in found.names}
+    stable = {name: float(found.stability[found.program == k].mean()) for k, name in enumerate(found.names)}
     if shaky := [name for name in found.names if stable[name] < UNSTABLE]:
         warnings = [*warnings, f"{unstable} {listed(shaky)}."]
-    flagged = pd.DataFrame(checks, columns=CHECK_COLUMNS, dtype=str)
-    return Programs(found.names, members, stable, flagged, warnings, method)
+    return Programs(found, stable, checks, warnings, method)
 
 
 def _mostly_alone(profiles: Profiles, shifted: Grouping, asked: int | None) -> bool:

@@ -12,7 +12,7 @@ from crl_core.metrics import mcc
 from crl_core.neural.training import Training
 from crl_core.scores.exact import ExactEstimator
 from crl_core.simulation.balls import render, sample_in_box, simulate
-from crl_core.simulation.nonlinear_mixing import LayeredDesign, simulate_layers
+from crl_core.simulation.experiments import LayeredDesign, simulate_layers
 
 # New observational pictures, on which the MCC is taken.
 TEST_PICTURES = 5000

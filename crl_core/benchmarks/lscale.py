@@ -22,7 +22,7 @@ from crl_core.scores.estimators import (
     summarise,
 )
 from crl_core.scores.exact import ExactEstimator
-from crl_core.simulation.linear_mixing import Design, Simulation, simulate
+from crl_core.simulation.experiments import Design, Simulation, simulate
 
 # The paper tunes its threshold for each table, in units that depend on its own mixing matrices. These were
 # tuned the same way, on seeds below 1000, by (exact scores, hard interventions, nonlinear mechanisms).

@@ -1,10 +1,10 @@
-"""Which perturbations are active, and which genes each changes: three tests, joined and corrected."""
+"""Which perturbations are active, and which genes each changes, from cells or from a condition summary."""
 
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-from scipy.special import ndtr, ndtri
+from scipy.special import ndtr, ndtri, stdtr
 from scipy.stats import false_discovery_control
 
 from crl_core import progress
@@ -12,9 +12,11 @@ from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.blocks import FanOut, Store, in_turn
 from crl_core.effects.checks import depth_ratios
 from crl_core.effects.components import Features, Leveller, SpreadTest, fit_baseline, hotelling
+from crl_core.inference.units import moderated
 from crl_core.layout import Layout
 from crl_core.preprocessing.assay import Assay
 from crl_core.preprocessing.preparation import Preparation
+from crl_core.preprocessing.reduction import leading_directions
 from crl_core.preprocessing.units import Variation, deflate
 
 # The shares of the error rate for the tests of the genes, the mean and the covariance. Expression seldom
@@ -24,6 +26,16 @@ EXPRESSION_SHARES, MEASUREMENT_SHARES = (0.45, 0.45, 0.1), (0.25, 0.25, 0.5)
 OWN_GENE_Z = 1.96
 # Beyond this many, more controls change no test.
 MOST_CONTROLS = 50_000
+# Each single is judged by those outside its fold.
+FOLDS = 10
+# The patterns among the other singles that a change may follow.
+PATTERNS = 10
+# The most singles from which the patterns and the genes' spread are learned.
+MOST_OTHERS = 500
+# The median size of a standard normal variable.
+MEDIAN_SIZE = 0.6745
+# Denoising must also keep this share of an active single's squared change: half of its length.
+KEPT = 0.25
 
 
 @dataclass(frozen=True)
@@ -145,3 +157,59 @@ def _compare_components(
         results.append((len(cells), np.sqrt(max(0, *distances)), p_mean, p_covariance))
         progress.report("perturbations tested", single + 1, len(singles))
     return np.reshape(results, (-1, 4)).T
+
+
+def compare_means(
+    means: Matrix, variances: Matrix, cells: Vector, logged: bool, fdr: float
+) -> tuple[Vector, list[GeneCalls]]:
+    """The singles' q-values and genes. The first row is the controls'. logged: means of natural logarithms.
+
+    These are t tests with the larger of the two variances: a rare gene's is often zero in a few cells.
+    """
+    error = np.maximum(variances[1:], variances[0]) * (1 / cells[1:, None] + 1 / cells[0])
+    changes, varying = means[1:] - means[0], np.flatnonzero(np.ptp(means, axis=0))
+    t = np.divide(np.abs(changes), np.sqrt(error), out=np.zeros(error.shape), where=error > 0)
+    scores = ndtri(stdtr(np.maximum(np.minimum(cells[1:, None], cells[0]) - 1, 1), -t))
+    rows = zip(scores, changes / (np.log(2) if logged else 1), strict=True)
+    calls = [call_genes(z, change, varying, fdr) for z, change in rows]
+    return false_discovery_control([each.least_q for each in calls]), calls
+
+
+def stand_out(means: Matrix, changes: Matrix, raw: Vector, denoised: Vector, fdr: float) -> Mask:
+    """The active singles, where there are no variances. raw, denoised: the lengths of whitened changes.
+
+    A row of few cells is far from the controls in every gene, and the controls' own noise is in every change.
+    Its size is then no evidence, and only its shape is tested.
+    """
+    varies = np.ptp(means, axis=0) > 0
+    shaped = false_discovery_control(shape_p_values(changes[:, varies], means[0, varies])) <= fdr
+    return shaped & (denoised**2 > KEPT * raw**2)
+
+
+def shape_p_values(changes: Matrix, control: Vector) -> Vector:
+    """For each row of (singles, genes), the p-value against noise that is independent between genes.
+
+    A change stands out if it follows a pattern in which other singles differ from each other, or if some
+    genes move far more than its typical gene does.
+    """
+    p_values, fold = np.ones(len(changes)), np.arange(len(changes)) % FOLDS
+    for number in np.unique(fold):
+        others = changes[fold != number][:MOST_OTHERS].astype(float)
+        if len(others) < 2 or not (others := others - others.mean(axis=0)).any():
+            continue
+        variance, freedom = moderated(np.mean(_scaled(others) ** 2, axis=0), len(others) - 1, control, 0)
+        sd = np.sqrt(np.maximum(variance, 1e-12 * variance.max()))
+        own, patterns = _scaled(changes[fold == number] / sd), leading_directions(others / sd, PATTERNS, 1e-6)
+        # A sum over the root of its squared terms has normal tails or lighter, whatever each gene's noise.
+        along = own @ patterns / np.sqrt(own**2 @ patterns**2 + np.finfo(float).tiny)
+        follows = 2 * ndtr(-np.abs(along).max(axis=1)) * patterns.shape[1]
+        outlying = 2 * stdtr(freedom, -np.abs(own)).min(axis=1) * len(sd)
+        p_values[fold == number] = np.minimum(2 * np.minimum(follows, outlying), 1)
+    return p_values
+
+
+def _scaled(rows: Matrix) -> Matrix:
+    """Each row in units of its typical entry, or of a thousandth of its largest if most are zero."""
+    sizes = np.abs(rows)
+    typical = np.maximum(np.median(sizes, axis=1) / MEDIAN_SIZE, 1e-3 * sizes.max(axis=1))
+    return rows / np.maximum(typical, np.finfo(float).tiny)[:, None]

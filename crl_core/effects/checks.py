@@ -6,7 +6,7 @@ from scipy.stats import false_discovery_control
 
 from crl_core.arrays import Matrix, Vector
 from crl_core.layout import Layout, cells_by
-from crl_core.preprocessing.cell_types import differ
+from crl_core.preprocessing.filters import differ
 from crl_core.preprocessing.normalisation import group_means
 from crl_core.preprocessing.nuisance import make_design
 from crl_core.preprocessing.preparation import Preparation

@@ -12,7 +12,7 @@ from crl_core.environments import Environments
 from crl_core.fits import Fit
 from crl_core.inference.stability import Checks, resample
 from crl_core.metrics import match_latents
-from crl_core.neural.training import Checkpoints, Training
+from crl_core.neural.training import Training
 from crl_core.wording import listed
 
 # Two fits of a factor that correlate less than this share under two thirds of its variance.
@@ -32,29 +32,13 @@ class Agreement:
     edges: Mask
 
 
-@dataclass(frozen=True)
-class _Prefixed:
-    """Checkpoints that keep one refit's phases apart from another's."""
-
-    checkpoints: Checkpoints
-    prefix: str
-
-    def save(self, name: str, state: bytes) -> None:
-        self.checkpoints.save(self.prefix + name, state)
-
-    def load(self, name: str) -> bytes | None:
-        return self.checkpoints.load(self.prefix + name)
-
-
 def resampled(data: Environments, training: Training, number: int) -> tuple[Environments, Training]:
     """The data and the seed of refit `number`.
 
     Repeats are dropped: a row that was both trained on and held out would spoil the validation.
     """
     rng = np.random.default_rng([training.seed, number, 1])
-    sample = resample(data, rng, repeats=False)
-    kept = None if training.checkpoints is None else _Prefixed(training.checkpoints, f"refit-{number}-")
-    return sample, replace(training, seed=int(rng.integers(2**31)), checkpoints=kept)
+    return resample(data, rng, repeats=False), replace(training, seed=int(rng.integers(2**31)))
 
 
 def agreement(first: Fit, second: Fit, values: Matrix) -> Agreement:

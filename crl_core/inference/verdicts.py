@@ -9,7 +9,7 @@ from crl_core.arrays import Mask
 from crl_core.edges import Edges
 from crl_core.fits import Fit, FitOptions
 from crl_core.inference.stability import BATCH, Checks
-from crl_core.wording import joined
+from crl_core.wording import counted, joined
 
 
 @dataclass(frozen=True)
@@ -71,14 +71,10 @@ def _is_untested(fit: Fit) -> bool:
     return bool(np.isnan(fit.q_values).all())
 
 
-def _edges(count: int) -> str:
-    return f"{count} edge{'s' * (count != 1)}"
-
-
 def _withheld(fit: Fit) -> str:
     """How many edges passed their test and are not called, and why. They are named nowhere."""
     return " ".join(
-        f"The fit withheld {_edges(int(np.count_nonzero(weights)))}, because {reason}."
+        f"The fit withheld {counted(int(np.count_nonzero(weights)), 'edge')}, because {reason}."
         for reason, weights in fit.set_aside.items()
     )
 
@@ -98,14 +94,14 @@ def _account(passed: dict[str, Mask], fit: Fit, options: FitOptions, noisy: bool
     """Follows the report's statement of the edges, or that there is none, and does not repeat it."""
     checks, meaning = list(passed), _meaning(fit, options)
     called = int(np.all([fit.edges, *passed.values()], axis=0).sum())
-    rejected = int(fit.edges.sum()) - called
+    found, rejected = counted(called, "edge"), int(fit.edges.sum()) - called
     if not called:
         failed = [check for check, held in passed.items() if (fit.edges & ~held).any()]
-        return f"The fit suggested {_edges(rejected)}, which did not survive {joined(failed, 'or')}."
+        return f"The fit suggested {counted(rejected, 'edge')}, which did not survive {joined(failed, 'or')}."
     if not checks:
-        return f"The published algorithm gave {_edges(called)}, by a threshold and with no test. {meaning}"
+        return f"The published algorithm gave {found}, by a threshold and with no test. {meaning}"
     others = f"; {rejected} more did not" if rejected else ""
-    sentences = [f"{_edges(called)} survived {joined(checks, 'and')}{others}.", meaning]
+    sentences = [f"{found} survived {joined(checks, 'and')}{others}.", meaning]
     if BATCH not in checks:
         sentences.append("There is only one batch, so replication could not be checked.")
     if _is_untested(fit):

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from crl_core.environments import Environments, Noise
+from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.fits import FitOptions
 from crl_core.inference.stability import Checks, check_edges
@@ -22,7 +22,7 @@ def fit(data: Environments, options: FitOptions, training: Training, scores: Sco
         raise InputError("The responder model has no published form. The paper's algorithm is `lscale`.")
     if not data.nodes or not data.counts[0] or not np.ptp(data.samples(0), axis=0).any():
         raise InputError("Give at least one intervention, and observational samples that are not all alike.")
-    found = refine(data, _noise(data, data.values.shape[1]), options)
+    found = refine(data, options)
     found = replace(found, warnings=list(_misfit(found, *data.names())))
     if not found.firm.any():
         method = "Each program was taken as a plain shift of its cells' mean. No edge was tested."
@@ -33,22 +33,15 @@ def fit(data: Environments, options: FitOptions, training: Training, scores: Sco
 
 def confirm(data: Environments, found: ResponderFit, options: FitOptions, scores: Scores = None) -> Checks:
     """Refit on other cells, and in other dimensions."""
-    chosen = data.values.shape[1]
     values = data.values if data.spare is None else np.hstack([data.values, data.spare])
-    dimensions = other_dimensions(data.nodes, chosen, values.shape[1])
-    others = [refit(replace(data, values=values[:, :k]), _noise(data, k), found) for k in dimensions]
-    return check_edges(
-        data, found, partial(refit, noise=_noise(data, chosen), start=found), options.seed, others
-    )
+    dimensions = other_dimensions(data.nodes, data.values.shape[1], values.shape[1])
+    others = [refit(replace(data, values=values[:, :k]), found) for k in dimensions]
+    return check_edges(data, found, partial(refit, start=found), options.seed, others)
 
 
 def other_dimensions(programs: int, chosen: int, available: int) -> list[int]:
     """The dimension with half the nuisance factors dropped, and with every spare factor added."""
     return sorted({min((programs + chosen) // 2, chosen), available} - {chosen})
-
-
-def _noise(data: Environments, k: int) -> Noise:
-    return data.noise.leading(k) if data.noise else Noise.uniform(np.zeros((k, k)), data.nodes)
 
 
 def _why_unidentified(fit: ResponderFit) -> str:

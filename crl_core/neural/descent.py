@@ -17,8 +17,7 @@ from torch import Tensor, nn
 
 from crl_core.arrays import Matrix
 from crl_core.errors import InputError, TrainingDiverged
-from crl_core.neural.memory import exhausted, explaining_memory
-from crl_core.neural.training import Training
+from crl_core.neural.training import Training, exhausted, explaining_memory
 from crl_core.progress import report
 
 # The share of an annealed fit during which the learning rate rises, while Adam learns the gradients' sizes.
@@ -88,7 +87,9 @@ def train(
     """
     optimiser, halvings = _adam(model, schedule), 0
     rounds = min(training.rounds, schedule.anneal or training.rounds)
-    if training.checkpoints is not None and (saved := training.checkpoints.load(name)):
+    # Restarts of one fit share their checkpoints, and differ in their seeds.
+    saved_as = f"{name} {training.seed}"
+    if training.checkpoints is not None and (saved := training.checkpoints.load(saved_as)):
         state = torch.load(io.BytesIO(saved), map_location="cpu", weights_only=True)
         model.load_state_dict(state["model"])
         optimiser.load_state_dict(state["optimiser"])
@@ -110,7 +111,7 @@ def train(
             best = deepcopy(model.state_dict())
         if training.checkpoints is not None:
             state = {"model": model.state_dict(), "optimiser": optimiser.state_dict()}
-            training.checkpoints.save(name, _serialised(state | {"losses": losses, "best": best}))
+            training.checkpoints.save(saved_as, _serialised(state | {"losses": losses, "best": best}))
         report(name, len(losses) - 1, rounds)
     model.load_state_dict(best)
     model.eval()

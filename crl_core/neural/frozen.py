@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from crl_core.arrays import Matrix
 from crl_core.errors import InputError
-from crl_core.neural.memory import explaining_memory
+from crl_core.neural.training import explaining_memory
 
 if TYPE_CHECKING:
     from torch import nn

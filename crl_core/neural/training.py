@@ -1,7 +1,14 @@
-"""How a neural fit is run. The loop itself is in `crl_core.neural.descent`, which needs PyTorch."""
+"""How a neural fit is run, and what is said when its device is full. Nothing here imports PyTorch."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
+
+from crl_core.errors import InputError
+
+# PyTorch's allocator, the CUDA driver and cuBLAS raise different classes, so they are known by their words.
+EXHAUSTED = ("out of memory", "ALLOC_FAILED")
 
 
 class Checkpoints(Protocol):
@@ -24,3 +31,22 @@ class Training:
     device: str = "cpu"
     checkpoints: Checkpoints | None = None
     rounds: int = 40
+
+
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    """Turn exhausted device memory into a message with its remedies. Also a decorator."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not exhausted(error):
+            raise
+        raise InputError(
+            "The GPU ran out of memory. Stop other work on it, choose another with --device cuda:N, "
+            "give fewer or smaller samples, or use --device cpu."
+        ) from error
+
+
+def exhausted(error: RuntimeError) -> bool:
+    """Whether the device ran out of memory."""
+    return any(words in str(error) for words in EXHAUSTED)

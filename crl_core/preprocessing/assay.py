@@ -11,6 +11,8 @@ from crl_core.preprocessing.normalisation import Scale
 
 # From stored logarithms to the scale of the tests; None where that is the stored scale.
 Undo: TypeAlias = Callable[[Block], Block] | None
+# Even targeted panels have a median of a few molecules a gene.
+HIGHEST_MEDIAN_COUNT = 100
 
 
 @dataclass(frozen=True)

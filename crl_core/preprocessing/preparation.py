@@ -11,8 +11,7 @@ from crl_core.blocks import Chunked, FanOut, Sink, Source, fill, in_turn
 from crl_core.errors import InputError
 from crl_core.layout import MIN_CELLS, Layout, cells_by, crossed
 from crl_core.preprocessing.assay import Assay, Undo, own_genes
-from crl_core.preprocessing.cell_types import cluster_types
-from crl_core.preprocessing.filters import Filtering, filter_cells
+from crl_core.preprocessing.filters import Filtering, cluster_types, filter_cells
 from crl_core.preprocessing.gene_scores import GeneScores, score_genes
 from crl_core.preprocessing.genes import add_sums, select_genes
 from crl_core.preprocessing.normalisation import Transform, dense, group_means

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
-from crl_core.inference.moderation import moderated
+from crl_core.inference.units import moderated
 from crl_core.layout import Layout
 from crl_core.preprocessing.nuisance import Design
 from crl_core.preprocessing.strata import CULTURES, GUIDES

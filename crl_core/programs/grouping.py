@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import TypeVar
 
 import numpy as np
@@ -62,8 +63,9 @@ class Grouping:
     @property
     def members(self) -> dict[str, list[str]]:
         """Each program's perturbations."""
-        rows = zip(self.names, cells_by(self.program), strict=True)
-        return {name: [self.perturbations[row] for row in own] for name, own in rows}
+        return {
+            name: list(compress(self.perturbations, self.program == k)) for k, name in enumerate(self.names)
+        }
 
     def labels(self, perturbations: Sequence[str]) -> Index:
         """The program of each of these, or -1."""

@@ -10,9 +10,10 @@ from crl_core.arrays import Mask, Matrix, Vector
 from crl_core.blocks import Store
 from crl_core.effects.calling import EffectTests, control_cells
 from crl_core.effects.components import fit_baseline, hotelling, variance_direction, whitening
+from crl_core.linalg import spreads_across
 from crl_core.preprocessing.preparation import Preparation
 from crl_core.programs.checks import guide_conflict
-from crl_core.programs.signatures import Signatures, changes_beside
+from crl_core.programs.signatures import Signatures
 
 # Resamples of the cells, with which stabilities are good to about 0.05, and of a summary's genes.
 CELL_RESAMPLES, GENE_RESAMPLES = 40, 20
@@ -72,7 +73,9 @@ def profile_cells(
         shortened = x - mean * (1 - 1 / np.sqrt(inflated))
         measurable[row] = hotelling(baseline, shortened, regressors, pooled=False).p_value < MEASURABLE_P
         if measurable[row] and continuous:
-            measurable[row] = not changes_beside(x, len(controls))
+            # Under a nonlinear mechanism a parent's variance can move just its child's mean, and the shift
+            # then points at the wrong node.
+            measurable[row] = not spreads_across(x, x.mean(axis=0), len(controls))
         if measurable[row]:
             shift[row], noise[row] = x.mean(axis=0), inflated * x.var(axis=0, ddof=1).sum() / len(x)
             shared[row] = np.sqrt(inflated) * regressors.mean(axis=0)

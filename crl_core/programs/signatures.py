@@ -9,12 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.linalg import null_space
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
-
-# A variance that changes by this factor beyond chance has really changed.
-LARGE_FACTOR = 1.5
 
 
 @dataclass(frozen=True)
@@ -55,22 +51,3 @@ class Signatures:
         inner -= self.shift.shape[1] * self.shared[rows] @ self.shared[columns].T
         cosines = np.clip(inner / np.sqrt(np.outer(self.energy[rows], self.energy[columns])), -1, 1)
         return np.where(rows[:, None] == columns, 1.0, cosines)
-
-
-def changes_beside(cells: Matrix, n_controls: int) -> bool:
-    """Whether whitened cells' variance changes across their mean shift, as well as along it.
-
-    An intervention on one node of a linear model changes nothing across. Under a nonlinear one a parent's
-    variance can move just its child's mean, and the shift then points at the wrong node.
-    """
-    n, d = cells.shape
-    across = null_space(cells.mean(axis=0)[None])
-    if not across.size:
-        return False
-    variances = np.linalg.eigvalsh(np.atleast_2d(np.cov(cells @ across, rowvar=False)))
-    # Chance spreads the eigenvalues as far as the Marchenko-Pastur edges, (1 +- sqrt(d / n))^2.
-    chance = np.sqrt(d / n + d / n_controls)
-    return bool(
-        variances[-1] > LARGE_FACTOR * (1 + chance) ** 2
-        or variances[0] < max(1 - chance, 0) ** 2 / LARGE_FACTOR
-    )

@@ -26,9 +26,16 @@ from crl_core.responders.edges import (
     total_effects,
     weigh_evidence,
 )
-from crl_core.responders.misfit import Misfit, find_misfit
+from crl_core.responders.misfit import (
+    Misfit,
+    find_misfit,
+    fit_firm,
+    mean_shifts,
+    oriented,
+    restricted,
+    with_shifts,
+)
 from crl_core.responders.model import Likelihood, Mechanisms, maximise
-from crl_core.responders.weak_programs import fit_firm, mean_shifts, oriented, restricted, with_shifts
 
 # A program with less of its direction outside the others' span cannot be told from their blend.
 MIN_OWN_SHARE = 0.1
@@ -90,6 +97,13 @@ def _frame(data: Environments) -> Frame:
     """Few controls borrow as many cells' worth of the pooled covariance as there are dimensions."""
     k = data.values.shape[1]
     return Frame.of(data.samples(0), shrinkage=k / (data.counts[0] + k), towards=np.cov(data.values.T))
+
+
+def _framed(data: Environments, frame: Frame) -> tuple[Environments, Noise]:
+    """The values and their noise in the frame. Without `data.noise` they are taken as exact."""
+    k = data.values.shape[1]
+    noise = data.noise.leading(k) if data.noise else Noise.uniform(np.zeros((k, k)), data.nodes)
+    return replace(data, values=frame(data.values), noise=None), noise.project(frame.rows)
 
 
 def _separable(overlap: Matrix) -> Mask:
@@ -202,10 +216,10 @@ def _test_edges(
     return model, _Tests(calls.among(firm), separable, alike, cyclic, root, weight)
 
 
-def refine(data: Environments, noise: Noise, options: FitOptions) -> ResponderFit:
+def refine(data: Environments, options: FitOptions) -> ResponderFit:
     """Fit the responder model and test its edges. Each program's strongest perturbation comes first."""
     frame, kind = _frame(data), EDGE_KINDS[options.intervention]
-    data, noise = replace(data, values=frame(data.values), noise=None), noise.project(frame.rows)
+    data, noise = _framed(data, frame)
     model, firm, converged = fit_firm(data)
     model, tests = _test_edges(model, data, firm, noise.of(firm), options)
     model, calls = with_shifts(model, data, firm), tests.calls
@@ -235,16 +249,17 @@ def refine(data: Environments, noise: Noise, options: FitOptions) -> ResponderFi
     )
 
 
-def refit(data: Environments, noise: Noise, start: ResponderFit) -> Matrix:
+def refit(data: Environments, start: ResponderFit) -> Matrix:
     """The weights (programs, programs) of `start`'s edges on other cells, or in another dimension."""
     firm, warm = start.firm, data.values.shape[1] == len(start.frame.centre)
     frame, edges = start.frame if warm else _frame(data), start.proposed[np.ix_(firm, firm)] != 0
-    likelihood = Likelihood(restricted(replace(data, values=frame(data.values), noise=None), firm))
+    data, noise = _framed(data, frame)
+    likelihood = Likelihood(restricted(data, firm))
     if warm:
         model = maximise(likelihood, start.mechanisms.of(firm, data.node), start.root)[0]
     else:
         model = oriented(maximise(likelihood, starting_mechanisms(likelihood))[0], likelihood.node)
-    ancestry = read_ancestry(model, likelihood, noise.of(firm).project(frame.rows))
+    ancestry = read_ancestry(model, likelihood, noise.of(firm))
     statistics = ancestry.statistics(ancestry.spread)
     if start.weight is not None:
         return among(_weights(fit_direct(statistics, start.weight, edges), "direct"), firm, 0.0)

@@ -6,7 +6,7 @@ import numpy as np
 
 from crl_core.arrays import Matrix
 from crl_core.edges import Edges
-from crl_core.environments import Environments, Noise
+from crl_core.environments import Environments
 from crl_core.fits import Fit, FitOptions, state_guarantee
 from crl_core.linalg import unit_variance, whitener
 from crl_core.responders.fitting import refine
@@ -25,8 +25,7 @@ def explained_by_shifts(white: Environments, options: FitOptions) -> bool:
     """Whether every node is clearly shifted, and the tests with a margin and a sandwich find no ancestor."""
     if np.linalg.norm(_shifts(white), axis=1).min() < CLEAR_SHIFT:
         return False
-    noise = Noise.uniform(np.zeros(white.values.shape[1:] * 2), white.nodes)
-    return not refine(white, noise, replace(options, intervention="soft")).proposed.any()
+    return not refine(replace(white, noise=None), replace(options, intervention="soft")).proposed.any()
 
 
 def as_shifts(data: Environments, fit: Fit) -> Fit:

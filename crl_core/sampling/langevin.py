@@ -13,7 +13,7 @@ from array_api_compat import array_namespace, device, to_device
 
 from crl_core.arrays import Mask, Matrix, Stack, Vector
 from crl_core.linalg import matrix_power
-from crl_core.neural.memory import explaining_memory
+from crl_core.neural.training import explaining_memory
 
 Array: TypeAlias = Any  # a NumPy array or a PyTorch tensor
 # Positions -> log densities up to a constant (targets, chains), and their gradients (targets, chains, d).

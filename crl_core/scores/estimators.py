@@ -48,10 +48,6 @@ class ScoreDifference(Protocol):
 class Estimator(Protocol):
     """A way to estimate score differences."""
 
-    @property
-    def joint(self) -> bool:
-        """Whether all environments are trained at once. If not, they can be estimated apart, in parallel."""
-
     def estimate(self, data: Environments, training: Training) -> Sequence[ScoreDifference]:
         """One score difference for each of environments 1..m."""
 

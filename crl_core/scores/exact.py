@@ -73,7 +73,6 @@ class ExactEstimator:
     """The oracle. The registered one has no truth, and says where to get one."""
 
     truth: Truth | None = None
-    joint: bool = True
 
     def estimate(self, data: Environments, training: Training) -> list[ExactDifference]:
         if self.truth is None:

@@ -66,8 +66,6 @@ def shrunk_covariance(white: Matrix, controls: int) -> Matrix:
 class GaussianEstimator:
     """Exact for linear mechanisms with Gaussian noise, and needs no training."""
 
-    joint = False
-
     def estimate(self, data: Environments, training: Training) -> list[GaussianDifference]:
         frame, controls = Frame.of(data.samples(0)), data.counts[0]
         white = (frame(data.samples(m + 1)) for m in range(len(data.node)))

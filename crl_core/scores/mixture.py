@@ -107,8 +107,6 @@ def _in_white(response: Response) -> MixtureDifference:
 class MixtureEstimator:
     """For screens, where a single Gaussian takes escaping cells for a change of mechanism."""
 
-    joint = False
-
     def estimate(self, data: Environments, training: Training) -> list[MixtureDifference]:
         frame = Frame.of(data.samples(0))
         white = (frame(data.samples(m + 1)) for m in range(len(data.node)))

@@ -8,8 +8,7 @@ from scipy.special import expit
 
 from crl_core.arrays import Matrix, Stack, Vector
 from crl_core.environments import Environments
-from crl_core.neural.memory import explaining_memory
-from crl_core.neural.training import Training
+from crl_core.neural.training import Training, explaining_memory
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,6 @@ class NeuralEstimator:
     """trainer: names the function that trains all environments' networks in one batch."""
 
     trainer: str
-    joint: bool = True
 
     @explaining_memory()
     def estimate(self, data: Environments, training: Training) -> Sequence[NetworkDifference]:

@@ -12,7 +12,7 @@ from crl_core.causal_models import CausalModel, Intervention
 from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.graphs import random_dag
-from crl_core.simulation.linear_mixing import draw_environments, seeded
+from crl_core.simulation.experiments import draw_environments, seeded
 
 # These follow the authors' scripts. The paper's text gives two identical interventions, and more edges than
 # four nodes can hold.

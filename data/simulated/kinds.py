@@ -23,9 +23,15 @@ from crl_core.causal_models import Intervention, Mechanisms
 from crl_core.layout import CONTROL
 from crl_core.simulation import balls
 from crl_core.simulation.digits import morphomnist
-from crl_core.simulation.linear_mixing import Design, Simulation, simulate
+from crl_core.simulation.experiments import (
+    THREE_LAYERS,
+    Design,
+    LayeredDesign,
+    Simulation,
+    simulate,
+    simulate_layers,
+)
 from crl_core.simulation.mixtures import MixtureDesign, simulate_mixture
-from crl_core.simulation.nonlinear_mixing import THREE_LAYERS, LayeredDesign, simulate_layers
 from crl_core.simulation.pendulum import pendulum
 from crl_core.simulation.scenes import Scenes
 from crlflow.data.readers.mnist import read_digits

@@ -24,7 +24,7 @@ from scipy import sparse
 
 from crl_core.arrays import Index, Mask, Matrix
 from crl_core.causal_models import random_model
-from crl_core.errors import InputError
+from crl_core.errors import InputError, check_choices
 from crl_core.graphs import random_dag, topological_order
 from crl_core.layout import CONTROL
 from crl_core.simulation.counts import draw_counts, random_genes, sparse_loadings, thin
@@ -66,6 +66,7 @@ class ScreenDesign:
     ambient: float = 0.0  # the share of a cell's molecules that come from the soup
 
     def __post_init__(self) -> None:
+        check_choices(self)
         singles = self.active + self.n_inert
         sizes = (self.n_programs, self.n_cells, self.n_controls, self.n_guides, self.n_genes, self.n_batches)
         extras = (self.active, self.n_inert, self.n_pairs, self.n_nuisance, self.batch_sd)
@@ -78,8 +79,6 @@ class ScreenDesign:
             "edge_probability, responders, opposite, knockdown and ambient must lie between 0 and 1": all(
                 0 <= share <= 1 for share in shares
             ),
-            "mechanism must be linear or quadratic": self.mechanism in ("linear", "quadratic"),
-            "intervention must be hard, soft or shift": self.intervention in CHANGES,
             f"{self.active} active perturbations make fewer than {self.n_pairs} pairs; lower n_pairs": (
                 self.n_pairs <= self.active * (self.active - 1) // 2
             ),

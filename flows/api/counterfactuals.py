@@ -40,7 +40,7 @@ from crlflow.tasks.fit.climb import (
     fingerprint,
     spelt,
 )
-from crlflow.tasks.fit.features import Features
+from crlflow.tasks.fit.samples import Features
 
 # The values at which factors are held, as numbers or as they were typed.
 Held = Mapping[str, float | str]
@@ -262,7 +262,7 @@ def _of_the_run(model: ClimbModel, run: Mapping[str, Any], store: Ref) -> Sample
 
 def _read(request: Request, store: Ref) -> Screen:
     inputs = [Input.of(path, store.cache) for path in request.inputs]
-    build(store, partial(ingest.read, request=request), inputs)
+    build(store, partial(ingest.run, request=vars(request)), inputs)
     return store.load(Screen)
 
 

@@ -33,8 +33,7 @@ FIXED_BYTES, BYTES_A_CELL, BYTES_A_VALUE, MOST_BYTES_OF_VALUES = 4e8, 1e3, 12, 6
 
 def inspect_input(settings: Settings) -> Receipt:
     """The receipt that `run` would store. Of a large matrix only a sample is read."""
-    flags = {name: getattr(settings, name) for name in Reading.model_fields}
-    reading = open_screen(Request(**flags, labels_optional=settings.labels_optional))
+    reading = open_screen(Request(**settings.request))
     is_small = reading.joined.rows.n_values <= SCANNED_VALUES
     return finish(reading, reading.joined.blocks() if is_small else None).receipt
 

@@ -49,11 +49,11 @@ def find_jobs(batch: Batch) -> tuple[list[Job], dict[str, str]]:
     check_writable(batch.out, "--out")
     check_writable(batch.shared.cache, "--cache")
     if batch.source.is_dir():
-        from crlflow.batch.folder import read_folder
+        from crlflow.batch.sources import read_folder
 
         jobs, passed_over = read_folder(batch)
     else:
-        from crlflow.batch.sheet import read_sheet
+        from crlflow.batch.sources import read_sheet
 
         jobs, passed_over = read_sheet(batch), {}
     return without_clashes(jobs), passed_over

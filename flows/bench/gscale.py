@@ -13,7 +13,7 @@ from crl_core.benchmarks.gscale import vector_trial
 from crl_core.benchmarks.measures import timed
 from crl_core.layout import CONTROL
 from crl_core.metrics import mcc
-from crl_core.simulation.nonlinear_mixing import THREE_LAYERS, LayeredDesign
+from crl_core.simulation.experiments import THREE_LAYERS, LayeredDesign
 from crlflow.bench.runner import Bench, Figures, false_edges, how_many, mean_and_error
 from crlflow.bench.stages import Stages, analysed
 from crlflow.bench.truth import INTERFERON, PAPALEXI, induced_ranks

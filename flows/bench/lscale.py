@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from crl_core.benchmarks.lscale import default_trial, noise_trial, published_trial
-from crl_core.simulation.linear_mixing import Design
+from crl_core.simulation.experiments import Design
 from crlflow.bench.runner import FIRST_SEED, Bench, Figures, mean_and_error
 
 # The nonlinear default was changed after its errors on seeds from 1000 were seen, so it is judged on these.

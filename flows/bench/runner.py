@@ -18,6 +18,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from crl_core.errors import InputError
+from crl_core.methods.registry import METHODS
 from crlflow import keys, pipeline
 from crlflow.data.cache.digests import digest
 from crlflow.data.cache.store import Ref, build, unharmed
@@ -168,9 +169,10 @@ def false_edges(trials: pd.DataFrame) -> str:
 
 
 def _stage_sources(module: str) -> list[str]:
-    """The pipeline loads its stages by name, so the imports of a trial that runs it do not lead to them."""
-    stages = pipeline.STAGES if pipeline.__name__ in keys.reachable(module) else ()
-    return [keys.source_digest(pipeline.module_of(stage)) for stage in stages]
+    """The pipeline loads stages and methods by name, so the imports of a trial that runs it miss them."""
+    methods = (name for method in METHODS.values() for name in (method.module, method.pairing) if name)
+    loaded = [*map(pipeline.module_of, pipeline.STAGES), *pipeline.ADDITIONS.values(), *methods]
+    return list(map(keys.source_digest, loaded)) if pipeline.__name__ in keys.reachable(module) else []
 
 
 def _cell(value: Any) -> str:

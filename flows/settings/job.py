@@ -24,6 +24,11 @@ class Settings(Running, Reporting, Prediction, Fitting, Screening, Reading):
         return "programs" not in METHODS[self.method].needs
 
     @property
+    def request(self) -> dict[str, Any]:
+        """The fields of the `Request` to read the screen."""
+        return {name: getattr(self, name) for name in (*Reading.model_fields, "labels_optional")}
+
+    @property
     def files(self) -> list[Path]:
         """The inputs, and the other files that the settings name for reading."""
         values = [value for name, value in self if name not in ("out", "cache")]
@@ -32,10 +37,14 @@ class Settings(Running, Reporting, Prediction, Fitting, Screening, Reading):
 
     def flat(self) -> dict[str, Any]:
         """Every setting under the name that a stage asks for: `steps` of `[sampler]` is `sampler_steps`."""
-        values: dict[str, Any] = {"title": self.title, "labels_optional": self.labels_optional}
-        values["version"] = metadata.version("crlflow")
+        values: dict[str, Any] = {
+            "title": self.title,
+            "version": metadata.version("crlflow"),
+            "request": self.request,
+        }
         section = getattr(self, self.method, None)
-        values["method_settings"] = dict(section) if isinstance(section, Section) else {}
+        shared = {name: getattr(self, name) for name in ("variant", "intervention", "fdr", "seed")}
+        values["fit_settings"] = shared | (dict(section) if isinstance(section, Section) else {})
         for name, value in self:
             if isinstance(value, Section):
                 values |= {f"{name}_{inner}": setting for inner, setting in value}

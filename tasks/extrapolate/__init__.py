@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from crl_core.arrays import Index
 from crl_core.combinations.denoising import Singles, denoise
 from crl_core.combinations.fitting import Recipe, fit_predictor
 from crl_core.combinations.forecasts import forecast
@@ -69,7 +68,7 @@ def run(
     # Exact scores are the simulation's truth, which the stored model must do without.
     chosen = None if chosen_scores == "exact" else chosen_scores
     estimator = chosen or ("gaussian" if published else "mixture")
-    recipe = Recipe(_program_codes(grouped, names), published, estimator, Training(seed, device))
+    recipe = Recipe(grouped.grouping.labels(names), published, estimator, Training(seed, device))
 
     if prepared and factors:
         combinations = scorable(screen, names, pd.Series(prepared.layout.condition).value_counts().to_dict())
@@ -98,12 +97,6 @@ def run(
     save_model(draft.files, Model(screen.genes, names, screen.scale, predictor, decoder, sampler))
     pairs = _pairs(predictor, names, grouped.names, combinations.members)
     return Extrapolation(pairs, singles, combinations, warnings, _describe(predictor))
-
-
-def _program_codes(programs: Programs, singles: Sequence[str]) -> Index:
-    """Each single's place in `programs.names`, or -1."""
-    program = programs.members.set_index("perturbation")["program"].reindex(singles)
-    return pd.Index(programs.names, dtype=object).get_indexer(program)
 
 
 def _of_summary(screen: Screen, means: Means, raw: Singles, recipe: Recipe) -> Predictor:

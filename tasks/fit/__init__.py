@@ -1,19 +1,18 @@
 """Stage `fit`: each program's latent variable, its genes, who responded, and the candidate edges."""
 
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from crl_core.arrays import Index
 from crl_core.errors import InputError
 from crl_core.fits import CONTRADICTED, Fit, FitOptions
 from crl_core.inference.restarts import Agreement, confirmed
 from crl_core.neural.training import Training
-from crl_core.programs.grouping import GENE_COLUMN
+from crl_core.programs.grouping import GENE_COLUMN, Grouping
 from crl_core.responders.closed_form import responses
 from crl_core.responders.fitting import WITHOUT_EDGES, ResponderFit, shrunken_loadings
 from crl_core.responders.shifts import described_by_shifts
@@ -57,7 +56,7 @@ class Fitted:
     responder_fraction: dict[str, float] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     panels: list[Panel] = field(default_factory=list)
-    grouping: Programs | None = None  # from a method that finds its own programs, in place of the stage's
+    programs: Programs | None = None  # from a method that finds its own, in place of the stage's
 
     @property
     def guarantee(self) -> str:
@@ -80,7 +79,7 @@ class Work:
     screen: Screen
     prepared: Prepared
     factors: Ref
-    grouping: Programs
+    grouping: Grouping
     options: FitOptions
     assigned: Assignment
     sample: Sample
@@ -100,21 +99,19 @@ def run(
     method: str,
     needs: tuple[str, ...],
     additions: str | None,
-    method_settings: dict[str, Any],
-    variant: Literal["refined", "published"],
-    intervention: Literal["hard", "soft"],
+    fit_settings: dict[str, Any],
     chosen_programs: int | None,
     chosen_scores: str | None,
-    fdr: float,
     seed: int,
     device: str = "cpu",
 ) -> Fitted:
     """method: its module. additions: a module whose `complete(fitted, work)` adds to the results."""
-    screen, prepared, grouping = ingest.load(Screen), preprocess.load(Prepared), programs.load(Programs)
-    own = {
-        each.name: method_settings[each.name] for each in fields(FitOptions) if each.name in method_settings
-    }
-    options = FitOptions(variant, intervention, fdr, seed=seed, **own)
+    screen, prepared, grouping = (
+        ingest.load(Screen),
+        preprocess.load(Prepared),
+        programs.load(Programs).grouping,
+    )
+    options = FitOptions(**{name: value for name, value in fit_settings.items() if hasattr(FitOptions, name)})
     genes, cells = [screen.genes[gene] for gene in prepared.genes], len(prepared.layout.condition)
     tested = effects.load(Effects).perturbations.sort_values("effect", ascending=False)
     active = list(tested["perturbation"][tested["active"]])
@@ -125,7 +122,9 @@ def run(
         draft.matrix("latents", (cells, 0))
         return Fitted(None, options, pd.DataFrame({GENE_COLUMN: np.array(genes, object)}))
     elif "arms" in needs:
-        assigned = samples.by_arm(grouping, prepared.layout.condition, screen.cells["guide"].to_numpy(object))
+        assigned = samples.by_arm(
+            grouping.members, prepared.layout.condition, screen.cells["guide"].to_numpy(object)
+        )
     else:
         reduced = factors.load(Factors)
         assigned = Assignment(
@@ -155,7 +154,7 @@ def run(
     return _finished(fitted, work)
 
 
-def _number_of_factors(chosen: int | None, grouping: Programs) -> int:
+def _number_of_factors(chosen: int | None, grouping: Grouping) -> int:
     if not (chosen or grouping.names):
         raise InputError(
             "No perturbation tells the method how many factors to find. Give their number with --programs."
@@ -203,9 +202,9 @@ def _of_own_latents(work: Work, fit: Fit, active: list[str]) -> Fitted:
     loadings = sample.basis @ fit.slopes(sample.data.values).T
     sign = np.where(own_latents.pointers(shifts, loadings) < 0, -1.0, 1.0)
     work.draft.matrix("noise", noise.shape).write(slice(None), noise * sign)
-    grouping = own_latents.grouping(names, shifts * sign, work.agreed)
+    found = own_latents.programs(names, shifts * sign, work.agreed)
     fit = confirmed(fit.turned(sign), work.agreed, names)
-    return Fitted(fit, work.options, _table(sample, loadings * sign, names), grouping=grouping)
+    return Fitted(fit, work.options, _table(sample, loadings * sign, names), programs=found)
 
 
 def _table(sample: Sample, loadings: np.ndarray, names: list[str]) -> pd.DataFrame:
@@ -215,10 +214,8 @@ def _table(sample: Sample, loadings: np.ndarray, names: list[str]) -> pd.DataFra
 
 def _responders(work: Work, fit: ResponderFit) -> dict[str, float]:
     """Every member's responder fraction. Writes each cell's probability, also beyond the fitted sample."""
-    grouping = work.grouping
-    members = pd.Index(grouping.members["perturbation"])
-    which: Index = members.get_indexer(work.prepared.layout.condition)
-    node = pd.Index(grouping.names).get_indexer(grouping.members["program"])
+    members, node = work.grouping.perturbations, work.grouping.program
+    which = pd.Index(members).get_indexer(work.prepared.layout.condition)
     old, read = np.hstack(
         [fit.mechanisms.project(fit.frame(block), node[which[rows]]) for rows, block in work.sample.chunks()]
     )

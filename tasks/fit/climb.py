@@ -22,7 +22,7 @@ from crlflow.data.cache.records import save_file
 from crlflow.data.vocabulary import ImageShape, PixelRange, Screen
 from crlflow.tasks.figures import Panel, picture_grid
 from crlflow.tasks.fit import Fitted, Work
-from crlflow.tasks.fit.features import Features
+from crlflow.tasks.fit.samples import Features
 from crlflow.tasks.programs import Programs
 
 FILE_NAME = "climb.zarr.zip"
@@ -76,16 +76,16 @@ def fingerprint(screen: Screen) -> float:
 
 
 def complete(fitted: Fitted, work: Work) -> Fitted:
-    fit, grouping, screen, data = fitted.fit, fitted.grouping, work.screen, work.sample.data
-    assert fit and grouping and work.sample.features
-    kept, names = along_called_edges(fit), grouping.names
+    fit, programs, screen, data = fitted.fit, fitted.programs, work.screen, work.sample.data
+    assert fit and programs and work.sample.features
+    kept, names = along_called_edges(fit), programs.names
     model = ClimbModel(
         names,
         kept,
         work.sample.features,
         screen.image,
         screen.pixel_range,
-        cautions(fit, grouping),
+        cautions(fit, programs),
         *soundness(kept, data.values, work.options.seed),
         float(np.sqrt(data.values.var(axis=0).mean())),
         fingerprint(screen),

@@ -13,10 +13,10 @@ from crl_core.fits import Fit, FitOptions
 from crl_core.inference.restarts import AGREED, Agreement, agreement, resampled
 from crl_core.layout import CONTROL
 from crl_core.neural.training import Training
+from crl_core.programs.grouping import Grouping
 from crl_core.wording import listed
-from crlflow.tasks.effects import CHECK_COLUMNS
 from crlflow.tasks.parallel import fan_out
-from crlflow.tasks.programs import MEMBER_TYPES, Programs
+from crlflow.tasks.programs import Programs
 
 # Further fits, each from another start on a resample. One could agree by chance.
 REFITS = 2
@@ -54,28 +54,19 @@ def pointers(shifted: pd.DataFrame, loadings: Matrix) -> Vector:
     return found
 
 
-def grouping(names: list[str], shifted: pd.DataFrame, agreed: list[Agreement]) -> Programs:
+def programs(names: list[str], shifted: pd.DataFrame, agreed: list[Agreement]) -> Programs:
     """The factors as programs. A perturbation is a member of the one whose noise it moves most."""
     node = np.abs(shifted.to_numpy()).argmax(axis=1)
     shift = shifted.to_numpy()[np.arange(len(node)), node]
     stability = np.min([again.factors for again in agreed], axis=0)
-    table = {
-        "perturbation": shifted.index,
-        "program": np.array(names)[node],
-        "sign": np.sign(shift),
-        "strength": np.abs(shift),
-        "stability": stability[node],
-    }
-    members = pd.DataFrame(table).iloc[np.lexsort((-np.abs(shift), node))].astype(MEMBER_TYPES)
-    faint = members["strength"] < LEAST_SHIFT
+    weak, members = np.abs(shift) < LEAST_SHIFT, list(shifted.index)
+    measures = np.sign(shift).astype(int), np.abs(shift), stability[node]
     detail = "It has an effect, which the causal factors do not describe. More of them (--programs) might."
-    checks = [(name, "moves no factor", detail) for name in members["perturbation"][faint]]
     shaky = [name for name, value in zip(names, stability, strict=True) if value < AGREED]
     return Programs(
-        names=names,
-        members=members[~faint].reset_index(drop=True),
+        grouping=Grouping.of(members, np.where(weak, -1, node), *measures, np.argsort(-np.abs(shift)), names),
         stability=dict(zip(names, stability.tolist(), strict=True)),
-        checks=pd.DataFrame(checks, columns=CHECK_COLUMNS, dtype=str),
+        checks=[(name, "moves no factor", detail) for name in shifted.index[weak]],
         warnings=[f"Fits from other starts do not find these factors again: {listed(shaky)}."] * bool(shaky),
         method=(
             "The programs are the method's own factors. Their stability is the least absolute correlation "

@@ -1,7 +1,7 @@
 """Stage `report`: the result files and the page, from every earlier stage."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 
 import anndata
@@ -12,72 +12,26 @@ import pandas as pd
 from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.results.outputs import SUMMARY
 from crlflow.data.results.writers import storable, write_csv, write_h5ad
-from crlflow.data.vocabulary import Screen
-from crlflow.tasks.effects import Effects
-from crlflow.tasks.evaluate.scorecard import Evaluation
-from crlflow.tasks.extrapolate import Extrapolation
-from crlflow.tasks.factors import Factors
-from crlflow.tasks.fit import Fitted
-from crlflow.tasks.graph import Graph
-from crlflow.tasks.preprocess import Prepared
-from crlflow.tasks.programs import Programs
 from crlflow.tasks.report.findings import findings, headline
 from crlflow.tasks.report.page import write_page
 from crlflow.tasks.report.study import Study
-from crlflow.tasks.scores import Estimated
-from crlflow.tasks.umap import Embedding
-
-
-@dataclass(frozen=True)
-class Report:
-    """The stage's real output is its folder of files."""
-
-    title: str
 
 
 def run(
     draft: Draft,
     *,
-    ingest: Ref,
-    preprocess: Ref | None,
-    effects: Ref,
-    programs: Ref,
-    factors: Ref | None,
-    scores: Ref | None,
-    fit: Ref | None,
-    graph: Ref | None,
-    umap: Ref | None,
-    extrapolate: Ref,
-    evaluate: Ref,
+    stages: dict[str, Ref],
     gene_sets: Path | None,
     title: str,
     version: str,
     fdr: float,
     seed: int,
-) -> Report:
-    fitted = fit.load(Fitted) if fit else None
-    study = Study(
-        title=title,
-        version=version,
-        fdr=fdr,
-        seed=seed,
-        gene_sets=gene_sets,
-        screen=ingest.load(Screen),
-        prepared=preprocess.load(Prepared) if preprocess else None,
-        effects=effects.load(Effects),
-        programs=fitted.grouping if fitted and fitted.grouping else programs.load(Programs),
-        factors=factors.load(Factors) if factors else None,
-        scores=scores.load(Estimated) if scores else None,
-        fitted=fitted,
-        graph=graph.load(Graph) if graph else None,
-        embedding=umap.load(Embedding) if umap else None,
-        extrapolation=extrapolate.load(Extrapolation),
-        evaluation=evaluate.load(Evaluation),
-    )
+) -> None:
+    """Its whole output is its folder of files."""
+    study = Study(stages, title, version, fdr, seed, gene_sets)
     _write_tables(study, draft.files)
-    _write_cells(study, fit, draft.files / "cells.h5ad")
+    _write_cells(study, stages.get("fit"), draft.files / "cells.h5ad")
     write_page(study, draft.files / "report.html")
-    return Report(title)
 
 
 def _write_tables(study: Study, folder: Path) -> None:
@@ -130,8 +84,7 @@ def _write_cells(study: Study, fit: Ref | None, path: Path) -> None:
 
 def _network(study: Study) -> nx.DiGraph:
     network = nx.DiGraph()
-    for name in study.programs.names:
-        members = [member for member, program in study.program_of.items() if program == name]
+    for name, members in study.programs.grouping.members.items():
         network.add_node(name, name=name, perturbations=" ".join(members), n_perturbations=len(members))
     for edge in study.edges.to_dict("records"):
         network.add_edge(edge.pop("source"), edge.pop("target"), **edge)

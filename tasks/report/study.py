@@ -1,6 +1,5 @@
 """All the stages' records together, and the tables that join them."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from crl_core.programs.enrichment import enrich, leading
+from crlflow.data.cache.store import Record, Ref
 from crlflow.data.readers.tables import read_gene_sets
 from crlflow.data.vocabulary import Screen
 from crlflow.tasks.effects import Effects
@@ -22,6 +22,7 @@ from crlflow.tasks.scores import Estimated
 from crlflow.tasks.umap import Embedding
 
 EDGE_COLUMNS = ["source", "target", "weight", "support", "q_value", "kind"]
+CHECK_COLUMNS = ["perturbation", "check", "detail"]
 ENRICHMENT_COLUMNS = ["program", "direction", "gene_set", "overlap", "set_size", "q_value", "genes"]
 # A smaller set cannot be told from chance, and would only add to the number of tests.
 MIN_SET_GENES = 3
@@ -29,26 +30,23 @@ MIN_SET_GENES = 3
 ENRICHMENT_FDR = 0.05
 
 
-@dataclass(frozen=True)
 class Study:
     """A record is None when its stage did not run, as for a condition summary."""
 
-    title: str
-    version: str
-    fdr: float
-    seed: int
-    gene_sets: Path | None
-    screen: Screen
-    prepared: Prepared | None
-    effects: Effects
-    programs: Programs
-    factors: Factors | None
-    scores: Estimated | None
-    fitted: Fitted | None
-    graph: Graph | None
-    embedding: Embedding | None
-    extrapolation: Extrapolation
-    evaluation: Evaluation
+    def __init__(
+        self, stages: dict[str, Ref], title: str, version: str, fdr: float, seed: int, gene_sets: Path | None
+    ) -> None:
+        def optional(stage: str, kind: type[Record]) -> Record | None:
+            return stages[stage].load(kind) if stage in stages else None
+
+        self.title, self.version, self.fdr, self.seed, self.gene_sets = title, version, fdr, seed, gene_sets
+        self.screen, self.effects = stages["ingest"].load(Screen), stages["effects"].load(Effects)
+        self.prepared, self.embedding = optional("preprocess", Prepared), optional("umap", Embedding)
+        self.factors, self.scores = optional("factors", Factors), optional("scores", Estimated)
+        self.fitted, self.graph = optional("fit", Fitted), optional("graph", Graph)
+        self.programs = (self.fitted and self.fitted.programs) or stages["programs"].load(Programs)
+        self.extrapolation = stages["extrapolate"].load(Extrapolation)
+        self.evaluation = stages["evaluate"].load(Evaluation)
 
     @property
     def from_observations(self) -> bool:
@@ -101,7 +99,7 @@ class Study:
 
     @cached_property
     def checks(self) -> pd.DataFrame:
-        checks = pd.concat([self.effects.checks, self.programs.checks])
+        checks = pd.DataFrame(self.effects.checks + self.programs.checks, columns=CHECK_COLUMNS, dtype=str)
         return checks.sort_values("perturbation", kind="stable", ignore_index=True)
 
     @cached_property

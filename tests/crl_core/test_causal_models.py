@@ -4,7 +4,7 @@ import pytest
 from crl_core.causal_models import Intervention, random_model
 from crl_core.errors import InputError
 from crl_core.graphs import complete_dag
-from crl_core.simulation.linear_mixing import Design
+from crl_core.simulation.experiments import Design
 
 GRAPH = complete_dag(np.array([2, 0, 1]))
 

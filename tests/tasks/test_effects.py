@@ -32,7 +32,7 @@ def where(obs, name):
 def results(refs):
     effects = refs["effects"].load(Effects)
     active = set(effects.perturbations.query("active")["perturbation"])
-    return effects, active, set(zip(effects.checks["perturbation"], effects.checks["check"], strict=True))
+    return effects, active, {row[:2] for row in effects.checks}
 
 
 @pytest.mark.parametrize("scale", ["counts", "log"])

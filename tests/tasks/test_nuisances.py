@@ -79,7 +79,7 @@ def test_a_change_of_composition_is_reported_as_that(stages, column):
     screen.obs = screen.obs.rename(columns={"leiden": column})
     effects = effects_of(stages, screen)
     assert active(effects) == {PLANTED}
-    assert effects.checks.query("check == 'changes the mix of cell types'")["perturbation"].tolist() == HIT
+    assert [name for name, check, _ in effects.checks if check == "changes the mix of cell types"] == HIT
 
 
 def test_clusters_that_follow_the_perturbations_do_not_take_their_effects_away(stages):
@@ -147,7 +147,7 @@ def test_targets_with_genes_of_their_own_are_never_united(stages):
     screen.obs["perturbation"] = np.where(target < 25, np.char.add("K", target.astype(str)), "control")
     screen.X = np.random.default_rng(0).poisson(np.where(target[:, None] == np.arange(200) // 8, 9.0, 3.0))
     programs = stages(screen, until="programs")["programs"].load(Programs)
-    left_over = programs.checks.query("check == 'has no program'")
+    left_over = [name for name, check, _ in programs.checks if check == "has no program"]
     assert programs.members["program"].is_unique and len(programs.members) + len(left_over) == 25
 
 
@@ -206,8 +206,8 @@ def test_a_type_that_no_control_has_is_reported_for_its_target_alone(stages):
     screen = nuisance_screen("copies", 0, 0)
     turned = (screen.obs["perturbation"] == "T1") & (np.arange(len(screen)) % 3 > 0)
     screen.obs["cell_type"] = np.where(turned, "erythroid", "progenitor")
-    (row,) = effects_of(stages, screen).checks.itertuples()
-    assert row.perturbation == "T1" and "erythroid holds 67% of its cells, against 0%" in row.detail
+    ((name, _, detail),) = effects_of(stages, screen).checks
+    assert name == "T1" and "erythroid holds 67% of its cells, against 0%" in detail
 
 
 def test_clusters_of_one_population_invent_no_genes(stages):

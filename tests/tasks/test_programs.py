@@ -4,7 +4,7 @@ import pytest
 from anndata import AnnData
 
 from crl_core.errors import InputError
-from crl_core.simulation.linear_mixing import Design, simulate
+from crl_core.simulation.experiments import Design, simulate
 from crlflow.data.simulated.screens import simulate_screen
 from crlflow.tasks.programs import Programs, given_groups
 
@@ -39,7 +39,7 @@ def test_programs_and_signs_are_recovered(stages, planted):
         assert name.startswith(rows["perturbation"].iloc[0])
         assert rows["sign"].tolist() == np.sign(rows["shift"] * rows["shift"].iloc[0]).tolist()
     assert min(programs.stability.values()) > 0.9
-    assert programs.checks.empty
+    assert not programs.checks
     assert not programs.warnings
 
 
@@ -47,7 +47,7 @@ def test_programs_and_signs_are_recovered(stages, planted):
 def test_the_number_can_be_set(stages, planted, number):
     programs = learn(stages, planted[0], programs=number)
     assert (len(programs.names), len(programs.members)) == (number, 9)
-    assert ("fits its program poorly" in set(programs.checks["check"])) == (number == 2)
+    assert ("fits its program poorly" in [check for _, check, _ in programs.checks]) == (number == 2)
 
 
 def test_more_programs_than_dimensions_draw_a_warning(stages):
@@ -104,7 +104,7 @@ def test_a_double_hit_and_a_dead_guide_are_flagged(stages):
     label[dead], screen.obs.loc[dead, "guide"] = "P1", "P1_dead"
     screen.obs["perturbation"] = label
     checks = learn(stages, screen[~label.str.contains("+", regex=False)].copy()).checks
-    assert set(zip(checks["perturbation"], checks["check"], strict=True)) == {
+    assert {row[:2] for row in checks} == {
         ("Both", "hits several programs"),
         ("P1", "guides disagree"),
     }
@@ -120,7 +120,7 @@ def test_knockdowns_without_consequence_do_not_crowd_the_graph(stages):
     programs = learn(stages, AnnData(counts, obs=label.to_frame()))
     assert {frozenset({"P01", "P03"}), frozenset({"P02", "P04"})} <= partition(programs.members)
     assert len(programs.names) <= 4
-    assert (programs.checks["check"] == "only its own gene moved").sum() >= 28
+    assert sum(check == "only its own gene moved" for _, check, _ in programs.checks) >= 28
 
 
 @pytest.mark.parametrize(

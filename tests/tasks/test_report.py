@@ -1,5 +1,6 @@
 """The page in a real browser."""
 
+import copy
 import dataclasses
 import shutil
 
@@ -34,9 +35,10 @@ def study(stages, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(report, "write_page", lambda study, path: studies.append(study))
         settings = {"gene_sets": folder / "sets.gmt", "title": MARKUP, "version": "1", "fdr": 0.01, "seed": 0}
-        report.run(Draft(folder, refs["evaluate"]), **refs, scores=None, umap=None, **settings)
+        report.run(Draft(folder, refs["evaluate"]), stages=refs, **settings)
     points = np.random.default_rng(0).normal(size=(data.n_obs, 2))
-    return dataclasses.replace(studies[0], embedding=Embedding(np.arange(data.n_obs), points))
+    studies[0].embedding = Embedding(np.arange(data.n_obs), points)
+    return studies[0]
 
 
 @pytest.fixture(scope="module")
@@ -83,8 +85,10 @@ def test_two_thousand_perturbations_can_be_sorted_and_searched(study, show):
     order = np.random.default_rng(0).permutation(2000)
     ones, names = np.ones(2000), [f"K{i}" for i in order]
     tests = EffectTests(names, 50 * ones, ones, 10.0 ** -(order / 10), ones > 0, ones, ones < 0)
-    effects = dataclasses.replace(study.effects, tests=tests)
-    page = show(dataclasses.replace(study, effects=effects))
+    larger = copy.copy(study)
+    larger.effects = dataclasses.replace(study.effects, tests=tests)
+    vars(larger).pop("perturbations", None)
+    page = show(larger)
     names = page.locator("#perturbations tbody td:first-child")
     page.click("#perturbations th:has-text('q value')")
     assert names.all_inner_texts() == [f"K{i}" for i in range(1999, 1969, -1)]

@@ -9,12 +9,10 @@ from crl_core.fits import FitOptions
 from crl_core.methods.lscale import method
 from crl_core.metrics import mcc
 from crl_core.neural.training import Training
-from crl_core.scores.estimators import find_estimator, summarise
+from crl_core.scores.estimators import summarise
 from crl_core.scores.exact import ExactEstimator
-from crl_core.simulation.linear_mixing import Design, simulate
+from crl_core.simulation.experiments import Design, simulate
 from crlflow.data.cache.store import FolderCheckpoints
-from crlflow.tasks import scores as stage
-from crlflow.tasks.factors import environments
 from crlflow.tasks.graph import Graph
 from crlflow.tasks.scores import Estimated
 
@@ -43,7 +41,7 @@ def files(tmp_path_factory):
 def test_a_run_is_as_accurate_as_the_library(stages, files, mechanisms, settings, estimator):
     path, adata = files[mechanisms]
     refs = stages(path, until="graph", **CONTINUOUS, **settings)
-    assert refs["scores"].load(Estimated).estimator == estimator
+    assert refs["scores"].load(Estimated).summary.estimator == estimator
     truth, edges = adata.uns["truth"], refs["graph"].load(Graph).edges
     planted = {(truth["names"][i], truth["names"][j]) for i, j in np.argwhere(truth["graph"])}
     assert set(zip(edges["source"], edges["target"], strict=True)) == planted
@@ -55,14 +53,6 @@ def test_a_run_is_as_accurate_as_the_library(stages, files, mechanisms, settings
     library = method.from_scores(data, summarise("exact", exact, data), options).encode(data.values)
     latents = refs["fit"].matrix("latents").take(np.arange(adata.n_obs))
     assert mcc(library, latents) > 0.9995 and mcc(adata.obsm["Z"], latents) > 0.99
-
-
-def test_scores_in_parts_equal_scores_at_once(stages, files, monkeypatch):
-    monkeypatch.setattr(stage, "ENVIRONMENTS_PER_TASK", 2)
-    refs = stages(files["linear"][0], until="scores", scores="gaussian", **CONTINUOUS)
-    data = environments(refs["factors"])
-    whole = summarise("gaussian", find_estimator("gaussian").estimate(data, Training()), data)
-    np.testing.assert_allclose(refs["scores"].load(Estimated).summary.correlations, whole.correlations)
 
 
 def test_exact_scores_need_a_simulated_file(stages, files):

@@ -10,8 +10,7 @@ from crl_core.fits import Fit, FitOptions
 from crl_core.methods.climb import published, refined
 from crl_core.methods.climb.images import method as images
 from crl_core.methods.climb.phases import latent_counts
-from crl_core.neural.memory import explaining_memory
-from crl_core.neural.training import Training
+from crl_core.neural.training import Training, explaining_memory
 from crl_core.scores.estimators import Scores
 
 # EM and the search for an order grow with the cube of the factors or faster.

@@ -15,8 +15,8 @@ from crl_core.arrays import Index, Mask, Matrix
 from crl_core.environments import Environments
 from crl_core.linalg import whitener
 from crl_core.methods.gscale.contrasts import FLOOR, contrast
+from crl_core.methods.gscale.images.coder import PictureSamples
 from crl_core.methods.gscale.images.first_latents import Components, smooth_components
-from crl_core.methods.gscale.images.samples import PictureSamples
 from crl_core.methods.gscale.reduction import Reduced
 from crl_core.neural.training import Training
 

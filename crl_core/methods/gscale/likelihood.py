@@ -20,8 +20,8 @@ from crl_core.mechanisms.newton import minimise
 from crl_core.mechanisms.ordering import sift
 from crl_core.methods.gscale.checks import causal_order, departures
 from crl_core.methods.gscale.coders import Invertible, passed
+from crl_core.methods.gscale.contrasts import starting_rows
 from crl_core.methods.gscale.edges import LEAST_MARGIN, direct_edges
-from crl_core.methods.gscale.first_directions import starting_rows
 from crl_core.methods.gscale.ratios import BATCH, Ratios, Samples
 from crl_core.neural.descent import Schedule, seeded
 from crl_core.neural.training import Training

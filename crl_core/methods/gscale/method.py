@@ -14,11 +14,10 @@ from crl_core.methods.gscale.conclusions import refit
 from crl_core.methods.gscale.grouping import has_rival, match, pairing_costs, pairing_views
 from crl_core.methods.gscale.images import published as published_images
 from crl_core.methods.gscale.images import refined as refined_images
+from crl_core.methods.gscale.images.coder import PictureSamples
 from crl_core.methods.gscale.images.first_latents import smooth_components
-from crl_core.methods.gscale.images.samples import PictureSamples
 from crl_core.methods.gscale.reduction import Reduced
-from crl_core.neural.memory import explaining_memory
-from crl_core.neural.training import Training
+from crl_core.neural.training import Training, explaining_memory
 from crl_core.scores.estimators import Estimator, Scores, ScoreSummary
 from crl_core.scores.networks import PLAIN_RATIO, STRUCTURED_RATIO
 from crl_core.scores.training import FEWEST_SAMPLES

@@ -15,7 +15,7 @@ from crl_core.linalg import Frame
 from crl_core.methods.gscale.checks import causal_order, complete
 from crl_core.methods.gscale.coders import MOST_HIDDEN, WIDTH, Coder
 from crl_core.methods.gscale.conclusions import conclude, untested
-from crl_core.methods.gscale.first_directions import responder_rows, score_rows, starting_rows, with_hidden
+from crl_core.methods.gscale.contrasts import responder_rows, score_rows, starting_rows, with_hidden
 from crl_core.methods.gscale.likelihood import straighten
 from crl_core.methods.gscale.published import estimate_scores
 from crl_core.methods.gscale.ratios import BATCH, Ratios, Samples

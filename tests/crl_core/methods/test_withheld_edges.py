@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from crl_core.environments import Environments, Noise
+from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.fits import FitOptions
 from crl_core.inference.units import inflation
@@ -40,7 +40,7 @@ def measured(data):
 
 
 def counted(data):
-    return refine(data, Noise(np.zeros((4, 4)), np.zeros((4, 4, 4))), HARD)
+    return refine(data, HARD)
 
 
 both = pytest.mark.parametrize("fit", [measured, counted])

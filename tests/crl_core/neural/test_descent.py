@@ -50,11 +50,17 @@ def test_a_killed_fit_resumes_to_the_same_result(changes):
     assert regress(training, **changes) == (weight, losses, steps - 30)
 
 
+def test_a_restart_does_not_resume_from_another_seed_s_checkpoint():
+    checkpoints = Memory()
+    regress(Training(checkpoints=checkpoints))
+    assert regress(Training(seed=1, checkpoints=checkpoints)) == regress(Training(seed=1))
+
+
 def test_nan_is_a_clear_failure_and_is_not_saved():
     checkpoints = Memory(other=b"")
     with pytest.raises(TrainingDiverged, match="weight gave a loss of nan after 1 rounds"):
         regress(Training(checkpoints=checkpoints), target=float("nan"))
-    assert "weight" not in checkpoints
+    assert list(checkpoints) == ["other"]
 
 
 @pytest.mark.parametrize("name", ["abacus", "cuda:99", "meta"])

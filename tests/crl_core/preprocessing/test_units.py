@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from crl_core.inference.moderation import moderated
+from crl_core.inference.units import moderated
 from crl_core.preprocessing.normalisation import group_means
 from crl_core.preprocessing.nuisance import make_design
 from crl_core.preprocessing.units import Excess, choose_plots, deflate, fit_excess, fit_probes, loads

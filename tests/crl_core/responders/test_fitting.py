@@ -15,9 +15,17 @@ from crl_core.inference.stability import (
 from crl_core.methods.responders import _why_unidentified, other_dimensions
 from crl_core.metrics import mcc
 from crl_core.recovery import recover
-from crl_core.responders.fitting import refine, refit
+from crl_core.responders import fitting
 
 HARD, SOFT = FitOptions(intervention="hard"), FitOptions()
+
+
+def refine(data, noise, options):
+    return fitting.refine(replace(data, noise=noise), options)
+
+
+def refit(data, noise, start):
+    return fitting.refit(replace(data, noise=noise), start)
 
 
 def pairs(edges):

@@ -8,7 +8,7 @@ from crl_core.neural.training import Training
 from crl_core.scores.estimators import find_estimator, suitable_estimator
 from crl_core.scores.exact import ExactEstimator
 from crl_core.scores.gaussian import shrunk_covariance
-from crl_core.simulation.linear_mixing import Design, simulate
+from crl_core.simulation.experiments import Design, simulate
 
 GPU = pytest.param(
     "ratio",

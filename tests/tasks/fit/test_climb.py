@@ -8,7 +8,7 @@ import pytest
 
 from crl_core.environments import Environments
 from crlflow.tasks.fit import climb
-from crlflow.tasks.fit.features import fit_features
+from crlflow.tasks.fit.samples import fit_features
 
 
 def test_counterfactuals_warn_of_the_edges_that_were_not_kept():

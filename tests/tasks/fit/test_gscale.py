@@ -5,7 +5,6 @@ from functools import partial
 
 import anndata as ad
 import numpy as np
-import pandas as pd
 import pytest
 
 from crl_core.errors import InputError
@@ -146,9 +145,8 @@ def test_images_are_paired_decoded_and_traversed(stages, monkeypatch):
 
 
 def test_guides_stand_in_only_for_a_missing_second_perturbation():
-    members = pd.DataFrame({"perturbation": list("ABCD"), "program": ["AB", "AB", "C", "D"]})
     guide = np.repeat(["", "A_1", "A_2", "B_1", "C_1", "C_2", "C_3", "D_1", "D_2"], [30] * 6 + [5, 30, 5])
     condition = np.array([name[:1] or "control" for name in guide])
-    chosen = by_arm(Programs(["AB", "C", "D"], members, {}, None, [], ""), condition, guide)
+    chosen = by_arm({"AB": ["A", "B"], "C": ["C"], "D": ["D"]}, condition, guide)
     assert chosen.names == ["A", "B", "C_1", "C_2", "D"] and list(chosen.node) == [0, 0, 1, 1, 2]
     assert list(np.bincount(chosen.environment + 1)) == [5, 30, 60, 30, 30, 30, 35]

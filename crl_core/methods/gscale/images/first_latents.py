@@ -17,7 +17,7 @@ from torch import Tensor
 from crl_core.arrays import Matrix, Vector
 from crl_core.environments import Environments
 from crl_core.errors import InputError
-from crl_core.methods.gscale.images.samples import PictureSamples
+from crl_core.methods.gscale.images.coder import PictureSamples
 
 # The standard deviations of the blurs, as shares of a side. The fit chooses among them.
 BLURS = (1 / 2, 1 / 4, 1 / 8, 1 / 16)

@@ -14,8 +14,7 @@ from crl_core.arrays import Index, Stack
 from crl_core.fits import Fit, FitOptions
 from crl_core.methods.gscale import published
 from crl_core.methods.gscale.coders import WIDTH
-from crl_core.methods.gscale.images.coder import ImageCoder
-from crl_core.methods.gscale.images.samples import PictureSamples
+from crl_core.methods.gscale.images.coder import ImageCoder, PictureSamples
 from crl_core.methods.gscale.published import PointScores, choose_points
 from crl_core.methods.gscale.reduction import Reduced
 from crl_core.neural.convolutional import Encoder

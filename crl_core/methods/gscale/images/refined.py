@@ -11,9 +11,8 @@ from crl_core.environments import Environments
 from crl_core.fits import Fit, FitOptions
 from crl_core.methods.gscale.checks import complete
 from crl_core.methods.gscale.conclusions import conclude
-from crl_core.methods.gscale.images.coder import ImageCoder
+from crl_core.methods.gscale.images.coder import ImageCoder, PictureSamples
 from crl_core.methods.gscale.images.first_latents import Components, guess_latents
-from crl_core.methods.gscale.images.samples import PictureSamples
 from crl_core.methods.gscale.ratios import Ratios
 from crl_core.neural.descent import Schedule, seeded
 

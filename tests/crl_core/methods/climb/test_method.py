@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from crl_core.benchmarks.climb import Truth, score_fit, score_trial
-from crl_core.benchmarks.climb_baselines import BASELINES
+from crl_core.benchmarks.climb import BASELINES, Truth, score_fit, score_trial
 from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.fits import FitOptions
@@ -122,17 +121,11 @@ def test_every_baseline_is_scored_and_training_helps():
     assert 0.8 < figures["PCA"]["agreement"] < 1
 
 
-def test_a_refit_has_its_own_rows_seed_and_checkpoints():
-    class Kept(dict):
-        save, load = dict.__setitem__, dict.get
-
-    data, kept = Environments(np.arange(300.0)[:, None], np.arange(300) // 299, [0]), Kept(phase=b"first")
-    (one, first), (other, second) = (resampled(data, Training(checkpoints=kept), number) for number in (0, 1))
+def test_a_refit_has_its_own_rows_and_seed():
+    data = Environments(np.arange(300.0)[:, None], np.arange(300) // 299, [0])
+    (one, first), (other, second) = (resampled(data, Training(), number) for number in (0, 1))
     assert 160 < len(np.unique(one.values)) == len(one.values) < 220
     assert not np.array_equal(one.values, other.values) and len({0, first.seed, second.seed}) == 3
-    first.checkpoints.save("phase", b"refit")
-    assert (first.checkpoints.load("phase"), second.checkpoints.load("phase")) == (b"refit", None)
-    assert kept["phase"] == b"first"
 
 
 @pytest.mark.parametrize(

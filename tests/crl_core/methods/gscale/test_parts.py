@@ -9,8 +9,8 @@ from crl_core.environments import Environments
 from crl_core.graphs import closure, complete_dag
 from crl_core.methods.gscale.checks import complete, departures, discrepant
 from crl_core.methods.gscale.coders import Invertible, Map
+from crl_core.methods.gscale.contrasts import starting_rows
 from crl_core.methods.gscale.edges import ancestral_edges, direct_edges, edge_weights
-from crl_core.methods.gscale.first_directions import starting_rows
 from crl_core.methods.gscale.grouping import has_rival, match, pairing_costs
 from crl_core.methods.gscale.ratios import Ratios
 from crl_core.methods.gscale.reduction import Reduced, find_reduction
@@ -19,7 +19,7 @@ from crl_core.neural.descent import seeded
 from crl_core.neural.training import Training
 from crl_core.preprocessing.squashing import unsquash
 from crl_core.scores.exact import ExactEstimator
-from crl_core.simulation.nonlinear_mixing import THREE_LAYERS, LayeredDesign, simulate_layers
+from crl_core.simulation.experiments import THREE_LAYERS, LayeredDesign, simulate_layers
 
 CHAIN = np.array([[0, 0.8, 0], [0, 0, -0.6], [0, 0, 0]])
 MODEL = CausalModel("linear", CHAIN != 0, CHAIN.T[..., None], np.zeros((3, 1)), np.ones((3, 1)), np.ones(3))

@@ -14,7 +14,7 @@ from crl_core.neural.descent import train
 from crl_core.neural.training import Training
 from crl_core.scores.estimators import find_estimator
 from crl_core.scores.exact import ExactEstimator
-from crl_core.simulation.nonlinear_mixing import THREE_LAYERS, LayeredDesign, simulate_layers
+from crl_core.simulation.experiments import THREE_LAYERS, LayeredDesign, simulate_layers
 
 HARD = FitOptions(intervention="hard")
 SMALL = LayeredDesign("linear", nodes=3, dimension=8, samples=1000, density=0.7)

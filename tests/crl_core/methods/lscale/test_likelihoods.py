@@ -8,7 +8,7 @@ from crl_core.mechanisms.ordering import sift
 from crl_core.methods.lscale.linear import solve
 from crl_core.methods.lscale.linear_likelihood import linear_likelihood
 from crl_core.methods.lscale.peeling import peel_moments
-from crl_core.simulation.linear_mixing import Design, simulate
+from crl_core.simulation.experiments import Design, simulate
 
 
 @pytest.mark.parametrize("hard", [True, False])

@@ -15,7 +15,7 @@ from crl_core.neural.training import Training
 from crl_core.recovery import recover
 from crl_core.scores.estimators import find_estimator, summarise
 from crl_core.scores.exact import ExactEstimator
-from crl_core.simulation.linear_mixing import Design, random_mixing, simulate
+from crl_core.simulation.experiments import Design, random_mixing, simulate
 
 HARD = FitOptions(intervention="hard")
 # 0 -> 1 -> 2 -> 3, and 0 -> 3.

@@ -9,9 +9,8 @@ from crl_core.errors import InputError
 from crl_core.fits import FitOptions
 from crl_core.methods.gscale import published as vectors
 from crl_core.methods.gscale.images import published, refined
-from crl_core.methods.gscale.images.coder import ImageCoder
+from crl_core.methods.gscale.images.coder import ImageCoder, PictureSamples
 from crl_core.methods.gscale.images.first_latents import conviction, guess_latents, smooth_components
-from crl_core.methods.gscale.images.samples import PictureSamples
 from crl_core.methods.gscale.method import fit
 from crl_core.metrics import mcc
 from crl_core.neural.descent import Schedule, seeded
