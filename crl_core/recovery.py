@@ -35,4 +35,8 @@ def recover(
 
 def _are_counts(values: Matrix) -> bool:
     """Counting noise and escaping cells would read as edges, so counts need the responder model."""
-    return bool(values.min() >= 0 and not (values % 1).any() and np.median(values) <= HIGHEST_MEDIAN_COUNT)
+    return bool(
+        0 <= values.min() < values.max()
+        and not (values % 1).any()
+        and np.median(values) <= HIGHEST_MEDIAN_COUNT
+    )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -47,7 +48,7 @@ class Effects:
     warnings: list[str]
     method: str
 
-    @property
+    @cached_property
     def perturbations(self) -> pd.DataFrame:
         """The tests as a table. A summary may lack the numbers of cells."""
         table = pd.DataFrame(vars(self.tests)).astype({"n_cells": "Int64"})

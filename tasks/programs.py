@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import compress
 from pathlib import Path
 
@@ -61,7 +61,7 @@ class Programs:
     def names(self) -> list[str]:
         return self.grouping.names
 
-    @property
+    @cached_property
     def members(self) -> pd.DataFrame:
         """The grouping as a table."""
         found = self.grouping

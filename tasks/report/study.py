@@ -58,7 +58,7 @@ class Study:
         """What a row and a column of the input are."""
         return self.screen.receipt.rows.removesuffix("s"), "pixel value" if self.screen.image else "gene"
 
-    @property
+    @cached_property
     def tested(self) -> bool:
         """Whether the effects have q-values, which takes a measure of noise."""
         return bool(self.effects.perturbations["q_value"].notna().any())

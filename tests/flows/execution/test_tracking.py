@@ -66,7 +66,8 @@ class Facility:
 
     def delete(self, run):
         (found,) = self.find("flow_runs", flow_runs={"name": {"any_": [run]}})
-        self.api.delete(f"flow_runs/{found['id']}").raise_for_status()
+        # While another server writes to the same history, this one answers 503.
+        eventually(lambda: self.api.delete(f"flow_runs/{found['id']}").is_success)
 
     def forget(self, stage):
         for store in self.cache.glob(f"stores/{stage}-*"):
