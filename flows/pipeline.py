@@ -58,9 +58,8 @@ class Step:
         # Another run may have finished the stage while this one waited for a worker.
         cached = self.ref.claim()
         if not cached:
-            run = partial(
-                importlib.import_module(module_of(self.ref.stage)).run, **self.arguments | placement
-            )
+            stage = importlib.import_module(module_of(self.ref.stage))
+            run = partial(stage.run, **self.arguments | placement)
             build(self.ref, run, [*self.inputs, *_within(self.arguments, Ref)])
         return Outcome(self.ref, cached, time.perf_counter() - start)
 

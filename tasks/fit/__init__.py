@@ -22,7 +22,6 @@ from crlflow.data.cache.store import Draft, FolderCheckpoints, Ref
 from crlflow.data.simulated.oracle import exact_scores
 from crlflow.data.vocabulary import Screen
 from crlflow.tasks.effects import Effects
-from crlflow.tasks.factors import Factors
 from crlflow.tasks.figures import Panel
 from crlflow.tasks.fit import own_latents, samples
 from crlflow.tasks.fit.samples import Assignment, Sample
@@ -102,34 +101,26 @@ def run(
     fit_settings: dict[str, Any],
     chosen_programs: int | None,
     chosen_scores: str | None,
-    seed: int,
     device: str = "cpu",
 ) -> Fitted:
     """method: its module. additions: a module whose `complete(fitted, work)` adds to the results."""
-    screen, prepared, grouping = (
-        ingest.load(Screen),
-        preprocess.load(Prepared),
-        programs.load(Programs).grouping,
-    )
+    screen, prepared = ingest.load(Screen), preprocess.load(Prepared)
+    layout, grouping = prepared.layout, programs.load(Programs).grouping
     options = FitOptions(**{name: value for name, value in fit_settings.items() if hasattr(FitOptions, name)})
-    genes, cells = [screen.genes[gene] for gene in prepared.genes], len(prepared.layout.condition)
+    genes, seed = [screen.genes[gene] for gene in prepared.genes], options.seed
     tested = effects.load(Effects).perturbations.sort_values("effect", ascending=False)
     active = list(tested["perturbation"][tested["active"]])
     if "programs" not in needs:
         options = replace(options, factors=_number_of_factors(chosen_programs, grouping))
-        assigned = samples.by_label(prepared.layout, active)
+        assigned = samples.by_label(layout, active)
     elif not grouping.names:
-        draft.matrix("latents", (cells, 0))
+        draft.matrix("latents", (len(layout.kept), 0))
         return Fitted(None, options, pd.DataFrame({GENE_COLUMN: np.array(genes, object)}))
     elif "arms" in needs:
-        assigned = samples.by_arm(
-            grouping.members, prepared.layout.condition, screen.cells["guide"].to_numpy(object)
-        )
+        assigned = samples.by_arm(grouping.members, layout.condition, screen.cells["guide"].to_numpy(object))
     else:
-        reduced = factors.load(Factors)
-        assigned = Assignment(
-            reduced.perturbations, reduced.node, prepared.layout.environment(reduced.perturbations)
-        )
+        names = factors.peek("perturbations")
+        assigned = Assignment(names, grouping.labels(names), layout.environment(names))
 
     if "factors" not in needs:
         matrix = open_matrix(ingest, inputs) if screen.image else preprocess.matrix("values")

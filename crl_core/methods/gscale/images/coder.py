@@ -1,4 +1,4 @@
-"""GSCALE-I's convolutional encoder and decoder, and the pictures that they learn from, at their working size."""
+"""GSCALE-I's convolutional encoder and decoder, and the pictures of a fit at their working size."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
