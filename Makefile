@@ -7,8 +7,9 @@ READY := .venv/.ready
 demo: $(READY)
 	$(BIN)/crlflow demo
 
+# The tests of servers and clusters mostly wait, so two cores keep three workers busy.
 test: $(READY)
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 3 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .

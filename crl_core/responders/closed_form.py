@@ -84,10 +84,8 @@ def _start_program(x: Matrix, which: Index) -> Mechanisms:
         h /= np.sqrt(np.average((table @ np.r_[h - a, 1]) ** 2, weights=probability) + MIN_VARIANCE)
         model = Mechanisms(np.zeros(k), np.eye(k), a[None], h[None], *np.zeros((3, len(node))))
         model = _own_step(model, which, x @ h, probability)
-        log_sharpness, probability = (
-            model.log_sharpness,
-            cell_terms(model, node, which, old, x @ h).probability,
-        )
+        log_sharpness = model.log_sharpness
+        probability = cell_terms(model, node, which, old, x @ h).probability
     return model
 
 

@@ -130,10 +130,8 @@ def _score(mechanism: Mechanism, source: int, encoder: Matrix) -> tuple[Vector, 
     E moves both sides: some of the source leaks into the residual, or some of the target into the probes.
     """
     z = mechanism.samples @ encoder.T
-    smoother, ends = (
-        Smoother(mechanism.basis_at(encoder), z[:, mechanism.parents]),
-        z[:, [mechanism.node, source]],
-    )
+    smoother = Smoother(mechanism.basis_at(encoder), z[:, mechanism.parents])
+    ends = z[:, [mechanism.node, source]]
     coefficients, (residual, fresh) = smoother.coefficients(ends), smoother.residual(ends).T
     probes, probe_slopes = dependence_probes(fresh, z[:, mechanism.parents])
     probes = smoother.residual(probes)
