@@ -9,6 +9,7 @@ import io
 import tempfile
 import types
 import typing
+from collections import ChainMap
 from pathlib import Path
 from typing import Any, TypeVar
 from zipfile import BadZipFile, ZipFile
@@ -23,18 +24,26 @@ from crl_core.errors import InputError
 Record = TypeVar("Record")
 
 
-def write_record(group: zarr.Group, record: Any, format_version: int) -> None:
-    """Store a dataclass of scalars, containers, arrays, tables and other dataclasses."""
+def write_record(group: zarr.Group, record: Any, format_version: int, packed: int = 0) -> None:
+    """Store a dataclass of scalars, containers, arrays, tables and other dataclasses.
+
+    packed: arrays of fewer bytes share one Zarr array as an .npz, since each costs milliseconds to open.
+    """
     arrays: list[np.ndarray] = []
     tree = _encode(record, arrays)
-    for number, array in enumerate(arrays):
-        group.create_array(f"a{number}", data=array, chunks=tuple(max(1, n) for n in array.shape))
+    named: dict[str, Any] = {f"a{number}": array for number, array in enumerate(arrays)}
+    if small := {name: named.pop(name) for name in list(named) if named[name].nbytes < packed}:
+        np.savez(buffer := io.BytesIO(), **small)
+        named["packed"] = np.frombuffer(buffer.getvalue(), np.uint8)
+    for name, array in named.items():
+        group.create_array(name, data=array, chunks=tuple(max(1, n) for n in array.shape))
     group.update_attributes({"format_version": format_version, "record": tree})
 
 
 def read_record(group: zarr.Group, kind: type[Record]) -> Record:
     """Rebuild the dataclass `kind` from a group that `write_record` filled."""
-    return _decode(group.attrs["record"], kind, group)
+    small = {} if (packed := group.get("packed")) is None else np.load(io.BytesIO(packed[...]))
+    return _decode(group.attrs["record"], kind, ChainMap(small, group))
 
 
 def save_file(path: Path, record: Any, format_version: int) -> None:
@@ -88,7 +97,7 @@ def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
     return {"fields": {name: _encode(getattr(value, name), arrays) for name in names}}
 
 
-def _decode(tree: Any, hint: Any, group: zarr.Group) -> Any:
+def _decode(tree: Any, hint: Any, group: ChainMap) -> Any:
     if not isinstance(tree, list | dict):
         return tree
     if typing.get_origin(hint) in (types.UnionType, typing.Union):

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 
 Record = TypeVar("Record")
-CHECKSUM_BYTES = 16
+CHECKSUM_BYTES, PACKED_BYTES = 16, 2**20
 # Each file's size, and each file's checksum. Zarr itself would read a lost chunk as zeros.
 MANIFEST = "manifest.json"
 CHECKSUMS = "checksums.json"
@@ -163,7 +163,7 @@ def build(ref: Ref, make: Callable[[Draft], Any], sources: Sequence[Ref | Input]
             (draft.path / MANIFEST).touch()
             with unharmed(sources, tainted=ref.checkpoints):
                 record = make(draft)
-            write_record(group, record, FORMAT_VERSION)
+            write_record(group, record, FORMAT_VERSION, PACKED_BYTES)
             if not (draft.path / MANIFEST).exists():
                 raise ref.changed()
             _write_manifest(draft.path)

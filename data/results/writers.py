@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -77,6 +78,7 @@ def _column(values: pd.Series) -> pd.Series:
     return values.astype(object).map(str, na_action="ignore").astype("category")
 
 
+@cache
 def open_templates(folder: Path) -> jinja2.Environment:
     """The templates of HTML pages. Users' text is escaped, and a missing value is an error."""
     return jinja2.Environment(
