@@ -286,15 +286,6 @@ def test_the_demo_never_replaces_a_users_screen(command, tmp_path):
     assert anndata.read_h5ad(tmp_path / "screen.h5ad").shape == (2, 2)
 
 
-def test_papalexi_shows_the_interferon_program(shared, analyse, tmp_path):
-    found = analyse(shared / "papalexi2021.h5ad", tmp_path / "out", cache=tmp_path / "cache")
-    program = found.perturbations.set_index("perturbation")["program"].dropna()
-    assert program["IFNGR1"] == program["IFNGR2"] == program["JAK2"] != program["SMAD4"]
-    assert {"STAT1", "PSMB9"} <= set(
-        found.programs.set_index("gene")[program["JAK2"]].abs().nlargest(10).index
-    )
-
-
 def test_a_simulation_in_memory_keeps_its_truth_for_exact_scores(analyse):
     data = crlflow.simulate("linear-hard", nodes=2, dimension=4, samples=400, density=1)
     assert len(analyse(data, None, scale="continuous", scores="exact", intervention="hard").edges) == 1

@@ -27,6 +27,17 @@ class Record:
     table: pd.DataFrame | None = None
 
 
+def test_small_arrays_share_a_zarr_array_and_a_store_s_content_repeats(tmp_path):
+    arrays = np.arange(3), np.arange(2.0**18), np.eye(2, dtype=np.float32)
+    first, second = (Ref(tmp_path, "stage", key) for key in "ab")
+    for ref in (first, second):
+        build(ref, lambda draft: Record(inner=tuple(map(Inner, arrays))))
+    assert {path.name for path in first.path.iterdir() if path.is_dir()} == {"packed", "a1"}
+    for read, array in zip(first.load(Record).inner, arrays, strict=True):
+        np.testing.assert_array_equal(read.values, array, strict=True)
+    assert first.content() == second.content()
+
+
 def test_records_keep_labels_that_could_not_be_zarr_keys(tmp_path):
     table = pd.DataFrame({"a/b": pd.Categorical(["nan", "NA"]), "n": [1, 2]}, index=["c1", "c2"])
     record = Record(

@@ -83,8 +83,8 @@ def test_only_its_own_is_removed(tmp_path):
     publish(cache / "results" / KEY, [written(tmp_path / "edges.csv")], {"key": KEY, "stages": []})
     publish(cache / "results" / "paper", [tmp_path / "edges.csv"], {"key": KEY, "stages": []})
     linked = store(cache, "linked")
-    shutil.rmtree(linked.path / "a0")
-    (linked.path / "a0").symlink_to(elsewhere.path / "a0")
+    shutil.rmtree(linked.path / "packed")
+    (linked.path / "packed").symlink_to(elsewhere.path / "a0")
     (cache / "stores" / elsewhere.path.name).symlink_to(elsewhere.path)
     names = [
         "notes.txt",
@@ -127,13 +127,13 @@ def test_a_lease_keeps_beating(tmp_path, monkeypatch):
 
 def test_verify_finds_a_flipped_bit_that_left_size_and_time_alone(tmp_path):
     sound, rotten = store(tmp_path, "sound"), store(tmp_path, "rotten")
-    chunk = rotten.path / "a0" / "c" / "0"
+    chunk = rotten.path / "packed" / "c" / "0"
     content, before = bytearray(chunk.read_bytes()), chunk.stat()
     content[500] ^= 1
     chunk.write_bytes(content)
     os.utime(chunk, ns=(before.st_atime_ns, before.st_mtime_ns))
     status, printed = command(tmp_path, "verify")
     assert status == 1
-    assert f"{rotten.path.name}: the content of a0/c/0" in printed
+    assert f"{rotten.path.name}: the content of packed/c/0" in printed
     assert command(tmp_path, "verify", "--remove")[0] == 0
     assert list(tmp_path.glob("stores/*")) == [sound.path]
