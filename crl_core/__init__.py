@@ -11,22 +11,21 @@ from crl_core.errors import InputError
 if TYPE_CHECKING:
     from crl_core.environments import Environments
     from crl_core.fits import Fit, FitOptions
+    from crl_core.library import Analysis, analyse, recover
     from crl_core.metrics import mcc, shd
-    from crl_core.recovery import recover
     from crl_core.sampling.langevin import sample
-    from crl_core.screens import Analysis, analyse
     from crl_core.simulation.experiments import Design, simulate
 
 # Loaded on first use, so that importing the package does not import NumPy.
 _HOMES = {
-    "Analysis": "screens",
+    "Analysis": "library",
     "Design": "simulation.experiments",
     "Environments": "environments",
     "Fit": "fits",
     "FitOptions": "fits",
-    "analyse": "screens",
+    "analyse": "library",
     "mcc": "metrics",
-    "recover": "recovery",
+    "recover": "library",
     "sample": "sampling.langevin",
     "shd": "metrics",
     "simulate": "simulation.experiments",

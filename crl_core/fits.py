@@ -1,6 +1,6 @@
 """What every fitting method is asked, and the one type of its result."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Literal, Self
 
 import numpy as np
@@ -124,6 +124,10 @@ class Fit:
     def proposed(self) -> Matrix:
         """The weights of the called and the withheld edges, which the latents were fitted with."""
         return sum(self.set_aside.values(), self.edges * self.weights)
+
+    def plain(self) -> "Fit":
+        """Without what a subclass adds."""
+        return Fit(**{each.name: getattr(self, each.name) for each in fields(Fit)})
 
     def without(self, doubts: dict[str, Mask]) -> Self:
         """The fit that withholds the marked pairs (n, n). A key completes "withheld because ..."."""

@@ -42,7 +42,7 @@ DEVICE = "device"
 
 
 class Source(str):
-    """The name of a module that a stage is to load. No stage names a method, so each is keyed on its own."""
+    """The name of a module that a stage is to load, so that a run is keyed on its own method alone."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def steps(settings: Settings, until: str = "report") -> Iterator[Step]:
         return list(map(identity, value)) if isinstance(value, tuple | list) else value
 
     def step(name: str, neural: bool = True) -> Step:
-        # `programs` and `scores` name both a stage and a setting. Downstream, `chosen_` asks for the setting.
+        # `scores` names both a stage and a setting. Downstream, `chosen_scores` asks for the setting.
         earlier = {word: refs.get(word) for word in STAGES[: STAGES.index(name)]} | {"stages": dict(refs)}
         arguments = {
             word: earlier[word] if word in earlier else values[word.removeprefix("chosen_")]
@@ -115,8 +115,11 @@ def steps(settings: Settings, until: str = "report") -> Iterator[Step]:
         "additions": ADDITIONS.get(settings.method),
     }
     values |= {word: module and Source(module) for word, module in named.items()} | {"needs": method.needs}
-    # A method that finds its own latents takes --programs as their number.
-    values["program_count"] = settings.programs if "programs" in method.needs else None
+    # A method that finds its own latents takes --programs as their number, and has no use for scores.
+    given = {"program_count": settings.programs, "estimator": settings.scores, "factor_count": None}
+    values |= (
+        given if "programs" in method.needs else dict.fromkeys(given) | {"factor_count": settings.programs}
+    )
     skipped = [*["scores"] * ("scores" not in method.needs), *["umap"] * settings.no_umap]
     skipped += CELL_STAGES if refs["ingest"].peek("summary") else ()
     for name in STAGES[1 : STAGES.index(until) + 1]:

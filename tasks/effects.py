@@ -11,7 +11,14 @@ import pandas as pd
 from crl_core.arrays import Vector
 from crl_core.combinations.denoising import Singles, denoise, raw_singles
 from crl_core.combinations.means import Means
-from crl_core.effects.calling import EffectTests, GeneCalls, compare_cells, compare_means, stand_out
+from crl_core.effects.calling import (
+    EffectTests,
+    GeneCalls,
+    compare_cells,
+    compare_means,
+    few_controls,
+    stand_out,
+)
 from crl_core.effects.checks import compare_shares, depth_ratios, lopsided
 from crl_core.layout import CONTROL, cross_table
 from crl_core.preprocessing.assay import own_genes
@@ -27,8 +34,6 @@ from crlflow.tasks.preprocess import Prepared, assay_of, groups_of, layout_of
 
 # A row of checks.csv: the perturbation, the check that flags it, and the detail.
 Check = tuple[str, str, str]
-# Twice the number of components: with fewer controls their covariance is mostly noise.
-FEW_CONTROLS = 60
 UNTESTED = (
     'This condition summary lacks variances (layers["variance"]) or cell counts (obs["n_cells"]), so there '
     "are no q-values and no changed genes. A perturbation counts as active only if its change has a shape "
@@ -65,7 +70,8 @@ def run(
         tests, calls = compare_cells(prepared, preprocess, assay_of(screen), fdr, seed, fan_out)
         mixed = list(_mix_changes(screen, prepared, fdr))
         checks = [*_confounded(screen, prepared), *mixed, *_unmoved_targets(prepared.layout.singles, calls)]
-        warnings = list(_warnings(mixed, int(prepared.layout.control.sum())))
+        changed = f"The mix of cell types changes under {listed(row[0] for row in mixed)}; see the checks."
+        warnings = [changed] * bool(mixed) + few_controls(prepared.layout)
         method = _method(screen, prepared.variation.names, fdr) if prepared.layout.singles else ""
     else:
         tests, calls = _compare_rows(inputs, ingest, screen, fdr)
@@ -194,16 +200,6 @@ def _gene_table(screen: Screen, tests: EffectTests, calls: list[GeneCalls]) -> p
     singles, genes = np.array(tests.perturbations, object), np.array(screen.genes, object)
     table = {"perturbation": singles[which], "gene": genes[gene], "log2_fold_change": change, "q_value": q}
     return pd.DataFrame(table)
-
-
-def _warnings(mixed: list[Check], controls: int) -> Iterator[str]:
-    if mixed:
-        yield f"The mix of cell types changes under {listed(row[0] for row in mixed)}; see the checks."
-    if controls < FEW_CONTROLS:
-        yield (
-            f"With only {controls} control cells, even strong effects can be missed, and `effect` "
-            "understates those that are found. More controls would help most."
-        )
 
 
 def _summary_method(tested: bool, fdr: float) -> str:

@@ -1,6 +1,6 @@
 """Stage `graph`: keep the fitted edges that survive the method's checks, such as resampling."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 from types import ModuleType
@@ -34,7 +34,6 @@ class Graph:
     rejected: pd.DataFrame  # significant but unstable edges: the same columns, and `reason`
     verdict: str  # why the graph is empty, or how far to trust it
     method: str = ""
-    warnings: list[str] = field(default_factory=list)
 
 
 def run(

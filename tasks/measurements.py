@@ -24,7 +24,7 @@ CUT_SHORT = "To bound its memory, the method was fitted on only about {0:,} of t
 
 
 @dataclass(frozen=True)
-class Measured:
+class Measurements:
     """Columns of continuous input as they are. A rotation or a scaling would hide a tanh, or a picture."""
 
     matrix: ScreenMatrix
@@ -32,7 +32,9 @@ class Measured:
     image: ImageShape | None
 
     @classmethod
-    def open(cls, inputs: tuple[Path, ...], ingest: Ref, screen: Screen, prepared: Prepared) -> "Measured":
+    def open(
+        cls, inputs: tuple[Path, ...], ingest: Ref, screen: Screen, prepared: Prepared
+    ) -> "Measurements":
         """Every pixel of images, and otherwise the selected columns."""
         columns = np.arange(len(screen.genes)) if screen.image else np.sort(prepared.genes)
         return cls(open_matrix(ingest, inputs), columns, screen.image)

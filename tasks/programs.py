@@ -30,7 +30,7 @@ from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.readers.tables import read_groups
 from crlflow.data.vocabulary import Screen
 from crlflow.tasks.effects import Check, Effects, read_singles
-from crlflow.tasks.measurements import Measured
+from crlflow.tasks.measurements import Measurements
 from crlflow.tasks.preprocess import Prepared
 
 # The customary Jaccard index below which a cluster is not trusted.
@@ -98,7 +98,7 @@ def run(
     profiles = profile_cells(prepared, preprocess, tests, continuous, seed, guide)
     found = _by_shifts(screen, profiles, asked, given, warnings)
     if pairing and not given and _mostly_alone(profiles, found.grouping, asked):
-        space = Measured.open(inputs, ingest, screen, prepared)
+        space = Measurements.open(inputs, ingest, screen, prepared)
         if pairs := _in_pairs(pairing, space, prepared.layout, found.grouping, asked, seed):
             unstable = "Half of the samples give other pairs than"
             return _with_stability(pairs, _guide_checks(profiles), [GUESSED], PAIRED, unstable)
@@ -182,7 +182,7 @@ def _mostly_alone(profiles: Profiles, shifted: Grouping, asked: int | None) -> b
 
 
 def _in_pairs(
-    pairing: str, space: Measured, layout: Layout, shifted: Grouping, asked: int | None, seed: int
+    pairing: str, space: Measurements, layout: Layout, shifted: Grouping, asked: int | None, seed: int
 ) -> Grouping | None:
     """The programs that the module `pairing` finds, if any is a pair."""
     module, rank = importlib.import_module(pairing), np.argsort(-shifted.strength, kind="stable")

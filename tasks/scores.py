@@ -1,6 +1,6 @@
 """The stage `scores`: each environment's score difference, in the coordinates of `factors`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +29,6 @@ class Estimated:
 
     summary: ScoreSummary | None = None
     method: str = ""
-    warnings: list[str] = field(default_factory=list)
 
 
 def run(

@@ -26,6 +26,8 @@ EXPRESSION_SHARES, MEASUREMENT_SHARES = (0.45, 0.45, 0.1), (0.25, 0.25, 0.5)
 OWN_GENE_Z = 1.96
 # Beyond this many, more controls change no test.
 MOST_CONTROLS = 50_000
+# Twice the number of components: with fewer controls their covariance is mostly noise.
+FEW_CONTROLS = 60
 # Each single is judged by those outside its fold.
 FOLDS = 10
 # The patterns among the other singles that a change may follow.
@@ -113,6 +115,15 @@ def _call_chunk(
     scores[:, varying] = deflate(independent, variation.excesses, variation.load[singles])
     rows = zip(scores, store.matrix("gene_fold_change").read(singles), own_gene[singles], strict=True)
     return [call_genes(z, change, varying, fdr, own) for z, change, own in rows]
+
+
+def few_controls(layout: Layout) -> list[str]:
+    """A warning, if there are."""
+    controls = int(layout.control.sum())
+    return [
+        f"With only {controls} control cells, even strong effects can be missed, and `effect` "
+        "understates those that are found. More controls would help most."
+    ] * (controls < FEW_CONTROLS)
 
 
 def control_cells(layout: Layout, rng: np.random.Generator) -> Index:

@@ -15,7 +15,7 @@ from scipy.stats import fligner
 from crl_core.arrays import Index, Matrix, Vector
 from crl_core.linalg import Frame, matrix_power
 from crl_core.preprocessing.normalisation import group_means
-from crl_core.preprocessing.nuisance import Design, VarianceTrend, orthonormal_basis
+from crl_core.preprocessing.nuisance import Regressors, VarianceTrend, orthonormal_basis
 from crl_core.preprocessing.units import Excess, Probes, deflate_together, fit_excess, inflation
 
 # These define the map to normal scores, which bounds them at 2.8.
@@ -176,7 +176,7 @@ class SpreadTest:
 class Leveller:
     """Gives every unaffected cell's components the same variance, whatever its depth, batch or role."""
 
-    def __init__(self, design: Design, cells: Index, components: Matrix) -> None:
+    def __init__(self, design: Regressors, cells: Index, components: Matrix) -> None:
         self.design = design
         raw, squares = design.raw(cells), self._studentised(cells, components) ** 2
         relative = squares / np.maximum(squares.mean(axis=0), np.finfo(np.float32).tiny)

@@ -26,7 +26,7 @@ from crl_core.inference.units import members_of
 from crl_core.layout import Layout, crossed
 from crl_core.preprocessing.assay import Assay, Undo
 from crl_core.preprocessing.normalisation import group_sums
-from crl_core.preprocessing.nuisance import Design
+from crl_core.preprocessing.nuisance import Regressors
 from crl_core.preprocessing.preparation import Preparation
 from crl_core.preprocessing.units import are_batches
 from crl_core.programs.grouping import Grouping
@@ -97,7 +97,7 @@ def factorise(
     shifts = _shifts(prepared, store, perturbations, pushes[fitted])
     targets = Targets(push, shifts, tuple(_plots(prepared, sampled)))
     mapping: CountMap | LinearMap
-    known: Cells | Design = prepared.design
+    known: Cells | Regressors = prepared.design
     if assay.counted:
         mapping, found, known = _count_factors(values, layout, assay, sampled, targets, rng, fan_out)
     else:
@@ -199,7 +199,7 @@ def _totals(
 def _measure(
     values: Chunked, undo: Undo, mapping: CountMap | LinearMap, dimension: int, rows: slice, known: Any
 ) -> Iterator[list[Matrix]]:
-    """The chosen and the spare coordinates. known: the `Cells` of these rows, or else their `Design`."""
+    """The chosen and the spare coordinates. known: the `Cells` of these rows, or else their `Regressors`."""
     block = values.read(rows)
     for part in pieces(len(block), BLOCK_CELLS):
         if isinstance(mapping, CountMap):

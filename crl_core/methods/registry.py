@@ -5,7 +5,8 @@ A method is a module with
     fit(data: Environments, options: FitOptions, training: Training, scores: Scores = None) -> Fit
 
 It may add `confirm(data, fit, options, scores) -> Checks`, if its edges can be checked more cheaply or more
-strictly than by fitting resamples afresh. One that finds its own latents may add `restart`, for refits.
+strictly than by fitting resamples afresh. If it needs `values`, those `data` are its latent variables.
+One that finds its own latents may add `restart`, for refits.
 """
 
 from dataclasses import dataclass
@@ -55,5 +56,7 @@ def find_method(name: str, noisy: bool = False, variant: str = "refined") -> Met
     """The method that runs under `name`. noisy: the data are counts or log values."""
     if name not in METHODS:
         raise InputError(f"There is no method {name!r}. Choose from: {', '.join(METHODS)}.")
+    if (name, variant) == ("responders", "published"):
+        raise InputError("The responder model has no published form. The paper's algorithm is `lscale`.")
     method = METHODS[name]
     return METHODS[method.on_counts] if method.on_counts and noisy and variant == "refined" else method

@@ -18,8 +18,6 @@ from crl_core.wording import listed
 
 def fit(data: Environments, options: FitOptions, training: Training, scores: Scores = None) -> ResponderFit:
     """Programs, their edges and who responded. Without `data.noise` the values are taken as exact."""
-    if options.variant == "published":
-        raise InputError("The responder model has no published form. The paper's algorithm is `lscale`.")
     if not data.nodes or not data.counts[0] or not np.ptp(data.samples(0), axis=0).any():
         raise InputError("Give at least one intervention, and observational samples that are not all alike.")
     found = refine(data, options)

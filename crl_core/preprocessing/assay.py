@@ -11,8 +11,8 @@ from crl_core.preprocessing.normalisation import Scale
 
 # From stored logarithms to the scale of the tests; None where that is the stored scale.
 Undo: TypeAlias = Callable[[Block], Block] | None
-# Even targeted panels have a median of a few molecules a gene.
-HIGHEST_MEDIAN_COUNT = 100
+# Single-cell expression has many zeros, and an instrument's readings have next to none.
+FEWEST_ZEROS = 0.01
 
 
 @dataclass(frozen=True)

@@ -48,8 +48,8 @@ MITO_LIMIT = 0.2
 HEAVY_LOSS = 0.25
 UNMATCHED = (
     "What the perturbations do cannot be told from that difference, so the design needs controls or "
-    "replicates there. If you know it to be harmless, --batch '' ignores "
-    "every column that groups the cells, and a covariate can be dropped."
+    "replicates there. If you know it to be harmless, --batch '' ignores every column that groups the "
+    "cells (in crl_core, give no batch or replicate), and a covariate can be dropped."
 )
 
 

@@ -15,7 +15,7 @@ from crl_core.layout import Layout
 from crl_core.preprocessing import genes
 from crl_core.preprocessing.assay import Assay
 from crl_core.preprocessing.normalisation import Transform, fit_transform, size_weights, uncapped
-from crl_core.preprocessing.nuisance import Design, batch_levels, make_design, regressors
+from crl_core.preprocessing.nuisance import Regressors, batch_levels, make_design, regressors
 from crl_core.preprocessing.units import Variation, choose_plots, learn_variation
 
 # Sizes are held within this factor of the median as regressors, so that no parabola is extrapolated.
@@ -26,7 +26,7 @@ SIZE_RANGE = 20.0
 class GeneScores:
     size: Vector
     transform: Transform
-    design: Design
+    design: Regressors
     noise: genes.GeneNoise
     fit: Matrix  # (regressors, genes): the controls' coefficients on `design.rows`
     variation: Variation
@@ -125,7 +125,7 @@ def _sum_cells(
 def _compare(
     tested: genes.Sums,
     second: genes.Sums,
-    design: Design,
+    design: Regressors,
     layout: Layout,
     noise: genes.GeneNoise,
     transform: Transform,

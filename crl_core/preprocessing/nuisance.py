@@ -19,7 +19,7 @@ LEAST_VARIANCE = 0.4
 
 
 @dataclass(frozen=True)
-class Design:
+class Regressors:
     """Each cell's regressors, and the basis in which they are orthonormal over the reference cells.
 
     In that basis the least-squares coefficients are `Q_ref' Y_ref`, a cell's leverage is `|q|^2`, and the
@@ -32,7 +32,7 @@ class Design:
     reference: Mask  # (cells,)
     basis: Matrix  # (regressors, rank)
 
-    def of(self, cells: slice) -> "Design":
+    def of(self, cells: slice) -> "Regressors":
         """The same regression, for some of the cells."""
         return replace(
             self, batch=self.batch[cells], terms=self.terms[cells], reference=self.reference[cells]
@@ -91,7 +91,7 @@ def regressors(levels: Matrix, batch: Index, terms: Matrix) -> Matrix:
     return np.hstack([levels[batch], terms])
 
 
-def make_design(batch: Index, terms: Matrix, reference: Mask) -> Design:
+def make_design(batch: Index, terms: Matrix, reference: Mask) -> Regressors:
     """Orthonormalise the regressors over the reference cells, dropping what is collinear there.
 
     A term that is constant within each batch of them is dropped whole. Otherwise it would take a share of
@@ -105,7 +105,7 @@ def make_design(batch: Index, terms: Matrix, reference: Mask) -> Design:
     squares = np.diag(gram)
     within = squares[n:] - (1 / squares[:n]) @ gram[:n, n:] ** 2
     used = np.append(np.ones(n), within > COLLINEAR * squares[n:])
-    return Design(batch, levels, terms, reference, orthonormal_basis(gram * np.outer(used, used)))
+    return Regressors(batch, levels, terms, reference, orthonormal_basis(gram * np.outer(used, used)))
 
 
 def orthonormal(rows: Matrix) -> Matrix:

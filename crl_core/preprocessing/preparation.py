@@ -15,7 +15,7 @@ from crl_core.preprocessing.filters import Filtering, cluster_types, filter_cell
 from crl_core.preprocessing.gene_scores import GeneScores, score_genes
 from crl_core.preprocessing.genes import add_sums, select_genes
 from crl_core.preprocessing.normalisation import Transform, dense, group_means
-from crl_core.preprocessing.nuisance import Design, orthonormal
+from crl_core.preprocessing.nuisance import Regressors, orthonormal
 from crl_core.preprocessing.reduction import Covariance, perturbed_directions, principal_axes
 from crl_core.preprocessing.strata import CellGroups
 from crl_core.preprocessing.units import Variation
@@ -51,7 +51,7 @@ class Preparation:
     filtering: Filtering
     genes: Index  # the selected genes, into Assay.genes
     size: Vector  # (cells,): counts / size is expression at the median depth; 1 unless the input is counts
-    design: Design
+    design: Regressors
     depth_removed: bool  # the first of the design's terms is then log depth
     variation: Variation
     n_principal: int  # the leading components; the rest were added for perturbations
@@ -161,7 +161,7 @@ class _Projection:
         self.controls = Covariance(values[controls] if controls.sum() >= MIN_CELLS else values, self.axes)
 
     def project(
-        self, undo: Undo, select: Select, matrix: Source, size: Vector, design: Design, own: Index
+        self, undo: Undo, select: Select, matrix: Source, size: Vector, design: Regressors, own: Index
     ) -> Iterator[tuple[Matrix, ...]]:
         """Each part's selected values, and what they reduce to. own: each cell's targeted column, or -1."""
         for part in matrix.slices():

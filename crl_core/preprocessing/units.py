@@ -14,7 +14,7 @@ from scipy import sparse
 from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.inference.units import moderated
 from crl_core.layout import Layout
-from crl_core.preprocessing.nuisance import Design
+from crl_core.preprocessing.nuisance import Regressors
 from crl_core.preprocessing.strata import CULTURES, GUIDES
 
 # Plots studied for each kind of unit, up to half of them the controls'. More would change no test.
@@ -68,7 +68,7 @@ def choose_plots(condition: Index, unit: Index, rng: np.random.Generator) -> Ind
     return chosen
 
 
-def fit_probes(design: Design, condition: Index, unit: Index, plot: Index, trusted: Mask) -> Probes:
+def fit_probes(design: Regressors, condition: Index, unit: Index, plot: Index, trusted: Mask) -> Probes:
     """The probes among the plots of the `trusted` conditions.
 
     Where the units are the design's own batches, the probes leave the batches' baselines in.
@@ -98,11 +98,11 @@ def fit_probes(design: Design, condition: Index, unit: Index, plot: Index, trust
     return Probes(plot, mix @ centre, mix @ q, load[informative])
 
 
-def are_batches(design: Design, unit: Index) -> bool:
+def are_batches(design: Regressors, unit: Index) -> bool:
     return np.array_equal(unit[unit >= 0], design.batch[unit >= 0])
 
 
-def loads(design: Design, unit: Index, group: Index) -> Vector:
+def loads(design: Regressors, unit: Index, group: Index) -> Vector:
     """For groups of cells that are compared with the controls, the load over the cells' own variance."""
     sizes, q, pull = np.bincount(group + 1)[1:], design.group_means(group) @ design.basis, _pull(design, unit)
     known = (group >= 0) & (unit >= 0)
@@ -111,7 +111,7 @@ def loads(design: Design, unit: Index, group: Index) -> Vector:
     return np.where(load > ABSORBED, load, 0) / (1 / sizes + np.sum(q**2, axis=1))
 
 
-def _pull(design: Design, unit: Index) -> Matrix:
+def _pull(design: Regressors, unit: Index) -> Matrix:
     """How far a shift of one unit moves the control fit. Returns (units, regressors)."""
     controls = np.where(design.reference, unit, -1)
     pull = np.bincount(controls + 1)[1:, None] * design.group_means(controls) @ design.basis
@@ -195,7 +195,7 @@ class Variation:
 
 def learn_variation(
     layout: Layout,
-    design: Design,
+    design: Regressors,
     means: list[tuple[Index, Matrix]],
     fit: Matrix,
     variance: Vector,

@@ -17,8 +17,7 @@ from crl_core.arrays import Mask, Matrix, Vector
 from crl_core.edges import EdgeKind, Edges
 from crl_core.environments import Noise
 from crl_core.graphs import complete_dag, select_acyclic, topological_order
-from crl_core.inference.calling import call_edges
-from crl_core.inference.elimination import TWO_ERRORS, by_conditioning
+from crl_core.inference.calling import TWO_ERRORS, by_conditioning, call_edges
 from crl_core.inference.units import inflation
 from crl_core.linalg import map_spectrum
 from crl_core.responders.model import DIFFERENCE_STEP, Likelihood, Mechanisms

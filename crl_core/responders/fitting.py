@@ -47,8 +47,8 @@ BLEND_RIDGE = 0.25
 EDGE_KINDS: dict[str, EdgeKind] = {"hard": "direct", "soft": "ancestral"}
 FEEDBACK = "a program at one end depends on others in a way that no acyclic graph gives, as under feedback"
 RESPONDER_METHOD = (
-    "by LSCALE-I (Varici et al.), refined by maximum likelihood with the factors' measurement noise and a "
-    "fraction of responding cells for each perturbation"
+    "by the responder model, which refines LSCALE-I (Varici et al.) by maximum likelihood with any known "
+    "measurement noise and a fraction of responding cells for each perturbation"
 )
 WITHOUT_EDGES = f"Programs were fitted {RESPONDER_METHOD}. Edges were not identified."
 # A loading this many standard errors from zero is halved.

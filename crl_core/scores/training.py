@@ -20,8 +20,7 @@ from crl_core.arrays import Stack
 from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.linalg import Frame
-from crl_core.neural.descent import Schedule
-from crl_core.neural.split import Loss, Split
+from crl_core.neural.descent import Loss, Schedule, Split
 from crl_core.neural.training import Training
 from crl_core.scores.estimators import SUMMARY_SAMPLES
 from crl_core.scores.networks import NetworkDifference

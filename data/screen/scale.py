@@ -6,7 +6,7 @@ import numpy as np
 
 from crl_core.arrays import Block, Mask, Matrix
 from crl_core.errors import InputError
-from crl_core.preprocessing.assay import HIGHEST_MEDIAN_COUNT
+from crl_core.preprocessing.assay import FEWEST_ZEROS
 from crl_core.preprocessing.normalisation import LARGEST_LOG, Scale, dense
 from crl_core.wording import flag, listed
 from crlflow.data.readers.column_names import among, usual_names
@@ -17,8 +17,8 @@ from crlflow.data.vocabulary import WHOLE, Logs, PixelRange
 
 # log2 of a million: no logarithm of expression is larger, even of counts per million.
 LOG_CEILING = 20.0
-# Single-cell expression has many zeros, and an instrument's readings have next to none.
-FEWEST_ZEROS = 0.01
+# Even targeted panels have a median of a few molecules a gene.
+HIGHEST_MEDIAN_COUNT = 100
 # Instruments have tens or hundreds of channels. A wider matrix with negative values is corrected expression.
 MOST_CHANNELS = 1000
 COUNT_LAYERS = usual_names(

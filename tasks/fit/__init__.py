@@ -26,7 +26,7 @@ from crlflow.tasks.figures import Panel
 from crlflow.tasks.fit import own_latents, samples
 from crlflow.tasks.fit.samples import Assignment, Sample
 from crlflow.tasks.ingest import open_matrix
-from crlflow.tasks.measurements import Measured, has_nuisance
+from crlflow.tasks.measurements import Measurements, has_nuisance
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.programs import Programs
 from crlflow.tasks.scores import Estimated
@@ -56,14 +56,6 @@ class Fitted:
     warnings: list[str] = field(default_factory=list)
     panels: list[Panel] = field(default_factory=list)
     programs: Programs | None = None  # from a method that finds its own, in place of the stage's
-
-    @property
-    def guarantee(self) -> str:
-        return self.fit.guarantee if self.fit else ""
-
-    @property
-    def misfit(self) -> list[str]:
-        return self.fit.warnings if self.fit else []
 
     @property
     def method(self) -> str:
@@ -99,8 +91,8 @@ def run(
     needs: tuple[str, ...],
     additions: str | None,
     fit_settings: dict[str, Any],
-    chosen_programs: int | None,
-    chosen_scores: str | None,
+    factor_count: int | None,
+    estimator: str | None,
     device: str = "cpu",
 ) -> Fitted:
     """method: its module. additions: a module whose `complete(fitted, work)` adds to the results."""
@@ -111,7 +103,7 @@ def run(
     tested = effects.load(Effects).perturbations.sort_values("effect", ascending=False)
     active = list(tested["perturbation"][tested["active"]])
     if "programs" not in needs:
-        options = replace(options, factors=_number_of_factors(chosen_programs, grouping))
+        options = replace(options, factors=_number_of_factors(factor_count, grouping))
         assigned = samples.by_label(layout, active)
     elif not grouping.names:
         draft.matrix("latents", (len(layout.kept), 0))
@@ -125,8 +117,8 @@ def run(
     if "factors" not in needs:
         matrix = open_matrix(ingest, inputs) if screen.image else preprocess.matrix("values")
         sample = samples.of_features(matrix, screen, prepared, assigned, seed)
-    elif "values" in needs and _are_better_unchanged(screen, prepared, options, chosen_scores):
-        space = Measured.open(inputs, ingest, screen, prepared)
+    elif "values" in needs and _are_better_unchanged(screen, prepared, options, estimator):
+        space = Measurements.open(inputs, ingest, screen, prepared)
         sample = samples.of_measurements(space, screen, prepared, assigned, seed)
     else:
         as_chosen = "programs" in needs and "arms" not in needs
@@ -135,7 +127,7 @@ def run(
     work = Work(draft, screen, prepared, factors, grouping, options, assigned, sample)
     training = Training(seed, device, FolderCheckpoints(draft.checkpoints) if "device" in needs else None)
     if "programs" in needs:
-        given = scores.load(Estimated).summary if scores else _estimator(work, inputs[0], chosen_scores)
+        given = scores.load(Estimated).summary if scores else _estimator(work, inputs[0], estimator)
         fitted = of_programs(work, import_module(method).fit(sample.data, options, training, given))
     else:
         fit, agreed = own_latents.fit_and_restart(method, sample.data, options, training, "device" in needs)
@@ -222,6 +214,7 @@ def _finished(fitted: Fitted, work: Work) -> Fitted:
     assert fit
     latents = np.concatenate([fit.encode(block).astype(np.float32) for _, block in work.sample.chunks()])
     work.draft.matrix("latents", latents.shape).write(slice(None), latents)
+    fit = fit if isinstance(fit, ResponderFit) else fit.plain()
     if fit.warnings and fit.identified:
         fit = replace(fit, guarantee=f"{fit.guarantee} {UNMET}")
     return replace(fitted, fit=fit, warnings=[*work.sample.warnings, *fitted.warnings])

@@ -20,7 +20,7 @@ from crlflow.data.cache.store import Ref
 from crlflow.data.readers.stored import ScreenMatrix
 from crlflow.data.vocabulary import Screen
 from crlflow.tasks.factors import Factors, environments
-from crlflow.tasks.measurements import Measured, has_nuisance
+from crlflow.tasks.measurements import Measurements, has_nuisance
 from crlflow.tasks.preprocess import Prepared
 
 # A measurement with no more than this share of its size left over is constant, and is left out.
@@ -183,7 +183,7 @@ def of_coordinates(
 
 
 def of_measurements(
-    space: Measured, screen: Screen, prepared: Prepared, cells: Assignment, seed: int
+    space: Measurements, screen: Screen, prepared: Prepared, cells: Assignment, seed: int
 ) -> Sample:
     """Continuous values as they are."""
     rows, data = space.sample(cells.environment, cells.node, seed)

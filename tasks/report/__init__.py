@@ -55,8 +55,8 @@ def _write_tables(study: Study, folder: Path) -> None:
         "headline": headline(study),
         "findings": {finding.topic: finding.statement for finding in stated},
         "trust": {finding.topic: finding.trust for finding in stated},
-        "guarantee": study.fitted.guarantee if study.fitted else None,
-        "misfit": study.fitted.misfit if study.fitted else [],
+        "guarantee": study.fit.guarantee if study.fit else "" if study.fitted else None,
+        "misfit": study.fit.warnings if study.fit else [],
         "warnings": study.warnings,
         "methods": study.methods,
     }

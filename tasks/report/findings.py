@@ -88,9 +88,8 @@ def _programs(study: Study) -> Finding:
 
 def _factors(study: Study) -> Finding:
     names, stability = study.programs.names, study.programs.stability.values()
-    assert study.fitted and study.fitted.fit
-    fit = study.fitted.fit
-    kind = "causal factor" if fit.identified and fit.recovery == "componentwise" else "factor"
+    assert study.fit
+    kind = "causal factor" if study.fit.identified and study.fit.recovery == "componentwise" else "factor"
     trust = (
         f"Each correlates at {min(stability):.2f} or more with its match in fits from other starts. "
         "What they mean rests on the conditions stated with the graph."

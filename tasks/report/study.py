@@ -44,6 +44,7 @@ class Study:
         self.prepared, self.embedding = optional("preprocess", Prepared), optional("umap", Embedding)
         self.factors, self.scores = optional("factors", Factors), optional("scores", Estimated)
         self.fitted, self.graph = optional("fit", Fitted), optional("graph", Graph)
+        self.fit = self.fitted.fit if self.fitted else None
         self.programs = (self.fitted and self.fitted.programs) or stages["programs"].load(Programs)
         self.extrapolation = stages["extrapolate"].load(Extrapolation)
         self.evaluation = stages["evaluate"].load(Evaluation)
@@ -151,7 +152,7 @@ class Study:
 
     @cached_property
     def warnings(self) -> list[str]:
-        warnings = [warning for record in self._records for warning in record.warnings]
+        warnings = [warning for record in self._records for warning in getattr(record, "warnings", ())]
         if self.gene_sets and self.programs.names and not self.tested_sets:
             warnings.append(
                 f"No gene set has {MIN_SET_GENES} of the programs' genes, so enrichment was not tested. "

@@ -113,6 +113,17 @@ def test_a_neural_fit_that_comes_out_otherwise_is_not_joined_to_the_old_graph(re
     assert graph_key(1.0) == graph_key(1.0) != graph_key(-1.0)
 
 
+def test_the_predictor_s_scores_do_not_retrain_a_method_that_has_no_use_for_them(result, home):
+    def key(**more):
+        settings = Settings(
+            inputs=[home / "screen.h5ad"], cache=home / "cache", method="climb", no_track=True, **more
+        )
+        pipeline.compute(settings, "ingest")
+        return next(step.ref.key for step in pipeline.steps(settings) if step.ref.stage == "fit")
+
+    assert key() == key(scores="gaussian") != key(programs=2)
+
+
 def test_a_gpu_that_is_not_there_fails_before_any_stage(analyse, tmp_path):
     with pytest.raises(InputError, match="cuda:99"):
         analyse(device="cuda:99", cache=tmp_path)
@@ -175,7 +186,12 @@ def test_editing_the_chosen_method_changes_the_fits_key(result, home, monkeypatc
 
 TOY = """
 import numpy as np
+from dataclasses import dataclass
 from crl_core import Fit
+
+@dataclass(frozen=True)
+class Own(Fit):
+    more: int = 0
 
 def fit(data, options, training, scores=None):
     \"Each latent is a mean shift, and each is said to drive the next.\"
@@ -183,7 +199,7 @@ def fit(data, options, training, scores=None):
     edges, untested = np.eye(n, k=1, dtype=bool), np.full((n, n), np.nan)
     encoder = means[data.leaders[:n]] - means[0]
     words = "ancestral", "none", "Nothing is promised.", "A toy ran."
-    return Fit(encoder, means[0], edges, 0.5 * edges, untested, untested, untested, *words)
+    return Own(encoder, means[0], edges, 0.5 * edges, untested, untested, untested, *words)
 """
 
 

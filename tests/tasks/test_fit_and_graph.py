@@ -68,13 +68,13 @@ def test_fewer_samples_than_columns_are_reported_and_qualify_the_guarantee(stage
     values[:, :2] += 4 * (labels[:, None] == ["A", "B"])
     data = AnnData(values, obs=pd.DataFrame({"perturbation": labels}, index=np.arange(75).astype(str)))
     fitted = stages(data, until="fit", scale="continuous")["fit"].load(Fitted)
-    assert "too few samples" in fitted.misfit[0] and fitted.guarantee.endswith(UNMET)
+    assert "too few samples" in fitted.fit.warnings[0] and fitted.fit.guarantee.endswith(UNMET)
 
 
 def test_latents_and_loadings_are_the_planted_ones_turned_the_perturbations_way(refs, screen):
     fitted = refs["fit"].load(Fitted)
     true, found, correlations = match_latents(screen.obsm["latents"], matrix(refs, "latents"))
-    assert correlations.min() > 0.94 and fitted.misfit == []
+    assert correlations.min() > 0.94 and fitted.fit.warnings == []
     loadings = fitted.loadings.set_index("gene")
     planted = screen.varm["loadings"][screen.var_names.get_indexer(loadings.index)]
     # The simulated perturbations lower their latents.
@@ -166,7 +166,7 @@ def test_networks_that_contradict_the_model_give_no_edge_and_the_reason(stages, 
         refs["programs"].load(Programs),
     )
     assert graph.edges.empty and graph.rejected.empty and CONTRADICTED in graph.verdict
-    assert fitted.guarantee.startswith("Neither the latent variables nor the graph is identified")
+    assert fitted.fit.guarantee.startswith("Neither the latent variables nor the graph is identified")
     leaders = programs.members.drop_duplicates("program").merge(refs["effects"].load(Effects).genes)
     loadings = fitted.loadings.melt("gene", var_name="program").merge(leaders)
     assert (loadings["value"] * loadings["log2_fold_change"] > 0).all()

@@ -26,7 +26,7 @@ SLOPE_ROWS = 2000
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Conclusion:
     """structure: None unless the rotation is supported. errors: (n, n), of a rotation between two noises.
 
     settled: False if the fit's start ran out of steps.

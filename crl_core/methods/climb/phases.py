@@ -12,8 +12,7 @@ from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.fits import FitOptions
 from crl_core.methods.climb.model import CODERS, Climb, Posterior, standard_log_density
-from crl_core.neural.descent import Schedule, in_blocks, seeded
-from crl_core.neural.split import Split
+from crl_core.neural.descent import Schedule, Split, in_blocks, seeded
 from crl_core.neural.training import Training
 
 # The validation rows only choose among rounds, for which a few hundred are enough.

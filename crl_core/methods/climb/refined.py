@@ -11,7 +11,7 @@ from crl_core.environments import Environments
 from crl_core.fits import Fit, FitOptions
 from crl_core.linalg import Frame
 from crl_core.methods.climb.coders import VectorCoder
-from crl_core.methods.climb.conclusions import Verdict, as_fit
+from crl_core.methods.climb.conclusions import Conclusion, as_fit
 from crl_core.methods.climb.mixtures import fit_mixture, weighted_mixture
 from crl_core.methods.climb.model import Climb
 from crl_core.methods.climb.phases import FLAT, Learner, assemble, standard_prior
@@ -48,7 +48,7 @@ def fit(data: Environments, options: FitOptions, training: Training) -> Fit:
         structure = choose_graph(factors, memberships, options.fdr, labelled=bool(data.nodes))
         _install(model, factors, memberships, structure.tests.matrix("weight") * ~structure.doubtful)
         learner.train_mechanisms()
-    verdict = Verdict(rotation, structure, errors, settled)
+    verdict = Conclusion(rotation, structure, errors, settled)
     tests = structure.tests if structure and verdict.identified else None
     method = f"CLIMB (Kori et al.) with {options.flow} flows, fitted in phases. {verdict.evidence}"
     result = as_fit(model, data, tests, verdict.recovery, verdict.guarantee, method)

@@ -14,7 +14,7 @@ from scipy.special import logsumexp, softmax
 from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.edges import Edges
 from crl_core.graphs import closure
-from crl_core.inference.elimination import TWO_ERRORS, by_refitting
+from crl_core.inference.calling import TWO_ERRORS, by_refitting
 from crl_core.inference.insertion import Insertion
 from crl_core.methods.climb.mixtures import Mixture, weighted_mixture
 

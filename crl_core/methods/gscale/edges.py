@@ -12,8 +12,7 @@ from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.edges import EdgeKind, Edges, typical_slope
 from crl_core.environments import Environments
 from crl_core.graphs import select_acyclic
-from crl_core.inference.calling import ChiSquared, call_edges
-from crl_core.inference.elimination import SourceTest, latest_first
+from crl_core.inference.calling import ChiSquared, SourceTest, call_edges, latest_first
 from crl_core.mechanisms.basis import adapted_smoother, dependence_probes
 from crl_core.methods.gscale.checks import causal_order, heterogeneity
 

@@ -20,8 +20,7 @@ from crl_core.methods.gscale.checks import complete
 from crl_core.methods.gscale.coders import MOST_HIDDEN, WIDTH, Coder
 from crl_core.methods.gscale.edges import LEAST_MARGIN, direct_edges
 from crl_core.methods.gscale.reduction import Reduced, Reduction
-from crl_core.neural.descent import Schedule, seeded
-from crl_core.neural.split import Split
+from crl_core.neural.descent import Schedule, Split, seeded
 from crl_core.neural.training import Training
 from crl_core.scores.estimators import ESTIMATORS, Estimator, find_estimator
 from crl_core.scores.exact import ExactEstimator

@@ -15,8 +15,7 @@ from torch.nn.functional import log_softmax, logsigmoid, silu
 
 from crl_core.arrays import Mask
 from crl_core.environments import Environments
-from crl_core.neural.descent import seeded
-from crl_core.neural.split import Split
+from crl_core.neural.descent import Split, seeded
 from crl_core.neural.training import Training
 
 # Hidden units of each mechanism, as many as the paper's MLP mechanisms have.

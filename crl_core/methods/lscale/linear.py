@@ -10,8 +10,7 @@ from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.edges import Edges
 from crl_core.environments import Environments, Moments
 from crl_core.graphs import closure, complete_dag, topological_order
-from crl_core.inference.calling import DIRECTIONS, ChiSquared, call_edges
-from crl_core.inference.elimination import by_conditioning
+from crl_core.inference.calling import DIRECTIONS, ChiSquared, by_conditioning, call_edges
 from crl_core.mechanisms.newton import Optimum, minimise
 from crl_core.methods.lscale.linear_likelihood import LinearLikelihood, linear_likelihood
 from crl_core.methods.lscale.misfit import departures

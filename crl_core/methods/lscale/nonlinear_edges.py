@@ -14,8 +14,7 @@ from crl_core.arrays import Index, Mask, Matrix, Stack, Vector
 from crl_core.edges import Edges
 from crl_core.environments import Environments
 from crl_core.graphs import complete_dag
-from crl_core.inference.calling import ChiSquared
-from crl_core.inference.elimination import SourceTest, latest_first
+from crl_core.inference.calling import ChiSquared, SourceTest, latest_first
 from crl_core.linalg import residual_row
 from crl_core.mechanisms.basis import Smoother, dependence_probes
 from crl_core.mechanisms.likelihood import Mechanism, NonlinearLikelihood, graph_likelihood, node_mechanisms

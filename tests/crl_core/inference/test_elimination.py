@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from crl_core.inference.calling import ChiSquared
-from crl_core.inference.elimination import TWO_ERRORS, by_conditioning, by_refitting, latest_first
+from crl_core.inference.calling import TWO_ERRORS, ChiSquared, by_conditioning, by_refitting, latest_first
 
 
 def test_dropping_an_absent_edge_sharpens_the_others():

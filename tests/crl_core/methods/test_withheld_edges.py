@@ -9,7 +9,7 @@ from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.fits import FitOptions
 from crl_core.inference.units import inflation
-from crl_core.recovery import recover
+from crl_core.library import recover
 from crl_core.responders.fitting import refine
 
 HARD, CELLS = FitOptions(intervention="hard"), 1500

@@ -3,8 +3,7 @@ import pytest
 import torch
 
 from crl_core.errors import InputError
-from crl_core.neural.descent import Schedule
-from crl_core.neural.split import Split
+from crl_core.neural.descent import Schedule, Split
 from crl_core.neural.training import Training
 from crl_core.sampling.langevin import Gaussians, on_device, sample
 

@@ -1,8 +1,7 @@
 import numpy as np
 import torch
 
-from crl_core.neural.descent import Schedule
-from crl_core.neural.split import Split
+from crl_core.neural.descent import Schedule, Split
 from crl_core.neural.training import Training
 
 

@@ -12,9 +12,9 @@ from crl_core.inference.stability import (
     holds_without_batches,
     resample,
 )
+from crl_core.library import recover
 from crl_core.methods.responders import _why_unidentified, other_dimensions
 from crl_core.metrics import mcc
-from crl_core.recovery import recover
 from crl_core.responders import fitting
 
 HARD, SOFT = FitOptions(intervention="hard"), FitOptions()

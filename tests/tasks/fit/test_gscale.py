@@ -81,9 +81,9 @@ def test_groups_and_exact_scores_are_used_and_a_lone_program_is_named(stages, tm
     )
     refs = stages(tanh, until="graph", groups=groups, scores="exact", gscale={"encoder": "tanh"}, **HARD)
     fitted = refs["fit"].load(Fitted)
-    assert "only one intervention" in fitted.misfit[0] and "'lone'" in fitted.misfit[0]
+    assert "only one intervention" in fitted.fit.warnings[0] and "'lone'" in fitted.fit.warnings[0]
     assert refs["graph"].load(Graph).verdict == NO_EDGE
-    assert "'x'" not in fitted.misfit[0]
+    assert "'x'" not in fitted.fit.warnings[0]
     assert mcc(tanh.obsm["Z"][:, :2], latents(refs)[:, :2]) > 0.95
 
 
@@ -122,7 +122,7 @@ def test_a_screen_has_the_responder_models_edges_and_latents_of_its_own(stages, 
     assert fitted.fit.network and mcc(screen.obsm["latents"], latents(ours)) > 0.8
     assert (np.diag(np.corrcoef(latents(ours).T, latents(theirs).T), 2) > 0.7).all()
     assert (fitted.panels[0].table["interventions (cells)"].str.count(r"\(") == 2).all()
-    assert theirs["fit"].load(Fitted).fit.guarantee in fitted.guarantee
+    assert theirs["fit"].load(Fitted).fit.guarantee in fitted.fit.guarantee
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(published, "SCHEDULE", replace(published.SCHEDULE, steps=300))
         plain = stages(path, until="graph", variant="published", scores="gaussian", **HARD)["graph"]

@@ -22,7 +22,7 @@ from scipy.stats import rankdata, zscore
 from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.edges import Edges
 from crl_core.graphs import complete_dag
-from crl_core.inference.elimination import TWO_ERRORS, by_refitting
+from crl_core.inference.calling import TWO_ERRORS, by_refitting
 from crl_core.methods.climb.structure import CLEAR_DIRECTION
 
 # Two variances can be told apart if they differ by this factor.

@@ -14,8 +14,8 @@ from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.methods.gscale.coders import Coder
 from crl_core.neural.convolutional import Decoder, Encoder, resized
+from crl_core.neural.descent import Split
 from crl_core.neural.frozen import Frozen, freeze
-from crl_core.neural.split import Split
 from crl_core.neural.training import Training
 
 # Larger pictures are averaged down to the paper's size, which bounds the time of a fit.

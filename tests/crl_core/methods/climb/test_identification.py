@@ -5,7 +5,7 @@ from scipy.optimize import approx_fprime
 
 from crl_core.errors import InputError
 from crl_core.linalg import whitener
-from crl_core.methods.climb.conclusions import Verdict
+from crl_core.methods.climb.conclusions import Conclusion
 from crl_core.methods.climb.mixtures import Mixture, fit_mixture, weighted_mixture
 from crl_core.methods.climb.shallow_decoder import ShallowDecoder, reduced_hessian, unrolled
 from crl_core.methods.climb.structure import choose_graph
@@ -61,7 +61,7 @@ def test_gaussian_factors_have_no_direction_so_their_graph_is_not_identified():
     rng = np.random.default_rng(0)
     factors = rng.standard_normal((1500, 3)) @ np.array([[1, 1, -0.5], [0, 1, 1], [0, 0, 1]])
     structure = choose_graph(factors / factors.std(axis=0), memberships(factors, rng), 0.01)
-    verdict = Verdict(SPARSE, structure, np.zeros((3, 3)), settled=True)
+    verdict = Conclusion(SPARSE, structure, np.zeros((3, 3)), settled=True)
     assert structure.tests.graph.sum() == structure.doubtful.sum() == 3
     assert not verdict.identified
     assert "not identified" in verdict.guarantee
@@ -73,7 +73,7 @@ def test_noises_whose_variances_keep_one_ratio_draw_a_warning():
         Mixture(np.full(4, 0.25), np.zeros((4, 3)), variances[:, None] * np.eye(3)), 5000
     )
     assert errors[0, 1] > 1 and errors[2].max() < 0.05
-    (warning,) = Verdict(SPARSE, None, errors, settled=True).warnings
+    (warning,) = Conclusion(SPARSE, None, errors, settled=True).warnings
     assert warning.startswith("2 of the 3 latent variables")
 
 

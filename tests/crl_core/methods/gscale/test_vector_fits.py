@@ -110,7 +110,7 @@ def test_a_network_is_trained_when_asked_for_and_resumes_in_single_precision(var
 
     for module, name in ((refined, "FINAL"), (published, "SCHEDULE")):
         monkeypatch.setattr(module, name, replace(getattr(module, name), steps=3, anneal=1))
-    monkeypatch.setattr("crl_core.neural.split.train", checked)
+    monkeypatch.setattr("crl_core.neural.descent.train", checked)
     saved, options = {}, replace(HARD, variant=variant, encoder="mlp")
     training = Training(checkpoints=SimpleNamespace(save=saved.__setitem__, load=saved.get))
     first, again = (fit(tiny.data, options, training, find_estimator("gaussian")) for _ in range(2))

@@ -8,11 +8,11 @@ from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.fits import FitOptions
 from crl_core.graphs import closure, surrounding, topological_order
+from crl_core.library import recover
 from crl_core.methods.lscale import method, nonlinear
 from crl_core.methods.lscale.method import CONFOUNDED, DOUBTFUL, MISFIT, SCARCE, refit
 from crl_core.metrics import mixing_error, scale_error
 from crl_core.neural.training import Training
-from crl_core.recovery import recover
 from crl_core.scores.estimators import find_estimator, summarise
 from crl_core.scores.exact import ExactEstimator
 from crl_core.simulation.experiments import Design, random_mixing, simulate

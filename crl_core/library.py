@@ -1,8 +1,9 @@
-"""A screen of raw counts, held in memory, taken through the steps that the pipeline takes."""
+"""The library's calls: a method on samples by environment, and the pipeline's steps on counts in memory."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,7 +11,7 @@ from scipy import sparse
 
 from crl_core.arrays import Block, Index, Matrix, Vector
 from crl_core.blocks import Held, Memory
-from crl_core.effects.calling import compare_cells
+from crl_core.effects.calling import compare_cells, few_controls
 from crl_core.environments import Environments, as_numbers
 from crl_core.errors import InputError
 from crl_core.factors.coordinates import CountMap
@@ -20,16 +21,42 @@ from crl_core.fits import Fit, FitOptions
 from crl_core.inference.verdicts import NO_PROGRAM, judge
 from crl_core.layout import CONTROL, MIN_CELLS, Layout
 from crl_core.methods import responders
+from crl_core.methods.registry import METHODS, find_method
 from crl_core.neural.training import Training
-from crl_core.preprocessing.assay import Assay, are_mitochondrial
+from crl_core.preprocessing.assay import FEWEST_ZEROS, Assay, are_mitochondrial
 from crl_core.preprocessing.normalisation import dense
 from crl_core.preprocessing.preparation import prepare
 from crl_core.preprocessing.strata import CellGroups, stratify
 from crl_core.programs.grouping import find_programs
 from crl_core.programs.profiles import profile_cells
+from crl_core.scores.estimators import find_estimator
 from crl_core.wording import listed, suggestion
 
 UNSTABLE = "they did not survive the refits"
+
+
+def recover(
+    data: Environments,
+    options: FitOptions | None = None,
+    *,
+    method: str = "lscale",
+    scores: str | None = None,
+    device: str = "cpu",
+) -> Fit:
+    """Fit `method`, by default with the estimator of score differences that suits it and the data."""
+    options, estimator = options or FitOptions(), find_estimator(scores) if scores else None
+    counted = not (data.image or data.noise) and _are_counts(data.values)
+    chosen = find_method(method, counted or data.noise is not None, options.variant)
+    if counted and chosen == METHODS["responders"]:
+        return _recover_counts(data, options)
+    fit: Fit = import_module(chosen.module).fit(data, options, Training(options.seed, device), estimator)
+    return fit
+
+
+def _are_counts(values: Matrix) -> bool:
+    """Counting noise and escaping cells would read as edges, so counts need the responder model."""
+    whole = 0 == values.min() < values.max() and not (values % 1).any()
+    return bool(whole and (values == 0).mean() >= FEWEST_ZEROS)
 
 
 @dataclass(frozen=True)
@@ -41,7 +68,7 @@ class Analysis:
     latents: Matrix  # (cells, programs)
     edges: dict[str, np.ndarray]  # the columns of edges.csv
     verdict: str  # why the graph is empty, or how far to trust it
-    warnings: list[str]  # where the model does not fit
+    warnings: list[str]  # what was left out, and where the model does not fit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,14 +122,19 @@ def analyse(
     # An empty name sorts first, and so becomes -1.
     grouped = CellGroups(guide_code - (guides[0] == ""), samples, ["replicate"] * (replicate is not None))
     layout = _layout(*_coded(labels, n, "labels"), str(control), samples)
-    if groups is not None and not groups.keys() & set(layout.singles):
-        raise InputError(f"The groups name none of the perturbations, which are {listed(layout.singles)}.")
+    named = None if groups is None else {str(single): str(program) for single, program in groups.items()}
+    if unknown := [single for single in named or () if single not in layout.singles]:
+        raise InputError(
+            f"The groups name {listed(unknown)}. The perturbations are {listed(layout.singles)}."
+        )
     assay = _assay(counts, genes, depth, layout)
-    return _analysed(counts, layout, assay, grouped, options or FitOptions(), groups, programs)[0]
+    return _analysed(counts, layout, assay, grouped, options or FitOptions(), named, programs)[0]
 
 
-def recover_counts(data: Environments, options: FitOptions) -> CountFit:
+def _recover_counts(data: Environments, options: FitOptions) -> CountFit:
     """The same for counts whose nodes are given. The fit calls the edges that the pipeline would report."""
+    if data.batch is not None:
+        raise InputError("Give counts that come in batches to `analyse`, which allows for them.")
     nodes, names = data.names()
     counts, units = _as_counts(data.values), {} if data.units is None else dict(enumerate(data.units.T + 1))
     layout = Layout.of([CONTROL, *names], data.environment, {}, np.zeros_like(data.environment))
@@ -130,11 +162,15 @@ def _analysed(
     )
     tests = compare_cells(prepared, store, assay, options.fdr, seed)[0]
     grouping = find_programs(profile_cells(prepared, store, tests, False, seed), programs, groups)
-    found = partial(
-        Analysis, dict(zip(tests.perturbations, tests.q_value.tolist(), strict=True)), grouping.members
-    )
+    q_values = dict(zip(tests.perturbations, tests.q_value.tolist(), strict=True))
+    untested = [single for single in layout.singles if single not in q_values]
+    cautions = [f"Too few cells can be compared with controls to test {listed(untested)}."] * bool(untested)
+    cautions += few_controls(prepared.layout)
+    found = partial(Analysis, q_values, grouping.members)
     if not grouping.names:
-        return found(np.empty((counts.shape[0], 0)), NO_PROGRAM.edges.table([]), NO_PROGRAM.trust, []), None
+        return found(
+            np.empty((counts.shape[0], 0)), NO_PROGRAM.edges.table([]), NO_PROGRAM.trust, cautions
+        ), None
     factors, mapping = factorise(prepared, store, assay, grouping, store, seed)
     assert isinstance(mapping, CountMap)
     data = factors.environments(store, grouping.names)
@@ -142,15 +178,16 @@ def _analysed(
     verdict = judge(fit, options, partial(responders.confirm, data, fit, options), noisy=True)
     latents, edges = fit.encode(store.matrix("coordinates").values), verdict.edges
     kept = replace(fit, support=edges.matrix("support")).without({UNSTABLE: ~edges.graph})
-    shared = {each.name: getattr(kept, each.name) for each in fields(Fit)}
     return (
-        found(latents, edges.table(grouping.names), verdict.trust, fit.warnings),
-        CountFit(**shared, mapping=mapping, selected=prepared.genes, columns=counts.shape[1]),
+        found(latents, edges.table(grouping.names), verdict.trust, cautions + fit.warnings),
+        CountFit(**vars(kept.plain()), mapping=mapping, selected=prepared.genes, columns=counts.shape[1]),
     )
 
 
 def _as_counts(counts: Block) -> Block:
     """In single precision, dense or CSR, as the pipeline reads them."""
+    if hasattr(counts, "obs"):
+        raise InputError("Give an AnnData's matrix of counts, such as its X, or use `crlflow.analyse`.")
     if sparse.issparse(counts):
         counts = sparse.csr_array(counts, dtype=np.float32, copy=True)
         counts.sum_duplicates()
@@ -174,7 +211,9 @@ def _each(values: ArrayLike, n: int, name: str, of: str = "cells") -> np.ndarray
 
 def _coded(values: ArrayLike, n: int, name: str) -> tuple[list[str], Index]:
     """The distinct labels, sorted, with "" for a missing one, and each cell's code."""
-    text = _each(values, n, name).astype(str)
+    array = _each(values, n, name)
+    # A missing label turns a column of whole numbers into floats.
+    text = np.char.mod("%.15g", array) if array.dtype.kind == "f" else array.astype(str)
     labels, code = np.unique(np.where(np.isin(text, ["None", "nan", "<NA>"]), "", text), return_inverse=True)
     return labels.tolist(), code
 
@@ -195,9 +234,11 @@ def _layout(labels: Sequence[str], code: Index, control: str, samples: dict[str,
     if control != CONTROL and CONTROL in labels:
         raise InputError(f"Cells are labelled both {control!r} and {CONTROL!r}. Give the controls one label.")
     # The control's label beside a target's is a guide that does nothing.
-    targets = [sorted({part.strip() for part in label.split("+")} - {control, ""}) for label in labels]
-    unperturbed = [CONTROL if control == label or control in label.split("+") else "" for label in labels]
-    conditions = ["+".join(row) or name for row, name in zip(targets, unperturbed, strict=True)]
+    parts = [{control} if label == control else set(map(str.strip, label.split("+"))) for label in labels]
+    targets = [sorted(each - {control, ""}) for each in parts]
+    conditions = [
+        "+".join(row) or CONTROL * (control in each) for row, each in zip(targets, parts, strict=True)
+    ]
     layout = Layout.of(conditions, code, dict(zip(conditions, targets, strict=True)), np.zeros_like(code))
     return replace(layout, batch=stratify({}, samples, layout.control, layout.kept)[0])
 

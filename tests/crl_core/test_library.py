@@ -1,6 +1,9 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
+from anndata import AnnData
 from scipy import sparse
 
 import crlflow
@@ -49,8 +52,8 @@ def test_recover_takes_raw_counts_to_the_responder_model(plain):
 
 def test_a_sensor_s_whole_numbers_are_not_taken_for_counts():
     data = simulate(Design("linear", "hard", nodes=2, dimension=2, samples=500), 0).data
-    readings = np.rint(1000 * (data.values - data.values.min(axis=0)))
-    assert "LSCALE-I" in recover(Environments(readings, data.environment, data.node), HARD).method
+    readings = np.rint(10 * (data.values - data.values.min(axis=0)))
+    assert "responder" not in recover(Environments(readings, data.environment, data.node), HARD).method
 
 
 def test_a_node_without_an_effect_is_named(plain):
@@ -58,11 +61,27 @@ def test_a_node_without_an_effect_is_named(plain):
         recover(plain[1], method="responders")
 
 
+def test_recover_refuses_what_it_would_otherwise_ignore(plain):
+    data = plain[1]
+    with pytest.raises(InputError, match="batches to `analyse`"):
+        recover(replace(data, batch=data.environment % 2))
+    with pytest.raises(InputError, match="no score estimator"):
+        recover(data, scores="nonsense")
+    with pytest.raises(InputError, match="no published form"):
+        recover(data, FitOptions("published"), method="responders")
+
+
 def test_a_screen_without_effects_has_no_programs(plain):
     controls = plain[1].samples(0)
-    found = analyse(controls, np.resize(["NT", "NT", "A", "B", None], len(controls)), "NT")
+    found = analyse(controls, np.resize(["NT+NT", "NT+NT", "A", "B", None], len(controls)), "NT+NT")
     assert list(found.q_values) == ["A", "B"] and not found.programs and found.latents.shape == (1000, 0)
     assert pd.DataFrame(found.edges).empty and "no graph" in found.verdict
+
+
+def test_numbers_serve_as_labels_and_scarce_cells_are_warned_of(plain):
+    found = analyse(plain[1].samples(0)[:100], np.repeat([3, 1, 2, np.nan], [40, 40, 15, 5]), 3)
+    assert list(found.q_values) == ["1"]
+    assert "to test '2'" in found.warnings[0] and "only 40 control cells" in found.warnings[1]
 
 
 @pytest.mark.parametrize(
@@ -74,7 +93,9 @@ def test_a_screen_without_effects_has_no_programs(plain):
         ({"labels": ["control", "A"]}, "one entry for each of the 60 cells"),
         ({"labels": ["control"] * 10 + ["A"] * 50}, "10 usable controls"),
         ({"genes": ["a"]}, "each of the 3 columns"),
-        ({"groups": {"B": "one"}}, "none of the perturbations"),
+        ({"groups": {"B": "one"}}, "The groups name 'B'"),
+        ({"groups": pd.Series({0: "one"})}, "The groups name '0'"),
+        ({"counts": AnnData(np.ones((60, 3)))}, "such as its X"),
     ],
 )
 def test_wrong_input_is_explained(change, cause):
