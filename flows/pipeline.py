@@ -116,10 +116,10 @@ def steps(settings: Settings, until: str = "report") -> Iterator[Step]:
     }
     values |= {word: module and Source(module) for word, module in named.items()} | {"needs": method.needs}
     # A method that finds its own latents takes --programs as their number, and has no use for scores.
-    given = {"program_count": settings.programs, "estimator": settings.scores, "factor_count": None}
-    values |= (
-        given if "programs" in method.needs else dict.fromkeys(given) | {"factor_count": settings.programs}
-    )
+    own_latents = "programs" not in method.needs
+    values["program_count"] = None if own_latents else settings.programs
+    values["factor_count"] = settings.programs if own_latents else None
+    values["estimator"] = None if own_latents else settings.scores
     skipped = [*["scores"] * ("scores" not in method.needs), *["umap"] * settings.no_umap]
     skipped += CELL_STAGES if refs["ingest"].peek("summary") else ()
     for name in STAGES[1 : STAGES.index(until) + 1]:

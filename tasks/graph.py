@@ -20,7 +20,7 @@ from crl_core.neural.training import Training
 from crl_core.responders.fitting import ResponderFit
 from crl_core.scores.estimators import Scores
 from crlflow.data.cache.store import Draft, Ref
-from crlflow.tasks.factors import Factors, environments
+from crlflow.tasks.factors import Factors
 from crlflow.tasks.fit import Fitted
 from crlflow.tasks.scores import Estimated
 
@@ -42,21 +42,21 @@ def run(
     fitted = fit.load(Fitted)
     if fitted.fit is None:
         return _graph(NO_PROGRAM, [])
-    found, options = fitted.fit, fitted.options
+    found, options, reduced = fitted.fit, fitted.options, factors.load(Factors)
 
     def confirm() -> Checks:
         if "programs" not in needs:
             return check_restarts(found)
         if isinstance(found, ResponderFit):  # Another method may have left its edges to this model.
-            return responders.confirm(environments(factors), found, options)
-        data = _latents(factors, fit, options.seed) if "values" in needs else environments(factors)
+            return responders.confirm(reduced.environments(factors), found, options)
+        data = _latents(reduced, fit, options.seed) if "values" in needs else reduced.environments(factors)
         summary = scores.load(Estimated).summary if scores else None
         module = import_module(method)
         if hasattr(module, "confirm"):
             return module.confirm(data, found, options, summary)
         return check_edges(data, found, partial(_afresh, module, options, summary), options.seed)
 
-    verdict = judge(found, options, confirm, noisy=factors.load(Factors).noise is not None)
+    verdict = judge(found, options, confirm, noisy=reduced.noise is not None)
     return _graph(verdict, list(fitted.loadings.columns[1:]))
 
 
@@ -66,12 +66,12 @@ def _graph(verdict: Verdict, names: list[str]) -> Graph:
     return Graph(pd.DataFrame(edges.table(names)), pd.DataFrame(rejected), verdict.trust, verdict.method)
 
 
-def _latents(factors: Ref, fit: Ref, seed: int) -> Environments:
+def _latents(reduced: Factors, fit: Ref, seed: int) -> Environments:
     """In place of the input's values, which are too many to fit again and again."""
-    rows, data = factors.load(Factors).rows, environments(factors)
-    kept = balanced_sample(np.random.default_rng(seed), data.environment, REFITTED_CELLS)
-    values = fit.matrix("latents").take(rows[kept]).astype(float)
-    return Environments(values, data.environment[kept], data.node, batch=data.take(kept).batch)
+    environment = reduced.layout.environment(reduced.perturbations)
+    kept = balanced_sample(np.random.default_rng(seed), environment, REFITTED_CELLS)
+    values = fit.matrix("latents").take(reduced.rows[kept]).astype(float)
+    return Environments(values, environment[kept], reduced.node, batch=reduced.layout.batch[kept])
 
 
 def _afresh(module: ModuleType, options: FitOptions, scores: Scores, data: Environments) -> Matrix:
