@@ -37,7 +37,7 @@ class Source(Chunked, Protocol):
     """A screen's own matrix, which can be streamed, and cut into parts for workers."""
 
     def chunks(self) -> Iterator[tuple[slice, Block]]: ...
-    def of(self, rows: slice) -> Source: ...
+    def of(self, rows: slice | Index) -> Source: ...
 
 
 class Writable(Chunked, Protocol):
@@ -77,7 +77,7 @@ class Held:
     def chunks(self) -> Iterator[tuple[slice, Block]]:
         return ((rows, self.values[rows]) for rows in self.slices())
 
-    def of(self, rows: slice) -> Held:
+    def of(self, rows: slice | Index) -> Held:
         return Held(self.values[rows])
 
     def write(self, rows: slice, block: Block) -> None:
@@ -94,6 +94,40 @@ class Memory:
         if shape:
             self.matrices[name] = Held(np.empty(shape, np.float32))
         return self.matrices[name]
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """The matrices of a `Sink` or a `Store` whose names begin with `prefix`."""
+
+    whole: Any
+    prefix: str
+
+    def matrix(self, name: str, *shape: Any, **chunking: Any) -> Any:
+        return self.whole.matrix(self.prefix + name, *shape, **chunking)
+
+
+@dataclass(frozen=True)
+class Subset:
+    """Some `rows` of a `Chunked` matrix, which ascend, as a matrix."""
+
+    whole: Chunked
+    rows: Index
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), self.whole.shape[1]
+
+    def slices(self) -> list[slice]:
+        return pieces(len(self.rows), HELD_VALUES // max(self.shape[1], 1))
+
+    def read(self, rows: slice | Index) -> Block:
+        return self.whole.take(self.rows[rows])
+
+    take = read
+
+    def chunks(self) -> Iterator[tuple[slice, Block]]:
+        return ((rows, self.read(rows)) for rows in self.slices())
 
 
 def in_turn(function: Callable[[Any], Any], items: Iterable[Any], what: str | None) -> list[Any]:

@@ -16,15 +16,48 @@ CONTROL = "control"
 MIN_CELLS = 20
 
 
+def arm(condition: str, context: str) -> str:
+    """The name of a condition in one context, beside the same condition in others."""
+    return f"{condition} in {context}" if context and condition not in (CONTROL, "") else condition
+
+
+@dataclass(frozen=True)
+class Guides:
+    """The guides that the cells carry. One with several targets is listed once for each."""
+
+    names: list[str]
+    targets: list[str]  # a perturbation, or "control"
+    carried: sparse.csr_array  # (cells, guides)
+
+    def take(self, rows: Index) -> Guides:
+        return replace(self, carried=self.carried[rows])
+
+    def in_arms(self, context: Index, contexts: Sequence[str]) -> Guides:
+        """Each guide once for each context. context: each cell's."""
+        targets = [arm(target, name) for name in contexts for target in self.targets]
+        return Guides(self.names * len(contexts), targets, _by_context(self.carried, context, len(contexts)))
+
+    def target_among(self, conditions: Sequence[str]) -> Index:
+        """Each guide's place in `conditions`, or -1."""
+        number = {name: place for place, name in enumerate(conditions)}
+        return np.array([number.get(name, -1) for name in self.targets], int)
+
+
 @dataclass(frozen=True)
 class Layout:
-    """A cell that is no control and carries nothing is left out of the analysis."""
+    """A cell that is no control and carries nothing is left out of the analysis.
+
+    If it is `crowded`, cells carry many guides by chance, and every cell informs each of its perturbations.
+    Otherwise a cell with several is a combination, which informs none.
+    """
 
     perturbations: list[str]  # sorted
     carries: sparse.csr_array  # (cells, perturbations)
     control: Mask  # (cells,)
     batch: Index  # (cells,): each batch has a baseline of its own
     units: dict[str, Index] = field(default_factory=dict)  # kind, such as guides -> each cell's, or -1
+    crowded: bool = False
+    arms: dict[str, tuple[str, str]] = field(default_factory=dict)  # perturbation -> its target and context
 
     @classmethod
     def of(
@@ -42,6 +75,21 @@ class Layout:
         carries = sparse.csr_array(entries, (len(rows), len(names)))
         return cls(names.tolist(), carries[code], (np.array(conditions) == CONTROL)[code], batch)
 
+    @classmethod
+    def of_guides(cls, guides: Guides, batch: Index) -> Layout:
+        """The crowded layout. A cell that has only control guides is a control."""
+        names = sorted(set(guides.targets) - {CONTROL})
+        carries = (guides.carried @ indicator(guides.target_among(names), len(names)) > 0).astype(np.float32)
+        control = (guides.carried.sum(axis=1) > 0) & (carries.sum(axis=1) == 0)
+        return cls(names, carries.sorted_indices(), control, batch, crowded=True)
+
+    def in_arms(self, context: Index, contexts: Sequence[str]) -> Layout:
+        """With a perturbation for each target in each context. context: each cell's."""
+        arms = {arm(target, name): (target, name) for name in contexts for target in self.perturbations}
+        order = np.argsort(list(arms))
+        carries = _by_context(self.carries, context, len(contexts))[:, order].sorted_indices()
+        return replace(self, perturbations=sorted(arms), carries=carries, arms=arms)
+
     @cached_property
     def n_carried(self) -> Index:
         return np.diff(self.carries.indptr)
@@ -52,15 +100,30 @@ class Layout:
 
     @cached_property
     def singles(self) -> list[str]:
-        """The perturbations that some cells carry alone."""
-        return [self.perturbations[j] for j in np.unique(self.carries[self.n_carried == 1].indices)]
+        """The perturbations whose own effect the cells can show."""
+        return [self.perturbations[j] for j in self._shown]
+
+    @cached_property
+    def _shown(self) -> Index:
+        return np.unique((self.carries if self.crowded else self.carries[self.n_carried == 1]).indices)
+
+    @cached_property
+    def members(self) -> sparse.csr_array:
+        """(cells, singles), 1 where the cell informs the single."""
+        return self.carries[:, self._shown] if self.crowded else indicator(self.single, len(self.singles))
 
     @cached_property
     def single(self) -> Index:
-        """Each cell's place in `singles`, or -1."""
+        """The place in `singles` of what each cell carries alone, or -1."""
         single, alone = np.full(len(self.control), -1), self.n_carried == 1
-        single[alone] = np.unique(self.carries[alone].indices, return_inverse=True)[1]
+        single[alone] = np.searchsorted(self._shown, self.carries[alone].indices)
         return single
+
+    def target(self, perturbation: str) -> str:
+        return self.arms.get(perturbation, (perturbation, ""))[0]
+
+    def context(self, perturbation: str) -> str:
+        return self.arms.get(perturbation, (perturbation, ""))[1]
 
     @cached_property
     def code(self) -> Index:
@@ -94,7 +157,12 @@ class Layout:
 
     def take(self, rows: Index) -> Layout:
         units = {kind: unit[rows] for kind, unit in self.units.items()}
-        return Layout(self.perturbations, self.carries[rows], self.control[rows], self.batch[rows], units)
+        cells = {"carries": self.carries[rows], "control": self.control[rows], "batch": self.batch[rows]}
+        return replace(self, units=units, **cells)
+
+    def as_controls(self) -> Layout:
+        """The kept cells, as if none carried anything."""
+        return Layout([], self.carries[:, :0], self.kept, self.batch)
 
     def without(self, cells: Mask) -> Layout:
         """The same rows, with these cells left out."""
@@ -102,6 +170,21 @@ class Layout:
         carries.eliminate_zeros()
         units = {kind: np.where(cells, -1, unit) for kind, unit in self.units.items()}
         return replace(self, carries=carries, control=self.control & ~cells, units=units)
+
+
+def _by_context(table: sparse.csr_array, context: Index, n_contexts: int) -> sparse.csr_array:
+    """A block of columns for each context, with each cell's entries in its own."""
+    columns = table.indices + table.shape[1] * np.repeat(context, np.diff(table.indptr))
+    shape = table.shape[0], table.shape[1] * n_contexts
+    return sparse.csr_array((table.data, columns.astype(np.int32), table.indptr), shape)
+
+
+def indicator(code: Index, n_codes: int | None = None) -> sparse.csr_array:
+    """(cells, codes), 1 at each cell's code. The row of a cell with -1 is empty."""
+    # With wider indices here, SciPy would widen those of a whole block of cells to match.
+    offsets, known = np.r_[0, np.cumsum(code >= 0)].astype(np.int32), code[code >= 0].astype(np.int32)
+    shape = len(code), code.max(initial=-1) + 1 if n_codes is None else n_codes
+    return sparse.csr_array((np.ones(len(known), np.float32), known, offsets), shape)
 
 
 def cells_by(code: Index) -> list[Index]:

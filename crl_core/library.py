@@ -11,7 +11,8 @@ from scipy import sparse
 
 from crl_core.arrays import Block, Index, Matrix, Vector
 from crl_core.blocks import Held, Memory
-from crl_core.effects.calling import compare_cells, few_controls
+from crl_core.effects.calling import call_genes, call_perturbations, in_rows
+from crl_core.effects.cells import compare_cells, few_controls
 from crl_core.environments import Environments, as_numbers
 from crl_core.errors import InputError
 from crl_core.factors.coordinates import CountMap
@@ -160,7 +161,12 @@ def _analysed(
     prepared = prepare(
         Held(counts), _testable(layout.without(assay.molecules == 0)), assay, grouped, store, seed
     )
-    tests = compare_cells(prepared, store, assay, options.fdr, seed)[0]
+    contrasts = compare_cells(prepared, store, assay, seed)
+    tables = in_rows(contrasts, counts.shape[1])
+    calls = [
+        each for rows, table in tables for each in call_genes(table, prepared.own_gene[rows], options.fdr)
+    ]
+    tests = call_perturbations({"": contrasts}, calls, options.fdr)
     grouping = find_programs(profile_cells(prepared, store, tests, False, seed), programs, groups)
     q_values = dict(zip(tests.perturbations, tests.q_value.tolist(), strict=True))
     untested = [single for single in layout.singles if single not in q_values]

@@ -1,6 +1,6 @@
 """What every room shares: the request to read a screen, the screen that later stages see, and its receipt."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +8,7 @@ import pandas as pd
 from scipy import sparse
 
 from crl_core.arrays import Block, Index, Mask, Matrix
-from crl_core.layout import MIN_CELLS
+from crl_core.layout import MIN_CELLS, Guides
 from crl_core.preprocessing.normalisation import LARGEST_LOG, Scale, dense
 
 ImageShape = tuple[int, int, int]  # height, width, channels
@@ -33,6 +33,10 @@ class Request:
     batch: str | None = None
     guide: str | None = None
     depth: str | None = None
+    context: str | None = None
+    replicate: str | None = None
+    moi: str | None = None
+    ratios: bool = False
     covariates: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     layer: str | None = None
@@ -51,7 +55,8 @@ class Request:
     def named_columns(self) -> list[str]:
         """Every column that a flag names. In a table, none of them is a gene."""
         filtered = [clause.partition("=")[0] for clause in self.where]
-        roles = [*self.label_columns, self.batch, self.depth]
+        roles = [*self.label_columns, self.batch, self.depth, self.replicate, self.context]
+        roles += [name.strip() for name in (self.context or "").split(",")]
         return [name for name in (*roles, *self.covariates, *self.ignore, *filtered) if name]
 
 
@@ -105,11 +110,17 @@ class Receipt:
     notes: list[str]
     warnings: list[str]
     image: ImageShape | None = None
+    bulk: bool = False
+    crowded: bool = False  # `labels` then has the guides, and `conditions` the cells that carry each target
+    design: str = ""  # in a sentence
+    contexts: dict[str, dict[str, int]] = field(default_factory=dict)  # each one's `conditions`
 
     @property
     def rows(self) -> str:
         """What the input's rows are called."""
-        return "conditions" if self.summary else "images" if self.image else "cells"
+        return (
+            "conditions" if self.summary else "samples" if self.bulk else "images" if self.image else "cells"
+        )
 
 
 @dataclass(frozen=True)
@@ -128,6 +139,7 @@ class Groupings:
     populations: list[str]  # studies, cell types, treatments: no cell is compared with another one's controls
     samples: list[str]  # batches, lanes, wells, donors
     clusters: list[str]  # found from the expression, coarsest first
+    replicate: str = ""  # the column that tells the biological replicates, if they are the unit
 
 
 @dataclass(frozen=True)
@@ -135,8 +147,8 @@ class Screen:
     """Everything about a screen but its matrix, which `crlflow.tasks.ingest.open_matrix` reads in chunks.
 
     `cells` has a row for each row of the matrix, is indexed by unique cell names, and has the columns
-    `condition` ("control", "A", "A+B", or "" for a cell that is left out), `guide` and `batch` ("" when
-    unknown), `total` (sum over genes), `molecules` (the same, but of the counts behind logarithms where they
+    `condition` ("control", "A", "A+B", or "" for a cell that is left out), `guide`, `batch` and
+    `context` ("" when unknown), `total` (sum over genes), `molecules` (the same, but of the counts behind logarithms where they
     can be recovered), `depth` (the depth column, else the molecules), `mito` (mitochondrial share),
     `detected` (genes that are not zero) and, in a summary, `n_cells` (NaN when unknown). `groupings.table`,
     `covariates` and `obs` have the same rows.
@@ -147,6 +159,8 @@ class Screen:
 
     scale: Scale
     summary: bool  # one row for each condition, not for each cell
+    bulk: bool  # a few rows for each condition, which are samples. `groupings.samples` are then its blocks
+    crowded: bool  # cells carry many guides by chance
     genes: list[str]
     varies: Mask  # (genes,): False for a gene that is constant over the labelled cells
     cells: pd.DataFrame
@@ -158,12 +172,19 @@ class Screen:
     obs: pd.DataFrame
     singles: list[str]
     combinations: dict[str, list[str]]  # label -> targets, which need not be among the singles
+    contexts: list[str]  # [""] if none was named
+    sizes: pd.DataFrame  # perturbation, context, n_cells: every single that was seen, tested or not
+    guides: Guides
     receipt: Receipt
     method: str
     place: Place | None  # None when the matrix was converted into the stage's store
     image: ImageShape | None = None
     pixel_range: PixelRange | None = None
     umap: Matrix | None = None  # the input's own obsm["X_umap"], which may be unusable
+
+    def rows_in(self, context: str) -> Index:
+        """The rows of one context that have a condition."""
+        return np.flatnonzero((self.cells["context"] == context) & (self.cells["condition"] != ""))
 
     @property
     def tested_scale(self) -> Scale:

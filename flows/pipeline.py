@@ -9,6 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from crl_core.errors import InputError
 from crl_core.methods.registry import find_method
 from crlflow import keys
 from crlflow.data.cache.digests import Input
@@ -33,7 +34,7 @@ STAGES = (
     "evaluate",
     "report",
 )
-# A condition summary has no single cells.
+# A condition summary and bulk samples have no single cells.
 CELL_STAGES = ("preprocess", "factors", "scores", "fit", "graph", "umap")
 # What a method adds to the results, beside its fit.
 ADDITIONS = {"gscale": "crlflow.tasks.fit.gscale", "climb": "crlflow.tasks.fit.climb"}
@@ -109,6 +110,10 @@ def steps(settings: Settings, until: str = "report") -> Iterator[Step]:
     refs["ingest"].confirm()
     noisy = refs["ingest"].peek("scale") != "continuous"
     method = find_method(settings.method, noisy, settings.variant)
+    if refs["ingest"].peek("crowded") and "values" in method.needs:
+        raise InputError(
+            f"--method {settings.method} takes one guide a cell, and these cells carry many. Leave it out."
+        )
     named = {
         "method": method.module,
         "pairing": None if noisy else method.pairing,
@@ -121,7 +126,7 @@ def steps(settings: Settings, until: str = "report") -> Iterator[Step]:
     values["factor_count"] = settings.programs if own_latents else None
     values["estimator"] = None if own_latents else settings.scores
     skipped = [*["scores"] * ("scores" not in method.needs), *["umap"] * settings.no_umap]
-    skipped += CELL_STAGES if refs["ingest"].peek("summary") else ()
+    skipped += CELL_STAGES if refs["ingest"].peek("summary") or refs["ingest"].peek("bulk") else ()
     for name in STAGES[1 : STAGES.index(until) + 1]:
         if name not in skipped:
             yield (made := step(name, name != "fit" or DEVICE in method.needs))

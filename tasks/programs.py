@@ -12,11 +12,18 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from crl_core.combinations.denoising import denoise
 from crl_core.errors import InputError
 from crl_core.layout import Layout
 from crl_core.programs.checks import mixtures, poor_fits
-from crl_core.programs.grouping import GENE_COLUMN, Grouping, find_programs, group, orientation, stability
+from crl_core.programs.grouping import (
+    GENE_COLUMN,
+    Grouping,
+    find_programs,
+    group,
+    name_programs,
+    orientation,
+    stability,
+)
 from crl_core.programs.profiles import (
     CELL_RESAMPLES,
     GENE_RESAMPLES,
@@ -29,9 +36,10 @@ from crl_core.wording import listed
 from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.readers.tables import read_groups
 from crlflow.data.vocabulary import Screen
-from crlflow.tasks.effects import Check, Effects, read_singles
+from crlflow.tasks.effects import Check, Effects
 from crlflow.tasks.measurements import Measurements
 from crlflow.tasks.preprocess import Prepared
+from crlflow.tasks.summaries import open_summary
 
 # The customary Jaccard index below which a cluster is not trusted.
 UNSTABLE = 0.6
@@ -54,7 +62,7 @@ class Programs:
     checks: list[Check]
     warnings: list[str]
     method: str
-    # Only for condition summaries, which have no fit: gene, then a column for each program.
+    # Only for condition summaries and bulk samples, which have no fit: gene, then a column for each program.
     loadings: pd.DataFrame | None = None
 
     @property
@@ -83,20 +91,35 @@ def run(
     pairing: str | None,
     seed: int,
 ) -> Programs:
-    """A condition summary has no `preprocess`. pairing: a module that can pair continuous measurements."""
-    screen, tests, asked = ingest.load(Screen), effects.load(Effects).tests, program_count
-    active = list(compress(tests.perturbations, tests.active))
-    given, warnings = given_groups(groups, tests.perturbations, active) if groups else (None, [])
+    """A condition summary and bulk samples have no `preprocess`.
+
+    pairing: a module that can pair continuous measurements.
+    """
+    screen, found_effects, asked = ingest.load(Screen), effects.load(Effects), program_count
+    tests, target = found_effects.tests, found_effects.arms["perturbation"]
+    given, warnings = None, []
+    if groups:
+        tested = target[tests.perturbations]
+        of_targets, warnings = given_groups(
+            groups, list(tested.unique()), list(tested[tests.active].unique())
+        )
+        arms = tested.groupby(tested).groups
+        given = {name: program for single, program in of_targets.items() for name in arms.get(single, [])}
     if not preprocess:
-        singles = denoise(read_singles(inputs, ingest, screen)[1])
-        profiles = profile_changes(tests, singles.changes, singles.whitened(), seed)
-        found = _by_shifts(screen, profiles, asked, given, warnings)
-        return replace(found, loadings=_mean_changes(screen, singles.changes, found.grouping))
+        singles = [open_summary(inputs, ingest, screen, context).denoised for context in screen.contexts]
+        changes = np.vstack([each.changes for each in singles])
+        noise = np.sqrt(np.mean([each.gene_noise for each in singles], axis=0), dtype=np.float32)
+        found = _by_shifts(
+            screen, profile_changes(tests, changes, changes / noise, seed), target, asked, given, warnings
+        )
+        return replace(found, loadings=_mean_changes(screen, tests.perturbations, changes, found.grouping))
 
     prepared, continuous = preprocess.load(Prepared), screen.scale == "continuous"
     guide = screen.cells["guide"].to_numpy(object)
+    if prepared.entries:
+        guide = np.array([*screen.guides.names * len(screen.contexts), ""], object)[prepared.entries.guide]
     profiles = profile_cells(prepared, preprocess, tests, continuous, seed, guide)
-    found = _by_shifts(screen, profiles, asked, given, warnings)
+    found = _by_shifts(screen, profiles, target, asked, given, warnings)
     if pairing and not given and _mostly_alone(profiles, found.grouping, asked):
         space = Measurements.open(inputs, ingest, screen, prepared)
         if pairs := _in_pairs(pairing, space, prepared.layout, found.grouping, asked, seed):
@@ -148,17 +171,36 @@ def _folded(name: str) -> str:
 
 
 def _by_shifts(
-    screen: Screen, profiles: Profiles, asked: int | None, given: dict[str, str] | None, warnings: list[str]
+    screen: Screen,
+    profiles: Profiles,
+    target: pd.Series,
+    asked: int | None,
+    given: dict[str, str] | None,
+    warnings: list[str],
 ) -> Programs:
+    """target: of each perturbation, which with contexts is an arm."""
     found, checks = find_programs(profiles, asked, given), _guide_checks(profiles)
+    if any(screen.contexts) and given is None:
+        found = _named_by_targets(found, target)
     method = "No perturbation had a detectable effect, so there are no programs." * bool(screen.singles)
     if profiles.perturbations:
         warnings = [*warnings, *_number_warnings(profiles, len(found.names), asked, bool(given))]
         checks += _member_checks(profiles, found, bool(given))
-        method = _method(profiles, asked, bool(given), screen.summary)
-    resampled = "genes" if screen.summary else "cells"
+        method = _method(profiles, asked, bool(given), screen.summary or screen.bulk)
+    resampled = "genes" if screen.summary or screen.bulk else "cells"
     unstable = f"Resampled {resampled} do not give these programs the same members:"
     return _with_stability(found, checks, warnings, method, unstable)
+
+
+def _named_by_targets(found: Grouping, target: pd.Series) -> Grouping:
+    """A name has its context only where a target's arms lead different programs."""
+    targets = [list(target[arms].unique()) for arms in found.members.values()]
+    leaders = Counter(own[0] for own in targets)
+    named = [
+        own if leaders[own[0]] == 1 else arms
+        for own, arms in zip(targets, found.members.values(), strict=True)
+    ]
+    return replace(found, names=name_programs(named))
 
 
 def _with_stability(
@@ -201,8 +243,8 @@ def _in_pairs(
     return Grouping.of(members, node, sign, shifted.strength[rank], overlap, each)
 
 
-def _mean_changes(screen: Screen, changes: np.ndarray, found: Grouping) -> pd.DataFrame:
-    signed = found.sign[:, None] * changes[pd.Index(screen.singles).get_indexer(found.perturbations)]
+def _mean_changes(screen: Screen, singles: list[str], changes: np.ndarray, found: Grouping) -> pd.DataFrame:
+    signed = found.sign[:, None] * changes[pd.Index(singles).get_indexer(found.perturbations)]
     means = {name: signed[found.program == k].mean(axis=0) for k, name in enumerate(found.names)}
     return pd.DataFrame({GENE_COLUMN: screen.genes, **means})
 

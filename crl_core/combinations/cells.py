@@ -12,6 +12,7 @@ from crl_core import progress
 from crl_core.arrays import Block, Index, Matrix, Vector
 from crl_core.blocks import pieces
 from crl_core.combinations.means import Means
+from crl_core.layout import indicator
 from crl_core.preprocessing.genes import Sums
 from crl_core.preprocessing.normalisation import Scale, dense, uncapped
 
@@ -66,15 +67,16 @@ class ScreenCells:
         for rows, block in self.matrix.chunks():
             group = condition[rows]
             in_batch = (self.batch[rows, None] == np.arange(batches)) & (group[:, None] >= 0)
+            within = indicator(group, len(groups))
             if compiled:
                 transform = uncapped(self.scale, genes)
-                compiled((first, second), transform, block, self.size[rows], group, in_batch, squared=True)
+                compiled((first, second), transform, block, self.size[rows], within, in_batch, squared=True)
                 progress.report("cells averaged", rows.stop, len(condition))
             else:
                 used = np.flatnonzero(group >= 0)
                 values = self.scaled(block, rows)[used].astype(float)
-                first.add(values, group[used], in_batch[used])
-                second.add(values**2, group[used], in_batch[used])
+                first.add(values, within[used], in_batch[used])
+                second.add(values**2, within[used], in_batch[used])
         cells = np.array([np.bincount(self.batch[members], minlength=batches) for members in groups], float)
         return ConditionSums(cells, first.by_perturbation, second.by_perturbation, first.by_regressor)
 

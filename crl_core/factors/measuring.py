@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from crl_core.arrays import Index, Matrix, Vector
-from crl_core.blocks import Chunked, FanOut, Sink, Store, fill, in_tasks, in_turn, pieces
+from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.blocks import Chunked, FanOut, Shelf, Sink, Store, fill, in_tasks, in_turn, pieces
 from crl_core.environments import Environments, Noise
 from crl_core.factors.coordinates import (
     Coordinates,
@@ -23,11 +24,11 @@ from crl_core.factors.dimension import balanced_sample
 from crl_core.factors.fitting import Plots
 from crl_core.factors.model import Cells
 from crl_core.inference.units import members_of
-from crl_core.layout import Layout, crossed
+from crl_core.layout import Layout, cells_by, cross_table, crossed
 from crl_core.preprocessing.assay import Assay, Undo
 from crl_core.preprocessing.normalisation import group_sums
 from crl_core.preprocessing.nuisance import Regressors
-from crl_core.preprocessing.preparation import Preparation
+from crl_core.preprocessing.preparation import OF_ENTRIES, Preparation
 from crl_core.preprocessing.units import are_batches
 from crl_core.programs.grouping import Grouping
 
@@ -43,6 +44,8 @@ FITTED_CELLS = 30_000
 FITTED_VALUES = 20_000_000
 # A member too weak to be measured still marks its cells as perturbed, with this share of the strongest.
 LEAST_PUSH = 0.1
+# A perturbation's mechanism is fitted about as well on this many entries as on all.
+ENOUGH_ENTRIES = 100
 # Cells measured at a time, each with a (K, K) information matrix.
 BLOCK_CELLS = 2000
 
@@ -59,9 +62,22 @@ class Factorisation:
     node: Index  # (m,), into Grouping.names
     rows: Index  # the cells that a method is fitted on
     layout: Layout  # of those cells
+    prefix: str = ""  # of the matrices that the rows are of. A crowded screen's have a row for each entry
+    others: int = 0  # the most further members of programs that the cell of such a row carries
+
+    def within(self, cells: Mask) -> "tuple[Factorisation, Index]":
+        """With some of the rows, and the perturbations and programs that they have. Also which programs."""
+        layout = self.layout.take(np.flatnonzero(cells))
+        present = np.isin(self.perturbations, layout.singles)
+        programs, node = np.unique(self.node[present], return_inverse=True)
+        names, noise = list(compress(self.perturbations, present)), self.noise and self.noise.of(programs)
+        return replace(
+            self, noise=noise, perturbations=names, node=node, rows=self.rows[cells], layout=layout
+        ), programs
 
     def environments(self, store: Store, names: list[str] | None = None) -> Environments:
         """The sample that a method is fitted on. names: of the programs."""
+        store = Shelf(store, self.prefix)
         layout, spare = self.layout, store.matrix("spare")
         return Environments(
             store.matrix("coordinates").take(self.rows).astype(float),
@@ -86,20 +102,25 @@ def factorise(
     fan_out: FanOut = in_turn,
 ) -> tuple[Factorisation, CountMap | LinearMap]:
     """The factors, and the map to them from a cell's selected genes. store: the matrices of `prepared`."""
-    values, layout, rng = store.matrix("values"), prepared.layout, np.random.default_rng(seed)
+    values, alone, rng = store.matrix("values"), prepared.compared(store)[0], np.random.default_rng(seed)
+    layout, entries = alone.layout, prepared.entries
     size = max(SAMPLE_CELLS, SAMPLE_CELLS_A_PROGRAM * (len(grouping.names) + 1))
     if assay.scale == "continuous":
         size = max(size, LINEAR_SAMPLE_VALUES // values.shape[1])
     pushes = _pushes(grouping)
     sampled, push = _sample(layout, grouping, pushes, size, rng)
-    fitted = np.arange(len(pushes)) - np.searchsorted(grouping.program, grouping.program) < FITTED_MEMBERS
+    context = np.unique(list(map(layout.context, grouping.perturbations)), return_inverse=True)[1]
+    fitted = np.zeros(len(pushes), bool)
+    for members in cells_by(crossed(grouping.program, context)) if len(pushes) else ():
+        fitted[members[:FITTED_MEMBERS]] = True
     perturbations = np.array(grouping.perturbations, str)[fitted].tolist()
     shifts = _shifts(prepared, store, perturbations, pushes[fitted])
-    targets = Targets(push, shifts, tuple(_plots(prepared, sampled)))
+    targets = Targets(push, shifts, tuple(_plots(alone, sampled)))
+    sampled = entries.cell[sampled] if entries else sampled
     mapping: CountMap | LinearMap
     known: Cells | Regressors = prepared.design
     if assay.counted:
-        mapping, found, known = _count_factors(values, layout, assay, sampled, targets, rng, fan_out)
+        mapping, found, known = _count_factors(values, prepared.layout, assay, sampled, targets, rng, fan_out)
     else:
         fit = fit_measurements if assay.scale == "continuous" else fit_log_values
         mapping, found = fit(values.take(sampled).astype(float), prepared.design.rows(sampled), targets)
@@ -112,7 +133,15 @@ def factorise(
     fill(outputs, measure, chunks, fan_out, "parts of the cells measured")
 
     most = FITTED_CELLS if found.noise else FITTED_VALUES // found.dimension
-    rows = balanced_sample(rng, layout.environment(perturbations), most)
+    environment, others = layout.environment(perturbations), 0
+    if entries and prepared.joint:
+        is_member = grouping.labels(layout.singles) >= 0
+        for name, matrix in zip(widths, outputs, strict=True):
+            out = sink.matrix(OF_ENTRIES + name, (len(entries.cell), matrix.shape[1]))
+            prepared.joint.unmix(matrix, entries, out, is_member)
+        further = (prepared.joint.members @ is_member)[entries.cell] - np.append(is_member, 0)[layout.single]
+        environment, others = _least_crowded(environment, further.astype(int))
+    rows = balanced_sample(rng, environment, most)
     return Factorisation(
         loadings=found.loadings[:, : found.dimension],
         sensitivity=found.sensitivity,
@@ -122,7 +151,16 @@ def factorise(
         node=grouping.program[fitted],
         rows=rows,
         layout=layout.take(rows),
+        prefix=OF_ENTRIES if entries else "",
+        others=others,
     ), mapping
+
+
+def _least_crowded(environment: Index, further: Index) -> tuple[Index, int]:
+    """The entries whose cells have the fewest `further` members that leave each environment enough, and that number."""
+    counts = np.cumsum(cross_table(environment, further), axis=1)
+    most = int(np.argmax((counts >= np.minimum(ENOUGH_ENTRIES, counts[:, -1:] / 4)).all(axis=0)))
+    return np.where(further <= most, environment, -1), most
 
 
 def _pushes(grouping: Grouping) -> Matrix:
@@ -167,7 +205,7 @@ def _count_factors(
     fan_out: FanOut,
 ) -> tuple[CountMap, Coordinates, Cells]:
     """The fit, and what is known of every cell beside its counts."""
-    batch, usable = layout.batch, layout.code >= 0
+    batch, usable = layout.batch, layout.kept if layout.crowded else layout.code >= 0
     tasks = in_tasks([(rows, np.where(usable[rows], batch[rows], -1)) for rows in values.slices()])
     add_up = partial(_totals, values, assay.undo, batch.max() + 1)
     totals, sums = zip(*fan_out(add_up, tasks, None), strict=True)

@@ -1,7 +1,7 @@
 """What is known of a screen's values before any label is looked at."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -30,6 +30,10 @@ class Assay:
     mito: Vector  # the mitochondrial share of the molecules
     covariates: dict[str, Vector] = field(default_factory=dict)
     undo: Undo = None
+
+    def take(self, rows: Index) -> "Assay":
+        cells = {name: getattr(self, name)[rows] for name in ("molecules", "depth", "detected", "mito")}
+        return replace(self, covariates={name: each[rows] for name, each in self.covariates.items()}, **cells)
 
     def standardised(self, sampled: Index) -> Matrix:
         """The covariates, (cells, covariates), with mean 0 and variance 1 in the `sampled` cells."""

@@ -197,6 +197,20 @@ def filter_cells(
     return sieve.layout, Filtering([*rules], sieve.dropped, unmatched, thinned, scarce, strata, [*types])
 
 
+def filter_crowded(layout: Layout, passed: Layout, filtering: Filtering) -> tuple[Layout, Filtering]:
+    """A crowded layout with the cells and batches of `passed`, and without the targets that are left scarce."""
+    layout = replace(layout, batch=passed.batch).without(~passed.kept)
+    enough = layout.carries.sum(axis=0) >= MIN_CELLS
+    if not enough.any():
+        raise InputError(
+            f"The cell filters leave fewer than {MIN_CELLS} cells of every perturbation "
+            f"({losses(filtering.dropped)}). Lower --min-depth or raise --max-mito."
+        )
+    names = np.array(layout.perturbations)
+    layout = replace(layout, perturbations=names[enough].tolist(), carries=layout.carries[:, enough])
+    return layout, replace(filtering, thinned=[], scarce=names[~enough].tolist())
+
+
 def losses(dropped: dict[str, int]) -> str:
     return "; ".join(f"{count:,} cells: {reason}" for reason, count in dropped.items())
 

@@ -1,5 +1,6 @@
 """Every perturbation against every gene, from sums that one pass over the cells collects."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +9,7 @@ from scipy.special import ndtri
 
 from crl_core.arrays import Block, Index, Mask, Matrix, Vector
 from crl_core.blocks import pieces
-from crl_core.preprocessing.normalisation import LARGEST_LOG, Transform, dense, group_sums
+from crl_core.preprocessing.normalisation import LARGEST_LOG, Transform, dense
 from crl_core.preprocessing.nuisance import VarianceTrend, orthonormal
 
 # Values made dense at a time: 4 MB in single precision, which stays in the processor's cache.
@@ -30,27 +31,31 @@ class Sums:
     by_perturbation: Matrix  # (perturbations, genes)
     by_regressor: Matrix  # (regressors, genes): X'Y over the reference cells
 
-    def add(self, values: Block, perturbation: Index, regressors: Matrix) -> None:
-        """perturbation: (cells,), -1 for none. regressors: (cells, regressors), zero off the reference."""
-        present, group = np.unique(perturbation, return_inverse=True)
-        self.by_perturbation[present[present >= 0]] += group_sums(values, group, len(present))[present >= 0]
+    def add(self, values: Block, members: sparse.csr_array, regressors: Matrix) -> None:
+        """members: (cells, perturbations). regressors: (cells, regressors), zero off the reference."""
+        present = np.unique(members.indices)
+        self.by_perturbation[present] += dense(members[:, present].T.tocsr() @ values)
         reference = np.flatnonzero(regressors.any(axis=1))
         self.by_regressor[...] += dense(sparse.csr_array(regressors[reference].T) @ values[reference])
 
 
 def add_sums(
-    sums: tuple[Sums, Sums],
+    sums: Sequence[Sums],
     transform: Transform,
     block: Block,
     size: Vector,
-    group: Index,
+    members: sparse.csr_array,
     regressors: Matrix,
     squared: bool = False,
 ) -> None:
-    """Add the values as tested to the first sums, and their linear values or their squares to the second."""
+    """Add the values as tested to the first sums, and their linear values or their squares to the second.
+
+    Any third sums get the squares of what the second get.
+    """
     values = transform.tested(block, size)
-    sums[0].add(values, group, regressors)
-    sums[1].add(values**2 if squared else transform.linear(block, size), group, regressors)
+    other = values**2 if squared else transform.linear(block, size)
+    for power, each in enumerate(sums):
+        each.add(other**power if power else values, members, regressors)
 
 
 @dataclass(frozen=True)
@@ -122,12 +127,11 @@ def nearest_expected(mean: Matrix, expected: Matrix, by_depth: Matrix, noise: Ge
     return np.clip(mean, np.minimum(expected, without), np.maximum(expected, without))
 
 
-def measurement_z(
-    mean: Matrix, mean_square: Matrix, expected: Matrix, own: Matrix, shared: Matrix, noise: GeneNoise
+def measurement_error(
+    mean: Matrix, mean_square: Matrix, own: Matrix, shared: Matrix, noise: GeneNoise
 ) -> Matrix:
-    """The same for continuous values, whose variance a perturbation may raise without moving the mean."""
-    variance = np.maximum(mean_square - mean**2, noise.variance)
-    return (mean - expected) / np.sqrt(variance * own + noise.variance * shared)
+    """The standard error for continuous values, whose variance a perturbation may raise."""
+    return np.sqrt(np.maximum(mean_square - mean**2, noise.variance) * own + noise.variance * shared)
 
 
 def unskew(z: Matrix, skewness: Matrix) -> Matrix:
@@ -157,6 +161,22 @@ def log2_fold_change(mean: Matrix, expected: Matrix, own: Matrix) -> Matrix:
     return np.log2(
         (np.maximum(mean, 0) + PSEUDO_COUNT * own) / (np.maximum(expected, 0) + PSEUDO_COUNT * own)
     )
+
+
+def fold_change_error(
+    mean: Matrix, mean_square: Matrix, matched: Matrix, relative: Vector, own: Matrix, shared: Matrix
+) -> Matrix:
+    """The standard error of `log2_fold_change`, or NaN where neither side has a molecule.
+
+    relative: the controls' variance over their squared mean. Cells that escape make a perturbation's own
+    variance larger than that implies. A few cells can make it look smaller, so it is held above both what
+    counting noise and what a constant relative variance would give.
+    """
+    mean, matched, half = np.maximum(mean, 0), np.maximum(matched, 0), PSEUDO_COUNT * own
+    least = relative * mean * np.minimum(mean, matched)
+    variance = (np.maximum(mean_square - mean**2, least) + half) * own / (mean + half) ** 2
+    variance += relative * shared * (matched / (matched + half)) ** 2
+    return np.where(mean + matched > 0, np.sqrt(variance) / np.log(2), np.nan)
 
 
 def beyond_chance(n_tests: int) -> float:

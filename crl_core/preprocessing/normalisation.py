@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from crl_core.arrays import Block, Index, Matrix, Vector
+from crl_core.layout import indicator
 
 Scale = Literal["counts", "log", "continuous"]
 
@@ -31,20 +32,13 @@ def dense(block: Block) -> Matrix:
 
 def group_sums(block: Block, group: Index, n_groups: int) -> Matrix:
     """Column sums within each group of rows; a row with -1 is in none. Returns (groups, genes)."""
-    return dense(_indicator(group, n_groups) @ block)
+    return dense(indicator(group, n_groups).T.tocsr() @ block)
 
 
 def group_means(block: Block, group: Index) -> Matrix:
     """The same as means, which are zero for a group without rows."""
     sizes = np.bincount(group + 1)[1:, None]
     return group_sums(block, group, len(sizes)) / np.maximum(sizes, 1)
-
-
-def _indicator(group: Index, n_groups: int) -> sparse.csr_array:
-    # With wider indices here, SciPy would widen those of the whole block to match.
-    rows = np.flatnonzero(group >= 0).astype(np.int32)
-    entries = group[rows].astype(np.int32), rows
-    return sparse.csr_array((np.ones(len(rows), np.float32), entries), (n_groups, len(group)))
 
 
 def size_weights(counts: Block, condition: Index) -> Vector:
@@ -56,7 +50,7 @@ def size_weights(counts: Block, condition: Index) -> Vector:
     """
     n_cells = counts.shape[0]
     groups, group = np.unique(condition, return_inverse=True)
-    sums, freedom = _indicator(group, len(groups)) @ counts, len(groups) - 1
+    sums, freedom = indicator(group).T.tocsr() @ counts, len(groups) - 1
     mean = np.maximum(sums.sum(axis=0), 1) / n_cells
     squares, squared_sums = (_with_values(block, _values(block) ** 2) for block in (counts, sums))
     weights = _first_weights(mean)

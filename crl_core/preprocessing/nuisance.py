@@ -108,6 +108,11 @@ def make_design(batch: Index, terms: Matrix, reference: Mask) -> Regressors:
     return Regressors(batch, levels, terms, reference, orthonormal_basis(gram * np.outer(used, used)))
 
 
+def plain_design(reference: Mask) -> Regressors:
+    """A mean alone."""
+    return make_design(np.zeros(len(reference), int), np.empty((len(reference), 0)), reference)
+
+
 def orthonormal(rows: Matrix) -> Matrix:
     """An orthonormal basis of the columns' span, so that `Y - Q Q'Y` is a residual."""
     return rows @ orthonormal_basis(rows.T @ rows)

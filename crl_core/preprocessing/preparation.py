@@ -1,21 +1,22 @@
 """The steps of preprocessing in order: sample, filter, score the genes, select some and reduce them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from crl_core.arrays import Block, Index, Matrix, Vector
-from crl_core.blocks import Chunked, FanOut, Sink, Source, fill, in_turn
+from crl_core.blocks import Chunked, FanOut, Shelf, Sink, Source, Store, Writable, fill, in_turn
 from crl_core.errors import InputError
 from crl_core.layout import MIN_CELLS, Layout, cells_by, crossed
 from crl_core.preprocessing.assay import Assay, Undo, own_genes
-from crl_core.preprocessing.filters import Filtering, cluster_types, filter_cells
+from crl_core.preprocessing.filters import Filtering, cluster_types, filter_cells, filter_crowded
 from crl_core.preprocessing.gene_scores import GeneScores, score_genes
 from crl_core.preprocessing.genes import add_sums, select_genes
+from crl_core.preprocessing.joint import Entries, Joint, find_entries, guides_a_cell
 from crl_core.preprocessing.normalisation import Transform, dense, group_means
-from crl_core.preprocessing.nuisance import Regressors, orthonormal
+from crl_core.preprocessing.nuisance import Regressors, orthonormal, plain_design
 from crl_core.preprocessing.reduction import Covariance, perturbed_directions, principal_axes
 from crl_core.preprocessing.strata import CellGroups
 from crl_core.preprocessing.units import Variation
@@ -33,6 +34,8 @@ LEAST_SD = 0.1
 SAMPLE_VALUES, SAMPLE_CELLS = 2**26, (10_000, 100_000)
 # Rows of components held at a time: 50 MB at 50 components.
 HELD_CELLS = 250_000
+# The matrices that have a row for each entry of a crowded screen begin with this.
+OF_ENTRIES = "entries_"
 
 Select = Callable[[Block, Index, Transform, Vector], tuple[Matrix, Matrix]]
 
@@ -44,7 +47,7 @@ class Preparation:
     Its matrices are "values" (cells x selected genes, as in the input), "components" (cells x components,
     with depth, batch and covariates removed), "blind" (the same on axes that no label or unit has drawn,
     for the tests), "own_surprise" (cells x 1, what the other genes do not predict of a cell's targeted gene),
-    and "gene_z" and "gene_fold_change" (singles x all genes).
+    and "gene_z", "gene_fold_change" and "gene_error" (singles x all genes).
     """
 
     layout: Layout
@@ -57,6 +60,17 @@ class Preparation:
     n_principal: int  # the leading components; the rest were added for perturbations
     own_gene: Index  # (singles,): the gene of the same name, into Assay.genes, or -1
     own_loadings: Matrix  # (singles, components): how that gene enters the components
+    own_expression: Vector  # (guides,): the mean of each one's targeted gene in its cells, or NaN
+    entries: Entries | None  # of a crowded layout
+    joint: Joint | None
+
+    def compared(self, store: Store) -> tuple["Preparation", Store]:
+        """With the rows that have one perturbation each, and their components: the cells, or the entries."""
+        if not self.entries:
+            return self, store
+        layout = self.entries.layout
+        alone = replace(self, layout=layout, design=plain_design(layout.control), depth_removed=False)
+        return alone, Shelf(store, OF_ENTRIES)
 
     def by_single(self, matrix: Chunked, wanted: Sequence[int]) -> Iterator[tuple[int, Index, Matrix]]:
         """Each wanted single perturbation's number, cells and rows of `matrix`, in few passes over it."""
@@ -94,42 +108,74 @@ def prepare(
     # Every cell has the same chance of being sampled. Components fit their own sample's noise, and a sample
     # richer in controls would make that look like a change of covariance.
     n_sampled = int(np.clip(SAMPLE_VALUES // matrix.shape[1], *SAMPLE_CELLS))
-    sampled = np.sort(np.random.default_rng(seed).permutation(np.flatnonzero(layout.code >= 0))[:n_sampled])
+    # Where all cells carry targets, the baselines are those of all cells.
+    plain = layout.as_controls() if layout.crowded else layout
+    sampled = np.sort(np.random.default_rng(seed).permutation(np.flatnonzero(plain.code >= 0))[:n_sampled])
     sample = assay.as_tested(matrix.take(sampled))
-    types = cluster_types(layout, assay, groups.clusters, sampled, sample)
-    layout, filtering = filter_cells(layout, assay, groups, types, min_depth, max_mito)
+    types = cluster_types(plain, assay, {} if layout.crowded else groups.clusters, sampled, sample)
+    plain, filtering = filter_cells(plain, assay, groups, types, min_depth, max_mito)
+    entries, n_covariates = None, len(assay.covariates)
+    if layout.crowded:
+        assert groups.guides
+        layout, filtering = filter_crowded(layout, plain, filtering)
+        plain, entries = layout.as_controls(), find_entries(layout, groups)
+        if (count := guides_a_cell(layout, groups.guides)) is not None:
+            assay = replace(assay, covariates=assay.covariates | {"": count})
+            n_covariates += 1
+    else:
+        layout = plain
     if not (left := layout.kept[sampled]).all():
         sampled, sample = sampled[left], sample[left]
-    scores = score_genes(matrix, layout, assay, sampled, sample, seed, add_sums)
-    sink.matrix("gene_z", scores.z.shape).write(slice(None), scores.z)
-    sink.matrix("gene_fold_change", scores.z.shape).write(slice(None), scores.fold_change)
+    scores = score_genes(matrix, layout, assay, groups.guides, entries, sampled, sample, seed, add_sums)
+    for name, table in {"z": scores.z, "fold_change": scores.fold_change, "error": scores.error}.items():
+        sink.matrix(f"gene_{name}", table.shape).write(slice(None), table)
 
-    own_gene = own_genes(assay.genes, layout.singles, assay.scale)
+    own_gene = own_genes(assay.genes, list(map(layout.target, layout.singles)), assay.scale)
     genes = select_genes(scores.z, scores.noise, assay.varies, own_gene, MOST_GENES)
     if not len(genes):
         raise InputError("No gene varies between the cells. Check the matrix, or name another with --layer.")
     own_column = np.where(np.isin(own_gene, genes), np.searchsorted(genes, own_gene), -1)
-    projection = _Projection(scores, layout, genes, own_column, sampled, sample)
+    projection = _Projection(scores, plain, genes, own_column, sampled, sample)
     del sample
     values = sink.matrix("values", (matrix.shape[0], len(genes)))
-    slices, own = values.slices(), np.append(own_column, -1)[layout.single]
+    slices, own = values.slices(), np.append(own_column, -1)[plain.single]
     widths = {"components": projection.axes.shape[1], "blind": projection.blind.shape[1], "own_surprise": 1}
     reduced = [sink.matrix(name, (len(own), k), chunk_rows=slices[0].stop) for name, k in widths.items()]
     size, design = scores.size, scores.design
     chunks = [(rows, matrix.of(rows), size[rows], design.of(rows), own[rows]) for rows in slices]
     project = partial(projection.project, assay.undo, select)
     fill([values, *reduced], project, chunks, fan_out, "parts of the cells reduced")
+    variation = scores.variation
+    if entries and scores.joint and scores.shift is not None:
+        surprise = projection.own_surprise(scores.shift[:, genes], own_column)
+        _write_entries(scores.joint, entries, reduced, surprise, Shelf(sink, OF_ENTRIES))
+        variation = replace(variation, apart=scores.joint.entangled(entries.layout))
     return Preparation(
         layout=layout,
         filtering=filtering,
         genes=genes,
         size=size,
         design=design,
-        depth_removed=design.terms.shape[1] > len(assay.covariates),
-        variation=scores.variation,
+        depth_removed=design.terms.shape[1] > n_covariates,
+        variation=variation,
         n_principal=projection.n_principal,
         own_gene=own_gene,
         own_loadings=projection.axes[own_column] * (own_column >= 0)[:, None],
+        own_expression=scores.own_expression,
+        entries=entries,
+        joint=scores.joint,
+    )
+
+
+def _write_entries(
+    joint: Joint, entries: Entries, cells: list[Writable], surprise: Vector, sink: Sink
+) -> None:
+    """cells: their components, on both sets of axes. surprise: (singles,), in each one's own gene."""
+    n = len(entries.cell)
+    for name, matrix in zip(("components", "blind"), cells, strict=False):
+        joint.unmix(matrix, entries, sink.matrix(name, (n, matrix.shape[1])))
+    sink.matrix("own_surprise", (n, 1)).write(
+        slice(None), np.append(surprise, 0)[entries.layout.single, None]
     )
 
 
@@ -151,7 +197,7 @@ class _Projection:
         values /= self.sd
         most = MOST_CONTINUOUS_COMPONENTS if continuous else MOST_COMPONENTS
         self.blind = principal = principal_axes(values, most)
-        if units := [layout.units[kind][sampled] for kind in scores.variation.names]:
+        if units := [layout.units[kind][sampled] for kind in scores.variation.names if kind in layout.units]:
             self.blind = principal_axes(_within_units(values, layout.code[sampled], units), most)
         complete = continuous and principal.shape[1] < MOST_CONTINUOUS_COMPONENTS
         added = perturbed_directions(principal, scores.z[:, genes], own, 0 if complete else MOST_ADDED)
@@ -169,6 +215,12 @@ class _Projection:
             stored, tested = select(undo(block) if undo else block, self.genes, self.transform, size[part])
             selected = dense(block[:, self.genes]) if undo else stored
             yield selected, *self._reduce(tested, design.rows(part), own[part])
+
+    def own_surprise(self, shifts: Matrix, own: Index) -> Vector:
+        """What the other genes do not predict of each single's `own` gene. shifts: (singles, genes)."""
+        shifts = shifts / self.sd
+        targeted = shifts[np.arange(len(own)), own]
+        return self.controls.surprise(targeted, shifts @ self.controls.axes, own) * (own >= 0)
 
     def _reduce(self, tested: Matrix, regressors: Matrix, own: Index) -> tuple[Matrix, Matrix, Matrix]:
         """`(tested - regressors fit) / sd` on both sets of axes, and the surprise in each `own` column."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from crl_core.arrays import Index, Mask
-from crl_core.layout import MIN_CELLS, Layout, crossed, refines
+from crl_core.layout import MIN_CELLS, Guides, Layout, crossed, refines
 
 GUIDES, BATCHES, CULTURES = "guides", "batches", "each condition's replicates"
 # The fewest controls from which a stratum gets its own baseline. The tests allow for that baseline's error.
@@ -24,6 +24,16 @@ class CellGroups:
     replicates: list[str]  # the samples that are cultures grown apart
     populations: dict[str, Index] = field(default_factory=dict)  # never compared with each other's controls
     clusters: dict[str, Index] = field(default_factory=dict)  # found from the expression, coarsest first
+    guides: Guides | None = None  # by name, where they are known
+
+    def take(self, rows: Index) -> "CellGroups":
+        """The same for some cells, with the codes running from 0 again."""
+        samples, populations, clusters = (
+            {name: np.unique(code[rows], return_inverse=True)[1] for name, code in columns.items()}
+            for columns in (self.samples, self.populations, self.clusters)
+        )
+        guides = self.guides and self.guides.take(rows)
+        return CellGroups(self.guide[rows], samples, self.replicates, populations, clusters, guides)
 
 
 def stratify(
@@ -64,7 +74,7 @@ def find_units(layout: Layout, groups: CellGroups) -> dict[str, Index]:
     if not np.isin(batch[kept], batch[layout.control]).all():
         units[BATCHES] = batch
     units[GUIDES] = groups.guide
-    if replicates := [groups.samples[name] for name in groups.replicates if name not in loose]:
+    if replicates := [groups.samples[name] for name in groups.replicates]:
         units[CULTURES] = crossed(layout.conditions[1], *replicates)
     distinct: dict[str, Index] = {}
     for name, unit in units.items():

@@ -15,7 +15,7 @@ from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.inference.units import moderated
 from crl_core.layout import Layout
 from crl_core.preprocessing.nuisance import Regressors
-from crl_core.preprocessing.strata import CULTURES, GUIDES
+from crl_core.preprocessing.strata import GUIDES
 
 # Plots studied for each kind of unit, up to half of them the controls'. More would change no test.
 MOST_PLOTS = 500
@@ -129,14 +129,15 @@ def fit_excess(values: Matrix, load: Vector, level: Vector | None = None) -> Exc
     weights = load / spread**2 / np.sum(load / spread**2)
     n_probes = float((weights @ spread) ** 2 / np.sum((weights * spread) ** 2))
     variance, freedom = moderated(weights @ squares, n_probes, level, 1)
-    overlap = _overlap(values * np.sqrt(weights)[:, None], n_probes) if level is None else 0.0
+    overlap = gene_overlap(values * np.sqrt(weights)[:, None], n_probes) if level is None else 0.0
     return Excess(variance, freedom, float(weights @ load), n_probes, overlap)
 
 
-def _overlap(values: Matrix, n_probes: float) -> float:
+def gene_overlap(values: Matrix, n_probes: float) -> float:
+    """A column's squared correlations with all the others, summed, less what chance gives."""
     scaled = values / np.maximum(np.linalg.norm(values, axis=0), np.finfo(np.float32).tiny)
     others = values.shape[1] - 1
-    found = np.sum((scaled.T @ scaled) ** 2) / values.shape[1] - 1
+    found = np.sum((scaled @ scaled.T) ** 2) / values.shape[1] - 1
     # One probe cannot show that the features vary independently.
     if n_probes <= 1.5:
         return others
@@ -161,12 +162,22 @@ def inflation(excesses: list[Excess], load: Matrix) -> tuple[Matrix, list[Matrix
 def deflate(z: Matrix, excesses: list[Excess], load: Matrix) -> Matrix:
     """Normal scores, (groups, features), from scores that took the cells as independent.
 
-    The ratio is Student's with Satterthwaite's degrees of freedom, made normal by Wallace's (1959) formula.
+    The ratio is Student's with Satterthwaite's degrees of freedom.
     """
     if not excesses:
         return z
+    return normal_scores(z, *with_doubt(excesses, load))
+
+
+def with_doubt(excesses: list[Excess], load: Matrix) -> tuple[Matrix, Matrix]:
+    """The factor of `inflation`, and one over its degrees of freedom."""
     factor, shares = inflation(excesses, load)
-    doubt = sum(share**2 / excess.freedom for share, excess in zip(shares, excesses, strict=True)) + 1e-12
+    doubts = (share**2 / excess.freedom for share, excess in zip(shares, excesses, strict=True))
+    return factor, sum(doubts, np.full(factor.shape, 1e-12))
+
+
+def normal_scores(z: Matrix, factor: Matrix, doubt: Matrix) -> Matrix:
+    """Those of `z / sqrt(factor)` on `1 / doubt` degrees of freedom, by Wallace's (1959) formula."""
     return np.sign(z) * (8 + doubt) / (8 + 3 * doubt) * np.sqrt(np.log1p(doubt * z**2 / factor) / doubt)
 
 
@@ -206,7 +217,7 @@ def learn_variation(
     """means: for each kind, the cells' plots and those plots' mean values. fit: the controls' coefficients.
 
     variance: of one cell. level: as in `fit_excess`. z: the singles' scores as if cells were independent,
-    by which guides and replicates that only differ in strength are known.
+    by which guides that only differ in strength are known.
     """
     n_singles, sd, rho = len(layout.singles), np.sqrt(variance), dict.fromkeys(layout.units, 0.0)
     names, probes, excesses, load, apart = [], [], [], np.zeros((n_singles, 0)), np.zeros(n_singles, bool)
@@ -214,7 +225,7 @@ def learn_variation(
         if not len(mean):
             continue
         trusted = np.ones(n_singles + 1, bool)
-        if z is not None and name in (GUIDES, CULTURES):
+        if z is not None and name == GUIDES:
             residuals = mean - design.group_means(plot) @ design.basis @ fit
             trusted[_unequally_strong(layout, plot, residuals / sd, z) + 1] = False
         found = fit_probes(design, layout.code, unit, plot, trusted)
@@ -232,7 +243,7 @@ def learn_variation(
 
 
 def _unequally_strong(layout: Layout, plot: Index, residuals: Matrix, z: Matrix) -> Index:
-    """The singles whose guides or replicates do the same thing to different degrees, which is no noise.
+    """The singles whose guides do the same thing to different degrees, which is no noise.
 
     residuals: (plots, genes), each one's mean in standard deviations of a cell.
     """

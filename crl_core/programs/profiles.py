@@ -8,7 +8,8 @@ import numpy as np
 from crl_core import progress
 from crl_core.arrays import Mask, Matrix, Vector
 from crl_core.blocks import Store
-from crl_core.effects.calling import EffectTests, control_cells
+from crl_core.effects.calling import EffectTests
+from crl_core.effects.cells import control_cells
 from crl_core.effects.components import fit_baseline, hotelling, variance_direction, whitening
 from crl_core.linalg import spreads_across
 from crl_core.preprocessing.preparation import Preparation
@@ -53,8 +54,10 @@ def profile_cells(
 ) -> Profiles:
     """Measure each active single without its own gene, which no two of them share.
 
-    store: the matrices of `prepared`. guide: each cell's, by name, to check that siblings agree.
+    store: the matrices of `prepared`. guide: each cell's or entry's, by name, to check that siblings agree.
     """
+    prepared, store = prepared.compared(store)
+    tests = tests.among(prepared.layout.singles)
     rng, matrix, design = np.random.default_rng(seed), store.matrix("components"), prepared.design
     active, controls = np.flatnonzero(tests.active), control_cells(prepared.layout, rng)
     reference = matrix.take(controls)

@@ -6,7 +6,7 @@ import numpy as np
 import zarr
 
 from crl_core.arrays import Index, Matrix
-from crl_core.blocks import Held, pieces
+from crl_core.blocks import Chunked, Held, pieces
 
 # About 16 MB of float32: large enough to hide Zarr's cost per chunk, small enough for any worker.
 CHUNK_VALUES = 2**22
@@ -33,6 +33,13 @@ class CellMatrix(Held):
     def open(cls, path: Path) -> "CellMatrix":
         return cls(zarr.open_array(path, mode="r"))
 
+    @classmethod
+    def copied(cls, matrix: Chunked, path: Path) -> "CellMatrix":
+        copy = cls.create(path, matrix.shape)
+        for chunk in copy.slices():
+            copy.write(chunk, matrix.read(chunk))
+        return copy
+
     def slices(self) -> list[slice]:
         """The rows of each chunk. Writers that run in parallel must keep to these."""
         return pieces(self.shape[0], self.values.chunks[0])
@@ -47,10 +54,3 @@ class CellMatrix(Held):
             if len(inside):
                 taken[inside] = self.read(chunk)[rows[inside] - chunk.start]
         return taken
-
-    def copy(self, rows: Index, path: Path) -> "CellMatrix":
-        """The given rows, which ascend, as a new matrix."""
-        copy = CellMatrix.create(path, (len(rows), self.shape[1]))
-        for chunk in copy.slices():
-            copy.write(chunk, self.take(rows[chunk]))
-        return copy

@@ -1,6 +1,7 @@
 """Each cell's condition: what the labels mean, and whether they make a screen."""
 
 from collections.abc import Callable, Mapping, Set
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -8,8 +9,16 @@ import pandas as pd
 from crl_core.errors import InputError
 from crl_core.layout import CONTROL, MIN_CELLS
 from crl_core.wording import flag, listed, suggestion
+from crlflow.data.labels.contexts import read_contexts
 from crlflow.data.labels.control_words import NEGATIVE_KINDS, control_kind, control_word, is_no_call
-from crlflow.data.labels.label_columns import Labelling, choose_labels, guide_columns, has_labels, label_hint
+from crlflow.data.labels.label_columns import (
+    MOST_GUIDES,
+    Labelling,
+    choose_labels,
+    guide_columns,
+    has_labels,
+    label_hint,
+)
 from crlflow.data.labels.lanes import Lanes
 from crlflow.data.labels.parser import Parsed
 from crlflow.data.readers.column_names import (
@@ -25,17 +34,22 @@ from crlflow.data.readers.source import check_size
 from crlflow.data.readers.tables import read_mapping
 from crlflow.data.vocabulary import LANE, Request
 
-# A vector carries one guide or two. More in most cells is a high-multiplicity design.
-MOST_GUIDES = 2
 EMPTY_LABELS = 'An empty label may mean a control or no call: give --control "" if those are the controls.'
 GUIDELESS = (
     "{:,} cells are labelled as controls but carry no guide. They may carry any perturbation undetected, so "
     "they are left out, and the cells with control guides are the controls."
 )
 MANY_GUIDES = (
-    "Most cells carry three guides or more. The methods do not model such high-multiplicity screens: they "
-    "learn from the cells with one target, which are few here and may not be typical."
+    "Most cells carry three guides or more, but only those with one target are used to learn its effect, and "
+    "they may not be typical. If the guides came together by chance, give all of each cell's calls and "
+    "--moi high."
 )
+SCATTERED = (
+    "{:.0%} of the cells carry several targets that too few cells have together, and are left out. If the "
+    "guides came together by chance, --moi high uses them."
+)
+# Doublets cost a screen with one guide a cell up to this share.
+MOST_SCATTERED = 0.25
 NO_LABELS = "none"
 UNLABELLED = "No labels are used: every cell counts as a control, and there is no perturbation."
 
@@ -52,23 +66,32 @@ def read_conditions(
     mapping = {guide: own.get(target, target) for guide, target in stated.items()} | own
     labelling, doubts = choose_labels(lanes, genes, mapping, request)
     _check_lanes(labelling, lanes.obs)
+    context = read_contexts(lanes.obs, request)
+    if lacking := int((unknown := context.isna().to_numpy())[labelling.called].sum()):
+        doubts.append(f"{lacking:,} cells have no {request.context}, and are left out.")
+    labelling = replace(labelling.without(unknown), context=context.fillna(""))
     if request.labels_optional and request.control is None and not labelling.parsed.controls:
         labelling, note = _without_controls(labelling, mapping)
         return labelling, [note], doubts
-    warnings = labelling.parsed.warnings + doubts + _many_guides(labelling, lanes.obs)
+    warnings, notes = labelling.parsed.warnings + doubts, []
     has_empty_labels = labelling.parsed.targets.get("", ()) is None
-    guides = [] if request.guide == "" else guide_columns(lanes.obs, request)
-    if request.guide != "" and not labelling.is_summary:
-        guideless = _guideless_controls(lanes.obs, labelling.condition, guides)
-        labelling = labelling.without(guideless.to_numpy())
-        warnings += [GUIDELESS.format(guideless.sum())] * bool(guideless.any())
-    notes = _pooled_kinds(labelling, _has_named_guide(lanes.obs, guides))
-    _check_controls(labelling, request.control)
+    if labelling.crowded:
+        if request.control is not None and labelling.parsed.absent_controls:
+            _check_controls(labelling, request.control)
+    else:
+        guides = [] if request.guide == "" else guide_columns(lanes.obs, request)
+        if request.guide != "" and not labelling.is_summary:
+            guideless = _guideless_controls(lanes.obs, labelling.condition, guides)
+            labelling = labelling.without(guideless.to_numpy())
+            warnings += [GUIDELESS.format(guideless.sum())] * bool(guideless.any())
+        notes = _pooled_kinds(labelling, _has_named_guide(lanes.obs, guides))
+        if not request.ratios or request.control is not None:
+            _check_controls(labelling, request.control)
     parsed = labelling.parsed
     check_size(
         "The screen", perturbations=len({name for row in parsed.targets.values() for name in row or ()})
     )
-    used = {*parsed.guides, *stated.values()}
+    used = {*parsed.guides, *parsed.meanings, *stated.values()}
     if unused := [label for label in own if label not in used]:
         message = (
             f"The --mapping file lists {listed(unused, 5)}, which are not in the column {labelling.column!r}"
@@ -112,7 +135,7 @@ def _without_controls(found: Labelling, mapping: Mapping[str, str]) -> tuple[Lab
     targets: dict[str, tuple[str, ...] | None] = {
         label: None if not kind else () if kind == baseline else (kind,) for label, kind in kinds.items()
     }
-    parsed = Parsed(targets, dict.fromkeys(kinds, 1), {}, {}, [], [])
+    parsed = Parsed(targets, {label: [label] for label in kinds}, {}, {}, [], [])
     note = (
         f"No label is a control, so the labels are taken as written, and the commonest, {baseline!r}, stands "
         "in for the controls. --control names another."
@@ -178,20 +201,23 @@ def _check_controls(labelling: Labelling, control: str | None) -> None:
         )
     if missing := int(labelling.labels.isna().sum()):
         cause += f" {missing:,} cells have no label at all, and those are never controls."
-    if labelling.is_summary and len(labels) == len(labelling.labels):
-        cause += " If the rows are effects against the controls, add a row 'control' of zeros."
+    if labelling.condition[labelling.called].value_counts().median() < MIN_CELLS:
+        cause += " If the values are already log ratios to the controls, give --ratios."
     targets = f" Their targets are {listed(sorted(set(parsed.guides.values())), 30)}." * bool(parsed.guides)
     raise InputError(f"{cause} The labels are {listed(labels, 30)}.{targets}")
 
 
-def _many_guides(labelling: Labelling, obs: pd.DataFrame) -> list[str]:
+def many_guides(labelling: Labelling, obs: pd.DataFrame) -> list[str]:
+    """A warning, if cells are taken to have one guide each and many do not."""
     called = labelling.called
-    counts = [labelling.labels[called].map(labelling.parsed.n_guides)]
+    counts = [labelling.n_guides]
     counts += [
         pd.to_numeric(obs[name][called].astype(object), errors="coerce")
         for name in among(obs.columns, GUIDE_COUNT_NAMES)
     ]
-    return [MANY_GUIDES] if called.any() and any(np.mean(n > MOST_GUIDES) > 0.5 for n in counts) else []
+    if called.any() and any(np.mean(n > MOST_GUIDES) > 0.5 for n in counts):
+        return [MANY_GUIDES]
+    return [SCATTERED.format(share)] if (share := labelling.scattered) > MOST_SCATTERED else []
 
 
 def _guideless_controls(obs: pd.DataFrame, condition: pd.Series, guide_columns: list[str]) -> pd.Series:

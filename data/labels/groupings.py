@@ -2,14 +2,15 @@
 
 import re
 
-import numpy as np
 import pandas as pd
 
+from crl_core.arrays import Mask
 from crl_core.errors import InputError
 from crl_core.layout import CONTROL, MIN_CELLS, refines
 from crl_core.preprocessing.strata import stratify
 from crl_core.wording import flag, listed
 from crlflow.data.labels.control_words import UNTREATED, control_kind
+from crlflow.data.labels.label_columns import crosses
 from crlflow.data.labels.optional_columns import ColumnFinder
 from crlflow.data.readers.column_names import (
     BATCH_NAMES,
@@ -21,11 +22,12 @@ from crlflow.data.readers.column_names import (
     TREATMENT_NAMES,
     among,
     as_text,
+    commonest,
     find_column,
     match_column,
     plain,
 )
-from crlflow.data.vocabulary import LANE, Groupings
+from crlflow.data.vocabulary import LANE, Groupings, Request
 
 UNKNOWN = "unknown"
 AROUND_BARCODE = re.compile(r"(.*?)[ACGT]{12,}(.*)")
@@ -39,6 +41,14 @@ SAMPLE_WORD = re.compile(
 )
 # Cultures that were grown apart. In an arrayed screen, each has a well for every condition.
 REPLICATE = re.compile(r"(?<![a-z])((bio)?rep|replicate|donor|patient|mouse|animal|plate)(?![a-z])", re.I)
+# What makes a column a context, if each of its levels has controls.
+CONTEXT_WORD = re.compile(
+    r"(?<![a-z])(context|dose|concentration|stim\w*|cytokine|time\w*|hours?|days?)(?![a-z])", re.I
+)
+UNSTIMULATED = re.compile(r"(un|no|non|not)[-_ ]?(stim|treat)\w*|rest(ing)?", re.IGNORECASE)
+DOSE_OR_TIME = re.compile(
+    r"\d+(\.\d+)?[-_ ]?(h|hrs?|hours?|min|days?|[mnuµμ]M|[nuµμ]g/ml)|(day|week)[-_ ]?\d+", re.I
+)
 # A column of numbers with more values than this, under a name that is not sure, is a measurement.
 MOST_NUMBERED = 24
 # A second population smaller than this share is a few stray cells, not a mixture.
@@ -48,31 +58,61 @@ SMALLEST_POPULATION = 0.02
 class GroupFinder(ColumnFinder):
     """Reads the columns that group the cells."""
 
-    def read(self, asked: str | None, is_mixture: bool) -> tuple[Groupings, pd.Series]:
+    def read(self, request: Request) -> tuple[Groupings, pd.Series]:
         """The groupings and each cell's batch. A method that models a mixture gets no populations."""
-        apart = asked != "" and not is_mixture
+        groupings = self.groupings(request)
+        table, is_control = groupings.table, self._baseline
+        batch, used = _strata(groupings, is_control, self.called)
+        within = (batch + self.labelling.context)[self.called]
+        others = [name for name in groupings.samples if not _refines(within, table[name][self.called])]
+        roles = {"batch": used, "samples": others, "clusters": groupings.clusters}
+        self.columns |= {role: " and ".join(names) for role, names in roles.items() if names}
+        self._describe(groupings, used)
+        self.warn_of_contexts(groupings)
+        return groupings, batch
+
+    def groupings(self, request: Request) -> Groupings:
+        """The columns, by what they mean. What varies only between contexts is none of them."""
+        asked, replicate = request.batch, ""
+        apart = asked != "" and not request.labels_optional
         populations = self.populations() if apart else {}
         clusters = self._varying([name for name in self.obs if apart and CLUSTER.fullmatch(name)])
         samples = self._samples(asked) if asked != "" else {}
+        if request.replicate:
+            self.columns["replicate"] = replicate = find_column(self.obs, request.replicate, "replicate")
+            samples = {replicate: self._levels(replicate)} | samples
         table = pd.DataFrame(clusters | populations | samples, index=self.obs.index, dtype="category")
-        groupings = Groupings(
+        return Groupings(
             table,
             populations=[name for name in populations if name not in samples],
             samples=list(samples),
             clusters=sorted(set(clusters) - {*populations, *samples}, key=lambda n: (table[n].nunique(), n)),
+            replicate=replicate,
         )
-        batch, used = _strata(groupings, self.condition.to_numpy(str))
-        others = [name for name in samples if not _refines(batch[self.called], table[name][self.called])]
-        roles = {"batch": used, "samples": others, "clusters": groupings.clusters}
-        self.columns |= {role: " and ".join(names) for role, names in roles.items() if names}
-        self._describe(groupings, used)
-        return groupings, batch
+
+    @property
+    def _baseline(self) -> Mask:
+        """The cells that baselines are learned from. With many guides a cell, that is all of them."""
+        return self.called if self.labelling.crowded else (self.condition == CONTROL).to_numpy()
 
     def populations(self) -> dict[str, pd.Series]:
         """The columns that say that the cells come from several studies, cell types or treatments."""
         names = among(self.obs.columns, [*POPULATION_NAMES, *TREATMENT_NAMES])
         found = self._varying(self._discrete(names + [name for name in self.obs if CELL_TYPE.search(name)]))
-        return {name: values for name, values in found.items() if not self._restates_labels(name, values)}
+        found = {name: values for name, values in found.items() if not self._restates_labels(name, values)}
+        others = self._varying(self._discrete([name for name in self.obs if self._names_contexts(name)]))
+        return found | {name: values for name, values in others.items() if crosses(values, self.labelling)}
+
+    def _names_contexts(self, name: str) -> bool:
+        """Whether a column's name or its values speak of a stimulus, a dose or a time."""
+        column = self.obs[name]
+        if column.dtype.kind in "biuf" or column.nunique() > MOST_NUMBERED:
+            return bool(CONTEXT_WORD.search(name))
+        levels = commonest(column)
+        is_stimulus = any(
+            UNSTIMULATED.fullmatch(level) or control_kind(level) == UNTREATED for level in levels
+        )
+        return bool(CONTEXT_WORD.search(name)) or is_stimulus or all(map(DOSE_OR_TIME.fullmatch, levels))
 
     def _samples(self, asked: str | None) -> dict[str, pd.Series]:
         """Batches, lanes, wells and the like, with those that --batch names first."""
@@ -113,7 +153,12 @@ class GroupFinder(ColumnFinder):
 
     def _varying(self, names: list[str]) -> dict[str, pd.Series]:
         found = {name: self._levels(name) for name in names if name != self.labelling.column}
-        return {name: values for name, values in found.items() if self._groups_cells(values)}
+        context = pd.Series(self.labelling.context, index=self.obs.index)[self.called]
+        return {
+            name: values
+            for name, values in found.items()
+            if self._groups_cells(values) and not _refines(context, values[self.called])
+        }
 
     def _around_barcodes(self) -> dict[str, pd.Series]:
         """What stands around the barcode in a cell's name, which is how merged lanes are told apart."""
@@ -132,7 +177,7 @@ class GroupFinder(ColumnFinder):
     def _restates_labels(self, name: str, values: pd.Series) -> bool:
         """Whether its values spell out the conditions, or only say which cells are the controls."""
         called, is_control = values[self.called], (self.condition == CONTROL)[self.called]
-        if among([name], STUDY_NAMES):
+        if among([name], STUDY_NAMES) or self.labelling.crowded:
             return False
         if called.nunique() > 2 and _refines(called, self.condition[self.called]):
             return True
@@ -152,20 +197,26 @@ class GroupFinder(ColumnFinder):
         ]
         for name in groupings.samples:
             values = groupings.table[name]
-            if bare := sorted(set(values[self.called]) - set(values[self.condition == CONTROL])):
+            if bare := sorted(set(values[self.called]) - set(values[self._baseline])):
                 self.warnings.append(
                     f"There are no controls where {name} is {listed(bare, 5)}. An effect there must stand "
                     "out from the differences between replicates, and is not tested if there are none."
                 )
                 break
-        shares = {name: sizes[name] / sizes[name].sum() for name in groupings.populations}
-        if mixed := {n: s.index for n, s in shares.items() if s.iloc[1:].sum() >= SMALLEST_POPULATION}:
+
+    def warn_of_contexts(self, groupings: Groupings) -> None:
+        sizes = {name: self._sizes(groupings.table[name]) for name in groupings.populations}
+        if mixed := {
+            n: s.index for n, s in sizes.items() if s.iloc[1:].sum() >= SMALLEST_POPULATION * s.sum()
+        }:
             name = next(iter(mixed))
             found = "; ".join(f"{column!r} has {listed(values, 4)}" for column, values in mixed.items())
+            named = [self.columns["context"]] if "context" in self.columns else []
             self.warnings.append(
                 f"The cells mix studies, cell types or treatments: {found}. Each cell is compared with the "
-                "controls of its own population, and the effects are averages over the populations. To see "
-                f"one alone, give {flag('where', f'{name}={mixed[name][0]}')}."
+                "controls of its own population, and the effects are averages over the populations. To take "
+                f"each as a context and compare them, give {flag('context', ','.join([*named, name]))}; to see "
+                f"one alone, {flag('where', f'{name}={mixed[name][0]}')}."
             )
 
     def _sizes(self, values: pd.Series) -> pd.Series:
@@ -176,14 +227,14 @@ class GroupFinder(ColumnFinder):
         return as_text(self.obs[name]).fillna(UNKNOWN).replace(list(MISSING), UNKNOWN)
 
 
-def _strata(groupings: Groupings, condition: np.ndarray) -> tuple[pd.Series, list[str]]:
+def _strata(groupings: Groupings, control: Mask, called: Mask) -> tuple[pd.Series, list[str]]:
     """Each cell's stratum, "" if there is only one, and the columns whose combinations the strata are."""
     table = groupings.table
     always, if_possible = (
         {name: pd.factorize(table[name])[0] for name in names}
         for names in (groupings.populations, groupings.samples)
     )
-    used = stratify(always, if_possible, condition == CONTROL, condition != "")[1]
+    used = stratify(always, if_possible, control, called)[1]
     strata = pd.Series("", index=table.index)
     for name in used:
         strata += "/" * (name != used[0]) + table[name].astype(str)

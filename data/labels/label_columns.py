@@ -9,8 +9,9 @@ import pandas as pd
 
 from crl_core.arrays import Mask
 from crl_core.errors import InputError
-from crl_core.layout import CONTROL
+from crl_core.layout import CONTROL, MIN_CELLS
 from crl_core.wording import flag, listed
+from crlflow.data.labels.contexts import MOST_CONTEXTS, context_columns
 from crlflow.data.labels.control_words import control_word
 from crlflow.data.labels.lanes import Lanes
 from crlflow.data.labels.parser import Level, Parsed, parse_labels
@@ -36,6 +37,8 @@ ROW_NAMES = "(row names)"
 AGREEMENT = 0.9
 # Guides and their combinations outnumber targets. Past this, parsing them would be a long way to a refusal.
 MOST_LABELS = 20 * LIMITS["perturbations"]
+# A vector carries one guide or two, and doublets give more in a few per cent of the cells.
+MOST_GUIDES, MANY_SHARE = 2, 0.1
 # Dual-guide screens often keep each guide's target apart, as in gene_A and gene_B.
 POSITION = re.compile(r"[-_. ]?[1-4]$|[-_. ][A-Da-d]$|(?<=[a-z])[A-D]$")
 # In one of several such columns, these mean that the cell has no guide in that position.
@@ -50,6 +53,8 @@ class Labelling:
     labels: pd.Series  # as written; None where missing
     parsed: Parsed
     condition: pd.Series  # "" for no call
+    context: pd.Series | str = ""
+    crowded: bool = False  # the cells carry many guides by chance
 
     @cached_property
     def called(self) -> Mask:
@@ -61,10 +66,31 @@ class Labelling:
         rows = self.parsed.targets.items()
         return {CONTROL: ()} | {self.parsed.condition(label): row for label, row in rows if row is not None}
 
-    @property
+    @cached_property
     def is_summary(self) -> bool:
-        called = self.labels[self.called].dropna()
-        return len(called) > 1 and called.is_unique
+        called = pd.DataFrame({"label": self.labels, "context": self.context})[self.called].dropna()
+        return len(called) > 1 and not self.crowded and not called.duplicated().any()
+
+    @cached_property
+    def n_guides(self) -> pd.Series:
+        """Of each called cell."""
+        return self.labels[self.called].map({label: len(row) for label, row in self.parsed.carried.items()})
+
+    @property
+    def scattered(self) -> float:
+        """The share of the called cells whose several targets too few cells have together."""
+        sizes, targets = self.condition[self.called].value_counts(), self.targets
+        return sum(n for name, n in sizes.items() if n < MIN_CELLS and len(targets[name]) > 1) / max(
+            sizes.sum(), 1
+        )
+
+    @property
+    def looks_crowded(self) -> bool:
+        """Whether most cells have a set of targets of their own, which neither pairs nor a summary explain."""
+        if self.scattered <= 0.5 or (self.n_guides > MOST_GUIDES).mean() < MANY_SHARE:
+            return False
+        carried = self.condition[self.called].map(self.targets).explode()
+        return bool(carried.value_counts().median() >= MIN_CELLS)
 
     def marks_controls(self, values: pd.Series) -> bool:
         """Whether the controls share none of these values with the perturbed cells."""
@@ -123,11 +149,25 @@ def choose_labels(
                 f"{flag('perturbation', chosen.column)}. {holdings(obs[others])}"
             )
         witnesses.append(read_together(together))
+    # With many guides a cell, a column of targets hides the control guides, or names only the top guide.
+    for each in [*witnesses * (asked is None), chosen] * (request.moi != "low"):
+        if (request.moi == "high" or each.looks_crowded) and _covers(each, chosen):
+            return replace(each, crowded=True), []
     warnings = []
     for witness in witnesses:
         chosen, doubts = _without_further_targets(chosen, witness)
         warnings += doubts
     return chosen, warnings
+
+
+def _covers(guides: Labelling, chosen: Labelling) -> bool:
+    """Whether the cells' guides are read as the targets that their labels name, and perhaps more."""
+    ours, theirs, both = chosen.targets, guides.targets, chosen.called & guides.called
+    pairs = zip(chosen.condition[both], guides.condition[both], strict=True)
+    return (
+        sum(set(ours[label]) <= set(theirs[guide]) for label, guide in pairs)
+        >= AGREEMENT * chosen.called.sum()
+    )
 
 
 def guide_columns(obs: pd.DataFrame, request: Request) -> list[str]:
@@ -173,20 +213,29 @@ def _without_further_targets(chosen: Labelling, guides: Labelling) -> tuple[Labe
 def _recognise(lanes: Lanes, request: Request, read: Callable[[str], Labelling]) -> Labelling:
     obs, names = lanes.obs, LABEL_NAMES
     usual = among(lanes.second_file if holds_labels(lanes.second_file, None) else obs.columns, names)
+    usual = [name for name in usual if name not in context_columns(obs, request)]
     if request.guide and not among(usual, TARGET_NAMES):
         return read(find_column(obs, request.guide, "guide"))
     if not usual:
-        if not _rows_are_conditions(obs, request.control):
+        if not (request.ratios or _rows_are_conditions(obs, request.control)):
             raise InputError(_no_labels(obs))
         return read(ROW_NAMES)
     readings = [read(column) for column in usual]
-    first = next((reading for reading in readings if reading.parsed.controls), readings[0])
+    # A cell with many guides is seldom a control, and a column of stimuli may have a level "untreated".
+    usable = (each for each in readings if each.parsed.controls or each.looks_crowded)
+    first = next(usable, readings[0])
     rivals = []
     for rank, other in enumerate(readings):
         # A column with the better name may hold the perturbations, under a control that is not recognised.
         is_better = among([first.column], VAGUE_NAMES) or rank < usual.index(first.column)
         is_likely = is_better and not among([other.column], VAGUE_NAMES) and other.labels.nunique() > 1
-        if other is not first and (other.parsed.controls or is_likely) and not _agree(first, other):
+        is_context = among([other.column], VAGUE_NAMES) and not is_better and crosses(other.labels, first)
+        if (
+            other is not first
+            and not is_context
+            and (other.parsed.controls or is_likely)
+            and not _agree(first, other)
+        ):
             rivals.append(other.column)
     if rivals:
         columns = [first.column, *rivals]
@@ -195,6 +244,15 @@ def _recognise(lanes: Lanes, request: Request, read: Callable[[str], Labelling])
             f"with --perturbation. {holdings(obs[columns])}"
         )
     return first
+
+
+def crosses(values: pd.Series, labelling: Labelling) -> bool:
+    """Whether a column has a few levels, each with controls and with perturbed cells of its own."""
+    is_control = (labelling.condition == CONTROL)[labelling.called]
+    if labelling.looks_crowded:
+        return values.nunique() <= MOST_CONTEXTS
+    kinds = is_control.groupby(values[labelling.called].to_numpy()).nunique()
+    return 1 < len(kinds) <= MOST_CONTEXTS and bool((kinds == 2).all())
 
 
 def _rows_are_conditions(obs: pd.DataFrame, control: str | None) -> bool:

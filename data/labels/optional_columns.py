@@ -88,7 +88,9 @@ class OptionalColumns(ColumnFinder):
                     f"--covariates: {name!r} has no value in {missing:,} cells. Fill them in, or drop it."
                 )
             levels = commonest(text[self.called])
-            if self.labelling.marks_controls(text) if len(levels) <= MOST_LEVELS else not is_numeric:
+            is_measured = is_numeric and len(levels) > self.called.sum() / 2
+            are_few = len(levels) <= MOST_LEVELS and not is_measured
+            if self.labelling.marks_controls(text) if are_few else not is_numeric:
                 raise InputError(
                     f"--covariates: {name!r} holds labels ({listed(levels, 3)}), and adjusting for them "
                     "would remove the effects. Drop it, or give it with --batch if it names batches."

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Mapping, Set
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Literal
 from unicodedata import normalize
 
@@ -52,11 +53,12 @@ class Parsed:
     """What a set of labels means."""
 
     targets: dict[str, tuple[str, ...] | None]  # sorted; empty for a control, None for no call
-    n_guides: dict[str, int]
+    carried: dict[str, list[str]]  # each label's guides, as written
     guides: dict[str, str]  # guide -> target, for the names that were shortened, mapped or pooled
     control_words: dict[str, list[str]]  # of each label that is a control by its spelling alone
     absent_controls: list[str]  # what the user named as a control and no label has
     warnings: list[str]
+    meanings: dict[str, tuple[str, ...] | None] = field(default_factory=dict)  # `targets` of each guide alone
 
     def condition(self, label: str) -> str:
         targets = self.targets[label]
@@ -89,7 +91,6 @@ def parse_labels(
     reader.learn({piece for piece in unmapped if not is_no_call(piece)})
     targets = {label: () if reader.is_chosen(label) else reader.targets(pieces[label]) for label in labels}
     units = {label: reader.units_of(pieces[label]) for label in labels}
-    n_guides = {label: len(row) for label, row in units.items()}
     controls = {label: row for label, row in units.items() if targets[label] == ()}
     words = {label: reader.words(row) for label, row in controls.items()}
     absent = sorted(word for word in chosen if join_phrases(word).casefold() not in reader.found_controls)
@@ -97,7 +98,8 @@ def parse_labels(
     guides = (
         (pooled if len(pooled) > 1 else {}) | reader.guides | {key: mapping[key] for key in reader.mapped}
     )
-    return Parsed(targets, n_guides, guides, words, absent, _doubts(targets, reader))
+    meanings = {unit: reader.targets([unit]) for unit in dict.fromkeys(chain.from_iterable(units.values()))}
+    return Parsed(targets, units, guides, words, absent, _doubts(targets, reader), meanings)
 
 
 def _pieces(label: str, genes: Set[str]) -> list[str]:
@@ -146,6 +148,7 @@ class _Reader:
     found_controls: set[str] = field(default_factory=set)
     mapped: set[str] = field(default_factory=set)
     unsplit: list[str] = field(default_factory=list)
+    roles: dict[str, tuple[list[str], bool] | None] = field(default_factory=dict)
 
     def learn(self, pieces: Collection[str]) -> None:
         """Decide which underscores join pairs, and which names are guides."""
@@ -181,30 +184,36 @@ class _Reader:
         """The targets of one label."""
         found, idle, is_control = set(), [], False
         for unit in self.units_of(pieces):
-            if (key := self._key(unit)) in self.mapping:
-                self.mapped.add(key)
-                names = _pieces(self.mapping[key], self.genes)
-                # A mapping can say that nan is the fly's gene nanchung, by mapping it to itself.
-                if any(is_no_call(name) and not name == key == "nan" for name in names):
-                    return None
-                active = [
-                    name for name in names if not self._idle(name) or (name == "CTRL" and not self.chosen)
-                ]
-                found.update(active)
-                is_control |= not active
-            elif is_no_call(unit):
+            # With many guides a cell, each is met thousands of times.
+            if (role := self.roles[unit] if unit in self.roles else self._role(unit)) is None:
                 return None
-            elif self.is_chosen(unit) or self.is_chosen(self.guides.get(unit, unit)):
-                is_control = True
-            elif control_word(unit, self.genes) and not (self.chosen and unit == "CTRL"):
-                idle.append(unit)
-            else:
-                found.add(self.guides.get(unit, unit))
+            self.roles[unit] = names, controls = role
+            found.update(names)
+            is_control |= controls
+            idle += [unit] * (not names and not controls)
         if found:
             return tuple(sorted(found))
         if self.chosen and not is_control:
             return ("_".join(dict.fromkeys(map(self._other_control, idle))),)
         return ()
+
+    def _role(self, unit: str) -> tuple[list[str], bool] | None:
+        """A guide's targets, and whether it is a control by a flag or a mapping. None for no call."""
+        if (key := self._key(unit)) in self.mapping:
+            self.mapped.add(key)
+            names = _pieces(self.mapping[key], self.genes)
+            # A mapping can say that nan is the fly's gene nanchung, by mapping it to itself.
+            if any(is_no_call(name) and not name == key == "nan" for name in names):
+                return None
+            active = [name for name in names if not self._idle(name) or (name == "CTRL" and not self.chosen)]
+            return active, not active
+        if is_no_call(unit):
+            return None
+        if self.is_chosen(unit) or self.is_chosen(self.guides.get(unit, unit)):
+            return [], True
+        if control_word(unit, self.genes) and not (self.chosen and unit == "CTRL"):
+            return [], False
+        return [self.guides.get(unit, unit)], False
 
     def words(self, units: list[str]) -> list[str]:
         """The control words of a control's label, unless a flag or a mapping says what it is."""

@@ -34,7 +34,9 @@ SAMPLE_NAMES = usual_names(
     "mouse animal clone cloneid hashtag hashid"
 )
 GROUP_NAMES = BATCH_NAMES + SAMPLE_NAMES
-DEPTH_NAMES = usual_names("totalumi totalumis totalcounts ncounts ncountrna numi umicount librarysize depth")
+DEPTH_NAMES = usual_names(
+    "totalumi totalumis totalcounts ncounts ncountrna numi umicount librarysize depth genenumis responsenumis"
+)
 CELL_NAMES = usual_names(
     "cellbarcode barcode cell cellid cellname barcodes cells cbc obsnames index id unnamed0"
 )

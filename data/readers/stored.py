@@ -167,7 +167,7 @@ class ScreenMatrix:
                 coming = [reader.submit(self.read, later) for later in slices[number : number + 1]]
                 yield rows, block
 
-    def of(self, rows: slice) -> "ScreenMatrix":
+    def of(self, rows: slice | Index) -> "ScreenMatrix":
         return ScreenMatrix(self.stored, self.rows[rows])
 
 

@@ -5,7 +5,7 @@ The file is a zipped Zarr 3 group of plain arrays, with the fields' tree as JSON
 dataclasses inside it are the format: add fields only with a default, and never rename or remove one.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from crl_core.combinations.decoding import Decoder
@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Model:
-    """genes: all of the input's, in its order. singles: the predictor's rows. decoder: None for a summary."""
+    """genes: all of the input's, in its order. singles: the predictor's rows. decoder: None for means alone."""
 
     genes: list[str]
     singles: list[str]
@@ -29,6 +29,12 @@ class Model:
     predictor: Predictor
     decoder: Decoder | None
     sampler: Sampler
+    context: str = ""
+    others: list["Model"] = field(default_factory=list)  # of the further contexts
+
+    @property
+    def by_context(self) -> dict[str, "Model"]:
+        return {each.context: each for each in (self, *self.others)}
 
 
 def save_model(folder: Path, model: Model) -> None:

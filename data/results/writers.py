@@ -28,6 +28,9 @@ NAME_COLUMNS = (
     "first",
     "second",
     "gene_set",
+    "guide",
+    "context",
+    "genes",
 )
 # HDF5 would take a slash in a column's name for a path.
 SLASH = "\N{DIVISION SLASH}"

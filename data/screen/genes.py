@@ -17,7 +17,7 @@ from crlflow.data.labels.lanes import Lanes, unique_names
 from crlflow.data.labels.parser import JOINER, SPREADSHEET_DATE
 from crlflow.data.readers.column_names import GUIDE_NAMES, among, as_names, commonest, usual_names
 from crlflow.data.readers.rows import Rows, kept_blocks, pick_columns, stacked
-from crlflow.data.screen.scale import Choice, choose_matrix, choose_pixels
+from crlflow.data.screen.scale import Choice, RowKind, choose_matrix, choose_pixels
 from crlflow.data.vocabulary import PixelRange, Request
 
 IDENTIFIER = re.compile(r"(?:\w+_)?ENS[A-Z]*G\d+(?:\.\d+)?|FBgn\d+|WBGene\d+|\d+")
@@ -56,13 +56,13 @@ class Joined:
         return kept_blocks(self.rows.blocks(), self.keep)
 
 
-def join_values(lanes: Lanes, request: Request, summary: bool, guides: Set[str]) -> Joined:
+def join_values(lanes: Lanes, request: Request, kind: RowKind, guides: Set[str]) -> Joined:
     """Choose each lane's matrix, and line up their genes. Features named as `guides` are not genes."""
     used = lanes.used
     if lanes.sources[0].image:
         choices, pixel_range = choose_pixels([source for source, _ in used], request.layer, request.scale)
     else:
-        choose = partial(choose_matrix, layer=request.layer, scale=request.scale, summary=summary)
+        choose = partial(choose_matrix, layer=request.layer, scale=request.scale, rows=kind)
         choices, pixel_range = [choose(source.matrices, keep) for source, keep in used], None
     if len({choice.scale for choice in choices}) > 1:
         scales = ", ".join(f"lane {at} holds {choice.scale}" for at, choice in enumerate(choices, 1))

@@ -1,7 +1,7 @@
 """Reading a screen: first all that its tables can tell, then one pass over its values."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -11,22 +11,30 @@ from crl_core.errors import InputError
 from crl_core.layout import CONTROL, MIN_CELLS
 from crl_core.preprocessing.normalisation import Scale, dense
 from crl_core.wording import flag, listed
-from crlflow.data.labels.conditions import MANY_GUIDES, NO_LABELS, read_conditions
+from crlflow.data.labels.conditions import MANY_GUIDES, NO_LABELS, many_guides, read_conditions
+from crlflow.data.labels.contexts import context_columns
 from crlflow.data.labels.groupings import GroupFinder
 from crlflow.data.labels.guide_umis import RULE
 from crlflow.data.labels.label_columns import Labelling
 from crlflow.data.labels.lanes import Lanes, open_lanes
 from crlflow.data.labels.optional_columns import OptionalColumns
-from crlflow.data.readers.column_names import among, as_text
+from crlflow.data.readers.column_names import BARCODE, among, as_text
 from crlflow.data.readers.pixels import describe
 from crlflow.data.readers.rows import kept_blocks
+from crlflow.data.screen.design import AS_SAMPLES, Design, are_few
 from crlflow.data.screen.genes import Joined, guides_among, join_values, symbols
+from crlflow.data.screen.samples import with_blocks
+from crlflow.data.screen.scale import CELLS, SAMPLES, SUMMARY, are_cells, sample_logs
 from crlflow.data.screen.survey import Survey, copies, survey
 from crlflow.data.vocabulary import Groupings, Place, Receipt, Request, Screen
 
 SCALE_PHRASES = {"counts": "counts", "log": "log-normalised values", "continuous": "continuous measurements"}
 # A small panel leaves the odd cell empty. A Zarr store that has lost a chunk leaves many, and no other trace.
 MOST_EMPTY = 0.05
+BASE_TWO = (
+    "The logarithms do not show their base, and are taken to be in base 2. If they are natural ones, the tests "
+    "stand and the fold changes are 1.44 times as large."
+)
 
 
 @dataclass(frozen=True)
@@ -37,7 +45,8 @@ class Reading:
     lanes: Lanes
     labelling: Labelling
     joined: Joined
-    cells: pd.DataFrame  # guide, batch and, in a summary, n_cells
+    bulk: bool
+    cells: pd.DataFrame  # condition, guide, batch, context and, in a summary, n_cells
     groupings: Groupings
     covariates: pd.DataFrame
     columns: dict[str, str]
@@ -55,7 +64,11 @@ class Reading:
     @property
     def is_expression(self) -> bool:
         """Whether the rows are cells' counts or logarithms, which are neither negative nor all zero."""
-        return self.scale != "continuous" and not self.labelling.is_summary
+        return (
+            self.scale == "counts"
+            if self.bulk
+            else self.scale != "continuous" and not self.labelling.is_summary
+        )
 
     @property
     def place(self) -> Place | None:
@@ -86,27 +99,92 @@ def open_screen(request: Request) -> Reading:
     labelling, notes, warnings = read_conditions(lanes, genes - guides, request)
     if guides:
         notes.append(f"The features {listed(sorted(guides), 3)} are guides, and are not read as genes.")
-    optional = OptionalColumns(lanes.obs, labelling, {"perturbation": labelling.column}, warnings)
+    columns = {"perturbation": labelling.column, "context": ",".join(context_columns(lanes.obs, request))}
+    optional = OptionalColumns(
+        lanes.obs, labelling, {role: name for role, name in columns.items() if name}, warnings
+    )
     finder = GroupFinder(lanes.obs, labelling, optional.columns, warnings)
+    _check_flags(request, labelling)
+    joined, bulk = _as_samples(lanes, labelling, request, guides), False
+    cells = pd.DataFrame(
+        {"condition": labelling.condition, "guide": "", "batch": "", "context": labelling.context}
+    )
     if labelling.is_summary:
         _check_one_population(finder.populations() if request.batch != "" else {}, labelling)
         groupings = Groupings(pd.DataFrame(index=lanes.obs.index), [], [], [])
-        cells = pd.DataFrame({"guide": "", "batch": "", "n_cells": _summary_sizes(labelling, lanes.obs)})
+        cells["n_cells"] = _summary_sizes(labelling, lanes.obs)
+    elif bulk := joined is not None:
+        groupings = with_blocks(finder.groupings(request), cells)
+        finder.warn_of_contexts(groupings)
+        roles = {
+            "batch": " and ".join(groupings.populations + groupings.samples),
+            "replicate": groupings.replicate,
+        }
+        optional.columns.update({role: name for role, name in roles.items() if name})
+        cells["batch"] = (
+            groupings.table[groupings.populations + groupings.samples].astype(str).agg("/".join, axis=1)
+            if roles["batch"]
+            else ""
+        )
     else:
         guide = optional.guide(request.guide)
-        groupings, batch = finder.read(request.batch, request.labels_optional)
-        cells = pd.DataFrame({"guide": guide, "batch": batch})
-    _sizes(labelling, labelling.condition, cells, request, optional.warnings)
+        groupings, cells["batch"] = finder.read(request)
+        if not labelling.crowded:
+            cells["guide"] = guide
+            warnings += many_guides(labelling, lanes.obs)
     covariates = optional.covariates(request.covariates)
-    joined = join_values(lanes, request, labelling.is_summary, guides)
+    Design(cells, labelling, request, bulk).check(groupings, covariates, _advice(labelling, warnings))
+    joined = joined or join_values(lanes, request, SUMMARY if labelling.is_summary else CELLS, guides)
     notes = lanes.notes + joined.genes.notes + notes
     warnings = lanes.warnings + joined.genes.warnings + warnings
     reading = Reading(
-        request, lanes, labelling, joined, cells, groupings, covariates, optional.columns, notes, warnings
+        request,
+        lanes,
+        labelling,
+        joined,
+        bulk,
+        cells,
+        groupings,
+        covariates,
+        optional.columns,
+        notes,
+        warnings,
     )
+    if request.ratios and reading.scale == "counts":
+        raise InputError("--ratios: the values are counts, and no log ratios. Counts need rows of controls.")
     # Only to refuse a bad --depth now, before the pass over the values.
     OptionalColumns(lanes.obs, labelling).depth(request.depth, reading.scale, None)
     return reading
+
+
+def _check_flags(request: Request, labelling: Labelling) -> None:
+    if request.context and labelling.column in request.context.split(","):
+        raise InputError(f"--context: {labelling.column!r} holds the perturbations. Name another column.")
+    if request.replicate and labelling.is_summary:
+        raise InputError(
+            f"--replicate: each label in {labelling.column!r} has one row, so nothing is replicated. If the "
+            "labels name samples, give the column of their conditions with --perturbation."
+        )
+
+
+def _as_samples(lanes: Lanes, labelling: Labelling, request: Request, guides: set[str]) -> Joined | None:
+    """The values, if the rows are bulk samples: a few for each condition, which do not look like cells."""
+    is_other = labelling.is_summary or labelling.crowded or request.labels_optional or lanes.sources[0].image
+    if is_other or not (request.ratios or are_few(labelling)):
+        return None
+    joined = join_values(lanes, request, SAMPLES, guides)
+    looks_like_cells = BARCODE.search(lanes.obs.index[0]) or are_cells(
+        joined.rows.sample(joined.keep), joined.choices[0].scale
+    )
+    return None if looks_like_cells and not (request.replicate or request.ratios) else joined
+
+
+def _advice(labelling: Labelling, warnings: list[str]) -> str:
+    """What else too few cells may mean."""
+    if MANY_GUIDES in warnings:
+        return f" {MANY_GUIDES}"
+    largest = labelling.condition[labelling.called].value_counts().max()
+    return AS_SAMPLES if largest < MIN_CELLS and not labelling.is_summary else ""
 
 
 def finish(reading: Reading, blocks: Iterable[Block] | None) -> Screen:
@@ -132,10 +210,31 @@ def finish(reading: Reading, blocks: Iterable[Block] | None) -> Screen:
     optional = OptionalColumns(lanes.obs, labelling, dict(reading.columns), reading.warnings + seen.warnings)
     total = None if blocks is None else seen.molecules
     depth = None if labelling.is_summary else optional.depth(reading.request.depth, scale, total)
-    condition, dropped, small = _leave_out(reading, seen, depth, optional.warnings)
-    sizes = condition[condition != ""].value_counts()
-    targets = labelling.targets
-    choices = reading.joined.choices
+    condition, dropped = _leave_out(reading, seen, depth, optional.warnings)
+    design = Design(reading.cells.assign(condition=condition), labelling, reading.request, reading.bulk)
+    optional.warnings += design.check(
+        reading.groupings, reading.covariates, _advice(labelling, optional.warnings)
+    )
+    dropped[f"in a condition with fewer than {MIN_CELLS} cells"] = int(design.rare.sum())
+    condition = condition.where(~design.rare, "")
+    singles = sorted({name for sizes in design.enough.values() for name in design.singles(sizes)})
+    # A summary's row counts as one, however many cells are behind it.
+    in_contexts = {
+        name: sizes.fillna(1) ** (not labelling.is_summary) for name, sizes in design.enough.items()
+    }
+    sizes = pd.concat(in_contexts.values()).groupby(level=0).sum()
+    targets = {CONTROL: ()} | {name: (name,) for name in singles} if labelling.crowded else labelling.targets
+    logs, notes = seen.logs, reading.notes
+    if reading.bulk and reading.scale == "log":
+        logs = sample_logs(reading.joined.rows.sample(reading.joined.keep))
+        notes = [
+            *notes,
+            f"The logarithms were found to be in base {logs.base:.3g}." if logs.undone else BASE_TWO,
+        ]
+    choices, parsed = reading.joined.choices, labelling.parsed
+    if labelling.crowded:
+        parsed = replace(parsed, targets=parsed.meanings)
+    labels = {label: parsed.condition(label) for label in sorted(parsed.targets)}
     receipt = Receipt(
         format=_distinct(source.format for source in lanes.sources)
         + f", {len(lanes.sources)} lanes" * (len(lanes.sources) > 1),
@@ -148,8 +247,8 @@ def finish(reading: Reading, blocks: Iterable[Block] | None) -> Screen:
         scale_reason=_distinct(choice.scale_reason for choice in choices),
         summary=labelling.is_summary,
         columns=optional.columns,
-        controls=sorted(labelling.parsed.controls),
-        labels={label: labelling.parsed.condition(label) for label in sorted(labelling.parsed.targets)},
+        controls=[label for label, name in labels.items() if name == CONTROL],
+        labels=labels,
         conditions={
             name: int(sizes[name]) for name in sorted(sizes.index, key=lambda n: (len(targets[n]), n))
         },
@@ -157,11 +256,15 @@ def finish(reading: Reading, blocks: Iterable[Block] | None) -> Screen:
         dropped_genes=_nonzero(
             {"not in every lane": genes.n_unshared, "constant": int((~seen.varies).sum())}
         ),
-        dropped_conditions=small,
+        dropped_conditions=design.small,
         scanned=blocks is not None,
-        notes=reading.notes,
+        notes=notes,
         warnings=optional.warnings,
         image=lanes.sources[0].image,
+        bulk=reading.bulk,
+        crowded=labelling.crowded,
+        design=design.describe(reading.groupings),
+        contexts={name: own.sort_index().astype(int).to_dict() for name, own in in_contexts.items() if name},
     )
     depths = (
         seen.molecules if depth is None else np.where(np.isfinite(depth) & (depth > 0), depth, seen.molecules)
@@ -169,21 +272,29 @@ def finish(reading: Reading, blocks: Iterable[Block] | None) -> Screen:
     cells = reading.cells.assign(
         total=seen.total, depth=depths, mito=seen.mito, molecules=seen.molecules, detected=seen.detected
     )
-    cells.insert(0, "condition", condition)
+    cells["condition"] = condition
+    seen_singles = [
+        (name, context, own[name]) for context, own in design.sizes.items() for name in design.singles(own)
+    ]
     return Screen(
         scale=reading.scale,
         summary=labelling.is_summary,
+        bulk=reading.bulk,
+        crowded=labelling.crowded,
         genes=genes.names,
         varies=seen.varies,
         cells=cells,
         has_depth=depth is not None,
         has_variance=reading.variance() is not None,
-        logs=seen.logs,
+        logs=logs,
         groupings=reading.groupings,
         covariates=reading.covariates,
         obs=_storable(lanes.obs),
-        singles=[name for name in receipt.conditions if len(targets[name]) == 1],
+        singles=singles,
         combinations={name: list(targets[name]) for name in receipt.conditions if len(targets[name]) > 1},
+        contexts=list(design.enough),
+        sizes=pd.DataFrame(seen_singles, columns=["perturbation", "context", "n_cells"]),
+        guides=design.guides,
         receipt=receipt,
         method=_method(receipt),
         place=reading.place,
@@ -195,8 +306,8 @@ def finish(reading: Reading, blocks: Iterable[Block] | None) -> Screen:
 
 def _leave_out(
     reading: Reading, seen: Survey, depth: Vector | None, warnings: list[str]
-) -> tuple[pd.Series, dict[str, int], dict[str, int]]:
-    """The conditions, "" for cells left out; those cells by reason; the conditions that were too small."""
+) -> tuple[pd.Series, dict[str, int]]:
+    """The conditions, with "" for the cells that are empty or copies, and the cells left out by reason."""
     labelling, called = reading.labelling, reading.labelling.called
     empty = called & (seen.total == 0) & reading.is_expression
     if empty.sum() > MOST_EMPTY * called.sum():
@@ -207,62 +318,16 @@ def _leave_out(
     condition = labelling.condition.where(~empty, "")
     repeated = np.zeros(len(condition), bool)
     # Pictures of a few shapes repeat by design, and without labels nothing tells a copy from chance.
-    if not reading.lanes.sources[0].image and labelling.column != NO_LABELS:
+    if not reading.lanes.sources[0].image and labelling.column != NO_LABELS and not labelling.is_summary:
         fingerprint = seen.fingerprint if depth is None else seen.fingerprint + np.pi * depth
-        repeated = copies(fingerprint, seen.detected, condition.to_numpy(str))
-    condition = condition.where(~repeated, "")
-    sizes = _sizes(labelling, condition, reading.cells, reading.request, warnings)
-    small = sizes[sizes < MIN_CELLS].sort_index()
-    rare = condition.isin(small.index)
+        repeated = copies(fingerprint, seen.detected, condition.to_numpy(object))
     dropped = {
         "not taken by --where": reading.lanes.n_cells - len(condition),
         "no call": int((~called).sum()),
         "empty": int(empty.sum()),
         "a copy of another cell": int(repeated.sum()),
-        f"in a condition with fewer than {MIN_CELLS} cells": int(rare.sum()),
     }
-    return condition.where(~rare, ""), dropped, {str(name): int(size) for name, size in small.items()}
-
-
-def _sizes(
-    labelling: Labelling, condition: pd.Series, cells: pd.DataFrame, request: Request, warnings: list[str]
-) -> pd.Series:
-    """Cells in each condition (NaN where a summary does not say), refusing what is not a screen."""
-    called = condition != ""
-    sizes = (
-        cells["n_cells"][called].set_axis(condition[called])
-        if "n_cells" in cells
-        else condition[called].value_counts()
-    )
-    design = f" {MANY_GUIDES}" * (MANY_GUIDES in warnings)
-    controls = sizes.get(CONTROL, 0)
-    if controls < request.fewest_cells and labelling.column == NO_LABELS:
-        raise InputError(
-            f"There are {controls:.0f} usable cells, and at least {request.fewest_cells} are needed. Check "
-            "that the input has a row for each cell, and check --where."
-        )
-    if controls < MIN_CELLS and labelling.column != NO_LABELS:
-        raise InputError(
-            f"There are {controls:.0f} usable control cells, labelled "
-            f"{listed(labelling.parsed.controls, 5)}, and at least {MIN_CELLS} are needed. Check --control "
-            f"and --where, or add lanes.{design}"
-        )
-    if request.labels_optional:
-        return sizes
-    others, targets = sizes.drop(CONTROL).sort_values(ascending=False), labelling.targets
-    if others.empty:
-        raise InputError(
-            f"There are no perturbations: the column {labelling.column!r} holds only controls and cells "
-            f"without a call ({listed(labelling.parsed.targets)}). Check --perturbation and --where."
-        )
-    if not any(len(targets[name]) == 1 for name in others.index[~(others < MIN_CELLS)]):
-        largest = ", ".join(f"{name} has {size:.0f}" for name, size in others.head(5).items())
-        raise InputError(
-            f"There are no perturbations of one target with at least {MIN_CELLS} cells in the column "
-            f"{labelling.column!r}: {largest}. If these are guides, or names with a joining sign in them, "
-            f"give their targets with --mapping.{design}"
-        )
-    return sizes
+    return condition.where(~repeated, ""), dropped
 
 
 def _check_one_population(populations: dict[str, pd.Series], labelling: Labelling) -> None:
@@ -278,7 +343,8 @@ def _check_one_population(populations: dict[str, pd.Series], labelling: Labellin
 
 def _summary_sizes(labelling: Labelling, obs: pd.DataFrame) -> pd.Series:
     """The cells behind each row of a summary, NaN where it does not say."""
-    repeated = labelling.condition.duplicated(keep=False) & labelling.called
+    arms = pd.DataFrame({"condition": labelling.condition, "context": labelling.context})
+    repeated = arms.duplicated(keep=False) & labelling.called
     if repeated.any():
         first = labelling.condition[repeated].iloc[0]
         raise InputError(
@@ -319,5 +385,5 @@ def _method(receipt: Receipt) -> str:
         text += f" {RULE}"
     if receipt.dropped_cells:
         reasons = "; ".join(f"{reason}: {count:,}" for reason, count in receipt.dropped_cells.items())
-        text += f" Of these {rows}, {sum(receipt.conditions.values()):,} were read ({reasons})."
+        text += f" Of these {rows}, {receipt.n_cells - sum(receipt.dropped_cells.values()):,} were read ({reasons})."
     return text

@@ -1,6 +1,7 @@
 """Which matrix of a file to use, and whether it holds counts, logarithms, measurements or pixels."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -15,8 +16,17 @@ from crlflow.data.readers.rows import SAMPLE_VALUES
 from crlflow.data.readers.source import MAIN, RAW, Source, Values, find_layer
 from crlflow.data.vocabulary import WHOLE, Logs, PixelRange
 
+# What the rows of a matrix are.
+RowKind = Literal["cells", "samples", "conditions"]
+CELLS: RowKind = "cells"
+SAMPLES: RowKind = "samples"
+SUMMARY: RowKind = "conditions"
 # log2 of a million: no logarithm of expression is larger, even of counts per million.
 LOG_CEILING = 20.0
+# log2 of the counts of an abundant gene in a deep library.
+SAMPLE_LOG_CEILING = 26.0
+# The mean count of the genes that are seen is 2 to 5 in droplets, and in the hundreds in bulk libraries.
+FEWEST_IN_A_SAMPLE = 10
 # Even targeted panels have a median of a few molecules a gene.
 HIGHEST_MEDIAN_COUNT = 100
 # Instruments have tens or hundreds of channels. A wider matrix with negative values is corrected expression.
@@ -52,6 +62,7 @@ LOOKS: dict[str, tuple[Scale | None, str, tuple[Scale, ...]]] = {
     "corrected": (None, "of both signs, like corrected expression or faulty counts", ("continuous",)),
     "binary": (None, "only zeros and ones", ("counts", "continuous")),
     "effects": ("log", "one row a condition, in the range of logarithms", ("log", "continuous")),
+    "sample logs": ("log", "a few samples a condition, in the range of logarithms", ("log", "continuous")),
     "means": (None, "one row a condition, too large for logarithms", ("continuous",)),
 }
 MEANINGS = {
@@ -80,12 +91,12 @@ class Choice:
 
 
 def choose_matrix(
-    matrices: dict[str, Values], keep: Mask, layer: str | None, scale: Scale | None, summary: bool
+    matrices: dict[str, Values], keep: Mask, layer: str | None, scale: Scale | None, rows: RowKind
 ) -> Choice:
     """Take the matrix that --layer names, or else the one nearest to raw counts that suits --scale."""
     if layer is not None:
         names, reason = [find_layer(matrices, layer)], "named by --layer"
-    elif MAIN in matrices and (summary or scale == "continuous"):
+    elif MAIN in matrices and (rows == SUMMARY or scale == "continuous"):
         names, reason = [MAIN], "the main matrix"
     else:
         usable = [name for name in matrices if not among([name], OTHER_LAYERS)] or list(matrices)
@@ -93,7 +104,7 @@ def choose_matrix(
         reason = "the only matrix" if len(matrices) == 1 else ""
     looks: dict[str, str] = {}
     for name in names:
-        looks[name] = look(matrices[name].rows.sample(keep), summary)
+        looks[name] = look(matrices[name].rows.sample(keep), rows)
         if looks[name] == "counts" and scale != "log" and _is_usual(name):
             break
     name = _best(looks, scale)
@@ -134,11 +145,17 @@ def choose_pixels(
     return choices, shared
 
 
-def look(sample: Block, summary: bool = False) -> str:
+def look(sample: Block, rows: RowKind = CELLS) -> str:
     """The key of `LOOKS` that describes a sample of values. Missing values are left for the full pass."""
     values = _compact(sample)
-    if summary:
+    if rows == SUMMARY:
         return "effects" if np.abs(values).max(initial=0) <= LOG_CEILING else "means"
+    if rows == SAMPLES:
+        if values.min(initial=0) >= 0 and not (values % 1).any():
+            return "counts"
+        if np.abs(values).max() <= SAMPLE_LOG_CEILING:
+            return "sample logs"
+        return "unlogged" if values.min() >= 0 else "signed"
     has_zeros = values.size == 0 or np.mean(values == 0) >= FEWEST_ZEROS
     if values.min(initial=0) < 0:
         if _is_scaled(values):
@@ -157,6 +174,21 @@ def look(sample: Block, summary: bool = False) -> str:
     if not has_zeros:
         return "small" if values.max() <= LOG_CEILING else "readings"
     return "log" if values.max() <= LOG_CEILING and not _is_unlogged(values) else "unlogged"
+
+
+def are_cells(sample: Block, scale: Scale) -> bool:
+    """Whether expression is as sparse as that of single cells, in which a gene that is seen has few molecules."""
+    values = _compact(sample)
+    if scale == "counts":
+        return bool(values.sum() < FEWEST_IN_A_SAMPLE * np.count_nonzero(values))
+    return scale == "log" and values.min(initial=0) >= 0 and bool(np.mean(values == 0) > 0.5)
+
+
+def sample_logs(sample: Block) -> Logs:
+    """What lies behind the logarithms of bulk samples. Where they show no base it is 2, as is customary."""
+    values = dense(sample)
+    found = read_logs(values) if values.min() >= 0 else Logs()
+    return found if found.undone else Logs(2.0)
 
 
 def _compact(sample: Block) -> Matrix:

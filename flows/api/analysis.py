@@ -108,6 +108,7 @@ def check_out(settings: Settings, origin: tuple[str, ...] = ()) -> None:
     if settings.out:
         asked = {
             "enrichment.csv": settings.gene_sets,
+            "contexts.csv": settings.context,
             "cell-eval-measured.h5ad": settings.cell_eval,
             "cell-eval-predicted.h5ad": settings.cell_eval,
             "climb.zarr.zip": settings.method == "climb",

@@ -9,7 +9,7 @@ from typing import Any
 
 from crl_core.layout import CONTROL
 from crl_core.methods.registry import METHODS
-from crl_core.wording import listed
+from crl_core.wording import counted, listed
 from crlflow.data.readers.pixels import describe
 from crlflow.data.screen.reading import finish, open_screen
 from crlflow.data.vocabulary import Receipt, Request
@@ -20,7 +20,10 @@ from crlflow.settings.sections import Reading
 SCANNED_VALUES = 10_000_000
 SHOWN_ROWS = 30
 # A rare role is shown only if a column has it.
-USUAL_ROLES, RARE_ROLES = ("guide", "batch", "depth", "covariates"), ("samples", "clusters")
+USUAL_ROLES, RARE_ROLES = (
+    ("guide", "batch", "depth", "covariates"),
+    ("samples", "clusters", "context", "replicate"),
+)
 
 # From the stages' processor times with --no-track, on up to 100,000 cells x 20,000 genes.
 FIXED_SECONDS, SECONDS_A_VALUE, SECONDS_A_CELL = 10.0, 8e-8, 2.5e-4
@@ -40,7 +43,7 @@ def inspect_input(settings: Settings) -> Receipt:
 
 def estimate(receipt: Receipt) -> dict[str, float]:
     """Roughly what the default analysis costs."""
-    cells = sum(receipt.conditions.values())
+    cells = receipt.n_cells - sum(receipt.dropped_cells.values())
     seconds = FIXED_SECONDS + SECONDS_A_VALUE * receipt.n_values + SECONDS_A_CELL * cells
     seconds += min(SECONDS_A_FITTED_VALUE * receipt.n_values, MOST_SECONDS_OF_FITS)
     if not receipt.summary:
@@ -57,7 +60,9 @@ def run_command(settings: Settings) -> str:
         value = getattr(settings, name)
         if name in ("covariates", "ignore"):
             value = ",".join(value) or None
-        if name != "inputs" and value is not None:
+        if isinstance(value, bool):
+            words += [f"--{name}"] * value
+        elif name != "inputs" and value is not None:
             for item in value if isinstance(value, tuple) else [value]:
                 words += [f"--{name}", str(item)]
     if settings.method != "lscale":
@@ -80,6 +85,7 @@ def as_text(receipt: Receipt, settings: Settings) -> str:
         "Input": f"{receipt.format}: {receipt.n_cells:,} {rows} {columns}",
         "Matrix": f"{receipt.matrix} ({receipt.matrix_reason})",
         "Scale": f"{receipt.scale} ({receipt.scale_reason})",
+        "Design": receipt.design,
         "Labels": receipt.columns["perturbation"],
         "Controls": listed(sorted(receipt.controls, key=len), 3),
         **{role.capitalize(): roles[role] for role in (*USUAL_ROLES, *RARE_ROLES) if role in roles},
@@ -87,7 +93,13 @@ def as_text(receipt: Receipt, settings: Settings) -> str:
         "without Prefect" + ", plus the training of a network" * ("device" in METHODS[settings.method].needs),
     }
     sections = {
-        f"Conditions ({len(receipt.conditions):,})": list(_conditions(receipt)),
+        f"{'Targets' if receipt.crowded else 'Conditions'} ({len(receipt.conditions):,})": list(
+            _conditions(receipt)
+        ),
+        f"Contexts ({len(receipt.contexts):,})": [
+            f"{name}: {counted(len(sizes.keys() - {CONTROL}), 'condition')}, and {counted(sizes.get(CONTROL, 0), 'control')}"
+            for name, sizes in receipt.contexts.items()
+        ],
         "Left out": list(_left_out(receipt, rows)) or ["nothing"],
         "Notes": receipt.notes,
         "Warnings": receipt.warnings,
@@ -106,7 +118,7 @@ def _conditions(receipt: Receipt) -> Iterator[str]:
     for label, condition in receipt.labels.items():
         spellings.setdefault(condition, []).append(label)
     sizes = Counter(receipt.conditions)
-    names = [CONTROL, *(name for name, _ in sizes.most_common() if name != CONTROL)]
+    names = sorted(sizes, key=lambda name: (name != CONTROL, -sizes[name]))
     shown, rest = names[:SHOWN_ROWS], names[SHOWN_ROWS:]
     width = max(map(len, shown))
     for name in shown:

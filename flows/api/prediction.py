@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from crl_core.combinations.forecasts import Forecast, forecast, sampler_warnings
 from crl_core.combinations.predictor import MOST_MEMBERS, Members, spell
 from crl_core.errors import InputError
 from crl_core.wording import listed, suggestion
-from crlflow.data.results.model import load_model
+from crlflow.data.results.model import Model, load_model
 from crlflow.data.results.ownership import Target, origin_of
 from crlflow.data.results.predictions import MARK, Rows, check_target, to_anndata, write_h5ad
 
@@ -56,10 +57,11 @@ class _Prediction:
     """A checked request. `tables` and `means` fill as the blocks are made.
 
     combinations: each as "A+B" or as a sequence of names. `all_pairs` adds every pair of singles.
-    cells: how many to draw of each. With 0, or from a condition summary, a combination is one row: its
+    cells: how many to draw of each. With 0, or from a model of means alone, a combination is one row: its
         mean, with a 90% interval in the layers `lower` and `upper`.
     counts: give counts instead of log1p of depth-normalised counts.
     device: where the sampler runs. "auto" is the CPU.
+    context: the one to predict in. By default a combination is predicted in each that has its singles.
     """
 
     def __init__(
@@ -71,38 +73,46 @@ class _Prediction:
         counts: bool = False,
         seed: int = 0,
         device: str = "auto",
+        context: str | None = None,
     ) -> None:
         if cells < 0 or seed < 0:
             raise InputError("The number of cells and the seed cannot be negative.")
         self.model = model = load_model(Path(directory).expanduser())
         if counts and (model.decoder is None or model.scale != "counts" or not cells):
-            source = "a condition summary" if model.decoder is None else f"{model.scale} values"
-            cause = "means are not counts" if model.scale == "counts" else f"this run read {source}"
+            source = "no cells of one perturbation each" if model.decoder is None else f"{model.scale} values"
+            cause = (
+                "means are not counts"
+                if model.decoder and model.scale == "counts"
+                else f"this run read {source}"
+            )
             raise InputError(f"Counts cannot be predicted: {cause}. Leave out --counts.")
-        self.combinations, self.total = _wanted(combinations, all_pairs, model.singles)
+        models = model.by_context
+        if context is not None and context not in models:
+            known = f"Its contexts are {listed(models)}." if model.context else "It has none."
+            raise InputError(f"This run has no context {context!r}. {known}")
+        self.models = list(models.values()) if context is None else [models[context]]
+        self.combinations, self.total = _wanted(combinations, all_pairs, self.models)
         self.cells, self.counts = cells if model.decoder else 0, counts
         self.rng, self.device = np.random.default_rng(seed), device
         self.tables: list[pd.DataFrame] = []
         self.means: list[tuple[np.ndarray, ...]] = []
 
     def blocks(self) -> Iterator[Rows]:
-        model, done = self.model, 0
-        drawn = max(self.cells, CALIBRATION_CELLS)
-        while batch := list(itertools.islice(self.combinations, max(1, BATCH_CELLS // drawn))):
-            found = forecast(
-                model.predictor, batch, self.rng, drawn * bool(self.cells), model.sampler, self.device
-            )
-            labels = [spell(members, model.singles) for members in batch]
-            self.tables.append(pd.DataFrame(found.diagnostics(labels)).assign(trust=found.trust))
-            if self.cells:
-                yield from self._cells(labels, found)
-            else:
-                lower, upper = found.interval()
-                yield Rows(
-                    pd.DataFrame({"perturbation": labels}), found.means, {"lower": lower, "upper": upper}
+        done, drawn = 0, max(self.cells, CALIBRATION_CELLS)
+        for model, wanted in zip(self.models, self.combinations, strict=True):
+            context = {"context": model.context} if model.context else {}
+            while batch := list(itertools.islice(wanted, max(1, BATCH_CELLS // drawn))):
+                found = forecast(
+                    model.predictor, batch, self.rng, drawn * bool(self.cells), model.sampler, self.device
                 )
-            done += len(batch)
-            progress.report("combinations predicted", done, self.total)
+                labels = [spell(members, model.singles) for members in batch]
+                self.tables.append(
+                    pd.DataFrame(found.diagnostics(labels)).assign(trust=found.trust, **context)
+                )
+                for rows in self._cells(model, labels, found) if self.cells else [_means(labels, found)]:
+                    yield replace(rows, obs=rows.obs.assign(**context))
+                done += len(batch)
+                progress.report("combinations predicted", done, self.total)
 
     def notes(self) -> dict[str, Any]:
         table = pd.concat(self.tables, ignore_index=True)
@@ -112,8 +122,8 @@ class _Prediction:
             notes |= dict(zip(("mean", "lower", "upper"), parts, strict=True))
         return notes
 
-    def _cells(self, labels: list[str], found: Forecast) -> Iterator[Rows]:
-        decoder = self.model.decoder
+    def _cells(self, model: Model, labels: list[str], found: Forecast) -> Iterator[Rows]:
+        decoder = model.decoder
         assert decoder is not None
         if self.total * len(self.model.genes) <= MOST_MEANS:
             self.means.append(tuple(part.astype(np.float32) for part in (found.means, *found.interval())))
@@ -127,21 +137,39 @@ class _Prediction:
                     yield Rows(obs, decoder.scaled(values, sizes))
 
 
-def _wanted(combinations: Combinations, all_pairs: bool, singles: list[str]) -> tuple[Iterator[Members], int]:
-    """Each combination once, and their number. All pairs can be too many to list."""
-    asked = [combinations] if isinstance(combinations, str) else combinations
-    named = dict.fromkeys(_members(each, singles) for each in asked)
-    others = [members for members in named if not (all_pairs and len(members) == 2)]
-    paired = range(len(singles) if all_pairs else 0)
-    if not (total := len(others) + math.comb(len(paired), 2)):
+def _means(labels: list[str], found: Forecast) -> Rows:
+    lower, upper = found.interval()
+    return Rows(pd.DataFrame({"perturbation": labels}), found.means, {"lower": lower, "upper": upper})
+
+
+def _wanted(
+    combinations: Combinations, all_pairs: bool, models: list[Model]
+) -> tuple[list[Iterator[Members]], int]:
+    """For each model its combinations, once each, and their number. All pairs can be too many to list."""
+    singles = sorted({name for model in models for name in model.singles})
+    asked = dict.fromkeys(
+        _names(each, singles) for each in ([combinations] if isinstance(combinations, str) else combinations)
+    )
+    if apart := [names for names in asked if not any(names <= set(model.singles) for model in models)]:
+        raise InputError(f"No one context has all of {listed(sorted(apart[0]))}.")
+    wanted, total = [], 0
+    for model in models:
+        own = (
+            names for names in asked if names <= set(model.singles) and not (all_pairs and len(names) == 2)
+        )
+        others = [tuple(sorted(map(model.singles.index, names))) for names in own]
+        paired = range(len(model.singles) if all_pairs else 0)
+        wanted.append(itertools.chain(others, itertools.combinations(paired, 2)))
+        total += len(others) + math.comb(len(paired), 2)
+    if not total:
         raise InputError(
             "There is nothing to predict. Name combinations such as A+B, or use --all-pairs on a run with "
             f"two or more perturbations. This run has {listed(singles)}."
         )
-    return itertools.chain(others, itertools.combinations(paired, 2)), total
+    return list(map(iter, wanted)), total
 
 
-def _members(combination: str | Sequence[str], singles: list[str]) -> Members:
+def _names(combination: str | Sequence[str], singles: list[str]) -> frozenset[str]:
     names = _split(combination, singles) if isinstance(combination, str) else list(combination)
     for name in names:
         if name not in singles:
@@ -152,7 +180,7 @@ def _members(combination: str | Sequence[str], singles: list[str]) -> Members:
             )
     if not 0 < len(names) == len(set(names)) <= MOST_MEMBERS:
         raise InputError(f"{combination!r} must name 1 to {MOST_MEMBERS} different perturbations.")
-    return tuple(sorted(singles.index(name) for name in names))
+    return frozenset(names)
 
 
 def _split(text: str, singles: list[str]) -> list[str]:

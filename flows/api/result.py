@@ -33,6 +33,8 @@ class Result:
     evaluation = _table("evaluation.csv")
     interactions = _table("interactions.csv")
     checks = _table("checks.csv")
+    guides = _table("guides.csv")
+    contexts = _table("contexts.csv")
 
     def __init__(self, directory: Path | str) -> None:
         self.directory = Path(directory).expanduser().absolute()
@@ -57,6 +59,12 @@ class Result:
 
         return anndata.read_h5ad(self._file("cells.h5ad"))
 
+    @cached_property
+    def effects(self) -> "AnnData":
+        import anndata
+
+        return anndata.read_h5ad(self._file("effects.h5ad"))
+
     def predict(
         self,
         combinations: str | Sequence[str] = (),
@@ -66,13 +74,14 @@ class Result:
         counts: bool = False,
         seed: int = 0,
         device: str = "auto",
+        context: str | None = None,
     ) -> "AnnData":
         """Predict combinations such as "A+B" or ["A+B", "A+C"], or with `cells=0` their means."""
         from crlflow.api.prediction import predict
 
         self._check_unchanged()
         options = {"all_pairs": all_pairs, "cells": cells, "counts": counts, "seed": seed, "device": device}
-        return predict(self.directory, combinations, **options)
+        return predict(self.directory, combinations, context=context, **options)
 
     def counterfactual(
         self,
@@ -94,7 +103,12 @@ class Result:
     def _file(self, name: str) -> Path:
         self._check_unchanged()
         if not (self.directory / name).exists():
-            raise InputError(f"{self.directory} has no {name}. Run the analysis again to restore it.")
+            remedy = (
+                "Run the analysis with --context."
+                if name == "contexts.csv"
+                else "Run the analysis again to write it."
+            )
+            raise InputError(f"{self.directory} has no {name}. {remedy}")
         return self.directory / name
 
     def _check_unchanged(self) -> None:

@@ -18,9 +18,9 @@ from crlflow.bench.runner import FIRST_SEED, Bench, Figures, mean_and_error
 from crlflow.bench.stages import evaluated
 from crlflow.data.results.model import Model, load_model
 from crlflow.data.simulated.screens import simulate_screen
-from crlflow.tasks.effects import cell_counts, read_means
 from crlflow.tasks.evaluate.scorecard import Evaluation
 from crlflow.tasks.extrapolate.conditions import scorable
+from crlflow.tasks.summaries import open_summary
 
 # File -> the target error ratio, and how many of the controls' most expressed genes are kept.
 SUMMARIES = {"norman2019_effects.h5ad": (0.85, None), "wessels2023_means.h5ad": (0.75, 1000)}
@@ -85,8 +85,9 @@ def real_summary(path: Path, genes: int | None) -> Figures:
         learned = run.evaluation.headline["error_ratio"]
     with evaluated(summary) as run:
         evaluation, model = run.evaluation, load_model(run["extrapolate"].files)
-        measured = scorable(run.screen, model.singles, cell_counts(run.screen))
-        means = read_means(run.settings.inputs, run["ingest"], run.screen, measured.labels).values
+        summary = open_summary(run.settings.inputs, run["ingest"], run.screen)
+        measured = scorable(run.screen, model.singles, summary.cell_counts)
+        means = summary.means(measured.labels).values
     additive, rng = run.metric("additive", "l2").mean(), np.random.default_rng(FIRST_SEED)
     predicted = (forecast(replace(model.predictor, gain=gain), measured.members, rng).means for gain in GAINS)
     departures = evaluation.interactions.set_index("combination")["departure"][measured.labels]

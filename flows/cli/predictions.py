@@ -23,6 +23,7 @@ def predict(
     counts: Annotated[bool, typer.Option("--counts", help="Write counts, not log values.")] = False,
     seed: Annotated[int, typer.Option(min=0, help="The seed.")] = 0,
     device: Annotated[str, typer.Option(help="Where to sample: auto, cpu, cuda or mps.")] = "auto",
+    context: Annotated[str | None, typer.Option(help="The context to predict in. Default: each.")] = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Predict combinations of perturbations from a finished run."""
@@ -31,7 +32,9 @@ def predict(
     options = {"all_pairs": all_pairs, "cells": cells, "counts": counts, "seed": seed, "device": device}
     with watching() as watcher, listening(watcher.advanced):
         watcher.started("predict")
-        cautions = write_predictions(directory, combinations or [], out, overwrite, **options)
+        cautions = write_predictions(
+            directory, combinations or [], out, overwrite, context=context, **options
+        )
     print("\n".join([*(f"Warning: {caution}" for caution in cautions), f"Predictions: {out}"]))
 
 

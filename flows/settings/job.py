@@ -2,7 +2,9 @@
 
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+from pydantic import model_validator
 
 from crl_core.methods.registry import METHODS
 from crlflow.settings.running import Running
@@ -11,6 +13,16 @@ from crlflow.settings.sections import Fitting, Prediction, Reading, Reporting, S
 
 class Settings(Running, Reporting, Prediction, Fitting, Screening, Reading):
     """The flags of `crlflow run`, and the sections of its settings file."""
+
+    @model_validator(mode="after")
+    def _contexts_are_possible(self) -> Self:
+        if self.context and "values" in METHODS[self.method].needs:
+            raise ValueError(
+                f"--method {self.method} fits one context. Leave it out, or take one with --where."
+            )
+        if self.context and self.cell_eval:
+            raise ValueError("--cell-eval exports one context. Take one with --where in place of --context.")
+        return self
 
     @property
     def title(self) -> str:

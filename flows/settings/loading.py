@@ -14,7 +14,7 @@ from crlflow.settings.sections import Section
 Loaded = TypeVar("Loaded", bound=Section)
 
 # One text that may name several things, joined by commas. A list, or a repeated flag, means the same.
-JOINED = {"control", "perturbation"}
+JOINED = {"context", "control", "perturbation"}
 
 
 def load(kind: type[Loaded], given: Mapping[str, Any], config: Path | str | None = None) -> Loaded:

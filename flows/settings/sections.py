@@ -30,6 +30,17 @@ class Reading(Section):
     depth: str | None = Field(
         None, description='The column that holds each cell\'s total count; "" for none.'
     )
+    context: str | None = Field(
+        None,
+        description="The column of stimulation, cell line, dose or time. Each level has its own controls.",
+    )
+    replicate: str | None = Field(
+        None, description="The column of biological replicates, which are then the unit of inference."
+    )
+    moi: Literal["low", "high"] | None = Field(
+        None, description="High if cells carry many guides by chance. Judged from the calls if not given."
+    )
+    ratios: bool = Field(False, description="The values are log ratios to controls that have no row.")
     covariates: tuple[str, ...] = Field((), description="Columns to adjust for, joined by commas.")
     labels: tuple[Path, ...] = Field(
         (),

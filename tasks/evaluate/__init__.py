@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 
 from crl_core.combinations.scoring import Measured, fair_forecast
+from crl_core.layout import arm
 from crl_core.neural.training import Training
 from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.results.model import load_model
 from crlflow.data.vocabulary import Screen
-from crlflow.tasks.effects import read_means
+from crlflow.tasks.contexts import in_context, said_of_each, stacked
 from crlflow.tasks.evaluate.scorecard import Evaluation, score_means, unvalidated
 from crlflow.tasks.evaluate.single_cells import EXPORTS, CellEvaluation
 from crlflow.tasks.extrapolate import Extrapolation
-from crlflow.tasks.extrapolate.conditions import open_cells
-from crlflow.tasks.preprocess import Prepared
+from crlflow.tasks.extrapolate.conditions import SingleCells, sources
 
 NO_EXPORT = (
     "Nothing was exported for cell-eval, which needs single cells of measured combinations, as counts or log "
@@ -35,20 +35,45 @@ def run(
     device: str,
     seed: int,
 ) -> Evaluation:
-    """A condition summary has no `preprocess` and no `factors`, and only its means are scored."""
-    fitted = extrapolate.load(Extrapolation)
-    singles, scored = fitted.singles, fitted.combinations
-    evaluation = unvalidated(scored)
-    if singles and preprocess and factors:
-        model, prepared = load_model(extrapolate.files), preprocess.load(Prepared)
-        cells, training = open_cells(inputs, ingest, prepared, factors), Training(seed, device)
-        with_cells = CellEvaluation(model, singles, cells, preprocess.matrix("values"), prepared, training)
-        evaluation = with_cells.run(scored, draft.path, draft.files if cell_eval else None)
-    elif singles and scored.labels:
-        predictor, rng = load_model(extrapolate.files).predictor, np.random.default_rng(seed)
-        means = read_means(inputs, ingest, ingest.load(Screen), scored.labels)
-        measured = Measured(scored.members, singles, means)
-        evaluation = score_means(predictor, scored, measured, fair_forecast(predictor, measured, rng), rng)
+    """Without cells of one perturbation each, only means are scored."""
+    fitted, screen = extrapolate.load(Extrapolation), ingest.load(Screen)
+    found = {context: unvalidated(fitted.combinations.get(context), screen) for context in screen.contexts}
+    if fitted.singles and not screen.crowded:
+        models = load_model(extrapolate.files).by_context
+        for context, source in sources(inputs, ingest, screen, preprocess, factors).items():
+            model, singles, scored = models[context], fitted.singles[context], fitted.combinations[context]
+            if isinstance(source, SingleCells):
+                with_cells = CellEvaluation(
+                    model, singles, source.cells, source.values, source.prepared, Training(seed, device)
+                )
+                found[context] = with_cells.run(
+                    scored, found[context], draft.path, draft.files if cell_eval else None
+                )
+            elif scored.labels:
+                measured, rng = (
+                    Measured(scored.members, singles, source.means(scored.labels)),
+                    np.random.default_rng(seed),
+                )
+                predicted = fair_forecast(model.predictor, measured, rng)
+                found[context] = score_means(model.predictor, scored, measured, predicted, rng)
+    evaluation = found.get("") or _joined(found)
     if cell_eval and not (draft.files / EXPORTS[0]).exists():
         return replace(evaluation, warnings=[*evaluation.warnings, NO_EXPORT])
     return evaluation
+
+
+def _joined(found: dict[str, Evaluation]) -> Evaluation:
+    names = ("table", "interactions", "overview", "singles", "points", "sampler")
+    tables = {
+        name: stacked({context: getattr(each, name) for context, each in found.items()}) for name in names
+    }
+    if len(points := tables["points"]):
+        points["combination"] = list(map(arm, points["combination"], points["context"]))
+    headlines = {context: each.headline for context, each in found.items()}
+    return Evaluation(
+        verdict=said_of_each({context: each.verdict for context, each in found.items()}),
+        headline={"validated": any(each["validated"] for each in headlines.values()), "contexts": headlines},
+        warnings=[line for context, each in found.items() for line in in_context(context, each.warnings)],
+        method=said_of_each({context: each.method for context, each in found.items()}),
+        **tables,
+    )

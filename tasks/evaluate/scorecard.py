@@ -11,6 +11,7 @@ from crl_core.combinations.forecasts import Forecast
 from crl_core.combinations.predictor import Predictor
 from crl_core.combinations.scoring import ADDITIVE, CEILING, OURS, Measured, Metrics, find_interactions
 from crl_core.wording import counted
+from crlflow.data.vocabulary import Screen
 from crlflow.tasks.extrapolate.conditions import FEWEST_CELLS, Scorable
 
 # A bootstrap over fewer combinations than this gives intervals that are far too narrow.
@@ -38,13 +39,16 @@ class Evaluation:
     sampler: pd.DataFrame = field(default_factory=pd.DataFrame)  # the chains' diagnostics
 
 
-def unvalidated(scored: Scorable) -> Evaluation:
-    verdict = (
-        f"The predictions are unvalidated: this screen has no combination of at least {FEWEST_CELLS} cells "
-        "whose singles were measured too."
-    )
+def unvalidated(scored: Scorable | None, screen: Screen) -> Evaluation:
+    size = f" of at least {FEWEST_CELLS} cells" * (not screen.bulk)
+    cause = f"this screen has no combination{size} whose singles were measured too"
+    if screen.crowded:
+        cause = "with many guides a cell, every combination went into the estimates of the singles"
     tables = (pd.DataFrame(columns=columns) for columns in (EVALUATION_COLUMNS, INTERACTION_COLUMNS))
-    return Evaluation(verdict, {"validated": False}, scored.left_out, "", *tables)
+    left_out = scored.left_out if scored else []
+    return Evaluation(
+        f"The predictions are unvalidated: {cause}.", {"validated": False}, left_out, "", *tables
+    )
 
 
 def score_means(

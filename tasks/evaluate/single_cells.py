@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from crl_core.arrays import Index, Matrix
+from crl_core.blocks import Chunked, Subset
 from crl_core.combinations.cells import ScreenCells
 from crl_core.combinations.distances import METRICS, Space
 from crl_core.combinations.fitting import Recipe, fit_predictor
@@ -28,13 +29,13 @@ from crl_core.combinations.scoring import (
 )
 from crl_core.layout import CONTROL
 from crl_core.neural.training import Training
+from crl_core.preprocessing.preparation import Preparation
 from crlflow.data.cache.matrices import CellMatrix
 from crlflow.data.results.model import Model
 from crlflow.data.results.predictions import Rows, write_h5ad
-from crlflow.tasks.evaluate.scorecard import Evaluation, long_table, score_means, unvalidated
+from crlflow.tasks.evaluate.scorecard import Evaluation, long_table, score_means
 from crlflow.tasks.extrapolate.conditions import Scorable, condition_sums, shuffled_rows
 from crlflow.tasks.parallel import fan_out
-from crlflow.tasks.preprocess import Prepared
 
 # The principal components are fitted on this many controls and singles.
 COMPONENT_CELLS = 3000
@@ -66,8 +67,8 @@ class CellEvaluation:
         model: Model,
         singles: Means,
         cells: ScreenCells,
-        values: CellMatrix,
-        prepared: Prepared,
+        values: Chunked,
+        prepared: Preparation,
         training: Training,
     ) -> None:
         self.model, self.singles, self.cells = model, singles, cells
@@ -82,11 +83,14 @@ class CellEvaluation:
         sample, self.controls = self.selected.corrected([rows, self.groups[0][:PAIR_CELLS]], self.offsets)
         self.space = Space.of(sample, self.controls)
 
-    def run(self, scored: Scorable, scratch: Path, exports: Path | None) -> Evaluation:
-        """scratch: a folder for temporary files. exports: one for those of cell-eval, if they are wanted."""
+    def run(self, scored: Scorable, unscored: Evaluation, scratch: Path, exports: Path | None) -> Evaluation:
+        """unscored: what stands if there is no combination to score.
+
+        scratch: a folder for temporary files. exports: one for those of cell-eval, if they are wanted.
+        """
         with TemporaryDirectory(dir=scratch) as folder:
             singles, chains = self._singles(Path(folder))
-        evaluation = self._combinations(scored, exports) if scored.labels else unvalidated(scored)
+        evaluation = self._combinations(scored, exports) if scored.labels else unscored
         sampler = pd.concat([evaluation.sampler, chains], ignore_index=True)
         return replace(
             evaluation,
@@ -217,10 +221,10 @@ def _gathered(cells: ScreenCells, groups: list[Index], folder: Path) -> tuple[Sc
         return cells, groups
     cells = replace(
         cells,
-        matrix=cells.matrix.copy(rows, folder / "values"),
+        matrix=CellMatrix.copied(Subset(cells.matrix, rows), folder / "values"),
         size=cells.size[rows],
         batch=cells.batch[rows],
-        coordinates=cells.coordinates.copy(rows, folder / "coordinates"),
+        coordinates=CellMatrix.copied(Subset(cells.coordinates, rows), folder / "coordinates"),
     )
     return cells, [np.searchsorted(rows, group) for group in groups]
 

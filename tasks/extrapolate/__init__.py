@@ -15,16 +15,22 @@ from crl_core.combinations.learning import FEWEST_COMBINATIONS, learn
 from crl_core.combinations.means import Means
 from crl_core.combinations.predictor import CLOSED_FORM, Members, Predictor, spell
 from crl_core.combinations.ranking import rank_pairs, reasons
-from crl_core.layout import CONTROL
+from crl_core.layout import CONTROL, arm
 from crl_core.neural.training import Training
 from crl_core.wording import listed
 from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.results.model import Model, save_model
 from crlflow.data.vocabulary import Screen
-from crlflow.tasks.effects import cell_counts, read_means, read_singles
-from crlflow.tasks.extrapolate.conditions import Scorable, condition_sums, open_cells, scorable, shuffled_rows
+from crlflow.tasks.contexts import in_context, said_of_each, stacked
+from crlflow.tasks.extrapolate.conditions import (
+    Scorable,
+    SingleCells,
+    condition_sums,
+    scorable,
+    shuffled_rows,
+    sources,
+)
 from crlflow.tasks.parallel import fan_out
-from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.programs import Programs
 
 MOST_PAIRS = 10_000
@@ -36,8 +42,8 @@ class Extrapolation:
     """The model itself is the stage's file, for `crlflow.data.results.model.load_model`. It needs singles."""
 
     pairs: pd.DataFrame  # best first, with a score of 1
-    singles: Means | None  # the controls, then the singles, as measured on the prediction scale
-    combinations: Scorable
+    singles: dict[str, Means]  # in each context the controls, then the singles, on the prediction scale
+    combinations: dict[str, Scorable]
     warnings: list[str]
     method: str
 
@@ -58,45 +64,57 @@ def run(
     device: str,
     seed: int,
 ) -> Extrapolation:
-    """A condition summary has no `preprocess` and no `factors`, and gives a predictor of means alone."""
+    """Each context gets a predictor. Without cells of one perturbation each, it predicts means alone."""
     screen, grouped, rng = ingest.load(Screen), programs.load(Programs), np.random.default_rng(seed)
-    prepared = preprocess.load(Prepared) if preprocess else None
-    names = prepared.layout.singles if prepared else screen.singles
-    if not names:
-        return Extrapolation(pd.DataFrame(columns=list(PAIR_TYPES)), None, Scorable([], [], []), [], "")
+    if not screen.singles:
+        return Extrapolation(pd.DataFrame(columns=list(PAIR_TYPES)), {}, {}, [], "")
     published = variant == "published"
     # Exact scores are the simulation's truth, which the stored model must do without.
     chosen = None if chosen_scores == "exact" else chosen_scores
     estimator = chosen or ("gaussian" if published else "mixture")
-    recipe = Recipe(grouped.grouping.labels(names), published, estimator, Training(seed, device))
-
-    if prepared and factors:
-        combinations = scorable(screen, names, pd.Series(prepared.layout.condition).value_counts().to_dict())
-        cells = open_cells(inputs, ingest, prepared, factors)
-        groups = shuffled_rows(prepared, [CONTROL, *names], rng)
-        singles = condition_sums(cells, groups).means()
-        predictor, decoder, refused = fit_predictor(cells, groups, singles, recipe, rng, fan_out)
-    else:
-        combinations = scorable(screen, names, cell_counts(screen))
-        singles, raw = read_singles(inputs, ingest, screen)
-        predictor, decoder, refused = _of_summary(screen, singles, raw, recipe), None, []
-    warnings: list[str] = []
-    if learn_from_pairs:
-        means = (
-            condition_sums(cells, shuffled_rows(prepared, combinations.labels, rng)).means(singles.offsets)
-            if prepared
-            else read_means(inputs, ingest, screen, combinations.labels)
+    models, measured, scored, pairs, warnings = [], {}, {}, {}, []
+    for context, source in sources(inputs, ingest, screen, preprocess, factors).items():
+        names, cautions = source.singles, list[str]()
+        program = grouped.grouping.labels([arm(name, context) for name in names])
+        recipe = Recipe(program, published, estimator, Training(seed, device))
+        scored[context] = combinations = scorable(screen, names, source.cell_counts)
+        if isinstance(source, SingleCells):
+            groups = shuffled_rows(source.prepared, [CONTROL, *names], rng)
+            singles = condition_sums(source.cells, groups).means()
+            predictor, decoder, refused = fit_predictor(source.cells, groups, singles, recipe, rng, fan_out)
+        else:
+            singles = source.measured
+            predictor, decoder, refused = _of_summary(screen, singles, source.raw, recipe), None, []
+        if learn_from_pairs and len(combinations.members) < FEWEST_COMBINATIONS:
+            cautions.append(
+                f"--learn-from-pairs needs {FEWEST_COMBINATIONS} measured combinations with their singles, and "
+                f"this screen has {len(combinations.members)}. The predictions use the singles alone."
+            )
+        elif learn_from_pairs:
+            if isinstance(source, SingleCells):
+                rows = shuffled_rows(source.prepared, combinations.labels, rng)
+                means = condition_sums(source.cells, rows).means(singles.offsets)
+            else:
+                means = source.means(combinations.labels)
+            predicted = forecast(predictor, combinations.members, rng).means
+            predictor = replace(
+                predictor, correction=learn(predictor.singles, combinations.members, predicted, means.values)
+            )
+        if refused:
+            cautions.append(
+                f"The {estimator} scores of {listed(names[single] for single in refused)} do not reproduce those "
+                "singles, so the predictions use mixtures for them. Neural scores may need more cells."
+            )
+        sampler = Sampler(sampler_steps, sampler_adjusted)
+        models.append(Model(screen.genes, names, screen.scale, predictor, decoder, sampler, context))
+        measured[context], pairs[context] = (
+            singles,
+            _pairs(predictor, names, grouped.names, combinations.members),
         )
-        predictor, warnings = _with_learning(predictor, combinations.members, means, rng)
-    if refused:
-        warnings.append(
-            f"The {estimator} scores of {listed(names[single] for single in refused)} do not reproduce those "
-            "singles, so the predictions use mixtures for them. Neural scores may need more cells."
-        )
-    sampler = Sampler(sampler_steps, sampler_adjusted)
-    save_model(draft.files, Model(screen.genes, names, screen.scale, predictor, decoder, sampler))
-    pairs = _pairs(predictor, names, grouped.names, combinations.members)
-    return Extrapolation(pairs, singles, combinations, warnings, _describe(predictor))
+        warnings += in_context(context, cautions)
+    save_model(draft.files, replace(models[0], others=models[1:]))
+    method = said_of_each({model.context: _describe(model.predictor) for model in models})
+    return Extrapolation(stacked(pairs), measured, scored, warnings, method)
 
 
 def _of_summary(screen: Screen, means: Means, raw: Singles, recipe: Recipe) -> Predictor:
@@ -108,19 +126,6 @@ def _of_summary(screen: Screen, means: Means, raw: Singles, recipe: Recipe) -> P
         nonnegative=bool(screen.scale != "continuous" and means.values.min() >= 0 and means.values[0].any()),
         cell_variances=means.variances if recipe.published else None,
     )
-
-
-def _with_learning(
-    predictor: Predictor, members: Sequence[Members], means: Means, rng: np.random.Generator
-) -> tuple[Predictor, list[str]]:
-    """The predictor corrected by the measured combinations, or a warning."""
-    if len(members) < FEWEST_COMBINATIONS:
-        return predictor, [
-            f"--learn-from-pairs needs {FEWEST_COMBINATIONS} measured combinations with their singles, and "
-            f"this screen has {len(members)}. The predictions use the singles alone."
-        ]
-    correction = learn(predictor.singles, members, forecast(predictor, members, rng).means, means.values)
-    return replace(predictor, correction=correction), []
 
 
 def _pairs(

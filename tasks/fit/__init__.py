@@ -3,12 +3,13 @@
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
 from crl_core.errors import InputError
+from crl_core.factors.measuring import Factorisation
 from crl_core.fits import CONTRADICTED, Fit, FitOptions
 from crl_core.inference.restarts import Agreement, confirmed
 from crl_core.neural.training import Training
@@ -22,6 +23,7 @@ from crlflow.data.cache.store import Draft, FolderCheckpoints, Ref
 from crlflow.data.simulated.oracle import exact_scores
 from crlflow.data.vocabulary import Screen
 from crlflow.tasks.effects import Effects
+from crlflow.tasks.factors import Factors
 from crlflow.tasks.figures import Panel
 from crlflow.tasks.fit import own_latents, samples
 from crlflow.tasks.fit.samples import Assignment, Sample
@@ -30,6 +32,8 @@ from crlflow.tasks.measurements import Measurements, has_nuisance
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.programs import Programs
 from crlflow.tasks.scores import Estimated
+
+AnyFit = TypeVar("AnyFit", bound=Fit)
 
 # In the perturbed cells' own standard deviations. A bend in an encoder alone moves a mean by up to this.
 LEAST_SHIFT = 0.15
@@ -161,12 +165,18 @@ def _estimator(work: Work, path: Path, name: str | None) -> Scores:
     return exact_scores(path, work.assigned.names, cells, sample.genes, sample.data.values, 0.0)
 
 
+def with_limits(fit: AnyFit, reduced: Factorisation) -> AnyFit:
+    """Without the edges that these factors cannot show."""
+    if isinstance(fit, ResponderFit) and reduced.noise and not reduced.counted:
+        return replace(fit, method=WITHOUT_EDGES if fit.firm.any() else fit.method).unidentified(BENT)
+    return fit
+
+
 def of_programs(work: Work, fit: Fit) -> Fitted:
     """Each latent is turned so that its program's strongest perturbation raises it."""
     sample, names = work.sample, work.grouping.names
     if isinstance(fit, ResponderFit):  # The model turns its latents itself.
-        if sample.data.noise and not work.factors.peek("counted"):
-            fit = replace(fit, method=WITHOUT_EDGES if fit.firm.any() else fit.method).unidentified(BENT)
+        fit = with_limits(fit, work.factors.load(Factors)) if sample.data.noise else fit
         loadings = shrunken_loadings(sample.basis, sample.data, fit)
         return Fitted(fit, work.options, _table(sample, loadings, names), _responders(work, fit))
     if CONTRADICTED in fit.set_aside and not fit.edges.any():

@@ -1,8 +1,9 @@
 """Stage `preprocess`: filter the cells, remove depth and batch, select genes and reduce."""
 
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from crl_core.arrays import Index
+from crl_core.blocks import Shelf
 from crl_core.layout import Layout
 from crl_core.preprocessing.assay import Assay
 from crl_core.preprocessing.filters import HEAVY_LOSS, Filtering, losses
@@ -21,6 +23,7 @@ from crl_core.wording import listed
 from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.labels.groupings import REPLICATE
 from crlflow.data.vocabulary import Screen
+from crlflow.tasks.contexts import in_context, naming
 from crlflow.tasks.ingest import open_matrix
 from crlflow.tasks.parallel import fan_out
 
@@ -30,9 +33,34 @@ COMPILED_FROM = 2**28
 
 
 @dataclass(frozen=True)
+class Part:
+    """One context, prepared as if it were the whole screen."""
+
+    context: str
+    rows: Index  # into the screen's cells
+    prepared: Preparation
+    prefix: str  # of its matrices' names
+
+    def store(self, preprocess: Ref) -> Shelf:
+        return Shelf(preprocess, self.prefix)
+
+
+@dataclass(frozen=True)
 class Prepared(Preparation):
+    """With contexts this is all of them together, whose perturbations are arms, for the programs."""
+
+    by_context: list[Part]
     warnings: list[str]
     method: str
+
+    @property
+    def parts(self) -> list[Part]:
+        """What perturbations are tested and predicted in."""
+        return self.by_context or [Part("", np.arange(len(self.size)), self, "")]
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        return dict(sum((Counter(part.prepared.filtering.dropped) for part in self.parts), Counter()))
 
 
 def run(
@@ -45,16 +73,29 @@ def run(
     seed: int,
 ) -> Prepared:
     screen, matrix = ingest.load(Screen), open_matrix(ingest, inputs)
-    job = partial(prepare, min_depth=min_depth, max_mito=max_mito, fan_out=fan_out)
+    job = partial(prepare, seed=seed, min_depth=min_depth, max_mito=max_mito, fan_out=fan_out)
+    assay, groups, parts, warnings = assay_of(screen), groups_of(screen), [], []
     # The work on the sample leaves a core idle, which loads the compiled loops by running one on one value.
     with ThreadPoolExecutor(1) as aside:
         if worth_compiling(matrix.shape, screen.scale):
             job = partial(job, add_sums=partial(_compiled, "add_sums"), select=partial(_compiled, "select"))
             one = np.ones((1, 1), np.float32)
             aside.submit(_compiled, "select", one, np.zeros(1, int), uncapped("counts", 1), np.ones(1))
-        found = job(matrix, layout_of(screen), assay_of(screen), groups_of(screen), draft, seed)
-    warnings = list(_warnings(screen, found.filtering, max_mito))
-    return Prepared(**vars(found), warnings=warnings, method=_method(screen, found))
+        layout, left_out = layout_of(screen), np.ones(matrix.shape[0], bool)
+        for number, context in enumerate(filter(None, screen.contexts)):
+            rows, prefix = screen.rows_in(context), f"context{number}_"
+            own = matrix.of(rows), layout.take(rows), assay.take(rows), groups.take(rows)
+            with naming(context):
+                parts.append(Part(context, rows, job(*own, Shelf(draft, prefix)), prefix))
+            warnings += in_context(context, _warnings(screen, parts[-1].prepared.filtering, max_mito))
+            left_out[rows] = ~parts[-1].prepared.layout.kept
+        if parts:
+            layout, groups = _in_arms(screen, groups)
+            layout, job = layout.without(left_out), partial(job, min_depth=0, max_mito=1)
+        found = job(matrix, layout, assay, groups, draft)
+    warnings = warnings if parts else list(_warnings(screen, found.filtering, max_mito))
+    method = _method(screen, found, parts[0].prepared.filtering.rules if parts else found.filtering.rules)
+    return Prepared(**vars(found), by_context=parts, warnings=warnings, method=method)
 
 
 def worth_compiling(shape: tuple[int, int], scale: Scale) -> bool:
@@ -69,9 +110,22 @@ def _compiled(loop: str, *arguments: Any, **options: Any) -> Any:
 
 
 def layout_of(screen: Screen) -> Layout:
-    """The design as it was read, before any filter."""
+    """The design as it was read, before any filter, and whatever the context."""
     code, conditions = pd.factorize(screen.cells["condition"])
-    return Layout.of(list(conditions), code, screen.combinations, pd.factorize(screen.cells["batch"])[0])
+    batch = pd.factorize(screen.cells["batch"])[0]
+    if screen.crowded:
+        return Layout.of_guides(screen.guides, batch).without((screen.cells["condition"] == "").to_numpy())
+    return Layout.of(list(conditions), code, screen.combinations, batch)
+
+
+def _in_arms(screen: Screen, groups: CellGroups) -> tuple[Layout, CellGroups]:
+    """The design in which each context has its own perturbations and baselines."""
+    context = pd.Index(screen.contexts).get_indexer(screen.cells["context"]).clip(min=0)
+    guides = screen.guides.in_arms(context, screen.contexts) if screen.crowded else None
+    populations = {screen.receipt.columns["context"]: context} | groups.populations
+    return layout_of(screen).in_arms(context, screen.contexts), replace(
+        groups, populations=populations, guides=guides
+    )
 
 
 def assay_of(screen: Screen) -> Assay:
@@ -99,9 +153,12 @@ def groups_of(screen: Screen) -> CellGroups:
     return CellGroups(
         guide=pd.factorize(guide.mask(guide == ""), sort=True)[0],
         samples=codes(groupings.samples),
-        replicates=[name for name in groupings.samples if REPLICATE.search(name)],
+        replicates=[
+            name for name in groupings.samples if name == groupings.replicate or REPLICATE.search(name)
+        ],
         populations=codes(groupings.populations),
         clusters=codes(groupings.clusters),
+        guides=screen.guides,
     )
 
 
@@ -119,8 +176,7 @@ def _warnings(screen: Screen, filtering: Filtering, max_mito: float | None) -> I
         yield f"The cell filters left too few cells to test {listed(filtering.scarce)}."
 
 
-def _method(screen: Screen, found: Preparation) -> str:
-    rules = found.filtering.rules
+def _method(screen: Screen, found: Preparation, rules: list[str]) -> str:
     filters = f"Cells with {' or '.join(rules)} were left out. " * bool(rules)
     source = "the given depth" if screen.has_depth else "a weighted total that no single gene dominates"
     scaling = {
@@ -131,7 +187,10 @@ def _method(screen: Screen, found: Preparation) -> str:
     if screen.logs and screen.logs.undone:
         scaling = f"The input's logarithms, in base {screen.logs.base:.3g}, were undone. {scaling}"
     removed = ", ".join([*found.filtering.strata, *["depth"] * found.depth_removed, *screen.covariates])
-    regression = f"The effects of {removed} were fitted on the controls and removed. " * bool(removed)
+    regression = (
+        f"The effects of {removed} were fitted on {'all cells' if screen.crowded else 'the controls'} and removed. "
+        * bool(removed)
+    )
     n_added = found.own_loadings.shape[1] - found.n_principal
     added = f", with {n_added} further directions in which perturbations moved genes" * bool(n_added)
     return (

@@ -4,12 +4,13 @@ They give what their namesakes in `crl_core` give, up to rounding, several times
 takes most of a second, and compiling them some seconds once, so this module is imported only where that pays.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numba
 import numpy as np
+from scipy import sparse
 
 from crl_core.arrays import Block, Index, Matrix, Vector
 from crl_core.preprocessing.genes import Sums
@@ -28,21 +29,24 @@ def _compiled(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def add_sums(
-    sums: tuple[Sums, Sums],
+    sums: Sequence[Sums],
     transform: Transform,
     block: Block,
     size: Vector,
-    group: Index,
+    members: sparse.csr_array,
     regressors: Matrix,
     squared: bool = False,
 ) -> None:
-    """Add expression as tested to the first sums, and its linear values or its squares to the second."""
-    # Taken row by row of the tables, which then stays in the processor's cache.
-    cells, (regressor, reference) = np.argsort(group, kind="stable"), np.nonzero(regressors.T)
-    cells, weights = cells[group[cells] >= 0], regressors[reference, regressor].astype(float)
-    add = partial(_add, *_entries(block), *_scaling(transform, size), squared)
-    add(cells, group[cells].astype(np.intp), np.ones(len(cells)), *(each.by_perturbation for each in sums))
-    add(reference.copy(), regressor.copy(), weights, *(each.by_regressor for each in sums))
+    """Add expression as tested to the first sums, and its linear values or its squares to the second.
+
+    Any third sums get the squares of what the second get.
+    """
+    add = partial(_add, *_entries(block), *_scaling(transform, size), squared, len(sums) > 2)
+    for weights, table in ((members, "by_perturbation"), (regressors, "by_regressor")):
+        # Taken row by row of the tables, which then stays in the processor's cache.
+        terms = sparse.csr_array(weights.T).tocoo()
+        tables = (getattr(sums[place], table) for place in (0, 1, -1))
+        add(terms.col.astype(np.intp), terms.row.astype(np.intp), terms.data.astype(float), *tables)
 
 
 def select(block: Block, genes: Index, transform: Transform, size: Vector) -> tuple[Matrix, Matrix]:
@@ -76,16 +80,18 @@ def _add(
     cap: Vector,
     counted: bool,
     squared: bool,
+    has_third: bool,
     cells: Index,
     rows: Index,
     weights: Vector,
     first: Matrix,
     second: Matrix,
+    third: Matrix,
 ) -> None:
-    """Add each of the `cells`, times its weight, to its row of the two tables."""
+    """Add each of the `cells`, times its weight, to its row of the tables."""
     known, logs, rates = np.empty(SLOTS, np.float32), np.empty(SLOTS, np.float32), np.empty(SLOTS, np.float32)
     for term in range(len(cells)):
-        cell, one, two = cells[term], first[rows[term]], second[rows[term]]
+        cell, one, two, three = cells[term], first[rows[term]], second[rows[term]], third[rows[term]]
         values, genes = data[offsets[cell] : offsets[cell + 1]], indices[offsets[cell] : offsets[cell + 1]]
         bits, weight = values.view(np.uint32), np.float32(weights[term])
         known[:] = np.nan
@@ -98,6 +104,8 @@ def _add(
             tested = logs[slot] if logs[slot] < cap[gene] else cap[gene]
             other = tested * tested if squared else rates[slot]
             one[gene], two[gene] = one[gene] + weight * tested, two[gene] + weight * other
+            if has_third:
+                three[gene] += weight * other * other
 
 
 @_compiled

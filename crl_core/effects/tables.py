@@ -1,0 +1,64 @@
+"""Every perturbation by every gene, a few rows at a time, whatever the design that it comes from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.special import ndtr
+
+from crl_core.arrays import Index, Matrix, Vector
+
+
+@dataclass(frozen=True)
+class GeneEffects:
+    """All are (perturbations, genes), with NaN where there is no test.
+
+    change: a log2 fold change, or a difference of measurements. z: the test's normal score.
+    doubt: one over the degrees of freedom of the change's standard `error`.
+    """
+
+    change: Matrix
+    error: Matrix
+    z: Matrix
+    doubt: Matrix
+
+    @cached_property
+    def q_value(self) -> Matrix:
+        return q_values(2 * ndtr(-np.abs(self.z), dtype=float))
+
+
+@dataclass(frozen=True)
+class Contrasts:
+    """One context's single perturbations against its controls. The vectors have an entry for each.
+
+    genes: the effects of the perturbations at some places.
+    gene_share: the share of the error rate that the tests of the genes get.
+    p_value: of any further tests, over their shares. NaN if a perturbation cannot be tested at all.
+    """
+
+    perturbations: list[str]
+    n_cells: Vector
+    effect: Vector
+    own_gene: Index
+    genes: Callable[[Index], GeneEffects]
+    p_value: Vector
+    gene_share: float = 1.0
+
+
+def q_values(p: Matrix) -> Matrix:
+    """Benjamini and Hochberg's, along the last axis, among the entries that are not NaN.
+
+    >>> q_values(np.array([0.01, np.nan, 0.5])).tolist()
+    [0.02, nan, 0.5]
+    """
+    order, tests = np.argsort(p, axis=-1), np.sum(~np.isnan(p), axis=-1, keepdims=True)
+    ranked = np.take_along_axis(p, order, axis=-1) * tests / np.arange(1, p.shape[-1] + 1)
+    q = np.empty_like(ranked)
+    np.put_along_axis(q, order, np.fmin.accumulate(ranked[..., ::-1], axis=-1)[..., ::-1], axis=-1)
+    return np.minimum(q, 1)
+
+
+def simes(q: Matrix) -> Vector:
+    """Each row's least q-value, which is Simes's p-value for any change. NaN if it has none."""
+    return np.fmin.reduce(q, axis=1, initial=np.nan)
