@@ -31,6 +31,7 @@ STAGES = (
     "umap",
     "extrapolate",
     "evaluate",
+    "activities",
     "report",
 )
 # A condition summary has no single cells.

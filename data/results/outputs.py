@@ -46,6 +46,7 @@ RESULT_FILES = (
     "cell-eval-predicted.h5ad",
     "model.zarr.zip",
     "climb.zarr.zip",
+    "activities.zarr.zip",
     SUMMARY,
 )
 # New results wait in a folder of this name. While they are swapped in, a file in it records old and new.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from crl_core.errors import InputError
 from crlflow.data.results.outputs import read_summary
@@ -56,6 +56,32 @@ class Result:
         import anndata
 
         return anndata.read_h5ad(self._file("cells.h5ad"))
+
+    def annotate(self, adata: "AnnData") -> None:
+        """Write each cell's activities, condition, responder probability and latent values into `adata`.
+
+        Cells are matched by name, and one that was not in the run gets NaN.
+        """
+        import anndata
+
+        from crlflow.api.annotation import annotate
+
+        # Read afresh, since the user may have changed `cells`.
+        annotate(adata, anndata.read_h5ad(self._file("cells.h5ad")), self.summary["input"]["n_cells"])
+
+    def transform(
+        self,
+        adata: "AnnData | Path | str",
+        *,
+        layer: str | None = None,
+        scale: Literal["counts", "log"] | None = None,
+        depth: str | None = None,
+    ) -> "AnnData":
+        """The activities of any cells, as a new AnnData with their `obs`. They need no labels or controls."""
+        from crlflow.api.scoring import transform
+
+        self._check_unchanged()
+        return transform(self.directory, adata, layer=layer, scale=scale, depth=depth)
 
     def predict(
         self,

@@ -1,7 +1,7 @@
-"""`crlflow predict` and `counterfactual`: what a finished run says of cells that were never measured."""
+"""`crlflow predict`, `score` and `counterfactual`: what a finished run says of cells that it never saw."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -33,6 +33,26 @@ def predict(
         watcher.started("predict")
         cautions = write_predictions(directory, combinations or [], out, overwrite, **options)
     print("\n".join([*(f"Warning: {caution}" for caution in cautions), f"Predictions: {out}"]))
+
+
+def score(
+    directory: Directory,
+    source: Annotated[Path, typer.Argument(metavar="INPUT", help="The cells. They need no labels.")],
+    out: Annotated[Path, typer.Option(help="The h5ad file to write.")],
+    layer: Annotated[str | None, typer.Option(help="The matrix to read.")] = None,
+    scale: Annotated[Literal["counts", "log"] | None, typer.Option(help="What its values are.")] = None,
+    depth: Annotated[
+        str | None, typer.Option(help="The column of whole-cell depth. Default: that of the run.")
+    ] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Give the cells of another experiment their activities on the programs of a finished run."""
+    from crlflow.api.scoring import write_scores
+
+    with watching() as watcher, listening(watcher.advanced):
+        watcher.started("score")
+        lines = write_scores(directory, source, out, overwrite, layer=layer, scale=scale, depth=depth)
+    print("\n".join(lines))
 
 
 def counterfactual(

@@ -10,8 +10,10 @@ import numpy as np
 import pandas as pd
 
 from crlflow.data.cache.store import Draft, Ref
+from crlflow.data.results.activities import add_activities
 from crlflow.data.results.outputs import SUMMARY
 from crlflow.data.results.writers import storable, write_csv, write_h5ad
+from crlflow.tasks.activities import Activities
 from crlflow.tasks.report.findings import findings, headline
 from crlflow.tasks.report.page import write_page
 from crlflow.tasks.report.study import Study
@@ -30,7 +32,7 @@ def run(
     """Its whole output is its folder of files."""
     study = Study(stages, title, version, fdr, seed, gene_sets)
     _write_tables(study, draft.files)
-    _write_cells(study, stages.get("fit"), draft.files / "cells.h5ad")
+    _write_cells(study, stages.get("fit"), stages["activities"], draft.files / "cells.h5ad")
     write_page(study, draft.files / "report.html")
 
 
@@ -64,8 +66,8 @@ def _write_tables(study: Study, folder: Path) -> None:
     (folder / SUMMARY).write_text(json.dumps(json.loads(json.dumps(summary), parse_constant=lambda _: None)))
 
 
-def _write_cells(study: Study, fit: Ref | None, path: Path) -> None:
-    """The input's `obs`, with each cell's condition, latent values and probability of having responded."""
+def _write_cells(study: Study, fit: Ref | None, activities: Ref, path: Path) -> None:
+    """The input's `obs`, with each cell's condition, responder probability, latent values and activities."""
     obs = storable(study.screen.obs.set_axis(study.screen.cells.index))
     obs["crl_condition"] = pd.Categorical(study.conditions)
     cells = anndata.AnnData(obs=obs, uns={"programs": np.array(study.programs.names, dtype=object)})
@@ -79,6 +81,8 @@ def _write_cells(study: Study, fit: Ref | None, path: Path) -> None:
             cells.obsm["U_crl"] = fit.matrix("noise").read(slice(None))
     if study.embedding and study.embedding.given:
         cells.obsm["X_umap"] = study.screen.umap
+    if len(table := activities.load(Activities).table):
+        add_activities(cells, table, activities.matrix("activities").read(slice(None)))
     write_h5ad(cells, path)
 
 
