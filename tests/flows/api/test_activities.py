@@ -154,7 +154,8 @@ def test_other_scales_get_activities(analyse, screen, scale):
     other.X = logged(screen) * noise - 2 * (scale == "continuous")
     result = analyse(other, scale=scale)
     assert_agrees(result.transform(other), result)
-    assert np.abs(np.corrcoef(screen.obsm["latents"].T, result.cells.obsm[MATRIX].T)[:2, 2:]).max() > 0.85
+    genes = other[:, result.cells.uns[TABLE]["genes"].iloc[0].split()].X.mean(axis=1)
+    assert np.corrcoef(genes, result.cells.obsm[MATRIX][:, 0])[0, 1] > 0.7
 
 
 def test_samples_without_a_fit_or_controls_are_centred_on_them_all(stages, screen, tmp_path):
