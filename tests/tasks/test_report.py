@@ -29,13 +29,13 @@ def study(stages, tmp_path_factory):
     loadings = data.varm["loadings"][:, 0]
     (folder / "sets.gmt").write_text("\t".join([MARKUP, "", *data.var_names[loadings < -0.2].str.lower()]))
     data.var_names = [MARKUP, *data.var_names[1:]]
-    refs = stages(data, until="evaluate")
+    refs = stages(data, until="activities")
     # Run the stage by hand, to keep the study that it draws.
     studies = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(report, "write_page", lambda study, path: studies.append(study))
         settings = {"gene_sets": folder / "sets.gmt", "title": MARKUP, "version": "1", "fdr": 0.01, "seed": 0}
-        report.run(Draft(folder, refs["evaluate"]), stages=refs, **settings)
+        report.run(Draft(folder, refs["activities"]), stages=refs, **settings)
     points = np.random.default_rng(0).normal(size=(data.n_obs, 2))
     studies[0].embedding = Embedding(np.arange(data.n_obs), points)
     return studies[0]

@@ -209,3 +209,9 @@ def test_counterfactual_images_are_drawn(run, tmp_path):
         result, "--set", "factor_1=1", "--input", str(tmp_path / "one.png"), "--out", str(tmp_path / "1.h5ad")
     )
     assert list(anndata.read_h5ad(tmp_path / "1.h5ad").obs_names) == ["one.png"]
+
+
+def test_factors_have_activities_too(vectors, unlabelled):
+    vectors.annotate(mine := unlabelled.copy())
+    assert {"X_crl", "U_crl"} <= set(mine.obsm) and "crl_activity_factor_1" in mine.obs
+    assert np.allclose(vectors.transform(unlabelled).obsm["X_crl_activity"], mine.obsm["X_crl_activity"])
