@@ -32,6 +32,7 @@ STAGES = (
     "umap",
     "extrapolate",
     "evaluate",
+    "activities",
     "report",
 )
 # A condition summary and bulk samples have no single cells.
