@@ -72,13 +72,15 @@ def run(
     prepared = preprocess.load(Prepared) if preprocess else None
     condition = prepared.layout.condition if prepared else screen.cells["condition"].to_numpy(str)
 
+    # Of bulk samples, logarithms that hide no expression may be ratios, and are used as they are.
+    logs = screen.logs if screen.logs and (screen.logs.undone or not screen.bulk) else None
     # The counts behind logarithms are recovered from all of a cell's genes.
     if preprocess and prepared and not screen.logs:
         selected = pd.Index(screen.genes)[prepared.genes]
         values = _Values(preprocess.matrix("values"), selected.get_indexer(genes), None)
     else:
-        values = _Values(open_matrix(ingest, inputs), pd.Index(screen.genes).get_indexer(genes), screen.logs)
-    kind: Kind = "counts" if screen.counted else "expression" if screen.logs else "measurements"
+        values = _Values(open_matrix(ingest, inputs), pd.Index(screen.genes).get_indexer(genes), logs)
+    kind: Kind = "counts" if screen.counted else "expression" if logs else "measurements"
     depth = screen.cells["depth"].to_numpy(float)
     median = float(np.median(depth[condition != ""])) if screen.counted and screen.has_depth else None
 

@@ -10,7 +10,7 @@ from crl_core.preprocessing.genes import PSEUDO_COUNT
 from crl_core.preprocessing.normalisation import group_sums
 from crl_core.preprocessing.preparation import Preparation
 
-# The siblings' shift gives a direction to compare along once it is this many standard errors above noise.
+# Two shifts can be compared once their squared lengths are this many standard errors above noise.
 CLEAR_SHIFT = 3.0
 # With fewer cells, a guide's figures are mostly noise.
 FEWEST_CELLS = 5
@@ -36,10 +36,10 @@ def knockdown(expression: Vector, n_cells: Vector, target: Index, own_change: Ve
 def agreement(
     prepared: Preparation, store: Store, guide: Index, n_guides: int, active: Mask, seed: int
 ) -> Vector:
-    """How much of its siblings' shift each guide repeats: 1 for all of it, and 0 for none.
+    """The concordance `2 a.b / (a.a + b.b)` of each guide's shift with its siblings', less sampling noise.
 
-    It is NaN unless the target is `active` and the siblings show a shift without this guide. guide: of each
-    row of `prepared`, or -1.
+    It is 1 if they do the same, 0.8 if one does half as much, and 0 if one does nothing or something else.
+    It is NaN unless the target is `active` and the cells can tell. guide: of each row of `prepared`, or -1.
     """
     matrix, found = store.matrix("components"), np.full(n_guides, np.nan)
     if not n_guides or not active.any():
@@ -50,13 +50,13 @@ def agreement(
         if len(own) < 2:
             continue
         x, sizes = components @ whiten, np.bincount(code)
-        sums, others = group_sums(x, code, len(own)), len(x) - sizes
-        siblings = (sums.sum(axis=0) - sums) / others[:, None]
-        # Both sides are measured against one fit of the controls, whose error is in their product.
-        of_fit, d = np.sum(prepared.design.rows(cells).mean(axis=0) ** 2), x.shape[1]
-        noise = x.var(axis=0).sum() / others + d * of_fit
-        energy = np.sum(siblings**2, axis=1) - noise
-        along = np.sum(sums * siblings, axis=1) / sizes - d * of_fit
+        sums, others, d = group_sums(x, code, len(own)), len(x) - sizes, x.shape[1]
+        shifts, siblings = sums / sizes[:, None], (sums.sum(axis=0) - sums) / others[:, None]
+        # Both sides are measured against one fit of the controls, whose error is in every product.
+        of_fit = d * np.sum(prepared.design.rows(cells).mean(axis=0) ** 2)
+        noise = x.var(axis=0).sum() * (1 / sizes + 1 / others) + 2 * of_fit
+        energy = np.sum(shifts**2 + siblings**2, axis=1) - noise
+        shared = 2 * (np.sum(shifts * siblings, axis=1) - of_fit)
         usable = (own >= 0) & (sizes >= FEWEST_CELLS) & (energy > CLEAR_SHIFT * np.sqrt(2 / d) * noise)
-        found[own[usable]] = along[usable] / energy[usable]
+        found[own[usable]] = np.clip(shared[usable] / energy[usable], -1, 1)
     return found

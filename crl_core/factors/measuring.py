@@ -62,8 +62,8 @@ class Factorisation:
     node: Index  # (m,), into Grouping.names
     rows: Index  # the cells that a method is fitted on
     layout: Layout  # of those cells
-    prefix: str = ""  # of the matrices that the rows are of. A crowded screen's have a row for each entry
-    others: int = 0  # the most further members of programs that the cell of such a row carries
+    prefix: str  # of the matrices that the rows are of. A crowded screen's have a row for each entry
+    others: int  # the most further members of programs that the cell of such a row carries
 
     def within(self, cells: Mask) -> "tuple[Factorisation, Index]":
         """With some of the rows, and the perturbations and programs that they have. Also which programs."""

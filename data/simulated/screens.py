@@ -10,7 +10,7 @@
 - `varm["loadings"]`: (genes, programs), in log rate for one standard deviation.
 
 The labels are `obs["perturbation"]` ("control", "A" or "A+B"), with `obs["batch"]` and `obs["guide"]`
-where there are several.
+where there are several. With `guides_a_cell` they are `obs["guide"]` alone, as in "P1_g2|NTC_3_g1".
 """
 
 import json
@@ -21,8 +21,10 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
+from scipy.special import expit
+from scipy.stats import zscore
 
-from crl_core.arrays import Index, Mask, Matrix
+from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.causal_models import random_model
 from crl_core.errors import InputError, check_choices
 from crl_core.graphs import random_dag, topological_order
@@ -35,6 +37,8 @@ SHIFT = -1.5
 CHANGES = {"hard": (0.0, 0.5), "soft": (0.5, 1.0), "shift": (1.0, 1.0)}
 # Control cells drawn to standardise the latents: their standard deviations are then right to 0.5%.
 PILOT_CELLS = 20_000
+# The log odds that a guide is seen, and their rise for a standard deviation of log depth: 38% to 97% over four.
+DETECTION = (1.5, 1.0)
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,9 @@ class ScreenDesign:
     batch_sd: float = 0.2  # of a gene's log rate between batches
     depth: float = 5000.0
     ambient: float = 0.0  # the share of a cell's molecules that come from the soup
+    # If above 0, cells get this many guides on average, by chance. The n_controls / n_cells targets' worth
+    # of control guides are among them, and a shallow cell shows fewer of its guides.
+    guides_a_cell: float = 0.0
 
     def __post_init__(self) -> None:
         check_choices(self)
@@ -81,6 +88,9 @@ class ScreenDesign:
             ),
             f"{self.active} active perturbations make fewer than {self.n_pairs} pairs; lower n_pairs": (
                 self.n_pairs <= self.active * (self.active - 1) // 2
+            ),
+            "guides_a_cell cannot be negative, over half of the perturbations, or beside n_pairs": (
+                0 <= self.guides_a_cell <= singles / 2 and not (self.guides_a_cell and self.n_pairs)
             ),
             "a knockdown needs a gene for each perturbation; raise n_genes": (
                 not self.knockdown or singles <= self.n_genes
@@ -122,6 +132,21 @@ PRESETS: dict[str, dict[str, Any]] = {
         "strength": (0.7, 1.3),
         "guide_strength": (0.8, 1.2),
     },
+    "crowded": {
+        "n_programs": 8,
+        "edge_probability": 0.3,
+        "n_active": 48,
+        "n_inert": 152,
+        "n_cells": 600,
+        "n_controls": 6000,
+        "n_genes": 500,
+        "n_batches": 2,
+        "n_guides": 2,
+        "responders": (0.6, 0.8),
+        "strength": (0.7, 1.3),
+        "guide_strength": (0.8, 1.2),
+        "guides_a_cell": 10.0,
+    },
     "pairs": {"mechanism": "quadratic", "n_pairs": 10},
 }
 
@@ -145,14 +170,16 @@ def simulate_screen(seed: int = 0, **options: Any) -> AnnData:
         own_gene = np.sort(plan_rng.choice(own_gene, len(plan), replace=False))
         plan.index = pd.Index(gene_names[own_gene])
 
-    targets = _targets(plan_rng, design, plan)
-    guide = rng.integers(design.n_guides, size=len(targets))
+    targets = (_scattered if design.guides_a_cell else _targets)(plan_rng, design, plan)
+    guide = rng.integers(design.n_guides, size=targets.shape if design.guides_a_cell else (len(targets), 1))
+    guide = np.broadcast_to(guide, targets.shape)
     batch = rng.permutation(len(targets)) % design.n_batches
     cell, slot = np.nonzero(targets >= 0)
     responds = rng.random(len(cell)) < plan["responder_fraction"].to_numpy()[targets[cell, slot]]
-    cell, target = cell[responds], targets[cell, slot][responds]
+    cell, slot = cell[responds], slot[responds]
+    target = targets[cell, slot]
     guide_strength = plan_rng.uniform(*design.guide_strength, (len(plan), design.n_guides))
-    shift = plan["shift"].to_numpy()[target] * guide_strength[target, guide[cell]]
+    shift = plan["shift"].to_numpy()[target] * guide_strength[target, guide[cell, slot]]
     hit, shifts = _per_program(
         (len(targets), design.n_programs), cell, plan["program"].to_numpy()[target], shift
     )
@@ -163,7 +190,13 @@ def simulate_screen(seed: int = 0, **options: Any) -> AnnData:
         left = np.log(max(1 - design.knockdown, np.finfo(float).tiny))
         remaining = sparse.csr_array((np.full(len(cell), left), (cell, own_gene[target])), remaining.shape)
     counts = draw_counts(rng, genes, latents, batch, remaining, depth=design.depth, ambient=design.ambient)
-    obs = _labels(design, list(plan.index), targets, guide, batch).assign(responder=hit.any(axis=1))
+    if design.guides_a_cell:
+        obs = _calls(rng, list(plan.index), targets, guide, counts.sum(axis=1))
+    else:
+        obs = _labels(design, list(plan.index), targets, guide[:, 0])
+    if design.n_batches > 1:
+        obs["batch"] = pd.Categorical([f"batch{b + 1}" for b in batch])
+    obs["responder"] = hit.any(axis=1)
     return AnnData(
         sparse.csr_matrix(counts),
         obs=obs,
@@ -226,6 +259,32 @@ def _targets(rng: np.random.Generator, design: ScreenDesign, plan: pd.DataFrame)
     return rng.permutation(np.vstack([np.full((design.n_controls, 2), -1), treated]))
 
 
+def _scattered(rng: np.random.Generator, design: ScreenDesign, plan: pd.DataFrame) -> Index:
+    """The same by chance, where -2 and below are control guides. Returns (cells, the most guides)."""
+    kinds = np.r_[np.arange(len(plan)), -2 - np.arange(round(design.n_controls / design.n_cells))]
+    n_cells = round(len(kinds) * design.n_cells / design.guides_a_cell)
+    carried = rng.random((n_cells, len(kinds))) < design.guides_a_cell / len(kinds)
+    first = np.argsort(~carried, axis=1, kind="stable")[:, : carried.sum(axis=1).max()]
+    return np.where(np.take_along_axis(carried, first, axis=1), kinds[first], -1)
+
+
+def _calls(
+    rng: np.random.Generator, names: list[str], targets: Index, guide: Index, depth: Vector
+) -> pd.DataFrame:
+    """The guides that are seen, of which a deep cell shows more."""
+    chance = expit(DETECTION[0] + DETECTION[1] * zscore(np.log1p(depth)))
+    seen = (targets != -1) & (rng.random(targets.shape) < chance[:, None])
+
+    def spelt(target: int, number: int) -> str:
+        return f"{names[target]}_g{number + 1}" if target >= 0 else f"NTC_{-target - 1}_g{number + 1}"
+
+    calls = [
+        "|".join(map(spelt, row[shown], own[shown])) or None
+        for row, own, shown in zip(targets, guide, seen, strict=True)
+    ]
+    return pd.DataFrame({"guide": calls}, index=_numbered("cell", len(targets)), dtype="category")
+
+
 def _per_program(shape: tuple[int, int], cell: Index, program: Index, shift: Matrix) -> tuple[Mask, Matrix]:
     """Which programs are hit in each cell, and how far. Two hits on one saturate: the stronger holds."""
     hit, up, down = np.zeros(shape, bool), np.zeros(shape), np.zeros(shape)
@@ -260,15 +319,11 @@ def _latents(
     return (z - mean) / sd, truth
 
 
-def _labels(
-    design: ScreenDesign, names: list[str], targets: Index, guide: Index, batch: Index
-) -> pd.DataFrame:
+def _labels(design: ScreenDesign, names: list[str], targets: Index, guide: Index) -> pd.DataFrame:
     carried = [[names[target] for target in row if target >= 0] or [CONTROL] for row in targets.tolist()]
     columns = {"perturbation": ["+".join(row) for row in carried]}
     if design.n_guides > 1:
         columns["guide"] = [
             "+".join(f"{name}_g{g + 1}" for name in row) for row, g in zip(carried, guide, strict=True)
         ]
-    if design.n_batches > 1:
-        columns["batch"] = [f"batch{b + 1}" for b in batch]
     return pd.DataFrame(columns, index=_numbered("cell", len(targets)), dtype="category")

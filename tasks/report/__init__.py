@@ -39,17 +39,21 @@ def run(
 def _write_tables(study: Study, folder: Path) -> None:
     """The CSV files, the graph, and the part of the summary that the results determine."""
     tables = {
-        "perturbations": study.perturbations,
-        "genes": study.effects.genes,
+        "perturbations": study.by_context(study.perturbations),
+        "genes": study.by_context(study.effects.genes),
         "programs": study.loadings,
         "edges": study.edges,
         "pairs": study.extrapolation.pairs,
         "evaluation": study.evaluation.table,
         "interactions": study.evaluation.interactions,
-        "checks": study.checks,
-    } | ({"enrichment": study.enrichment} if study.gene_sets else {})
+        "checks": study.by_context(study.checks),
+        "guides": study.effects.guides,
+        "contexts": study.effects.contexts,
+        "enrichment": study.enrichment if study.gene_sets else None,
+    }
     for name, table in tables.items():
-        write_csv(table, folder / f"{name}.csv")
+        if table is not None:
+            write_csv(table, folder / f"{name}.csv")
     nx.write_graphml(_network(study), folder / "graph.graphml")
     stated = findings(study)
     summary = {
@@ -58,7 +62,7 @@ def _write_tables(study: Study, folder: Path) -> None:
         "findings": {finding.topic: finding.statement for finding in stated},
         "trust": {finding.topic: finding.trust for finding in stated},
         "guarantee": study.fit.guarantee if study.fit else "" if study.fitted else None,
-        "misfit": study.fit.warnings if study.fit else [],
+        "misfit": study.misfit,
         "warnings": study.warnings,
         "methods": study.methods,
     }
@@ -70,6 +74,8 @@ def _write_cells(study: Study, fit: Ref | None, activities: Ref, path: Path) -> 
     """The input's `obs`, with each cell's condition, responder probability, latent values and activities."""
     obs = storable(study.screen.obs.set_axis(study.screen.cells.index))
     obs["crl_condition"] = pd.Categorical(study.conditions)
+    if study.has_contexts:
+        obs["crl_context"] = pd.Categorical(study.screen.cells["context"])
     cells = anndata.AnnData(obs=obs, uns={"programs": np.array(study.programs.names, dtype=object)})
     if fit is not None:
         modelled = (fit.path / "responder").exists()
@@ -87,9 +93,11 @@ def _write_cells(study: Study, fit: Ref | None, activities: Ref, path: Path) -> 
 
 
 def _network(study: Study) -> nx.DiGraph:
-    network = nx.DiGraph()
+    network = nx.MultiDiGraph() if study.has_contexts else nx.DiGraph()
     for name, members in study.programs.grouping.members.items():
+        members = list(study.effects.arms["perturbation"][members].unique())
         network.add_node(name, name=name, perturbations=" ".join(members), n_perturbations=len(members))
-    for edge in study.edges.to_dict("records"):
-        network.add_edge(edge.pop("source"), edge.pop("target"), **edge)
+    for number, edge in enumerate(study.edges.to_dict("records")):
+        # GraphML takes the key of a parallel edge for its identifier, which must be unique.
+        network.add_edge(edge.pop("source"), edge.pop("target"), *[number] * study.has_contexts, **edge)
     return network

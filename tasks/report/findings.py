@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from crl_core.layout import CONTROL
+import pandas as pd
+
+from crl_core.layout import CONTROL, arm
 from crl_core.wording import counted
 from crlflow.tasks.programs import ONLY_OWN_GENE, UNSTABLE
 from crlflow.tasks.report.study import Study
@@ -12,7 +14,7 @@ from crlflow.tasks.report.study import Study
 # A finding names this many programs or edges, and counts the rest.
 NAMED = 6
 NO_CELLS = (
-    "A condition summary has no single cells. It supports programs and predicted means, but no graph, "
+    "{} no single cells. It supports programs and predicted means, but no graph, "
     "responder fractions, latent values or predicted cells."
 )
 
@@ -27,7 +29,7 @@ class Finding:
 
 
 def findings(study: Study) -> list[Finding]:
-    stated = [_effects(study), _programs(study), _graph(study)]
+    stated = [_effects(study), *map(_contexts, [study] * study.has_contexts), _programs(study), _graph(study)]
     return [*stated, _predictions(study)] if len(study.perturbations) else stated
 
 
@@ -36,8 +38,8 @@ def headline(study: Study) -> dict[str, Any]:
         "n_cells": int((study.conditions != "").sum()),
         "n_controls": int((study.conditions == CONTROL).sum()),
         "n_genes": len(study.screen.genes),
-        "n_perturbations": len(study.perturbations),
-        "n_active": int(study.effects.perturbations["active"].sum()),
+        "n_perturbations": study.by_context(study.perturbations)["perturbation"].nunique(),
+        "n_active": _tested(study).query("active")["perturbation"].nunique(),
         "n_programs": len(study.programs.names),
         "n_edges": len(study.edges),
         "dropped_cells": study.dropped_cells,
@@ -45,23 +47,59 @@ def headline(study: Study) -> dict[str, Any]:
     }
 
 
+def _tested(study: Study) -> pd.DataFrame:
+    table = study.by_context(study.effects.perturbations)
+    return table[table["q_value"].notna()] if study.tested else table
+
+
 def _listed(names: list[str]) -> str:
     return "; ".join(names[:NAMED]) + (f"; and {len(names) - NAMED} more" if len(names) > NAMED else "")
 
 
 def _effects(study: Study) -> Finding:
-    active, labelled = int(study.effects.perturbations["active"].sum()), len(study.perturbations)
+    tested = _tested(study)
+    active, labelled = tested.query("active")["perturbation"].nunique(), tested["perturbation"].nunique()
     if not labelled:
         return Finding("effects", "No perturbation is labelled.", "All samples were taken as observations.")
     verb = "has" if active == 1 else "have"
     statement = f"{active:,} of {counted(labelled, 'perturbation')} {verb} a detectable effect."
+    if study.has_contexts:
+        each = (
+            f"{rows['active'].sum():,} of {len(rows):,} in {name}" for name, rows in tested.groupby("context")
+        )
+        statement = f"{statement[:-1]} in some context: {_listed(list(each))}."
     if not study.tested:
         trust = "The input holds no measure of noise, so these effects are not tested."
     else:
         trust = f"Called at a false-discovery rate of {study.fdr:g}. A weak effect can be missed."
-    if flagged := study.checks["perturbation"].nunique():
+    if untested := len(study.effects.arms) - len(tested):
+        trust += f" {counted(untested, 'further perturbation')} could not be tested{' in some context' * study.has_contexts}."
+    if flagged := study.by_context(study.checks)["perturbation"].nunique():
         trust += f" The checks flag {counted(flagged, 'perturbation')}."
     return Finding("effects", statement, trust)
+
+
+def _contexts(study: Study) -> Finding:
+    table = study.effects.contexts
+    assert table is not None
+    tested = table.dropna(subset="q_value").sort_values("q_value", kind="stable")
+    if tested.empty:
+        cause = (
+            "No perturbation was tested in two of them."
+            if study.tested
+            else "The input holds no measure of noise."
+        )
+        return Finding("contexts", "The contexts could not be compared.", cause)
+    names = list(tested["perturbation"][tested["q_value"] <= study.fdr])
+    verb = "acts" if len(names) == 1 else "act"
+    statement = (
+        f"{len(names):,} of {counted(len(tested), 'perturbation')} {verb} differently between contexts"
+    )
+    trust = (
+        f"Some gene's fold change differs, at a false-discovery rate of {study.fdr:g}. An effect that is found in "
+        "one context and missed in another is no such difference."
+    )
+    return Finding("contexts", statement + f": {_listed(names)}" * bool(names) + ".", trust)
 
 
 def _programs(study: Study) -> Finding:
@@ -100,9 +138,13 @@ def _factors(study: Study) -> Finding:
 def _graph(study: Study) -> Finding:
     edges = study.edges
     if study.graph is None or edges.empty:
-        return Finding("graph", "No edge is called.", study.graph.verdict if study.graph else NO_CELLS)
+        no_cells = NO_CELLS.format(
+            "A bulk experiment has" if study.screen.bulk else "A condition summary has"
+        )
+        return Finding("graph", "No edge is called.", study.graph.verdict if study.graph else no_cells)
     named = [
         f"{edge.source} {'raises' if edge.weight > 0 else 'lowers'} {edge.target}"
+        + (f" in {edge.context}" if study.has_contexts else "")
         for edge in edges.itertuples()
     ]
     kinds = " and ".join(sorted(set(edges["kind"]), reverse=True))
@@ -114,5 +156,7 @@ def _graph(study: Study) -> Finding:
 def _predictions(study: Study) -> Finding:
     pairs = study.extrapolation.pairs
     best = f"Pairs to try next: {', '.join(pairs['combination'].head(3))}."
+    if study.has_contexts:
+        best = f"Pairs to try next: {_listed([arm(*row) for row in pairs.drop_duplicates('context')[['combination', 'context']].to_numpy()])}."
     statement = "There is no unmeasured pair to suggest." if pairs.empty else best
     return Finding("predictions", statement, study.evaluation.verdict)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from crl_core.layout import CONTROL
+from crl_core.layout import CONTROL, arm
 from crl_core.wording import counted
 from crlflow.data.results.writers import open_templates
 from crlflow.tasks.figures import data_address
@@ -28,12 +28,15 @@ def write_page(study: Study, path: Path) -> None:
     templates.filters |= {"figure": _figure, "count": counted, "picture": data_address}
     page = templates.get_template("page.html").render(
         study=study,
-        findings=findings(study),
+        findings={finding.topic: finding for finding in findings(study)},
         headline=headline(study),
         colours={name: _colour(i) for i, name in enumerate(study.programs.names)},
         perturbations=_perturbations(study),
         programs=[_program(study, i) for i in range(len(study.programs.names))],
-        diagram=None if study.edges.empty else drawings.diagram(study.edges),
+        diagrams={
+            name: drawings.diagram(edges)
+            for name, edges in study.edges.groupby(study.edges.get("context", lambda _: ""))
+        },
         node=(drawings.NODE_WIDTH, drawings.NODE_HEIGHT),
         panels=study.fitted.panels if study.fitted else [],
         umap=_umap(study),
@@ -70,7 +73,7 @@ def _perturbations(study: Study) -> list[dict[str, Any]]:
         changed.setdefault(row.perturbation, []).append((row.gene, row.log2_fold_change))
     names = study.perturbations["perturbation"]
     table = study.perturbations.assign(
-        active=study.effects.perturbations["active"],
+        active=names.isin(study.effects.perturbations.query("active")["perturbation"]),
         genes=[changed.get(name, []) for name in names],
         n_genes=genes["perturbation"].value_counts().reindex(names, fill_value=0).to_numpy(),
         checks=names.map(study.checks.groupby("perturbation")["check"].agg("; ".join)).fillna(""),
@@ -114,7 +117,9 @@ def _umap(study: Study) -> dict[str, str] | None:
     if study.embedding is None:
         return None
     group = {CONTROL: "control"} | {name: f"={program}" for name, program in study.program_of.items()}
-    groups = np.array([group.get(condition, "other") for condition in study.conditions[study.embedding.rows]])
+    rows = study.embedding.rows
+    arms = map(arm, study.conditions[rows], study.screen.cells["context"].to_numpy()[rows])
+    groups = np.array([group.get(name, "other") for name in arms])
     return drawings.scatter(study.embedding.points, groups)
 
 

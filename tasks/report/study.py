@@ -67,13 +67,12 @@ class Study:
     @cached_property
     def conditions(self) -> np.ndarray:
         """Each cell's condition, or "" if it was left out."""
-        if self.prepared:
-            return self.prepared.layout.condition
-        return self.screen.cells["condition"].to_numpy(str)
+        conditions = self.screen.cells["condition"].to_numpy(object)
+        return np.where(self.prepared.layout.kept, conditions, "") if self.prepared else conditions
 
     @cached_property
     def dropped_cells(self) -> dict[str, int]:
-        filtered = self.prepared.filtering.dropped if self.prepared else {}
+        filtered = self.prepared.dropped if self.prepared else {}
         return {reason: n for reason, n in (self.screen.receipt.dropped_cells | filtered).items() if n}
 
     @cached_property
@@ -82,7 +81,19 @@ class Study:
 
     @cached_property
     def perturbations(self) -> pd.DataFrame:
-        table = self.effects.perturbations[["perturbation", "n_cells", "effect", "q_value"]]
+        """With contexts, each target that any of them tested has a row in all."""
+        tested, arms = self.effects.perturbations.set_index("perturbation"), self.effects.arms
+        arms = arms[
+            arms["perturbation"].isin(
+                self.screen.singles if self.has_contexts else arms["perturbation"][tested.index]
+            )
+        ]
+        table = (
+            tested[["n_cells", "effect", "q_value"]]
+            .reindex(arms.index)
+            .fillna({"n_cells": arms["n_cells"].astype("Int64")})
+        )
+        table = table.rename_axis("perturbation").reset_index()
         names = table["perturbation"]
         fractions = self.fitted.responder_fraction if self.fitted else {}
         return table.assign(
@@ -90,13 +101,35 @@ class Study:
             program=[self.program_of.get(name, "") for name in names],
         )
 
+    @property
+    def has_contexts(self) -> bool:
+        return any(self.screen.contexts)
+
+    def by_context(self, table: pd.DataFrame) -> pd.DataFrame:
+        """A table of arms as users get it: with the target as `perturbation`, and a last column `context`."""
+        if not self.has_contexts:
+            return table
+        arms = self.effects.arms.loc[table["perturbation"]]
+        return table.assign(**{name: arms[name].to_numpy() for name in ("perturbation", "context")})
+
+    @property
+    def misfit(self) -> list[str]:
+        """Where the data contradict the model whose edges are reported."""
+        if self.has_contexts and self.graph:
+            return self.graph.misfit
+        return self.fit.warnings if self.fit else []
+
     @cached_property
     def loadings(self) -> pd.DataFrame:
         return self.fitted.loadings if self.fitted else self.programs.loadings
 
     @cached_property
     def edges(self) -> pd.DataFrame:
-        return self.graph.edges[EDGE_COLUMNS] if self.graph else pd.DataFrame(columns=EDGE_COLUMNS)
+        return (
+            self.graph.edges
+            if self.graph
+            else pd.DataFrame(columns=EDGE_COLUMNS + ["context"] * self.has_contexts)
+        )
 
     @cached_property
     def checks(self) -> pd.DataFrame:
@@ -141,7 +174,10 @@ class Study:
         if not self.tested:
             return np.ones(len(genes), bool)
         changed = self.effects.genes[self.effects.genes["perturbation"].map(self.program_of) == program]
-        is_own = changed["gene"].str.casefold() == changed["perturbation"].str.casefold()
+        is_own = (
+            changed["gene"].str.casefold()
+            == changed["perturbation"].map(self.effects.arms["perturbation"]).str.casefold()
+        )
         return pd.Index(genes).isin(changed["gene"][~is_own])
 
     @property
