@@ -10,7 +10,7 @@ from scipy import sparse
 from crl_core.arrays import Index
 from crl_core.errors import InputError
 from crl_core.wording import listed
-from crlflow.data.labels.guide_umis import call_rows, passes_rule, rule_note
+from crlflow.data.labels.guide_umis import call_counts, call_rows
 from crlflow.data.readers.column_names import (
     BARCODE,
     CELL_NAMES,
@@ -111,14 +111,13 @@ def _with_samples(calls: Calls, source: Source) -> Calls:
 
 
 def call_guides(guides: Guides, what: str) -> Calls:
-    """Call guides from their counts by the fixed rule."""
+    """Call guides from their counts."""
     counts = sparse.vstack([sparse.coo_array(block) for block in guides.counts.rows.blocks()], format="coo")
-    top = counts.max(axis=1).toarray().ravel()
-    called = passes_rule(counts.data, top[counts.row], what)
+    called, note = call_counts(counts.row, counts.col, counts.data, what)
     names = guides.counts.var.index.to_numpy(dtype=object)[counts.col[called]]
-    joined = _joined(counts.row[called], names).reindex(range(len(top)))
+    joined = _joined(counts.row[called], names).reindex(range(counts.shape[0]))
     table = pd.DataFrame({CALLED: joined.to_numpy()}, index=guides.cells)
-    return Calls(what, table, True, guide_table_targets(guides.counts.var), [rule_note(top)])
+    return Calls(what, table, True, guide_table_targets(guides.counts.var), [note])
 
 
 def with_calls(obs: pd.DataFrame, calls: Calls) -> tuple[pd.DataFrame, list[str]]:

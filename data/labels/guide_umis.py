@@ -1,4 +1,4 @@
-"""The rule that calls guides from their UMIs, and the tables of labels that turn out to need it."""
+"""Guides called from their UMIs, and the tables of labels that turn out to need that."""
 
 import re
 from pathlib import Path
@@ -6,21 +6,19 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from crl_core.arrays import Mask, Vector
+from crl_core.arrays import Index, Mask, Vector
 from crl_core.errors import InputError
+from crl_core.preprocessing.guide_calls import carried_guides
 from crl_core.wording import listed
 from crlflow.data.labels.control_words import is_no_call
 from crlflow.data.readers.column_names import GROUP_NAMES, MISSING, among, as_text, plain
 
-# Stray molecules rarely reach five UMIs, or in a deeply sequenced cell a twentieth of its own guide's.
-MIN_GUIDE_UMIS = 5
-MIN_SHARE_OF_TOP = 0.05
 RULE = (
-    f"A guide is called in a cell where it has at least {MIN_GUIDE_UMIS} UMIs and at least "
-    f"{MIN_SHARE_OF_TOP:.0%} of the UMIs of the cell's top guide."
+    "Guides were called by a mixture model in which a UMI count is either stray (negative binomial with rare "
+    "bursts, at the guide's and the cell's ambient rate) or carried (log-logistic, at the guide's level and "
+    "the cell's depth)."
 )
-# Another caller's rule differs from ours in the odd row. Stray molecules fill far more of a raw table.
-MOST_DISPUTED = 0.01
+ZEROS_AND_ONES = "The guide counts are zeros and ones, which are taken as calls."
 # Both match names as `plain` spells them. The second has what R and pandas call a melted matrix's values.
 UMI_NAME = re.compile(r".*(?:umi|molecule).*")
 COUNT_NAME = re.compile(r"(?:n|num|raw|guide|s?grna)*counts?|value|freq|n|x")
@@ -28,28 +26,24 @@ COUNT_NAME = re.compile(r"(?:n|num|raw|guide|s?grna)*counts?|value|freq|n|x")
 ROW_NUMBER = re.compile(r"unnamed0\d*|index|row")
 
 
-def passes_rule(counts: Vector, top: Vector, what: Path | str) -> Mask:
-    """Which counts are calls, given the highest in each one's cell. Zeros and ones are calls already."""
+def call_counts(cell: Index, guide: Index, counts: Vector, what: Path | str) -> tuple[Mask, str]:
+    """Which counts are calls, and a note on how they were called. Zeros and ones are calls already."""
     if not (np.isfinite(counts) & (counts >= 0) & (counts == np.rint(counts))).all():
         raise InputError(
             f"Cannot call guides from {what}: its values are not whole counts. Give the raw guide counts, "
             "or a table of calls, with --labels."
         )
-    return counts >= (1 if top.max(initial=0) == 1 else np.maximum(MIN_GUIDE_UMIS, MIN_SHARE_OF_TOP * top))
-
-
-def rule_note(top: Vector) -> str:
-    return (
-        "The guide counts are zeros and ones, which are taken as calls." if top.max(initial=0) == 1 else RULE
-    )
+    if counts.max(initial=0) == 1:
+        return counts > 0, ZEROS_AND_ONES
+    return carried_guides(cell, guide, counts), RULE
 
 
 def call_rows(path: Path, table: pd.DataFrame, labels: list[str]) -> tuple[pd.DataFrame, list[str]]:
     """A table indexed by cell, with the `labels` erased where a guide's UMIs make no call, and a note."""
     names = table[labels].apply(as_text).fillna("")
-    blanks = list(filter(is_no_call, set(names.to_numpy().ravel())))
-    is_guide = ~names.isin(blanks).all(axis=1)
-    rows = table[is_guide.to_numpy()]
+    guide = names.groupby(labels, sort=False).ngroup().to_numpy()
+    is_guide = ~names[~pd.Index(guide).duplicated()].map(is_no_call).all(axis=1).to_numpy()[guide]
+    rows = table[is_guide]
     if rows.empty or (column := _umi_column(path, rows, labels)) is None:
         return table, []
     umis = _numbers(table[column]).where(is_guide, 0)
@@ -58,13 +52,15 @@ def call_rows(path: Path, table: pd.DataFrame, labels: list[str]) -> tuple[pd.Da
             f"{path} has {str(wrong.iloc[0])!r} in the column {column!r} for the cell {wrong.index[0]!r}, so "
             "these are not whole counts. Give each guide's raw UMIs, in plain digits."
         )
-    umis = umis.groupby([table.index, *(names[name].to_numpy() for name in labels)]).transform("sum")
-    top = umis.groupby(level=0).transform("max").to_numpy()
-    called = passes_rule(umis.to_numpy(), top, f"the column {column!r} of {path}")
-    if umis[is_guide].min() >= MIN_GUIDE_UMIS and (~called[is_guide]).mean() < MOST_DISPUTED:
+    guides = guide.max() + 1
+    entry, pairs = pd.factorize(pd.factorize(table.index)[0] * guides + guide)
+    called, note = call_counts(
+        pairs // guides, pairs % guides, np.bincount(entry, umis), f"the column {column!r} of {path}"
+    )
+    if (called := called[entry])[is_guide].all():
         return table, []
     erased = {name: np.where(called, names[name], None) for name in labels}
-    return table.drop(columns=column).assign(**erased), [rule_note(top)]
+    return table.drop(columns=column).assign(**erased), [note]
 
 
 def _umi_column(path: Path, rows: pd.DataFrame, labels: list[str]) -> str | None:
@@ -111,5 +107,7 @@ def _varies(column: pd.Series, within: list[np.ndarray | pd.Index]) -> bool:
 
 def _numbers(column: pd.Series) -> pd.Series:
     """NaN for text. A missing count is none, as R writes it."""
-    text = as_text(column).fillna("").replace(list(MISSING), "0").str.lower()
-    return pd.to_numeric(text.replace({"true": "1", "false": "0"}), errors="coerce").astype(float)
+    codes, values = pd.factorize(column, use_na_sentinel=False)
+    text = as_text(pd.Series(values)).fillna("").replace(list(MISSING), "0").str.lower()
+    numbers = pd.to_numeric(text.replace({"true": "1", "false": "0"}), errors="coerce")
+    return pd.Series(numbers.to_numpy(float)[codes], column.index)

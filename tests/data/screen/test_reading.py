@@ -403,12 +403,12 @@ def test_rows_numbered_from_one_are_not_matched_to_rows_numbered_from_zero(read)
         )
 
 
-def test_guides_are_called_by_the_stated_rule(read):
+def test_guides_are_called_by_the_stated_model(read):
     counts = pd.get_dummies(LABELS).set_axis(barcodes(0)).astype(int) * 40
-    counts.iloc[:4] = [[4, 0, 0], [5, 0, 100], [5, 0, 101], [5, 5, 0]]
+    counts.iloc[:4] = [[1, 0, 0], [30, 0, 100], [2, 0, 101], [25, 25, 1]]
     found, _ = read(screen(cells=barcodes(0), perturbation=None), labels=[counts])
     assert found.cells["guide"][:4].tolist() == ["", "A|control", "control", "A|B"]
-    assert "at least 5 UMIs" in found.method
+    assert "mixture model" in found.method
 
 
 def long_table(strays, column="umis"):
@@ -420,13 +420,13 @@ def long_table(strays, column="umis"):
 
 @pytest.mark.parametrize("strays", [[0, 1, 2], [6, 9]])
 @pytest.mark.parametrize("column", ["UMI_count", "n_molecules", "value"])
-def test_a_long_table_of_umis_is_called_by_the_rule(read, strays, column):
+def test_a_long_table_of_umis_is_called_by_the_model(read, strays, column):
     long = long_table(strays, column)
     long.loc[long["cell"] == barcodes(0)[0], column] = 3
     long = long.assign(reads=long[column] * 7, batch="x")
     found, _ = read(screen(cells=barcodes(0), perturbation=None), labels=[long])
     assert found.cells["guide"].tolist() == ["", *LABELS[1:]]
-    assert "at least 5 UMIs" in found.method and not found.warnings
+    assert "mixture model" in found.method and not found.warnings
 
 
 def test_only_a_bare_list_of_top_guides_is_called_again(read):
