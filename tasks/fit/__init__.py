@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from importlib import import_module
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,14 @@ from crl_core.neural.training import Training
 from crl_core.programs.grouping import GENE_COLUMN, Grouping
 from crl_core.responders.closed_form import responses
 from crl_core.responders.fitting import WITHOUT_EDGES, ResponderFit, shrunken_loadings
+from crl_core.responders.fractions import fraction_intervals, pinned
 from crl_core.responders.shifts import described_by_shifts
 from crl_core.scores.estimators import Scores, find_estimator
 from crl_core.wording import listed
 from crlflow.data.cache.store import Draft, FolderCheckpoints, Ref
 from crlflow.data.simulated.oracle import exact_scores
 from crlflow.data.vocabulary import Screen
-from crlflow.tasks.effects import Effects
+from crlflow.tasks.effects import Check, Effects
 from crlflow.tasks.figures import Panel
 from crlflow.tasks.fit import own_latents, samples
 from crlflow.tasks.fit.samples import Assignment, Sample
@@ -41,6 +43,10 @@ BENT = (
     "Edges are not identified from these log values: the logarithm bends a plain shift into a change of "
     "covariance, which would read as edges. Run on the raw counts."
 )
+UNPINNED = (
+    "The data do not pin down the responder fractions of {0}: a weak effect in many cells would look much "
+    "like a stronger one in fewer."
+)
 UNMET = "These data do not show that the conditions hold: see where the model does not fit."
 
 
@@ -56,6 +62,8 @@ class Fitted:
     warnings: list[str] = field(default_factory=list)
     panels: list[Panel] = field(default_factory=list)
     programs: Programs | None = None  # from a method that finds its own, in place of the stage's
+    responder_interval: dict[str, tuple[float, float]] = field(default_factory=dict)  # at 95%
+    checks: list[Check] = field(default_factory=list)
 
     @property
     def method(self) -> str:
@@ -168,7 +176,7 @@ def of_programs(work: Work, fit: Fit) -> Fitted:
         if sample.data.noise and not work.factors.peek("counted"):
             fit = replace(fit, method=WITHOUT_EDGES if fit.firm.any() else fit.method).unidentified(BENT)
         loadings = shrunken_loadings(sample.basis, sample.data, fit)
-        return Fitted(fit, work.options, _table(sample, loadings, names), _responders(work, fit))
+        return _responders(work, fit, _table(sample, loadings, names))
     if CONTRADICTED in fit.set_aside and not fit.edges.any():
         fit = described_by_shifts(sample.data, fit)
     raised, spread = fit.responses(sample.data)
@@ -195,17 +203,38 @@ def _table(sample: Sample, loadings: np.ndarray, names: list[str]) -> pd.DataFra
     return genes.join(pd.DataFrame(loadings, columns=names, dtype=float))
 
 
-def _responders(work: Work, fit: ResponderFit) -> dict[str, float]:
-    """Every member's responder fraction. Writes each cell's probability, also beyond the fitted sample."""
-    members, node = work.grouping.perturbations, work.grouping.program
-    which = pd.Index(members).get_indexer(work.prepared.layout.condition)
-    old, read = np.hstack(
-        [fit.mechanisms.project(fit.frame(block), node[which[rows]]) for rows, block in work.sample.chunks()]
-    )
+def _responders(work: Work, fit: ResponderFit, loadings: pd.DataFrame) -> Fitted:
+    """With every member's fraction and interval. Writes each cell's probability, fitted or not."""
+    members, node, layout = work.grouping.perturbations, work.grouping.program, work.prepared.layout
+    which = pd.Index(members).get_indexer(layout.condition)
     hit, probability = which >= 0, np.full(len(which), np.nan)
-    fractions, probability[hit] = responses(fit.mechanisms, node, which[hit], old[hit], read[hit])
+    projections, cells, controls = [], [], []
+    for rows, block in work.sample.chunks():
+        white = fit.frame(block)
+        projections.append(fit.mechanisms.project(white, node[which[rows]])[:, hit[rows]])
+        cells.append(white[hit[rows]].astype(np.float32))
+        controls.append(white[layout.control[rows]])
+    fractions, probability[hit] = responses(fit.mechanisms, node, which[hit], *np.hstack(projections))
     work.draft.matrix("responder", (len(which), 1)).write(slice(None), probability[:, None])
-    return dict(zip(members, fractions.tolist(), strict=True))
+    intervals = fraction_intervals(np.vstack(cells), which[hit], np.vstack(controls), fractions)
+    bounds = {name: (low, high) for name, (low, high) in zip(members, intervals.tolist(), strict=True)}
+    checks = [
+        (
+            name,
+            "responder fraction not pinned down",
+            f"anything from {low:.0%} to {high:.0%} of its cells may respond",
+        )
+        for name, (low, high) in compress(bounds.items(), ~pinned(intervals))
+    ]
+    return Fitted(
+        fit,
+        work.options,
+        loadings,
+        dict(zip(members, fractions.tolist(), strict=True)),
+        warnings=[UNPINNED.format(listed(name for name, _, _ in checks))] * bool(checks),
+        responder_interval=bounds,
+        checks=checks,
+    )
 
 
 def _finished(fitted: Fitted, work: Work) -> Fitted:

@@ -89,6 +89,21 @@ def test_responders_are_told_from_escapers(refs, screen):
     assert ((probability > 0.5) == screen.obs["responder"])[active].mean() > 0.8
 
 
+def test_only_a_weak_perturbations_fraction_is_flagged(stages):
+    mixed = simulate_screen(3, **SMALL, intervention="shift", strength=(0.4, 2.6))
+    shift, fitted = mixed.uns["perturbations"]["shift"], stages(mixed, until="fit")["fit"].load(Fitted)
+    assert all(low <= 0.7 <= high for low, high in fitted.responder_interval.values())
+    flagged = [name for name, _, _ in fitted.checks]
+    assert shift.idxmax() in flagged and shift.idxmin() not in flagged
+    assert repr(shift.idxmax()) in fitted.warnings[-1] and "of its cells may respond" in fitted.checks[0][2]
+
+
+def test_stat2_is_flagged_and_the_strong_knockouts_are_not(stages, shared):
+    fitted = stages(shared / "papalexi2021.h5ad", until="fit")["fit"].load(Fitted)
+    flagged = {name for name, _, _ in fitted.checks}
+    assert "STAT2" in flagged and not flagged & {"IFNGR1", "IFNGR2", "JAK2", "STAT1"}
+
+
 @pytest.mark.parametrize("base", [np.e, 2])
 def test_log_values_give_the_graph_of_their_counts(stages, screen, base):
     refs = stages(logged(screen, base), until="graph", intervention="hard")
