@@ -96,9 +96,13 @@ class Study:
         table = table.rename_axis("perturbation").reset_index()
         names = table["perturbation"]
         fractions = self.fitted.responder_fraction if self.fitted else {}
+        bounds = self.fitted.responder_interval if self.fitted else {}
+        low, high = np.reshape([bounds.get(name, (np.nan, np.nan)) for name in names], (-1, 2)).T
         return table.assign(
             responder_fraction=[fractions.get(name, np.nan) for name in names],
             program=[self.program_of.get(name, "") for name in names],
+            responder_low=low,
+            responder_high=high,
         )
 
     @property
@@ -133,7 +137,8 @@ class Study:
 
     @cached_property
     def checks(self) -> pd.DataFrame:
-        checks = pd.DataFrame(self.effects.checks + self.programs.checks, columns=CHECK_COLUMNS, dtype=str)
+        rows = self.effects.checks + self.programs.checks + (self.fitted.checks if self.fitted else [])
+        checks = pd.DataFrame(rows, columns=CHECK_COLUMNS, dtype=str)
         return checks.sort_values("perturbation", kind="stable", ignore_index=True)
 
     @cached_property
