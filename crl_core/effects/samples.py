@@ -7,12 +7,12 @@ each gene (Lund et al. 2012). Other values get least squares. Either variance is
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import ndtri, stdtr
+from scipy.optimize import brentq
+from scipy.special import digamma, ndtri, polygamma, stdtr
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.blocks import pieces
 from crl_core.effects.tables import GeneEffects
-from crl_core.inference.units import moderated
 from crl_core.layout import indicator
 from crl_core.preprocessing.genes import PSEUDO_COUNT
 from crl_core.preprocessing.normalisation import Scale, group_means
@@ -26,6 +26,10 @@ FEWEST_MOLECULES = 10
 # Genes of like expression share a dispersion, this many at a time.
 GENES_IN_TREND = 200
 LEAST_DISPERSION = 1e-4
+# Abundant genes differ far more in variance than rare ones, so each so many get a prior of their own.
+GENES_IN_PRIOR, FEWEST_LENDERS = 2000, 5
+# Of the mean variance. Below it a gene is constant within conditions, and says nothing of the others.
+NO_VARIANCE = 1e-9
 # Entries of (genes, conditions, regressors) at a time.
 BLOCK_VALUES = 2**22
 
@@ -146,12 +150,33 @@ def borrowed_variance(residuals: Matrix, freedom: int, level: Vector) -> tuple[V
     Cultures move many genes together. Such genes repeat each other's errors, and lend less than their number.
     """
     own = np.sum(residuals**2, axis=0) / freedom
-    variance, known = moderated(
-        own + np.finfo(np.float32).tiny, freedom, np.argsort(np.argsort(level)) // 2, 0
-    )
+    prior, prior_freedom = np.empty((2, len(own)))
+    for genes in np.array_split(np.argsort(level, kind="stable"), max(len(own) // GENES_IN_PRIOR, 1)):
+        prior[genes], prior_freedom[genes] = variance_prior(own[genes], freedom)
+    known = prior_freedom + freedom
     # One residual cannot show that, and the genes are then taken as independent, as is customary.
     independent = len(own) / (1 + (freedom > 1) * gene_overlap(residuals, freedom))
+    variance = (prior_freedom * prior + freedom * own) / known
     return variance, np.maximum(1 / (1 / known + 1 / (independent * freedom)), freedom)
+
+
+def variance_prior(variances: Vector, freedom: int) -> tuple[Vector, float]:
+    """The scaled inverse chi-square that variances come from, by the moments of their logarithms (Smyth 2004).
+
+    Its scale follows a trend in their order. Genes of bulk samples differ a hundredfold in variance, where
+    the cube roots of `moderated` would find nothing to borrow.
+    """
+    rank, seen = np.arange(len(variances)), variances > NO_VARIANCE * variances.mean()
+    if seen.sum() < FEWEST_LENDERS:
+        return np.full(len(rank), variances.mean() + np.finfo(np.float32).tiny), 1e-6
+    logs = np.log(variances[seen]) - digamma(freedom / 2) + np.log(freedom / 2)
+    degree = min(seen.sum() // GENES_IN_TREND, 2)
+    trend = np.polynomial.Polynomial.fit(rank[seen], logs, degree)(rank.clip(*rank[seen][[0, -1]]))
+    beyond_chance = np.var(logs - trend[seen], ddof=degree + 1) - polygamma(1, freedom / 2)
+    # Genes may differ by as much as this estimate's own standard error.
+    least = polygamma(1, freedom / 2) * np.sqrt(2 / seen.sum())
+    half = brentq(lambda half: polygamma(1, half) - max(beyond_chance, least), 1e-3, 1e9)
+    return np.exp(trend + digamma(half) - np.log(half)), 2 * half
 
 
 def _fit_counts(design: SampleDesign, counts: Matrix, size: Vector) -> tuple[LinearFit, Matrix, Vector]:

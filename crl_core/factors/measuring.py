@@ -138,7 +138,7 @@ def factorise(
         is_member = grouping.labels(layout.singles) >= 0
         for name, matrix in zip(widths, outputs, strict=True):
             out = sink.matrix(OF_ENTRIES + name, (len(entries.cell), matrix.shape[1]))
-            prepared.joint.unmix(matrix, entries, out, is_member)
+            prepared.joint.unmix(matrix, entries, out, only=is_member)
         further = (prepared.joint.members @ is_member)[entries.cell] - np.append(is_member, 0)[layout.single]
         environment, others = _least_crowded(environment, further.astype(int))
     rows = balanced_sample(rng, environment, most)

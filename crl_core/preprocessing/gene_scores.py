@@ -114,12 +114,14 @@ def score_genes(
     fit, joint, shift = design.basis.T @ tested.by_regressor, None, None
     if entries:
         joint = Joint.of(layout, design)
-        shift = joint.solve(tested.by_perturbation, fit)
+        solved = joint.solve(tested.by_perturbation, fit)
+        joint = joint if entries.has_control_guides else joint.against_the_quiet(solved, noise.variance)
+        shift = joint.effects(solved)
         z, fold_change, error = _compare_jointly(totals.sums, joint, shift, noise, transform)
         # A plot's own effect stays in its mean, as it does with one guide a cell.
         own = np.vstack([shift, np.zeros(len(noise.mean))])
         means = [
-            joint.plot_means(cells, sums, fit, shift) + own[rows.single[_first_rows(plot)]]
+            joint.plot_means(cells, sums, fit, solved) + own[rows.single[_first_rows(plot)]]
             for plot, cells, sums in zip(plots, in_plots, totals.by_plot, strict=True)
         ]
         baseline = plain_design(rows.control), np.zeros((1, len(noise.mean)))
@@ -239,7 +241,7 @@ def _compare_jointly(
     """The same where a single's cells are compared with what they would be without it."""
     design, own = joint.design, 1 / joint.members.sum(axis=0)[:, None].astype(float)
     # A single that half of the cells carry is still compared with no more than the other half.
-    shared = np.maximum(np.diag(joint.inverse)[:, None] - own, 1 / design.reference.sum())
+    shared = np.maximum(joint.variance[:, None] - own, 1 / design.reference.sum())
     mean, other, *square = (each.by_perturbation * own for each in sums)
     if transform.scale == "continuous":
         change, error = shift.copy(), genes.measurement_error(mean, other, own, shared, noise)
@@ -247,7 +249,9 @@ def _compare_jointly(
     else:
         raw = joint.overlap * own @ np.linalg.pinv(design.basis)
         z = genes.expression_z(mean, mean - shift, own, shared, raw, noise)
-        matched = other - joint.solve(sums[1].by_perturbation, design.basis.T @ sums[1].by_regressor)
+        matched = other - joint.effects(
+            joint.solve(sums[1].by_perturbation, design.basis.T @ sums[1].by_regressor)
+        )
         relative = _relative_variance(sums, design.levels.shape[1], design.reference.sum())
         change = genes.log2_fold_change(other, matched, own)
         error = genes.fold_change_error(other, square[0], matched, relative, own, shared)

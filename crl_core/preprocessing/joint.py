@@ -17,6 +17,7 @@ from scipy import sparse
 from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.blocks import Chunked, Writable, pieces
 from crl_core.layout import CONTROL, MIN_CELLS, Guides, Layout, indicator
+from crl_core.preprocessing.genes import beyond_chance
 from crl_core.preprocessing.nuisance import BLOCK_CELLS, Regressors
 from crl_core.preprocessing.strata import CellGroups, find_units
 
@@ -24,8 +25,8 @@ from crl_core.preprocessing.strata import CellGroups, find_units
 RIDGE = 1e-6
 # A perturbation that keeps less than this many cells' worth of information of its own is not tested.
 LEAST_OWN_CELLS = MIN_CELLS / 4
-# The tests on components take entries as independent, which holds while the variance is within this factor.
-INDEPENDENT = 1.25
+# Among fewer singles than this, being like the median one is no sign of doing nothing.
+FEWEST_QUIET = 10
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class Entries:
     cell: Index
     guide: Index  # -1 where the cell stands in for a control guide
     layout: Layout
+
+    @property
+    def has_control_guides(self) -> bool:
+        return bool((self.guide >= 0).all())
 
 
 def guides_a_cell(layout: Layout, guides: Guides) -> Vector | None:
@@ -66,12 +71,13 @@ def find_entries(layout: Layout, groups: CellGroups) -> Entries:
 
 @dataclass(frozen=True)
 class Joint:
-    """With X the cells' singles and Q their orthonormal regressors, effects are `inverse (X'Y - X'Q Q'Y)`."""
+    """With X the cells' singles and Q their orthonormal regressors, coefficients are `inverse (X'Y - X'Q Q'Y)`."""
 
     members: sparse.csr_array  # X
     design: Regressors  # its reference is every cell that is kept
     overlap: Matrix  # X'Q
-    inverse: Matrix  # (singles, singles): times one cell's variance, the effects' covariance
+    inverse: Matrix  # (singles, singles)
+    quiet: Vector  # (singles,): weights of those that stand in for control guides; zero beside real ones
 
     @classmethod
     def of(cls, layout: Layout, design: Regressors) -> "Joint":
@@ -79,48 +85,79 @@ class Joint:
         overlap = np.sum([members[rows].T @ design.rows(rows) for rows in parts], axis=0)
         information = (members.T @ members).toarray() - overlap @ overlap.T
         information[np.diag_indices_from(information)] += RIDGE
-        return cls(layout.members, design, overlap, np.linalg.inv(information))
+        return cls(layout.members, design, overlap, np.linalg.inv(information), np.zeros(len(overlap)))
+
+    def against_the_quiet(self, shift: Matrix, variance: Vector) -> "Joint":
+        """With the singles that do not differ from the median single as the baseline, if there are enough.
+
+        Whatever goes with showing one more guide is in every coefficient. shift: those of the genes.
+        """
+        even = replace(self, quiet=np.full(len(shift), 1 / len(shift)))
+        z = (shift - np.median(shift, axis=0)) / np.sqrt(
+            even.variance[:, None] * variance + np.finfo(float).tiny
+        )
+        is_quiet = even.estimable & (np.abs(z).max(axis=1) < beyond_chance(len(variance)))
+        return replace(self, quiet=is_quiet / is_quiet.sum()) if is_quiet.sum() >= FEWEST_QUIET else self
+
+    @property
+    def variance(self) -> Vector:
+        """Of each effect, over that of one cell."""
+        with_quiet = self.inverse @ self.quiet
+        return np.diag(self.inverse) - 2 * with_quiet + self.quiet @ with_quiet
+
+    def effects(self, coefficients: Matrix) -> Matrix:
+        return coefficients - self.quiet @ coefficients
 
     @property
     def estimable(self) -> Mask:
-        return np.diag(self.inverse) < 1 / LEAST_OWN_CELLS
+        return self.variance < 1 / LEAST_OWN_CELLS
 
-    def entangled(self, entries: Layout) -> Mask:
-        """The singles that share so many cells with another that their entries overstate what is known."""
-        sizes = np.bincount(entries.code)
-        return np.diag(self.inverse) > INDEPENDENT * (1 / sizes[1:] + 1 / sizes[0])
+    def overstatement(self, entries: Layout) -> Vector:
+        """Each effect's variance over what it would be if its entries were independent cells."""
+        sizes, fitted = np.bincount(entries.code), len(self.inverse) + self.design.basis.shape[1]
+        left = max(1 - fitted / self.design.reference.sum(), RIDGE)
+        return self.variance / (1 / sizes[1:] + 1 / sizes[0]) / left
 
     def solve(self, sums: Matrix, fit: Matrix) -> Matrix:
-        """The effects (singles, columns), given `X'Y` and `Q'Y`."""
+        """The coefficients (singles, columns), given `X'Y` and `Q'Y`."""
         return self.inverse @ (sums - self.overlap @ fit)
 
     def regress(self, matrix: Chunked) -> tuple[Matrix, Matrix]:
-        """The effects on a matrix's columns, and the regressors' coefficients beside them."""
+        """The singles' coefficients for a matrix's columns, and the regressors'."""
         sums, fit = np.zeros((len(self.inverse), matrix.shape[1])), 0.0
         for rows in matrix.slices():
             block = matrix.read(rows)
             sums += self.members[rows].T @ block
             fit = fit + (self.design.rows(rows).T * self.design.reference[rows]) @ block
-        effects = self.solve(sums, np.asarray(fit))
-        return effects, fit - self.overlap.T @ effects
+        coefficients = self.solve(sums, np.asarray(fit))
+        return coefficients, fit - self.overlap.T @ coefficients
 
-    def unmix(self, matrix: Chunked, entries: Entries, out: Writable, only: Mask | None = None) -> None:
+    def unmix(
+        self,
+        matrix: Chunked,
+        entries: Entries,
+        out: Writable,
+        kept: Vector | float = 1.0,
+        only: Mask | None = None,
+    ) -> None:
         """Write each entry's row: its cell's, less the regressors' and the other guides' parts.
 
+        kept: the share of each single's own effect that stays.
         only: the singles whose parts are taken out, in place of all that.
         """
-        effects, fit = self.regress(matrix)
+        parts, fit = self.regress(matrix)
+        effects = self.effects(parts) * np.reshape(kept, (-1, 1))
         if only is not None:
-            effects, fit = effects * only[:, None], 0 * fit
+            parts, effects, fit = effects * only[:, None], effects * only[:, None], 0 * fit
         own = np.vstack([effects, np.zeros(effects.shape[1])])
         for rows in out.slices():
             cells = entries.cell[rows]
-            others = self.members[cells] @ effects - own[entries.layout.single[rows]]
+            others = self.members[cells] @ parts - own[entries.layout.single[rows]]
             out.write(rows, matrix.take(cells) - self.design.rows(cells) @ fit - others)
 
-    def plot_means(self, plots: sparse.csr_array, sums: Matrix, fit: Matrix, effects: Matrix) -> Matrix:
+    def plot_means(self, plots: sparse.csr_array, sums: Matrix, fit: Matrix, solved: Matrix) -> Matrix:
         """The mean residuals of groups of cells. plots: (cells, plots). sums: theirs. fit: `Q'Y`."""
         parts = pieces(plots.shape[0], BLOCK_CELLS)
         regressors = np.sum([plots[rows].T @ self.design.rows(rows) for rows in parts], axis=0)
-        fitted = regressors @ (fit - self.overlap.T @ effects) + (plots.T @ self.members) @ effects
+        fitted = regressors @ (fit - self.overlap.T @ solved) + (plots.T @ self.members) @ solved
         return (sums - fitted) / plots.sum(axis=0)[:, None]

@@ -145,11 +145,9 @@ def prepare(
     chunks = [(rows, matrix.of(rows), size[rows], design.of(rows), own[rows]) for rows in slices]
     project = partial(projection.project, assay.undo, select)
     fill([values, *reduced], project, chunks, fan_out, "parts of the cells reduced")
-    variation = scores.variation
     if entries and scores.joint and scores.shift is not None:
         surprise = projection.own_surprise(scores.shift[:, genes], own_column)
         _write_entries(scores.joint, entries, reduced, surprise, Shelf(sink, OF_ENTRIES))
-        variation = replace(variation, apart=scores.joint.entangled(entries.layout))
     return Preparation(
         layout=layout,
         filtering=filtering,
@@ -157,7 +155,7 @@ def prepare(
         size=size,
         design=design,
         depth_removed=design.terms.shape[1] > n_covariates,
-        variation=variation,
+        variation=scores.variation,
         n_principal=projection.n_principal,
         own_gene=own_gene,
         own_loadings=projection.axes[own_column] * (own_column >= 0)[:, None],
@@ -172,8 +170,10 @@ def _write_entries(
 ) -> None:
     """cells: their components, on both sets of axes. surprise: (singles,), in each one's own gene."""
     n = len(entries.cell)
-    for name, matrix in zip(("components", "blind"), cells, strict=False):
-        joint.unmix(matrix, entries, sink.matrix(name, (n, matrix.shape[1])))
+    # To the tests, a mean with a wider error is the same as a shorter mean.
+    shortened = np.maximum(joint.overstatement(entries.layout), 1) ** -0.5
+    for name, matrix, kept in zip(("components", "blind"), cells, (1.0, shortened), strict=False):
+        joint.unmix(matrix, entries, sink.matrix(name, (n, matrix.shape[1])), kept)
     sink.matrix("own_surprise", (n, 1)).write(
         slice(None), np.append(surprise, 0)[entries.layout.single, None]
     )

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
+from scipy.stats import ttest_1samp
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.inference.units import moderated
 from crl_core.layout import Layout
 from crl_core.preprocessing.nuisance import Regressors
-from crl_core.preprocessing.strata import GUIDES
+from crl_core.preprocessing.strata import CULTURES, GUIDES
 
 # Plots studied for each kind of unit, up to half of them the controls'. More would change no test.
 MOST_PLOTS = 500
@@ -25,6 +26,8 @@ ABSORBED = 1e-6
 CLEAR_Z = 3.0
 # Guides differ in how well they work if this share of their clear differences lies along their own effect.
 EFFICACY_SHARE = 0.25
+# Replicates repeat an effect if its size differs from zero among them at the usual level.
+REPEATED_P = 0.05
 
 
 @dataclass(frozen=True)
@@ -217,7 +220,7 @@ def learn_variation(
     """means: for each kind, the cells' plots and those plots' mean values. fit: the controls' coefficients.
 
     variance: of one cell. level: as in `fit_excess`. z: the singles' scores as if cells were independent,
-    by which guides that only differ in strength are known.
+    by which guides and replicates that only differ in strength are known.
     """
     n_singles, sd, rho = len(layout.singles), np.sqrt(variance), dict.fromkeys(layout.units, 0.0)
     names, probes, excesses, load, apart = [], [], [], np.zeros((n_singles, 0)), np.zeros(n_singles, bool)
@@ -225,10 +228,12 @@ def learn_variation(
         if not len(mean):
             continue
         trusted = np.ones(n_singles + 1, bool)
-        if z is not None and name == GUIDES:
+        if z is not None and name in (GUIDES, CULTURES):
             residuals = mean - design.group_means(plot) @ design.basis @ fit
-            trusted[_unequally_strong(layout, plot, residuals / sd, z) + 1] = False
+            trusted[_unequally_strong(layout, plot, residuals / sd, z, name == CULTURES) + 1] = False
         found = fit_probes(design, layout.code, unit, plot, trusted)
+        if name == CULTURES and not len(found.load):
+            found = fit_probes(design, layout.code, unit, plot, np.ones(n_singles + 1, bool))
         if len(found.load):
             values = (found.weights @ mean - found.rows @ fit) / sd
             excess = fit_excess(values[:, varies], found.load, level)
@@ -242,10 +247,11 @@ def learn_variation(
     return Variation(names, probes, excesses, load, apart, typical, rho)
 
 
-def _unequally_strong(layout: Layout, plot: Index, residuals: Matrix, z: Matrix) -> Index:
-    """The singles whose guides do the same thing to different degrees, which is no noise.
+def _unequally_strong(layout: Layout, plot: Index, residuals: Matrix, z: Matrix, repeated: bool) -> Index:
+    """The singles whose guides or replicates do the same thing to different degrees, which is no noise.
 
-    residuals: (plots, genes), each one's mean in standard deviations of a cell.
+    residuals: (plots, genes), each one's mean in standard deviations of a cell. repeated: the effect must also
+    stand out from those degrees. Cultures that differ along one program would otherwise pass for that.
     """
     sizes, owner = np.bincount(plot[plot >= 0]), np.zeros(len(residuals), int)
     owner[plot[plot >= 0]] = layout.single[plot >= 0]
@@ -254,7 +260,7 @@ def _unequally_strong(layout: Layout, plot: Index, residuals: Matrix, z: Matrix)
         means, n = residuals[owner == single], sizes[owner == single]
         apart, effect = _clear(np.sqrt(n)[:, None] * (means - n @ means / n.sum())), _clear(z[single])
         if np.sum((apart @ effect) ** 2) > EFFICACY_SHARE * np.sum(apart**2) * (effect @ effect):
-            unequal.append(single)
+            unequal += [single] * bool(not repeated or ttest_1samp(means @ effect, 0).pvalue < REPEATED_P)
     return np.array(unequal, int)
 
 

@@ -64,12 +64,15 @@ def profile_cells(
     whiten = whitening(reference)
     baseline = fit_baseline(reference @ whiten, design.rows(controls))
 
+    inflation = prepared.variation.typical
+    if prepared.joint:
+        inflation = inflation * np.maximum(prepared.joint.overstatement(prepared.layout), 1)
     n, d = len(active), whiten.shape[1]
     shift, noise, measurable = np.zeros((n, d)), np.zeros(n), np.zeros(n, bool)
     shared, resampled = np.zeros((n, design.basis.shape[1])), np.zeros((CELL_RESAMPLES, n, d), np.float32)
     surprise, conflicts = store.matrix("own_surprise").read(slice(None)), {}
     for row, (single, cells, components) in enumerate(prepared.by_single(matrix, active.tolist())):
-        regressors, inflated = design.rows(cells), prepared.variation.typical[single]
+        regressors, inflated = design.rows(cells), inflation[single]
         x = (components - surprise[cells] * prepared.own_loadings[single]) @ whiten
         mean = baseline.residuals(x, regressors).mean(axis=0)
         # Units widen the error of the mean, which for the test is the same as a shorter mean.

@@ -55,7 +55,7 @@ def draw_counts(
     batch: Index,
     remaining: sparse.csr_array,
     *,
-    depth: float,
+    depth: float | Vector,
     ambient: float,
 ) -> sparse.csr_array:
     """Negative binomial counts with mean `depth_c ((1 - ambient) softmax(log rate_c) + ambient soup)`.

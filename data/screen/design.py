@@ -13,15 +13,15 @@ from crl_core.layout import CONTROL, MIN_CELLS, Guides, arm, indicator
 from crl_core.wording import counted, flag, listed
 from crlflow.data.labels.conditions import NO_LABELS
 from crlflow.data.labels.label_columns import Labelling
-from crlflow.data.screen.samples import check_samples, sample_design
+from crlflow.data.screen.samples import FEW_COMPARISONS, FEW_REPLICATES, check_samples, sample_design
 from crlflow.data.vocabulary import Groupings, Request
 
 # Their effects' covariance is held whole: 800 MB.
 MOST_CROWDED_TARGETS = 10_000
 NO_CONTROL_GUIDES = (
-    "No control guides were found beside the targets, so each target is compared with carrying none. A state "
-    "of the cell that changes how many guides are seen, other than its depth, could pass for an effect. If "
-    "there are control guides, name them with --control or --mapping."
+    "No control guides were found beside the targets, so the targets that are like the median one stand in for "
+    "them. That is wrong if most targets do one and the same thing. If there are control guides, name them "
+    "with --control or --mapping."
 )
 AS_SAMPLES = " If the rows are bulk samples, name the column of their replicates with --replicate."
 
@@ -152,7 +152,7 @@ class Design:
                 (self.cells["context"] == context) & self.cells["condition"].isin([CONTROL, *singles])
             )
             if self.request.replicate:
-                self._check_replicates(groupings, context, singles, where)
+                warnings += self._check_replicates(groupings, context, singles, where)
             if self.bulk:
                 condition = pd.Index([CONTROL, *singles]).get_indexer(self.cells["condition"].iloc[rows])
                 design = sample_design(groupings, covariates, rows, condition)[1]
@@ -231,7 +231,9 @@ class Design:
                 f"counted once in each context, and this screen has {len(others):,}. Take a part of it with --where."
             )
 
-    def _check_replicates(self, groupings: Groupings, context: str, singles: list[str], where: str) -> None:
+    def _check_replicates(
+        self, groupings: Groupings, context: str, singles: list[str], where: str
+    ) -> list[str]:
         name, inside = (
             groupings.replicate,
             (self.cells["context"] == context) & (self.cells["condition"] != ""),
@@ -242,7 +244,7 @@ class Design:
                 f"--replicate: {name!r} has the one value {replicate.iloc[0]!r}{where}, so nothing is replicated."
             )
         if self.labelling.crowded or self.request.ratios:
-            return
+            return []
         held = replicate.groupby(self.cells["condition"][inside]).agg(frozenset)
         if alone := [
             single for single in singles if len(held[single]) == 1 and not held[single] & held[CONTROL]
@@ -253,6 +255,14 @@ class Design:
                 "controls, so its effect cannot be told from that culture's own. Repeat it in a second replicate, "
                 "or leave it out by giving it an empty target in --mapping."
             )
+        sizes = held[[CONTROL, *singles]].map(len)
+        comparisons = (sizes - 1).sum() - max(len(held[CONTROL] & frozenset().union(*held[singles])) - 1, 0)
+        if comparisons < 1 and not self.bulk:
+            raise InputError(
+                f"--replicate: no perturbation{where} is in two replicates of {name!r}, so nothing shows how "
+                "its effect would vary between cultures. Add a replicate, or leave the flag out."
+            )
+        return [FEW_REPLICATES.format(where)] * bool(comparisons <= FEW_COMPARISONS and not self.bulk)
 
     def describe(self, groupings: Groupings) -> str:
         """In a sentence, for the receipt."""

@@ -13,6 +13,13 @@ from crl_core.preprocessing.normalisation import group_means
 from crl_core.wording import listed
 from crlflow.data.vocabulary import Groupings
 
+# With no more independent comparisons between replicates than this, they may all agree by chance.
+FEW_COMPARISONS = 2
+FEW_REPLICATES = (
+    "Very few replicates{} show how cultures vary. A state that moves many genes together, such as density, can "
+    "then pass for an effect more often than the stated rate. A third replicate would help most."
+)
+
 
 def with_blocks(groupings: Groupings, cells: pd.DataFrame) -> Groupings:
     """The groupings whose `samples` are blocks, and whose `replicate` joins repeated measurements.
@@ -64,4 +71,5 @@ def check_samples(design: SampleDesign, singles: list[str], blocks: list[str], w
         raise InputError(
             f"No condition{where} has two replicates, so nothing shows how samples vary{allowed}"
         )
-    return [f"The samples of {cause}, so they are not tested. {remedy}"] * bool(confounded)
+    untested = [f"The samples of {cause}, so they are not tested. {remedy}"] * bool(confounded)
+    return untested + [FEW_REPLICATES.format(where)] * (design.freedom <= FEW_COMPARISONS)

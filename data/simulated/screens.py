@@ -39,6 +39,8 @@ CHANGES = {"hard": (0.0, 0.5), "soft": (0.5, 1.0), "shift": (1.0, 1.0)}
 PILOT_CELLS = 20_000
 # The log odds that a guide is seen, and their rise for a standard deviation of log depth: 38% to 97% over four.
 DETECTION = (1.5, 1.0)
+# A further spread of log depth there, which makes it that of Gasperini et al. (2019).
+CROWDED_DEPTH_SD = 0.5
 
 
 @dataclass(frozen=True)
@@ -145,6 +147,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "responders": (0.6, 0.8),
         "strength": (0.7, 1.3),
         "guide_strength": (0.8, 1.2),
+        "depth": 600.0,
         "guides_a_cell": 10.0,
     },
     "pairs": {"mechanism": "quadratic", "n_pairs": 10},
@@ -189,7 +192,8 @@ def simulate_screen(seed: int = 0, **options: Any) -> AnnData:
     if design.knockdown:
         left = np.log(max(1 - design.knockdown, np.finfo(float).tiny))
         remaining = sparse.csr_array((np.full(len(cell), left), (cell, own_gene[target])), remaining.shape)
-    counts = draw_counts(rng, genes, latents, batch, remaining, depth=design.depth, ambient=design.ambient)
+    depth = design.depth * (rng.lognormal(0, CROWDED_DEPTH_SD, len(targets)) if design.guides_a_cell else 1)
+    counts = draw_counts(rng, genes, latents, batch, remaining, depth=depth, ambient=design.ambient)
     if design.guides_a_cell:
         obs = _calls(rng, list(plan.index), targets, guide, counts.sum(axis=1))
     else:

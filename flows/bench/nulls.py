@@ -119,6 +119,8 @@ def _single_cells(folder: Path, name: str) -> AnnData:
     """The controls and the singles, with their guides, batches and depth."""
     path, others = GUIDED[name]
     files: dict[str, Any] = {setting: folder / file for setting, file in others.items()}
+    if "mapping" in files:
+        files["mapping"] = pd.read_csv(files["mapping"])
     with analysed(folder / path, "ingest", **files) as run:
         cells = run.cells([CONTROL, *run.screen.singles], ["condition", "guide", "batch"])
     obs = cells.obs.rename(columns={"condition": "perturbation"})

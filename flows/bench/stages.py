@@ -81,9 +81,10 @@ def analysed(
     until: str = "graph",
     groups: Mapping[str, Any] | None = None,
     skipped: Collection[str] = (),
+    mapping: pd.DataFrame | None = None,
     **settings: Any,
 ) -> Iterator[Stages]:
-    """With `groups`, from perturbation to program, in place of learned ones."""
+    """With `groups`, from perturbation to program, in place of learned ones. mapping: its table."""
     with TemporaryDirectory() as folder:
         if isinstance(source, AnnData):
             source.write_h5ad(path := Path(folder, "screen.h5ad"))
@@ -91,6 +92,9 @@ def analysed(
         if groups is not None:
             settings["groups"] = Path(folder, "groups.csv")
             pd.Series(groups, name="program").rename_axis("perturbation").to_csv(settings["groups"])
+        if mapping is not None:
+            settings["mapping"] = Path(folder, "mapping.csv")
+            mapping.to_csv(settings["mapping"], index=False)
         yield Stages(Settings(inputs=(source,), cache=Path(folder, "cache"), **settings), until, skipped)
 
 

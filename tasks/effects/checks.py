@@ -16,6 +16,8 @@ from crlflow.tasks.preprocess import Part, groups_of, layout_of
 
 # A row of checks.csv: the perturbation, the check that flags it, and the detail.
 Check = tuple[str, str, str]
+# An effect with this many times the variance that its cells would give alone is flagged.
+ENTANGLED = 3.0
 MIXED = "changes the mix of cell types"
 
 
@@ -27,15 +29,16 @@ def check_cells(screen: Screen, part: Part, fdr: float) -> list[Check]:
 
 def _inseparable(part: Part) -> Iterator[Check]:
     joint, singles = part.prepared.joint, part.prepared.layout.singles
-    assert joint
-    for single in np.flatnonzero(part.prepared.variation.apart | ~joint.estimable):
+    assert joint and part.prepared.entries
+    lost = joint.overstatement(part.prepared.entries.layout) > ENTANGLED
+    for single in np.flatnonzero(lost | ~joint.estimable):
         # The other effect whose error is most nearly the opposite of this one's.
         partner = np.argmin(joint.inverse[single] / np.sqrt(np.diag(joint.inverse)))
         if joint.inverse[single, partner] < -np.diag(joint.inverse)[single] / 4:
             cause = f"It mostly comes in the same cells as {singles[partner]}"
         else:
             cause = "Its cells are mostly told by their batch or their other guides"
-        outcome = "only its genes are tested" if joint.estimable[single] else "it is not tested"
+        outcome = "its estimate rests on few of its cells" if joint.estimable[single] else "it is not tested"
         yield singles[single], "confounded with other guides", f"{cause}, so {outcome}."
 
 

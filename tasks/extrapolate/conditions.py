@@ -106,9 +106,10 @@ class JointMeans:
         effects, sizes = joint.solve(sums[1:], fit), members.sum(axis=0)
         explained = np.sum(fit**2, axis=0) + np.sum(effects * (sums[1:] - joint.overlap @ fit), axis=0)
         variance = np.maximum(squares - explained, 0) / max(sizes[0] - rank - len(effects), 1)
+        effects = joint.effects(effects)
         baseline = (sums[0] - (sizes[1:] * joint.estimable) @ effects) / sizes[0]
         values = baseline + np.pad(effects[joint.estimable], [(1, 0), (0, 0)])
-        worth = np.r_[sizes[0], 1 / np.diag(joint.inverse)[joint.estimable]]
+        worth = np.r_[sizes[0], 1 / joint.variance[joint.estimable]]
         means = Means(
             values if cells.scale == "continuous" else values.clip(min=0),
             np.tile(variance, (len(values), 1)),
