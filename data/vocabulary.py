@@ -116,6 +116,10 @@ class Receipt:
     contexts: dict[str, dict[str, int]] = field(default_factory=dict)  # each one's `conditions`
 
     @property
+    def n_read(self) -> int:
+        return self.n_cells - sum(self.dropped_cells.values())
+
+    @property
     def rows(self) -> str:
         """What the input's rows are called."""
         return (
@@ -147,11 +151,11 @@ class Screen:
     """Everything about a screen but its matrix, which `crlflow.tasks.ingest.open_matrix` reads in chunks.
 
     `cells` has a row for each row of the matrix, is indexed by unique cell names, and has the columns
-    `condition` ("control", "A", "A+B", or "" for a cell that is left out), `guide`, `batch` and
-    `context` ("" when unknown), `total` (sum over genes), `molecules` (the same, but of the counts behind logarithms where they
-    can be recovered), `depth` (the depth column, else the molecules), `mito` (mitochondrial share),
-    `detected` (genes that are not zero) and, in a summary, `n_cells` (NaN when unknown). `groupings.table`,
-    `covariates` and `obs` have the same rows.
+    `condition` ("control", "A", "A+B", or "" for a cell that is left out), `guide`, `batch` and `context`
+    ("" when unknown), `total` (sum over genes), `molecules` (the same, but of the counts behind logarithms
+    where they can be recovered), `depth` (the depth column, else the molecules), `mito` (mitochondrial
+    share), `detected` (genes that are not zero) and, in a summary, `n_cells` (NaN when unknown).
+    `groupings.table`, `covariates` and `obs` have the same rows.
 
     Without labels every cell is a control, and `singles` is empty. Of images, each is a cell and each pixel's
     channel a gene, in the order of `image`, with continuous values from 0 to 1.

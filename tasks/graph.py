@@ -109,8 +109,10 @@ def _of_context(
     names = [grouping.names[program] for program in programs]
     data, training = reduced.environments(factors, names), Training(options.seed)
     summary = estimator and summarise("", estimator.estimate(data, training), data)
-    found = with_limits(module.fit(data, options, training, summary), reduced)
-    if not isinstance(found, ResponderFit):
+    found: Fit = module.fit(data, options, training, summary)
+    if isinstance(found, ResponderFit):
+        found = with_limits(found, reduced)
+    else:
         found = found.turned(found.responses(data)[0])
     verdict = judge(
         found,

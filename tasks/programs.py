@@ -97,7 +97,7 @@ def run(
     """
     screen, found_effects, asked = ingest.load(Screen), effects.load(Effects), program_count
     tests, target = found_effects.tests, found_effects.arms["perturbation"]
-    given, warnings = None, []
+    given, warnings = None, list[str]()
     if groups:
         tested = target[tests.perturbations]
         of_targets, warnings = given_groups(

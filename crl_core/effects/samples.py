@@ -161,7 +161,7 @@ def borrowed_variance(residuals: Matrix, freedom: int, level: Vector) -> tuple[V
 
 
 def variance_prior(variances: Vector, freedom: int) -> tuple[Vector, float]:
-    """The scaled inverse chi-square that variances come from, by the moments of their logarithms (Smyth 2004).
+    """The scaled inverse chi-square behind the variances, by the moments of their logarithms (Smyth 2004).
 
     Its scale follows a trend in their order. Genes of bulk samples differ a hundredfold in variance, where
     the cube roots of `moderated` would find nothing to borrow.
@@ -184,7 +184,7 @@ def _fit_counts(design: SampleDesign, counts: Matrix, size: Vector) -> tuple[Lin
     # Half a molecule for each condition keeps the rate of a silent gene finite.
     counts = counts + (PSEUDO_COUNT * size / np.bincount(design.condition, size)[design.condition])[:, None]
     level, size = np.log(np.mean(counts / size[:, None], axis=0)), size[:, None]
-    mean, dispersion = group_means(counts / size, design.condition)[design.condition] * size, 0.0
+    mean = group_means(counts / size, design.condition)[design.condition] * size
     for step in range(STEPS):
         if step % 2 == 0:
             dispersion = _trend(counts, mean, level, len(counts) / design.freedom)

@@ -157,7 +157,7 @@ def factorise(
 
 
 def _least_crowded(environment: Index, further: Index) -> tuple[Index, int]:
-    """The entries whose cells have the fewest `further` members that leave each environment enough, and that number."""
+    """Only the entries with few `further` members in their cells, as few as leave enough. Also how few."""
     counts = np.cumsum(cross_table(environment, further), axis=1)
     most = int(np.argmax((counts >= np.minimum(ENOUGH_ENTRIES, counts[:, -1:] / 4)).all(axis=0)))
     return np.where(further <= most, environment, -1), most

@@ -198,7 +198,7 @@ def filter_cells(
 
 
 def filter_crowded(layout: Layout, passed: Layout, filtering: Filtering) -> tuple[Layout, Filtering]:
-    """A crowded layout with the cells and batches of `passed`, and without the targets that are left scarce."""
+    """A crowded layout with the cells and batches of `passed`, less the targets that are left scarce."""
     layout = replace(layout, batch=passed.batch).without(~passed.kept)
     enough = layout.carries.sum(axis=0) >= MIN_CELLS
     if not enough.any():

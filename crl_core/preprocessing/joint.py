@@ -71,7 +71,7 @@ def find_entries(layout: Layout, groups: CellGroups) -> Entries:
 
 @dataclass(frozen=True)
 class Joint:
-    """With X the cells' singles and Q their orthonormal regressors, coefficients are `inverse (X'Y - X'Q Q'Y)`."""
+    """For the cells' singles X and orthonormal regressors Q, coefficients are `inverse (X'Y - X'Q Q'Y)`."""
 
     members: sparse.csr_array  # X
     design: Regressors  # its reference is every cell that is kept

@@ -172,8 +172,9 @@ def _write_entries(
     n = len(entries.cell)
     # To the tests, a mean with a wider error is the same as a shorter mean.
     shortened = np.maximum(joint.overstatement(entries.layout), 1) ** -0.5
-    for name, matrix, kept in zip(("components", "blind"), cells, (1.0, shortened), strict=False):
-        joint.unmix(matrix, entries, sink.matrix(name, (n, matrix.shape[1])), kept)
+    components, blind, _ = cells
+    joint.unmix(components, entries, sink.matrix("components", (n, components.shape[1])))
+    joint.unmix(blind, entries, sink.matrix("blind", (n, blind.shape[1])), shortened)
     sink.matrix("own_surprise", (n, 1)).write(
         slice(None), np.append(surprise, 0)[entries.layout.single, None]
     )

@@ -250,8 +250,9 @@ def learn_variation(
 def _unequally_strong(layout: Layout, plot: Index, residuals: Matrix, z: Matrix, repeated: bool) -> Index:
     """The singles whose guides or replicates do the same thing to different degrees, which is no noise.
 
-    residuals: (plots, genes), each one's mean in standard deviations of a cell. repeated: the effect must also
-    stand out from those degrees. Cultures that differ along one program would otherwise pass for that.
+    residuals: (plots, genes), each one's mean in standard deviations of a cell.
+    repeated: the effect must also stand out from those degrees. Cultures that differ along one program
+    would otherwise pass for that.
     """
     sizes, owner = np.bincount(plot[plot >= 0]), np.zeros(len(residuals), int)
     owner[plot[plot >= 0]] = layout.single[plot >= 0]

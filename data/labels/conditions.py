@@ -207,7 +207,7 @@ def _check_controls(labelling: Labelling, control: str | None) -> None:
     raise InputError(f"{cause} The labels are {listed(labels, 30)}.{targets}")
 
 
-def many_guides(labelling: Labelling, obs: pd.DataFrame) -> list[str]:
+def crowding_warnings(labelling: Labelling, obs: pd.DataFrame) -> list[str]:
     """A warning, if cells are taken to have one guide each and many do not."""
     called = labelling.called
     counts = [labelling.n_guides]

@@ -215,8 +215,8 @@ class GroupFinder(ColumnFinder):
             self.warnings.append(
                 f"The cells mix studies, cell types or treatments: {found}. Each cell is compared with the "
                 "controls of its own population, and the effects are averages over the populations. To take "
-                f"each as a context and compare them, give {flag('context', ','.join([*named, name]))}; to see "
-                f"one alone, {flag('where', f'{name}={mixed[name][0]}')}."
+                f"each as a context and compare them, give {flag('context', ','.join([*named, name]))}; "
+                f"to see one alone, {flag('where', f'{name}={mixed[name][0]}')}."
             )
 
     def _sizes(self, values: pd.Series) -> pd.Series:

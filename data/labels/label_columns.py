@@ -86,7 +86,7 @@ class Labelling:
 
     @property
     def looks_crowded(self) -> bool:
-        """Whether most cells have a set of targets of their own, which neither pairs nor a summary explain."""
+        """Whether most cells have a set of targets of their own, in rows that are no pairs or summary."""
         if self.scattered <= 0.5 or (self.n_guides > MOST_GUIDES).mean() < MANY_SHARE:
             return False
         carried = self.condition[self.called].map(self.targets).explode()

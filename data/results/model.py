@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Model:
-    """genes: all of the input's, in its order. singles: the predictor's rows. decoder: None for means alone."""
+    """genes: all of the input's, in its order. singles: the predictor's rows. decoder: None without cells."""
 
     genes: list[str]
     singles: list[str]

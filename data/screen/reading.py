@@ -11,7 +11,7 @@ from crl_core.errors import InputError
 from crl_core.layout import CONTROL, MIN_CELLS
 from crl_core.preprocessing.normalisation import Scale, dense
 from crl_core.wording import flag, listed
-from crlflow.data.labels.conditions import MANY_GUIDES, NO_LABELS, many_guides, read_conditions
+from crlflow.data.labels.conditions import NO_LABELS, read_conditions
 from crlflow.data.labels.contexts import context_columns
 from crlflow.data.labels.groupings import GroupFinder
 from crlflow.data.labels.guide_umis import RULE
@@ -21,8 +21,9 @@ from crlflow.data.labels.optional_columns import OptionalColumns
 from crlflow.data.readers.column_names import BARCODE, among, as_text
 from crlflow.data.readers.pixels import describe
 from crlflow.data.readers.rows import kept_blocks
-from crlflow.data.screen.design import AS_SAMPLES, Design, are_few
+from crlflow.data.screen.design import Design, are_few
 from crlflow.data.screen.genes import Joined, guides_among, join_values, symbols
+from crlflow.data.screen.refusals import check_design
 from crlflow.data.screen.samples import with_blocks
 from crlflow.data.screen.scale import CELLS, SAMPLES, SUMMARY, are_cells, sample_logs
 from crlflow.data.screen.survey import Survey, copies, survey
@@ -32,8 +33,8 @@ SCALE_PHRASES = {"counts": "counts", "log": "log-normalised values", "continuous
 # A small panel leaves the odd cell empty. A Zarr store that has lost a chunk leaves many, and no other trace.
 MOST_EMPTY = 0.05
 BASE_TWO = (
-    "The logarithms do not show their base, and are taken to be in base 2. If they are natural ones, the tests "
-    "stand and the fold changes are 1.44 times as large."
+    "The logarithms do not show their base, and are taken to be in base 2. If they are natural ones, the "
+    "tests stand and the log2 fold changes are 1.44 times as large."
 )
 
 
@@ -105,7 +106,8 @@ def open_screen(request: Request) -> Reading:
     )
     finder = GroupFinder(lanes.obs, labelling, optional.columns, warnings)
     _check_flags(request, labelling)
-    joined, bulk = _as_samples(lanes, labelling, request, guides), False
+    joined = _as_samples(lanes, labelling, request, guides)
+    bulk = joined is not None
     cells = pd.DataFrame(
         {"condition": labelling.condition, "guide": "", "batch": "", "context": labelling.context}
     )
@@ -113,27 +115,20 @@ def open_screen(request: Request) -> Reading:
         _check_one_population(finder.populations() if request.batch != "" else {}, labelling)
         groupings = Groupings(pd.DataFrame(index=lanes.obs.index), [], [], [])
         cells["n_cells"] = _summary_sizes(labelling, lanes.obs)
-    elif bulk := joined is not None:
+    elif bulk:
         groupings = with_blocks(finder.groupings(request), cells)
         finder.warn_of_contexts(groupings)
-        roles = {
-            "batch": " and ".join(groupings.populations + groupings.samples),
-            "replicate": groupings.replicate,
+        blocks = " and ".join(groupings.populations + groupings.samples)
+        optional.columns |= {
+            role: name for role, name in (("batch", blocks), ("replicate", groupings.replicate)) if name
         }
-        optional.columns.update({role: name for role, name in roles.items() if name})
-        cells["batch"] = (
-            groupings.table[groupings.populations + groupings.samples].astype(str).agg("/".join, axis=1)
-            if roles["batch"]
-            else ""
-        )
     else:
         guide = optional.guide(request.guide)
+        cells["guide"] = "" if labelling.crowded else guide
         groupings, cells["batch"] = finder.read(request)
-        if not labelling.crowded:
-            cells["guide"] = guide
-            warnings += many_guides(labelling, lanes.obs)
     covariates = optional.covariates(request.covariates)
-    Design(cells, labelling, request, bulk).check(groupings, covariates, _advice(labelling, warnings))
+    # Its warnings wait until empty cells and copies are known.
+    check_design(Design(cells, labelling, request, bulk), groupings, covariates, lanes.obs)
     joined = joined or join_values(lanes, request, SUMMARY if labelling.is_summary else CELLS, guides)
     notes = lanes.notes + joined.genes.notes + notes
     warnings = lanes.warnings + joined.genes.warnings + warnings
@@ -179,14 +174,6 @@ def _as_samples(lanes: Lanes, labelling: Labelling, request: Request, guides: se
     return None if looks_like_cells and not (request.replicate or request.ratios) else joined
 
 
-def _advice(labelling: Labelling, warnings: list[str]) -> str:
-    """What else too few cells may mean."""
-    if MANY_GUIDES in warnings:
-        return f" {MANY_GUIDES}"
-    largest = labelling.condition[labelling.called].value_counts().max()
-    return AS_SAMPLES if largest < MIN_CELLS and not labelling.is_summary else ""
-
-
 def finish(reading: Reading, blocks: Iterable[Block] | None) -> Screen:
     """The screen, after the full pass over `joined.blocks()` or a stream that copies them on the way.
 
@@ -212,9 +199,7 @@ def finish(reading: Reading, blocks: Iterable[Block] | None) -> Screen:
     depth = None if labelling.is_summary else optional.depth(reading.request.depth, scale, total)
     condition, dropped = _leave_out(reading, seen, depth, optional.warnings)
     design = Design(reading.cells.assign(condition=condition), labelling, reading.request, reading.bulk)
-    optional.warnings += design.check(
-        reading.groupings, reading.covariates, _advice(labelling, optional.warnings)
-    )
+    optional.warnings += check_design(design, reading.groupings, reading.covariates, lanes.obs)
     dropped[f"in a condition with fewer than {MIN_CELLS} cells"] = int(design.rare.sum())
     condition = condition.where(~design.rare, "")
     singles = sorted({name for sizes in design.enough.values() for name in design.singles(sizes)})
@@ -385,5 +370,5 @@ def _method(receipt: Receipt) -> str:
         text += f" {RULE}"
     if receipt.dropped_cells:
         reasons = "; ".join(f"{reason}: {count:,}" for reason, count in receipt.dropped_cells.items())
-        text += f" Of these {rows}, {receipt.n_cells - sum(receipt.dropped_cells.values()):,} were read ({reasons})."
+        text += f" Of these {rows}, {receipt.n_read:,} were read ({reasons})."
     return text

@@ -7,18 +7,9 @@ import pandas as pd
 
 from crl_core.arrays import Index
 from crl_core.effects.samples import SampleDesign
-from crl_core.errors import InputError
 from crl_core.layout import CONTROL, crossed, refines
 from crl_core.preprocessing.normalisation import group_means
-from crl_core.wording import listed
 from crlflow.data.vocabulary import Groupings
-
-# With no more independent comparisons between replicates than this, they may all agree by chance.
-FEW_COMPARISONS = 2
-FEW_REPLICATES = (
-    "Very few replicates{} show how cultures vary. A state that moves many genes together, such as density, can "
-    "then pass for an effect more often than the stated rate. A third replicate would help most."
-)
 
 
 def with_blocks(groupings: Groupings, cells: pd.DataFrame) -> Groupings:
@@ -57,19 +48,3 @@ def sample_design(
     regressors = np.hstack([measured, *(np.eye(code.max() + 1)[code] for code in blocks)])
     first = np.unique(sample, return_index=True)[1]
     return sample, SampleDesign.of(condition[first], group_means(regressors, sample))
-
-
-def check_samples(design: SampleDesign, singles: list[str], blocks: list[str], where: str) -> list[str]:
-    """Refuse a design that can test nothing, and warn of what it cannot test. where: names the context."""
-    confounded = np.array(singles)[~design.estimable].tolist()
-    cause = f"{listed(confounded, 5)}{where} cannot be told from {listed(blocks)}, since no controls are like them"
-    remedy = "If you know that to be harmless, --batch '' ignores the columns that group the samples."
-    if len(confounded) == len(singles):
-        raise InputError(f"The samples of {cause}. Add controls there. {remedy}")
-    if design.freedom < 1:
-        allowed = f", once {listed(blocks)} is allowed for. {remedy}" if design.nuisance.size else "."
-        raise InputError(
-            f"No condition{where} has two replicates, so nothing shows how samples vary{allowed}"
-        )
-    untested = [f"The samples of {cause}, so they are not tested. {remedy}"] * bool(confounded)
-    return untested + [FEW_REPLICATES.format(where)] * (design.freedom <= FEW_COMPARISONS)

@@ -177,7 +177,7 @@ def look(sample: Block, rows: RowKind = CELLS) -> str:
 
 
 def are_cells(sample: Block, scale: Scale) -> bool:
-    """Whether expression is as sparse as that of single cells, in which a gene that is seen has few molecules."""
+    """Whether expression is as sparse as in single cells, where a gene that is seen has few molecules."""
     values = _compact(sample)
     if scale == "counts":
         return bool(values.sum() < FEWEST_IN_A_SAMPLE * np.count_nonzero(values))

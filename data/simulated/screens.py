@@ -37,7 +37,7 @@ SHIFT = -1.5
 CHANGES = {"hard": (0.0, 0.5), "soft": (0.5, 1.0), "shift": (1.0, 1.0)}
 # Control cells drawn to standardise the latents: their standard deviations are then right to 0.5%.
 PILOT_CELLS = 20_000
-# The log odds that a guide is seen, and their rise for a standard deviation of log depth: 38% to 97% over four.
+# The log odds that a guide is seen, and their rise for one standard deviation of log depth.
 DETECTION = (1.5, 1.0)
 # A further spread of log depth there, which makes it that of Gasperini et al. (2019).
 CROWDED_DEPTH_SD = 0.5

@@ -12,7 +12,7 @@ from crl_core.wording import listed
 from crlflow.data.labels.lanes import unique_names
 from crlflow.data.results.activities import MATRIX, TABLE
 
-COLUMNS = ("crl_condition", "crl_responder")
+COLUMNS = ("crl_condition", "crl_context", "crl_responder")
 MATRICES = ("X_crl", "U_crl", MATRIX)
 # The key in `uns` that lists the columns and matrices which the last call wrote, and the next may replace.
 WRITTEN = "crl_annotated"

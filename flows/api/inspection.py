@@ -43,7 +43,7 @@ def inspect_input(settings: Settings) -> Receipt:
 
 def estimate(receipt: Receipt) -> dict[str, float]:
     """Roughly what the default analysis costs."""
-    cells = receipt.n_cells - sum(receipt.dropped_cells.values())
+    cells = receipt.n_read
     seconds = FIXED_SECONDS + SECONDS_A_VALUE * receipt.n_values + SECONDS_A_CELL * cells
     seconds += min(SECONDS_A_FITTED_VALUE * receipt.n_values, MOST_SECONDS_OF_FITS)
     if not receipt.summary:
@@ -97,7 +97,8 @@ def as_text(receipt: Receipt, settings: Settings) -> str:
             _conditions(receipt)
         ),
         f"Contexts ({len(receipt.contexts):,})": [
-            f"{name}: {counted(len(sizes.keys() - {CONTROL}), 'condition')}, and {counted(sizes.get(CONTROL, 0), 'control')}"
+            f"{name}: {counted(sizes.get(CONTROL, 0), 'control')}, and "
+            f"{counted(len(sizes.keys() - {CONTROL}), 'other condition')}"
             for name, sizes in receipt.contexts.items()
         ],
         "Left out": list(_left_out(receipt, rows)) or ["nothing"],

@@ -31,7 +31,7 @@ from crlflow.data.results.ownership import Target, check_not_input, origin_of
 from crlflow.data.results.predictions import check_target
 from crlflow.data.results.writers import storable, write_h5ad
 from crlflow.data.screen.genes import IDENTIFIER_NAMES, symbols
-from crlflow.data.screen.scale import Choice, choose_matrix
+from crlflow.data.screen.scale import CELLS, Choice, choose_matrix
 from crlflow.data.screen.survey import survey
 
 # Below this share of its signal, an activity is noticeably noisier than the run's own.
@@ -121,7 +121,7 @@ def _choose(
     """The matrix to score, and its scale."""
 
     def choose(scale: Scale | None) -> Choice:
-        return choose_matrix(source.matrices, np.ones(len(source.obs), bool), layer, scale, False)
+        return choose_matrix(source.matrices, np.ones(len(source.obs), bool), layer, scale, CELLS)
 
     if not is_expression:
         if scale:

@@ -39,6 +39,8 @@ CROWDED: dict[str, dict[str, Any]] = {
     "48 of 200 pure shifts": {"intervention": "shift"},
 }
 DECOYS = 6
+# A mutant that stabilises HIF-1, and the reporter of that.
+HYPOXIA = "egl-9", "nhr-57"
 
 
 def run(bench: Bench) -> None:
@@ -62,8 +64,8 @@ def run(bench: Bench) -> None:
     if bench.wants("angeles") and not find_spec("pydeseq2"):
         bench.note('To compare with PyDESeq2, install it: pip install ".[bench]".')
     elif bench.wants("angeles"):
-        cases = [{"path": folder / ANGELES, "each": each, "logged": each == 2} for each in (3, 2)]
-        bench.table("Angeles beside PyDESeq2", bench.trials(beside_deseq, cases))
+        versions = [{"path": folder / ANGELES, "each": each, "logged": each == 2} for each in (3, 2)]
+        bench.table("Angeles beside PyDESeq2", bench.trials(beside_deseq, versions))
 
 
 def _table(run: Stages) -> anndata.AnnData:
@@ -202,7 +204,7 @@ def _gasperini(bench: Bench, count: int, folder: Path, moi: str) -> Figures:
         "promoter targets that lower their gene (target 8)": f"{whole['lowered']} of {whole['promoters']}",
         f"draws of {DECOYS} made-up targets with a changed gene": how_many(trials["changed"] > 0),
         "the most genes (target 1)": int(trials["changed"].max()),
-        "their genes' p-values under 0.001": trials["tail"].mean(),
+        "their genes beyond 3.29 standard errors (0.001)": trials["tail"].mean(),
     }
 
 
@@ -229,7 +231,7 @@ def gasperini(folder: Path, moi: str, seed: int | None = None) -> Figures:
 
 
 def beside_deseq(path: Path, each: int, logged: bool) -> Figures:
-    """The singles with `each` samples in every batch. PyDESeq2 gets their counts, also if crlflow gets logs."""
+    """The singles with `each` samples in every batch. PyDESeq2 always gets their counts."""
     from pydeseq2.dds import DeseqDataSet
     from pydeseq2.ds import DeseqStats
 
@@ -259,7 +261,7 @@ def beside_deseq(path: Path, each: int, logged: bool) -> Figures:
     return {
         "samples": f"{each} a condition, as {'log2 CPM' if logged else 'counts'}",
         "programs": "; ".join(program.unique()),
-        "egl-9 on nhr-57 (target 8)": f"{2 ** change['egl-9', 'nhr-57']:.0f}-fold, q {q_value['egl-9', 'nhr-57']:.0e}",
+        "egl-9 on nhr-57 (target 8)": f"{2 ** change[HYPOXIA]:.0f}-fold, q {q_value[HYPOXIA]:.0e}",
         "PyDESeq2's calls that are ours": how_many(q_value[called] <= FDR),
         "or ours at 0.05": how_many(q_value[called] <= 0.05),
         "our calls that are its": how_many(called[q_value <= FDR]),

@@ -51,8 +51,8 @@ def _unreplicated(screen: Screen, part: Part) -> Iterator[Check]:
         for single, cells in zip(layout.singles, cross_table(layout.single, code), strict=True):
             if np.count_nonzero(cells) == 1:
                 detail = (
-                    f"All of its cells are where {name} is {levels[cells.argmax()]}. It is tested against how "
-                    "the replicates of the other conditions vary."
+                    f"All of its cells are where {name} is {levels[cells.argmax()]}. It is tested against "
+                    "how the replicates of the other conditions vary."
                 )
                 yield single, "in one replicate only", detail
 

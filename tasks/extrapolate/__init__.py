@@ -87,8 +87,8 @@ def run(
             predictor, decoder, refused = _of_summary(screen, singles, source.raw, recipe), None, []
         if learn_from_pairs and len(combinations.members) < FEWEST_COMBINATIONS:
             cautions.append(
-                f"--learn-from-pairs needs {FEWEST_COMBINATIONS} measured combinations with their singles, and "
-                f"this screen has {len(combinations.members)}. The predictions use the singles alone."
+                f"--learn-from-pairs needs {FEWEST_COMBINATIONS} measured combinations with their singles, "
+                f"and this screen has {len(combinations.members)}. The predictions use the singles alone."
             )
         elif learn_from_pairs:
             if isinstance(source, SingleCells):
@@ -102,8 +102,8 @@ def run(
             )
         if refused:
             cautions.append(
-                f"The {estimator} scores of {listed(names[single] for single in refused)} do not reproduce those "
-                "singles, so the predictions use mixtures for them. Neural scores may need more cells."
+                f"The {estimator} scores of {listed(names[single] for single in refused)} do not reproduce "
+                "those singles, so the predictions use mixtures for them. Neural scores may need more cells."
             )
         sampler = Sampler(sampler_steps, sampler_adjusted)
         models.append(Model(screen.genes, names, screen.scale, predictor, decoder, sampler, context))

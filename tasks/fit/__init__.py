@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from importlib import import_module
 from itertools import compress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -36,8 +36,6 @@ from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.programs import Programs
 from crlflow.tasks.scores import Estimated
 
-AnyFit = TypeVar("AnyFit", bound=Fit)
-
 # In the perturbed cells' own standard deviations. A bend in an encoder alone moves a mean by up to this.
 LEAST_SHIFT = 0.15
 UNSIGNED = (
@@ -51,6 +49,10 @@ BENT = (
 UNPINNED = (
     "The data do not pin down the responder fractions of {0}: a weak effect in many cells would look much "
     "like a stronger one in fewer."
+)
+CROWDED = (
+    "Edges are not identified: too few cells carry a guide against one program and none against another, and "
+    "the further guides would read as edges. Fewer guides a cell, or fewer targets that act, would help."
 )
 UNMET = "These data do not show that the conditions hold: see where the model does not fit."
 
@@ -174,18 +176,18 @@ def _estimator(work: Work, path: Path, name: str | None) -> Scores:
     return exact_scores(path, work.assigned.names, cells, sample.genes, sample.data.values, 0.0)
 
 
-def with_limits(fit: AnyFit, reduced: Factorisation) -> AnyFit:
+def with_limits(fit: ResponderFit, reduced: Factorisation) -> ResponderFit:
     """Without the edges that these factors cannot show."""
-    if isinstance(fit, ResponderFit) and reduced.noise and not reduced.counted:
+    if reduced.noise and not reduced.counted:
         return replace(fit, method=WITHOUT_EDGES if fit.firm.any() else fit.method).unidentified(BENT)
-    return fit
+    return fit.unidentified(CROWDED) if reduced.others else fit
 
 
 def of_programs(work: Work, fit: Fit) -> Fitted:
     """Each latent is turned so that its program's strongest perturbation raises it."""
     sample, names = work.sample, work.grouping.names
     if isinstance(fit, ResponderFit):  # The model turns its latents itself.
-        fit = with_limits(fit, work.factors.load(Factors)) if sample.data.noise else fit
+        fit = with_limits(fit, work.factors.load(Factors))
         loadings = shrunken_loadings(sample.basis, sample.data, fit)
         return _responders(work, fit, _table(sample, loadings, names))
     if CONTRADICTED in fit.set_aside and not fit.edges.any():

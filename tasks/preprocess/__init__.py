@@ -187,10 +187,8 @@ def _method(screen: Screen, found: Preparation, rules: list[str]) -> str:
     if screen.logs and screen.logs.undone:
         scaling = f"The input's logarithms, in base {screen.logs.base:.3g}, were undone. {scaling}"
     removed = ", ".join([*found.filtering.strata, *["depth"] * found.depth_removed, *screen.covariates])
-    regression = (
-        f"The effects of {removed} were fitted on {'all cells' if screen.crowded else 'the controls'} and removed. "
-        * bool(removed)
-    )
+    reference = "all cells" if screen.crowded else "the controls"
+    regression = f"The effects of {removed} were fitted on {reference} and removed. " * bool(removed)
     n_added = found.own_loadings.shape[1] - found.n_principal
     added = f", with {n_added} further directions in which perturbations moved genes" * bool(n_added)
     return (

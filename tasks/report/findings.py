@@ -73,7 +73,10 @@ def _effects(study: Study) -> Finding:
     else:
         trust = f"Called at a false-discovery rate of {study.fdr:g}. A weak effect can be missed."
     if untested := len(study.effects.arms) - len(tested):
-        trust += f" {counted(untested, 'further perturbation')} could not be tested{' in some context' * study.has_contexts}."
+        unit = "pairing" if study.has_contexts else "further perturbation"
+        trust += (
+            f" {counted(untested, unit)}{' of target and context' * study.has_contexts} could not be tested."
+        )
     if flagged := study.by_context(study.checks)["perturbation"].nunique():
         trust += f" The checks flag {counted(flagged, 'perturbation')}."
     return Finding("effects", statement, trust)
@@ -96,8 +99,8 @@ def _contexts(study: Study) -> Finding:
         f"{len(names):,} of {counted(len(tested), 'perturbation')} {verb} differently between contexts"
     )
     trust = (
-        f"Some gene's fold change differs, at a false-discovery rate of {study.fdr:g}. An effect that is found in "
-        "one context and missed in another is no such difference."
+        f"Some gene's fold change differs, at a false-discovery rate of {study.fdr:g}. An effect that is "
+        "found in one context and missed in another is no such difference."
     )
     return Finding("contexts", statement + f": {_listed(names)}" * bool(names) + ".", trust)
 
@@ -155,8 +158,9 @@ def _graph(study: Study) -> Finding:
 
 def _predictions(study: Study) -> Finding:
     pairs = study.extrapolation.pairs
-    best = f"Pairs to try next: {', '.join(pairs['combination'].head(3))}."
+    names = pairs["combination"].head(3)
     if study.has_contexts:
-        best = f"Pairs to try next: {_listed([arm(*row) for row in pairs.drop_duplicates('context')[['combination', 'context']].to_numpy()])}."
+        names = [arm(*row) for row in pairs.drop_duplicates("context")[["combination", "context"]].to_numpy()]
+    best = f"Pairs to try next: {', '.join(names[:NAMED])}."
     statement = "There is no unmeasured pair to suggest." if pairs.empty else best
     return Finding("predictions", statement, study.evaluation.verdict)

@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 from scipy import sparse
 
-from crl_core.preprocessing.genes import Sums
+from crl_core.layout import indicator
+from crl_core.preprocessing.genes import Sums, add_sums
 from crl_core.preprocessing.normalisation import dense, fit_transform, uncapped
 from crlflow import simulate
 from crlflow.data.results.model import load_model
@@ -25,10 +26,11 @@ def test_compiled_loops_agree_with_the_array_code(scale, container):
     size, group = rng.uniform(0.5, 2, 50), rng.integers(-1, 3, 50)
     regressors = rng.normal(size=(50, 2)) * (group < 1)[:, None]
     transform = fit_transform(uncapped(scale, 600).logged(block, size), scale)
-    ours, theirs = ([Sums(np.zeros((3, 600), "f"), np.zeros((2, 600))) for _ in range(2)] for _ in range(2))
-    kernels.add_sums(ours, transform, block, size, group, regressors)
-    for found, sums, form in zip(ours, theirs, (transform.tested, transform.linear), strict=True):
-        sums.add(form(block, size), group, regressors)
+    ours, theirs = ([Sums(np.zeros((3, 600), "f"), np.zeros((2, 600))) for _ in range(3)] for _ in range(2))
+    members = indicator(group, 3) + indicator(np.where(group == 1, 2, -1), 3)
+    kernels.add_sums(ours, transform, block, size, members, regressors)
+    add_sums(theirs, transform, block, size, members, regressors)
+    for found, sums in zip(ours, theirs, strict=True):
         for name, table in vars(sums).items():
             assert (np.abs(getattr(found, name) - table) <= 1e-4 * np.abs(table).max(axis=0)).all()
     genes = np.arange(0, 600, 7)
