@@ -146,7 +146,7 @@ def _wanted(
     combinations: Combinations, all_pairs: bool, models: list[Model]
 ) -> tuple[list[Iterator[Members]], int]:
     """For each model its combinations, once each, and their number. All pairs can be too many to list."""
-    singles = sorted({name for model in models for name in model.singles})
+    singles = list(dict.fromkeys(name for model in models for name in model.singles))
     asked = dict.fromkeys(
         _names(each, singles) for each in ([combinations] if isinstance(combinations, str) else combinations)
     )

@@ -86,7 +86,8 @@ def test_two_thousand_perturbations_can_be_sorted_and_searched(study, show):
     ones, names = np.ones(2000), [f"K{i}" for i in order]
     tests = EffectTests(names, 50 * ones, ones, 10.0 ** -(order / 10), ones > 0, ones, ones < 0)
     larger = copy.copy(study)
-    larger.effects = dataclasses.replace(study.effects, tests=tests)
+    arms = pd.DataFrame({"perturbation": names, "context": "", "n_cells": 50.0}, names)
+    larger.effects = dataclasses.replace(study.effects, tests=tests, arms=arms)
     vars(larger).pop("perturbations", None)
     page = show(larger)
     names = page.locator("#perturbations tbody td:first-child")

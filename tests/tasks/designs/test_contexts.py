@@ -14,7 +14,7 @@ RUN = {"no_track": True, "no_umap": True, "workers": 1, "progress": False}
 
 @pytest.fixture(scope="module")
 def screen():
-    """P1 drives P2 in both contexts, and P3 acts only when stimulated. At rest every gene has another level."""
+    """P1 and P2 act in both contexts, and P3 only when stimulated. At rest every gene has another level."""
     options = {"n_programs": 3, "edge_probability": 1.0, "n_genes": 150, "n_cells": 900, "n_controls": 1400}
     screen = crlflow.simulate("screen", seed=2, n_inert=1, n_pairs=1, n_nuisance=1, **options)
     rng, obs = np.random.default_rng(1), screen.obs.astype({"perturbation": str})

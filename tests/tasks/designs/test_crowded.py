@@ -17,7 +17,7 @@ SMALL = {"n_programs": 3, "n_active": 9, "n_inert": 31, "n_genes": 150, "n_contr
 
 
 def crowded(controls=8, by_state=0.0, linked=0.0, exactly=False):
-    """30 targets, of which T0 to T9 each double a gene. Deep cells, and those in a state, show more guides."""
+    """30 targets, of which T0 to T9 each double a gene. Deep cells, or those in a state, show more guides."""
     rng, n = np.random.default_rng(1), 3000
     names = np.array([f"T{number}" for number in range(30)] + [f"NTC_{number}" for number in range(controls)])
     draws, depth, state = rng.random((n, len(names))), rng.normal(0, 0.6, n), rng.normal(size=n)

@@ -129,7 +129,7 @@ def test_replicates_that_cannot_answer_are_refused(stages, is_bulk):
 
 def test_a_few_single_cells_are_not_taken_for_samples(stages):
     screen = cultured_screen(0, 3, targets=2, factors=0, paired=True, bulk=False)[::100].copy()
-    with pytest.raises(crlflow.InputError, match="usable control cells.*--replicate"):
+    with pytest.raises(crlflow.InputError, match=r"usable control cells.*--replicate"):
         stages(screen, "ingest")
 
 
