@@ -12,7 +12,7 @@ from crl_core.activities import Kind, Scorer, fit_scorer, gene_signs
 from crl_core.arrays import Block, Index, Mask, Matrix, Vector
 from crl_core.blocks import Chunked, fill
 from crl_core.factors.dimension import balanced_sample
-from crl_core.layout import CONTROL, MIN_CELLS
+from crl_core.layout import CONTROL, MIN_CELLS, crossed
 from crl_core.preprocessing.normalisation import dense
 from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.results.activities import StoredScorer, save_scorer
@@ -70,7 +70,13 @@ def run(
         return Activities(pd.DataFrame())
     genes, names, loadings = list(table.iloc[:, 0]), list(table)[1:], table.iloc[:, 1:].fillna(0).to_numpy()
     prepared = preprocess.load(Prepared) if preprocess else None
-    condition = prepared.layout.condition if prepared else screen.cells["condition"].to_numpy(str)
+    condition = screen.cells["condition"].to_numpy(object)
+    kept = prepared.layout.kept if prepared else condition != ""
+    # With many guides a cell, the few that show only control guides are those that show few of any.
+    reference = kept if screen.crowded else _reference(kept & (condition == CONTROL), kept)
+    group = crossed(
+        pd.factorize(condition)[0] * (not screen.crowded), pd.factorize(screen.cells["context"])[0]
+    )
 
     # Of bulk samples, logarithms that hide no expression may be ratios, and are used as they are.
     logs = screen.logs if screen.logs and (screen.logs.undone or not screen.bulk) else None
@@ -82,17 +88,17 @@ def run(
         values = _Values(open_matrix(ingest, inputs), pd.Index(screen.genes).get_indexer(genes), logs)
     kind: Kind = "counts" if screen.counted else "expression" if logs else "measurements"
     depth = screen.cells["depth"].to_numpy(float)
-    median = float(np.median(depth[condition != ""])) if screen.counted and screen.has_depth else None
+    median = float(np.median(depth[kept])) if screen.counted and screen.has_depth else None
 
     def size(rows: Index | slice) -> Vector | None:
         return None if median is None else depth[rows] / median
 
-    reference, rng = _reference(condition), np.random.default_rng(seed)
-    rows = balanced_sample(rng, np.where(condition == "", -1, ~reference), SAMPLE_VALUES // len(genes))
+    rng = np.random.default_rng(seed)
+    rows = balanced_sample(rng, np.where(kept, ~reference, -1), SAMPLE_VALUES // len(genes))
     sample = dense(values.of(values.matrix.take(rows)))
     usable = sample.any(axis=1) | (kind == "measurements")
     rows, sample = rows[usable], sample[usable]
-    scorer = fit_scorer(loadings, sample, pd.factorize(condition[rows])[0], reference[rows], size(rows), kind)
+    scorer = fit_scorer(loadings, sample, pd.factorize(group[rows])[0], reference[rows], size(rows), kind)
 
     parts = values.matrix.slices()
     out = draft.matrix("activities", (len(condition), len(names)), chunk_rows=parts[0].stop)
@@ -103,7 +109,6 @@ def run(
     return Activities(stored.table())
 
 
-def _reference(condition: np.ndarray) -> Mask:
+def _reference(controls: Mask, kept: Mask) -> Mask:
     """The cells that set zero: the controls, or all that were kept where there are next to none."""
-    controls, kept = condition == CONTROL, condition != ""
     return controls if controls.sum() >= (MIN_CELLS if kept.sum() > MOST_BULK_ROWS else 1) else kept

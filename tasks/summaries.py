@@ -91,9 +91,8 @@ class Summary:
     def contrasts(self) -> Contrasts:
         means = self.measured
         # Nothing shows the base of bare log ratios, so they stay as they are.
-        as_given = self.screen.scale == "continuous" or not (
-            means.values[0].any() or self.screen.has_variance
-        )
+        is_bare = not (means.values[0].any() or (self.screen.has_variance and CONTROL in self.cell_counts))
+        as_given = self.screen.scale == "continuous" or is_bare
         genes = partial(
             compare_means, means.values, means.variances, means.cells, 1 if as_given else 1 / np.log(2)
         )

@@ -44,8 +44,8 @@ FITTED_CELLS = 30_000
 FITTED_VALUES = 20_000_000
 # A member too weak to be measured still marks its cells as perturbed, with this share of the strongest.
 LEAST_PUSH = 0.1
-# A perturbation's mechanism is fitted about as well on this many entries as on all.
-ENOUGH_ENTRIES = 100
+# From about this many entries on, a program's mechanism can show its edges.
+ENOUGH_ENTRIES = 150
 # Cells measured at a time, each with a (K, K) information matrix.
 BLOCK_CELLS = 2000
 
@@ -140,7 +140,7 @@ def factorise(
             out = sink.matrix(OF_ENTRIES + name, (len(entries.cell), matrix.shape[1]))
             prepared.joint.unmix(matrix, entries, out, only=is_member)
         further = (prepared.joint.members @ is_member)[entries.cell] - np.append(is_member, 0)[layout.single]
-        environment, others = _least_crowded(environment, further.astype(int))
+        environment, others = _least_crowded(environment, grouping.program[fitted], further.astype(int))
     rows = balanced_sample(rng, environment, most)
     return Factorisation(
         loadings=found.loadings[:, : found.dimension],
@@ -156,10 +156,12 @@ def factorise(
     ), mapping
 
 
-def _least_crowded(environment: Index, further: Index) -> tuple[Index, int]:
+def _least_crowded(environment: Index, node: Index, further: Index) -> tuple[Index, int]:
     """Only the entries with few `further` members in their cells, as few as leave enough. Also how few."""
-    counts = np.cumsum(cross_table(environment, further), axis=1)
-    most = int(np.argmax((counts >= np.minimum(ENOUGH_ENTRIES, counts[:, -1:] / 4)).all(axis=0)))
+    members = np.cumsum(cross_table(environment, further), axis=1)
+    programs = group_sums(members, np.r_[0, node + 1], node.max(initial=-1) + 2)
+    enough = (programs >= np.minimum(ENOUGH_ENTRIES, programs[:, -1:] / 4)).all(axis=0)
+    most = int(np.argmax(enough & (members > 1).all(axis=0)))
     return np.where(further <= most, environment, -1), most
 
 

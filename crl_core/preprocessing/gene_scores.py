@@ -119,7 +119,7 @@ def score_genes(
         shift = joint.effects(solved)
         z, fold_change, error = _compare_jointly(totals.sums, joint, shift, noise, transform)
         # A plot's own effect stays in its mean, as it does with one guide a cell.
-        own = np.vstack([shift, np.zeros(len(noise.mean))])
+        own = np.pad(shift, [(0, 1), (0, 0)])
         means = [
             joint.plot_means(cells, sums, fit, solved) + own[rows.single[_first_rows(plot)]]
             for plot, cells, sums in zip(plots, in_plots, totals.by_plot, strict=True)
@@ -242,19 +242,23 @@ def _compare_jointly(
     design, own = joint.design, 1 / joint.members.sum(axis=0)[:, None].astype(float)
     # A single that half of the cells carry is still compared with no more than the other half.
     shared = np.maximum(joint.variance[:, None] - own, 1 / design.reference.sum())
-    mean, other, *square = (each.by_perturbation * own for each in sums)
-    if transform.scale == "continuous":
-        change, error = shift.copy(), genes.measurement_error(mean, other, own, shared, noise)
-        z = change / error
-    else:
-        raw = joint.overlap * own @ np.linalg.pinv(design.basis)
-        z = genes.expression_z(mean, mean - shift, own, shared, raw, noise)
-        matched = other - joint.effects(
-            joint.solve(sums[1].by_perturbation, design.basis.T @ sums[1].by_regressor)
+    raw = joint.overlap * own @ np.linalg.pinv(design.basis)
+    relative = _relative_variance(sums, design.levels.shape[1], design.reference.sum())
+    linear = joint.effects(joint.solve(sums[1].by_perturbation, design.basis.T @ sums[1].by_regressor))
+    tables = [each.by_perturbation for each in sums]
+    z, change, error = tables if len(tables) > 2 else [*tables, np.empty_like(tables[0])]
+    for part in pieces(len(own), genes.BLOCK_VALUES // 4 // len(noise.mean)):
+        (mean, other, *square), sizes = (
+            (table[part] * own[part] for table in tables),
+            (own[part], shared[part]),
         )
-        relative = _relative_variance(sums, design.levels.shape[1], design.reference.sum())
-        change = genes.log2_fold_change(other, matched, own)
-        error = genes.fold_change_error(other, square[0], matched, relative, own, shared)
+        if transform.scale == "continuous":
+            change[part], error[part] = shift[part], genes.measurement_error(mean, other, *sizes, noise)
+            z[part] = change[part] / error[part]
+        else:
+            z[part] = genes.expression_z(mean, mean - shift[part], *sizes, raw[part], noise)
+            change[part] = genes.log2_fold_change(other, other - linear[part], own[part])
+            error[part] = genes.fold_change_error(other, square[0], other - linear[part], relative, *sizes)
     z[~joint.estimable], error[~joint.estimable] = 0, np.nan
     return z, change, error
 

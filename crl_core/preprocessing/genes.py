@@ -173,9 +173,11 @@ def fold_change_error(
     counting noise and what a constant relative variance would give.
     """
     mean, matched, half = np.maximum(mean, 0), np.maximum(matched, 0), PSEUDO_COUNT * own
-    least = relative * mean * np.minimum(mean, matched)
+    least, baseline = relative * mean * np.minimum(mean, matched), matched + PSEUDO_COUNT * shared
     variance = (np.maximum(mean_square - mean**2, least) + half) * own / (mean + half) ** 2
-    variance += relative * shared * (matched / (matched + half)) ** 2
+    variance += (relative * shared * matched**2 + shared**2) / baseline**2
+    # Where the controls have next to nothing, the half count and not the data sets the size of a rise.
+    variance += (np.log((matched + half) / baseline) * (mean - matched) / (mean + matched + half)) ** 2
     return np.where(mean + matched > 0, np.sqrt(variance) / np.log(2), np.nan)
 
 

@@ -10,6 +10,7 @@ alone, and the tests and fits for one guide a cell take entries as their cells.
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from scipy import sparse
@@ -17,7 +18,7 @@ from scipy import sparse
 from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.blocks import Chunked, Writable, pieces
 from crl_core.layout import CONTROL, MIN_CELLS, Guides, Layout, indicator
-from crl_core.preprocessing.genes import beyond_chance
+from crl_core.preprocessing.genes import BLOCK_VALUES, beyond_chance
 from crl_core.preprocessing.nuisance import BLOCK_CELLS, Regressors
 from crl_core.preprocessing.strata import CellGroups, find_units
 
@@ -26,7 +27,7 @@ RIDGE = 1e-6
 # A perturbation that keeps less than this many cells' worth of information of its own is not tested.
 LEAST_OWN_CELLS = MIN_CELLS / 4
 # Among fewer singles than this, being like the median one is no sign of doing nothing.
-FEWEST_QUIET = 10
+FEWEST_QUIET = 3
 
 
 @dataclass(frozen=True)
@@ -99,14 +100,14 @@ class Joint:
         is_quiet = even.estimable & (np.abs(z).max(axis=1) < beyond_chance(len(variance)))
         return replace(self, quiet=is_quiet / is_quiet.sum()) if is_quiet.sum() >= FEWEST_QUIET else self
 
-    @property
+    @cached_property
     def variance(self) -> Vector:
         """Of each effect, over that of one cell."""
         with_quiet = self.inverse @ self.quiet
         return np.diag(self.inverse) - 2 * with_quiet + self.quiet @ with_quiet
 
     def effects(self, coefficients: Matrix) -> Matrix:
-        return coefficients - self.quiet @ coefficients
+        return coefficients - (self.quiet @ coefficients).astype(coefficients.dtype)
 
     @property
     def estimable(self) -> Mask:
@@ -120,7 +121,10 @@ class Joint:
 
     def solve(self, sums: Matrix, fit: Matrix) -> Matrix:
         """The coefficients (singles, columns), given `X'Y` and `Q'Y`."""
-        return self.inverse @ (sums - self.overlap @ fit)
+        solved = np.empty_like(sums)
+        for part in pieces(sums.shape[1], 4 * BLOCK_VALUES // len(sums)):
+            solved[:, part] = self.inverse @ (sums[:, part] - self.overlap @ fit[:, part])
+        return solved
 
     def regress(self, matrix: Chunked) -> tuple[Matrix, Matrix]:
         """The singles' coefficients for a matrix's columns, and the regressors'."""

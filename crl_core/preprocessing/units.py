@@ -140,7 +140,8 @@ def gene_overlap(values: Matrix, n_probes: float) -> float:
     """A column's squared correlations with all the others, summed, less what chance gives."""
     scaled = values / np.maximum(np.linalg.norm(values, axis=0), np.finfo(np.float32).tiny)
     others = values.shape[1] - 1
-    found = np.sum((scaled @ scaled.T) ** 2) / values.shape[1] - 1
+    wide = scaled if len(scaled) < scaled.shape[1] else scaled.T
+    found = np.sum((wide @ wide.T) ** 2) / values.shape[1] - 1
     # One probe cannot show that the features vary independently.
     if n_probes <= 1.5:
         return others

@@ -99,9 +99,7 @@ class GroupFinder(ColumnFinder):
         """The columns that say that the cells come from several studies, cell types or treatments."""
         names = among(self.obs.columns, [*POPULATION_NAMES, *TREATMENT_NAMES])
         found = self._varying(self._discrete(names + [name for name in self.obs if CELL_TYPE.search(name)]))
-        found = {name: values for name, values in found.items() if not self._restates_labels(name, values)}
-        others = self._varying(self._discrete([name for name in self.obs if self._names_contexts(name)]))
-        return found | {name: values for name, values in others.items() if crosses(values, self.labelling)}
+        return {name: values for name, values in found.items() if not self._restates_labels(name, values)}
 
     def _names_contexts(self, name: str) -> bool:
         """Whether a column's name or its values speak of a stimulus, a dose or a time."""
@@ -205,13 +203,23 @@ class GroupFinder(ColumnFinder):
                 break
 
     def warn_of_contexts(self, groupings: Groupings) -> None:
+        """A column that only looks like one is not kept apart: it may be a state that perturbations cause."""
+        named = [self.columns["context"]] if "context" in self.columns else []
+        likely = self._discrete(
+            [name for name in self.obs if name not in groupings.table and self._names_contexts(name)]
+        )
+        self.warnings += [
+            f"The column {name!r} looks like a context ({listed(commonest(values), 4)}), and its levels are "
+            f"pooled. If they were set by the experiment, give {flag('context', ','.join([*named, name]))}."
+            for name, values in self._varying(likely).items()
+            if crosses(values, self.labelling)
+        ]
         sizes = {name: self._sizes(groupings.table[name]) for name in groupings.populations}
         if mixed := {
             n: s.index for n, s in sizes.items() if s.iloc[1:].sum() >= SMALLEST_POPULATION * s.sum()
         }:
             name = next(iter(mixed))
             found = "; ".join(f"{column!r} has {listed(values, 4)}" for column, values in mixed.items())
-            named = [self.columns["context"]] if "context" in self.columns else []
             self.warnings.append(
                 f"The cells mix studies, cell types or treatments: {found}. Each cell is compared with the "
                 "controls of its own population, and the effects are averages over the populations. To take "

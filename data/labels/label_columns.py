@@ -247,12 +247,12 @@ def _recognise(lanes: Lanes, request: Request, read: Callable[[str], Labelling])
 
 
 def crosses(values: pd.Series, labelling: Labelling) -> bool:
-    """Whether a column has a few levels, each with controls and with perturbed cells of its own."""
+    """Whether a column has few levels, each with controls and with perturbed cells of its own."""
     is_control = (labelling.condition == CONTROL)[labelling.called]
     if labelling.looks_crowded:
         return values.nunique() <= MOST_CONTEXTS
     kinds = is_control.groupby(values[labelling.called].to_numpy()).nunique()
-    return 1 < len(kinds) <= MOST_CONTEXTS and bool((kinds == 2).all())
+    return len(kinds) <= MOST_CONTEXTS and bool((kinds == 2).all())
 
 
 def _rows_are_conditions(obs: pd.DataFrame, control: str | None) -> bool:

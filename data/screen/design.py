@@ -8,20 +8,19 @@ import numpy as np
 import pandas as pd
 
 from crl_core.arrays import Mask
-from crl_core.layout import CONTROL, MIN_CELLS, Guides, arm, indicator
+from crl_core.layout import CONTROL, Guides, arm, indicator
 from crl_core.wording import counted
 from crlflow.data.labels.guides import many_guides, single_guides
 from crlflow.data.labels.label_columns import Labelling
 from crlflow.data.vocabulary import Groupings, Request
 
 
-def are_few(labelling: Labelling) -> bool:
-    """Whether conditions have too few rows to be tested as cells, as bulk samples have."""
+def row_counts(labelling: Labelling) -> tuple[pd.Series, pd.Series]:
+    """The rows of the controls, and of each single, in each context."""
     rows = pd.DataFrame({"context": labelling.context, "condition": labelling.condition})[labelling.called]
     sizes, targets = rows.value_counts(), labelling.targets
     n_targets = np.array([len(targets[name]) for _, name in sizes.index])
-    controls, singles = sizes[n_targets == 0], sizes[n_targets == 1]
-    return bool(singles.median() < MIN_CELLS) and not controls.max() >= MIN_CELLS <= singles.max()
+    return sizes[n_targets == 0], sizes[n_targets == 1]
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from crlflow.data.labels.optional_columns import OptionalColumns
 from crlflow.data.readers.column_names import BARCODE, among, as_text
 from crlflow.data.readers.pixels import describe
 from crlflow.data.readers.rows import kept_blocks
-from crlflow.data.screen.design import Design, are_few
+from crlflow.data.screen.design import Design, row_counts
 from crlflow.data.screen.genes import Joined, guides_among, join_values, symbols
 from crlflow.data.screen.refusals import check_design
 from crlflow.data.screen.samples import with_blocks
@@ -164,14 +164,22 @@ def _check_flags(request: Request, labelling: Labelling) -> None:
 
 def _as_samples(lanes: Lanes, labelling: Labelling, request: Request, guides: set[str]) -> Joined | None:
     """The values, if the rows are bulk samples: a few for each condition, which do not look like cells."""
-    is_other = labelling.is_summary or labelling.crowded or request.labels_optional or lanes.sources[0].image
-    if is_other or not (request.ratios or are_few(labelling)):
+    if labelling.is_summary or labelling.crowded or request.labels_optional or lanes.sources[0].image:
+        return None
+    controls, singles = row_counts(labelling)
+    if not (singles.median() < MIN_CELLS or request.ratios):
         return None
     joined = join_values(lanes, request, SAMPLES, guides)
-    looks_like_cells = BARCODE.search(lanes.obs.index[0]) or are_cells(
-        joined.rows.sample(joined.keep), joined.choices[0].scale
-    )
-    return None if looks_like_cells and not (request.replicate or request.ratios) else joined
+    scale = joined.choices[0].scale
+    are_sparse = BARCODE.search(lanes.obs.index[0]) or are_cells(joined.rows.sample(joined.keep), scale)
+    if request.ratios and are_sparse:
+        raise InputError("--ratios: the values look like the expression of single cells. Leave the flag out.")
+    # Where the rows could be tested as cells, only deep counts or the user's word make them samples.
+    if controls.max() >= MIN_CELLS <= singles.max():
+        return (
+            joined if not are_sparse and (scale == "counts" or request.replicate or request.ratios) else None
+        )
+    return joined if not are_sparse or request.replicate else None
 
 
 def finish(reading: Reading, blocks: Iterable[Block] | None) -> Screen:

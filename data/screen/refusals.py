@@ -19,11 +19,7 @@ FEW_REPLICATES = (
     "Very few replicates{} show how cultures vary. A state that moves many genes together, such as density, "
     "can then pass for an effect more often than the stated rate. A further replicate would help most."
 )
-NO_CONTROL_GUIDES = (
-    "No control guides were found beside the targets, so the targets that are like the median one stand in "
-    "for them. That is wrong if most targets do one and the same thing. If there are control guides, name "
-    "them with --control or --mapping."
-)
+NO_CONTROL_GUIDES = "No control guides lie beside the targets. Name any with --control or --mapping."
 AS_SAMPLES = " If the rows are bulk samples, name the column of their replicates with --replicate."
 HARMLESS = "If you know that to be harmless, --batch '' ignores the columns that group the samples."
 

@@ -25,8 +25,8 @@ SUMMARY: RowKind = "conditions"
 LOG_CEILING = 20.0
 # log2 of the counts of an abundant gene in a deep library.
 SAMPLE_LOG_CEILING = 26.0
-# The mean count of the genes that are seen is 2 to 5 in droplets, and in the hundreds in bulk libraries.
-FEWEST_IN_A_SAMPLE = 10
+# The median count of the genes that are seen is 1 to 3 in droplets, and 10 or more in bulk libraries.
+FEWEST_IN_A_SAMPLE = 6
 # Even targeted panels have a median of a few molecules a gene.
 HIGHEST_MEDIAN_COUNT = 100
 # Instruments have tens or hundreds of channels. A wider matrix with negative values is corrected expression.
@@ -180,7 +180,7 @@ def are_cells(sample: Block, scale: Scale) -> bool:
     """Whether expression is as sparse as in single cells, where a gene that is seen has few molecules."""
     values = _compact(sample)
     if scale == "counts":
-        return bool(values.sum() < FEWEST_IN_A_SAMPLE * np.count_nonzero(values))
+        return bool(np.mean(values[values > 0] < FEWEST_IN_A_SAMPLE) > 0.5)
     return scale == "log" and values.min(initial=0) >= 0 and bool(np.mean(values == 0) > 0.5)
 
 

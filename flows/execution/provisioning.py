@@ -41,12 +41,13 @@ def open_cluster(running: Running) -> Iterator["Cluster"]:
     with ExitStack() as stack:
         # Faults reach the user as errors, so neither new workers nor this process need log them.
         stack.enter_context(dask.config.set({"logging": {"distributed": "critical"}}))
-        stack.enter_context(dask.config.set(NO_PAGES))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         from distributed.utils import silence_logging_cmgr
 
         from crlflow.execution.cluster import Cluster, OwnCluster, connected
 
+        # Only now: undoing a setting made before that import would remove the defaults that it brings.
+        stack.enter_context(dask.config.set(NO_PAGES))
         stack.enter_context(silence_logging_cmgr("critical"))
         if running.scheduler:
             client = stack.enter_context(connected(running.scheduler))

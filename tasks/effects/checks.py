@@ -34,7 +34,7 @@ def _inseparable(part: Part) -> Iterator[Check]:
     for single in np.flatnonzero(lost | ~joint.estimable):
         # The other effect whose error is most nearly the opposite of this one's.
         partner = np.argmin(joint.inverse[single] / np.sqrt(np.diag(joint.inverse)))
-        if joint.inverse[single, partner] < -np.diag(joint.inverse)[single] / 4:
+        if joint.inverse[single, partner] < -joint.inverse[single, single] / 4:
             cause = f"It mostly comes in the same cells as {singles[partner]}"
         else:
             cause = "Its cells are mostly told by their batch or their other guides"

@@ -15,7 +15,7 @@ from crl_core.arrays import Index
 from crl_core.blocks import Shelf
 from crl_core.layout import Layout
 from crl_core.preprocessing.assay import Assay
-from crl_core.preprocessing.filters import HEAVY_LOSS, Filtering, losses
+from crl_core.preprocessing.filters import HEAVY_LOSS, losses
 from crl_core.preprocessing.normalisation import Scale, uncapped
 from crl_core.preprocessing.preparation import Preparation, prepare
 from crl_core.preprocessing.strata import CellGroups
@@ -87,13 +87,13 @@ def run(
             own = matrix.of(rows), layout.take(rows), assay.take(rows), groups.take(rows)
             with naming(context):
                 parts.append(Part(context, rows, job(*own, Shelf(draft, prefix)), prefix))
-            warnings += in_context(context, _warnings(screen, parts[-1].prepared.filtering, max_mito))
+            warnings += in_context(context, _warnings(screen, parts[-1].prepared, max_mito))
             left_out[rows] = ~parts[-1].prepared.layout.kept
         if parts:
             layout, groups = _in_arms(screen, groups)
             layout, job = layout.without(left_out), partial(job, min_depth=0, max_mito=1)
         found = job(matrix, layout, assay, groups, draft)
-    warnings = warnings if parts else list(_warnings(screen, found.filtering, max_mito))
+    warnings = warnings if parts else list(_warnings(screen, found, max_mito))
     method = _method(screen, found, parts[0].prepared.filtering.rules if parts else found.filtering.rules)
     return Prepared(**vars(found), by_context=parts, warnings=warnings, method=method)
 
@@ -162,7 +162,19 @@ def groups_of(screen: Screen) -> CellGroups:
     )
 
 
-def _warnings(screen: Screen, filtering: Filtering, max_mito: float | None) -> Iterator[str]:
+def _warnings(screen: Screen, found: Preparation, max_mito: float | None) -> Iterator[str]:
+    filtering = found.filtering
+    if found.joint and found.entries and not found.entries.has_control_guides:
+        if quiet := np.count_nonzero(found.joint.quiet):
+            yield (
+                f"The {quiet:,} targets that are like the median one stand in for control guides. That is "
+                "wrong if most targets do one and the same thing."
+            )
+        else:
+            yield (
+                "Too few targets are alike to stand in for control guides, so each is compared with carrying "
+                "none. A state of the cell that changes how many guides are seen can pass for an effect."
+            )
     if filtering.thinned:
         yield (
             f"The cell filters took over {HEAVY_LOSS:.0%} of the cells of {listed(filtering.thinned)}, which "

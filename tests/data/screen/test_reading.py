@@ -325,6 +325,7 @@ def test_where_takes_the_counts_out_of_a_mixed_file(read):
         ({"values": edited(COUNTS, slice(10), 0)}, "10 of the 120 labelled cells are empty"),
         ({"UMI_count": np.full(120, 5)}, "not used as the depth"),
         ({"condition": np.tile(["control", "IFNG"], 60)}, "give --context condition"),
+        ({"condition": ["untreated"] * 120, "n_guides": np.full(120, 6)}, "--moi high"),
         ({"group": np.tile(["unstim", "LPS"], 60)}, "give --context group"),
         ({"harvest": np.tile(["6h", "24h"], 60)}, "give --context harvest"),
         ({"dose_uM": np.tile([0.1, 10], 60)}, "give --context dose_uM"),

@@ -1,5 +1,8 @@
 """Whom the local cluster of a default run lets in."""
 
+import subprocess
+import sys
+
 import httpx
 import pytest
 from distributed import Client, Security
@@ -30,3 +33,14 @@ def test_no_status_page_is_served(cluster):
     for member in (scheduler, *scheduler["workers"].values()):
         address = f"http://127.0.0.1:{member['services']['dashboard']}"
         assert httpx.get(f"{address}/sitemap.json", trust_env=False).json()["paths"] == ["/sitemap.json"]
+
+
+def test_a_process_can_start_a_second_cluster(tmp_path):
+    (tmp_path / "twice.py").write_text(
+        "from crlflow.execution.provisioning import open_cluster\n"
+        "from crlflow.settings.running import Running\n"
+        "for _ in range(2 * (__name__ == '__main__')):\n"
+        "    with open_cluster(Running(workers=1)):\n"
+        "        pass\n"
+    )
+    subprocess.run([sys.executable, tmp_path / "twice.py"], check=True)

@@ -8,6 +8,8 @@ import pytest
 
 import crlflow
 from crlflow.bench.designs import INTERFERON, split_at_random, two_conditions
+from crlflow.tasks.effects import Effects
+from crlflow.tasks.programs import Programs
 
 RUN = {"no_track": True, "no_umap": True, "workers": 1, "progress": False}
 
@@ -83,8 +85,6 @@ def test_predictions_are_of_each_context(screen, result):
 
 
 def test_groups_hold_in_every_context(screen, stages, tmp_path):
-    from crlflow.tasks.programs import Programs
-
     (tmp_path / "groups.csv").write_text("perturbation,program\nP1,first\nP2,second\n")
     refs = stages(screen, "programs", context="medium", groups=tmp_path / "groups.csv")
     members = refs["programs"].load(Programs).grouping.members
@@ -125,3 +125,25 @@ def test_interferon_knockouts_differ_in_frangieh_and_halves_do_not(shared):
     path = shared / "frangieh2021.h5ad"
     assert two_conditions(path)[f"of {', '.join(INTERFERON)}"] == "5 of 5"
     assert split_at_random(0, path, {"where": "condition=IFNg"})["differ"] <= 1
+
+
+def test_a_gene_that_is_switched_on_alike_does_not_differ_by_the_number_of_cells(stages):
+    rng, labels = np.random.default_rng(0), np.repeat(["control", "A", "control", "A"], [500, 400, 500, 40])
+    rate = np.full((len(labels), 50), 2.0)
+    rate[:, 0] = 3 * (labels == "A")
+    obs = pd.DataFrame({"perturbation": labels, "line": np.repeat(["x", "y"], [900, 540])}).rename(index=str)
+    refs = stages(ad.AnnData(rng.poisson(rate).astype("f"), obs=obs), "effects", context="line")
+    effects = refs["effects"].load(Effects)
+    assert effects.tests.active.all() and effects.contexts["q_value"].item() > 0.05
+
+
+def test_a_state_that_only_looks_like_a_context_is_not_taken_out_of_the_effect(stages):
+    rng, labels = np.random.default_rng(0), np.repeat(["control", "A"], 300)
+    woken = rng.random(600) < np.where(labels == "A", 0.9, 0.3)
+    obs = pd.DataFrame({"perturbation": labels, "state": np.where(woken, "activated", "resting")})
+    counts = rng.poisson(2 + 4 * np.outer(woken, np.arange(60) < 10)).astype("f")
+    assert (
+        stages(ad.AnnData(counts, obs=obs.rename(index=str)), "effects")["effects"]
+        .load(Effects)
+        .tests.active.all()
+    )

@@ -1,5 +1,7 @@
 """Many guides a cell."""
 
+import re
+
 import anndata as ad
 import numpy as np
 import pandas as pd
@@ -93,6 +95,7 @@ def test_programs_edges_and_predictions_follow(cache):
     change = first - result.predict("P40", cells=0).X[0]
     assert np.corrcoef(change, logs[carriers].mean() - logs[~carriers].mean())[0, 1] > 0.8
     assert np.abs(both - first).mean() < np.abs(change).mean() / 2
+    assert abs(result.cells.obsm["X_crl_activity"].mean(axis=0)).max() < 0.1
     assert 0.4 < result.cells.obs["crl_responder"][carriers].mean() < 0.95
 
 
@@ -125,3 +128,9 @@ def test_contexts_and_replicates_go_with_many_guides(cache):
 def test_promoters_lower_their_genes_in_gasperini_and_decoys_do_nothing(shared, moi):
     found = gasperini(shared, moi, seed=0)
     assert found["lowered"] >= 8 and found["changed"] <= 1
+
+
+def test_a_few_targets_stand_in_for_control_guides(stages):
+    screen = crowded(controls=0, by_state=2.0)
+    screen.obs["guide"] = screen.obs["guide"].map(lambda row: "|".join(re.findall(r"T2[2-9]", row)))
+    assert active(stages(screen, "effects", moi="high")) == set()

@@ -144,3 +144,18 @@ def test_the_hypoxia_pathway_in_worms(shared, cache):
         pd.Series(cells.obsm["X_crl_activity"][:, 0]).groupby(cells.obs["crl_condition"].to_numpy()).mean()
     )
     assert abs(activity["rhy-1"]) > 5 * abs(activity["hif-1"])
+
+
+def test_a_plate_with_many_wells_of_two_controls_is_bulk(effects):
+    screen = cultured_screen(0, 24, targets=8, factors=0, paired=False, bulk=True, planted=True)
+    is_reference = screen.obs["perturbation"].isin(["control", PLANTED])
+    found = effects(screen[is_reference | (np.arange(len(screen)) % 24 < 3)].copy())[0]
+    assert len(found.perturbations) == 9 and active(found) == [PLANTED]
+
+
+def test_ratios_with_variances_keep_their_base_and_cells_are_no_ratios(effects):
+    obs = pd.DataFrame({"perturbation": ["A", "B"], "n_cells": 50}).rename(index=str)
+    summary = ad.AnnData(np.eye(2, 30) - 0.1, obs=obs, layers={"variance": np.ones((2, 30))})
+    assert effects(summary, ratios=True)[1].X[0, 0] == pytest.approx(0.9)
+    with pytest.raises(crlflow.InputError, match="expression of single cells"):
+        effects(cultured_screen(0, 3, targets=2, factors=0, paired=True, bulk=False), ratios=True)
