@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from crl_core.arrays import Block, Index, Mask, Matrix, Vector
-from crl_core.layout import MIN_CELLS
+from crl_core.layout import MIN_CELLS, indicator
 from crl_core.preprocessing.normalisation import dense, group_means, size_weights, uncapped
 from crl_core.preprocessing.preparation import LEAST_SD
 
@@ -131,7 +131,7 @@ def fit_scorer(
     loadings, counted = loadings * gene_signs(loadings), kind == "counts"
     expression, levels, expected = None, values.astype(float), np.zeros(len(loadings))
     if kind != "measurements":
-        by_gene = size_weights(values, condition)
+        by_gene = size_weights(values, indicator(condition))
         size = values @ by_gene if size is None else size
         counts, sizes = levels[reference], size[reference, None]
         mean = counts.sum(axis=0) / sizes.sum()

@@ -37,6 +37,20 @@ class Guides:
         targets = [arm(target, name) for name in contexts for target in self.targets]
         return Guides(self.names * len(contexts), targets, _by_context(self.carried, context, len(contexts)))
 
+    @property
+    def n_controls(self) -> Index:
+        """Each cell's number of control guides."""
+        return (self.carried @ (self.target_among([CONTROL]) == 0)).astype(int)
+
+    def serve_as_baseline(self, cells: Mask) -> bool:
+        """Whether these cells have enough control guides, in about as much company as other guides have."""
+        each, controls = self.carried.sum(axis=1)[cells], self.n_controls[cells]
+        others = each - controls
+        return bool(
+            controls.sum() >= MIN_CELLS
+            and 2 * (controls @ each) * others.sum() >= (others @ each) * controls.sum()
+        )
+
     def target_among(self, conditions: Sequence[str]) -> Index:
         """Each guide's place in `conditions`, or -1."""
         number = {name: place for place, name in enumerate(conditions)}

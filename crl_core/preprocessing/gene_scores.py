@@ -79,7 +79,7 @@ def score_genes(
                 "The counts of one gene cannot be told from depth. Name a --depth column, or give "
                 "--scale continuous to use them as they are."
             )
-        weights = size_weights(sample, layout.single[sampled])
+        weights = size_weights(sample, layout.members[sampled])
         size[sampled], depth = sample @ weights, size if assay.counted else depth
     covariates, reference = assay.standardised(sampled), layout.kept if entries else layout.control
     levels = batch_levels(layout.batch, reference)

@@ -44,11 +44,12 @@ class Entries:
 
 
 def guides_a_cell(layout: Layout, guides: Guides) -> Vector | None:
-    """Each cell's number of guides, if control guides lie beside targets and so can be the baseline."""
-    controls = guides.carried @ (guides.target_among([CONTROL]) == 0)
-    if np.sum((controls > 0) & (layout.n_carried > 0)) < MIN_CELLS:
-        return None
-    return layout.n_carried + controls.astype(float)
+    """Each cell's number of guides, if the control guides can be the baseline."""
+    return (
+        (layout.n_carried + guides.n_controls).astype(float)
+        if guides.serve_as_baseline(layout.kept)
+        else None
+    )
 
 
 def find_entries(layout: Layout, groups: CellGroups) -> Entries:

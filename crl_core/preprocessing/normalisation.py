@@ -41,17 +41,21 @@ def group_means(block: Block, group: Index) -> Matrix:
     return group_sums(block, group, len(sizes)) / np.maximum(sizes, 1)
 
 
-def size_weights(counts: Block, condition: Index) -> Vector:
+def size_weights(counts: Block, members: sparse.csr_array) -> Vector:
     """Gene weights `w` such that `counts @ w` is a size factor with median 1.
 
     A plain total follows any abundant gene that a perturbation moves, and every other gene then seems to
     move the other way. The weights `1 / (1 + mean * dispersion)` are the efficient ones for negative
     binomial counts and let no gene dominate. Variation between conditions adds to the dispersion.
+    members: (cells, perturbations). A cell may have none, or several.
     """
     n_cells = counts.shape[0]
-    groups, group = np.unique(condition, return_inverse=True)
-    sums, freedom = indicator(group).T.tocsr() @ counts, len(groups) - 1
-    mean = np.maximum(sums.sum(axis=0), 1) / n_cells
+    groups = sparse.hstack(
+        [members, (members.sum(axis=1) == 0)[:, None]], format="csr", dtype=np.float32
+    ).T.tocsr()
+    groups = groups[np.diff(groups.indptr) > 0]
+    sums, freedom = groups @ counts, groups.shape[0] - 1
+    mean = np.maximum(counts.sum(axis=0), 1) / n_cells
     squares, squared_sums = (_with_values(block, _values(block) ** 2) for block in (counts, sums))
     weights = _first_weights(mean)
     for _ in range(WEIGHT_ROUNDS):
@@ -59,7 +63,8 @@ def size_weights(counts: Block, condition: Index) -> Vector:
         size /= size.mean()
         variance = squares.T @ (1 / size) / n_cells - mean**2
         within = np.maximum(variance, mean)
-        between = squared_sums.T @ (1 / np.bincount(group, size)).astype(np.float32) / n_cells - mean**2
+        between = squared_sums.T @ (1 / (groups @ size)).astype(np.float32) / n_cells
+        between += mean * (mean * np.sum(groups @ size) - 2 * sums.sum(axis=0)) / n_cells
         chance = within * (freedom + 3 * np.sqrt(2 * freedom)) / n_cells
         weights = (mean / (within + BIAS_CELLS * np.maximum(between - chance, 0))).astype(np.float32)
     return weights / np.median(counts @ weights)

@@ -41,7 +41,7 @@ SAMPLE_WORD = re.compile(
 )
 # Cultures that were grown apart. In an arrayed screen, each has a well for every condition.
 REPLICATE = re.compile(r"(?<![a-z])((bio)?rep|replicate|donor|patient|mouse|animal|plate)(?![a-z])", re.I)
-# What makes a column a context, if each of its levels has controls.
+# What makes a column a setting of the experiment, if the controls have several of its levels.
 CONTEXT_WORD = re.compile(
     r"(?<![a-z])(context|dose|concentration|stim\w*|cytokine|time\w*|hours?|days?)(?![a-z])", re.I
 )
@@ -99,18 +99,27 @@ class GroupFinder(ColumnFinder):
         """The columns that say that the cells come from several studies, cell types or treatments."""
         names = among(self.obs.columns, [*POPULATION_NAMES, *TREATMENT_NAMES])
         found = self._varying(self._discrete(names + [name for name in self.obs if CELL_TYPE.search(name)]))
-        return {name: values for name, values in found.items() if not self._restates_labels(name, values)}
+        found = {name: values for name, values in found.items() if not self._restates_labels(name, values)}
+        # A dose at which the controls are all alike is a part of the perturbation.
+        settings = self._varying(self._discrete(list(filter(self._is_setting, self.obs))))
+        return found | {
+            name: values for name, values in settings.items() if values[self._baseline].nunique() > 1
+        }
 
-    def _names_contexts(self, name: str) -> bool:
-        """Whether a column's name or its values speak of a stimulus, a dose or a time."""
+    def _is_setting(self, name: str) -> bool:
+        """Whether a column's name or its units speak of a stimulus, a dose or a time."""
         column = self.obs[name]
-        if column.dtype.kind in "biuf" or column.nunique() > MOST_NUMBERED:
-            return bool(CONTEXT_WORD.search(name))
-        levels = commonest(column)
-        is_stimulus = any(
-            UNSTIMULATED.fullmatch(level) or control_kind(level) == UNTREATED for level in levels
+        is_text = column.dtype.kind not in "biuf" and column.nunique() <= MOST_NUMBERED
+        return bool(CONTEXT_WORD.search(name)) or (
+            is_text and all(map(DOSE_OR_TIME.fullmatch, commonest(column)))
         )
-        return bool(CONTEXT_WORD.search(name)) or is_stimulus or all(map(DOSE_OR_TIME.fullmatch, levels))
+
+    def _has_unstimulated(self, name: str) -> bool:
+        column = self.obs[name]
+        levels = (
+            commonest(column) if column.dtype.kind not in "biuf" and column.nunique() <= MOST_NUMBERED else []
+        )
+        return any(UNSTIMULATED.fullmatch(level) or control_kind(level) == UNTREATED for level in levels)
 
     def _samples(self, asked: str | None) -> dict[str, pd.Series]:
         """Batches, lanes, wells and the like, with those that --batch names first."""
@@ -202,11 +211,11 @@ class GroupFinder(ColumnFinder):
                 )
                 break
 
-    def warn_of_contexts(self, groupings: Groupings) -> None:
+    def warn_of_contexts(self, groupings: Groupings, rows: str = "cell") -> None:
         """A column that only looks like one is not kept apart: it may be a state that perturbations cause."""
         named = [self.columns["context"]] if "context" in self.columns else []
         likely = self._discrete(
-            [name for name in self.obs if name not in groupings.table and self._names_contexts(name)]
+            [name for name in self.obs if name not in groupings.table and self._has_unstimulated(name)]
         )
         self.warnings += [
             f"The column {name!r} looks like a context ({listed(commonest(values), 4)}), and its levels are "
@@ -220,11 +229,18 @@ class GroupFinder(ColumnFinder):
         }:
             name = next(iter(mixed))
             found = "; ".join(f"{column!r} has {listed(values, 4)}" for column, values in mixed.items())
+            is_block = (
+                groupings.table[self.called].groupby([name, self.condition], observed=True).size().max() == 1
+            )
+            context, where = (
+                flag("context", ",".join([*named, name])),
+                flag("where", f"{name}={mixed[name][0]}"),
+            )
+            remedy = f"To take each as a context and compare them, give {context}; to see one alone, {where}."
             self.warnings.append(
-                f"The cells mix studies, cell types or treatments: {found}. Each cell is compared with the "
-                "controls of its own population, and the effects are averages over the populations. To take "
-                f"each as a context and compare them, give {flag('context', ','.join([*named, name]))}; "
-                f"to see one alone, {flag('where', f'{name}={mixed[name][0]}')}."
+                f"The {rows}s mix studies, cell types or treatments: {found}. Each {rows} is compared with "
+                "the controls of its own population, and the effects are averages over the populations. "
+                + (f"If they are replicates, give {flag('replicate', name)}." if is_block else remedy)
             )
 
     def _sizes(self, values: pd.Series) -> pd.Series:

@@ -1,5 +1,6 @@
 """The design of a screen: how many rows each condition has in each context, and which have enough."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,7 +8,6 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from crl_core.arrays import Mask
 from crl_core.layout import CONTROL, Guides, arm, indicator
 from crl_core.wording import counted
 from crlflow.data.labels.guides import many_guides, single_guides
@@ -23,6 +23,13 @@ def row_counts(labelling: Labelling) -> tuple[pd.Series, pd.Series]:
     return sizes[n_targets == 0], sizes[n_targets == 1]
 
 
+def _natural(name: str) -> list[str | float]:
+    """A key by which 6h comes before 24h."""
+    return [
+        float(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+(?:\.\d+)?)", name))
+    ]
+
+
 @dataclass(frozen=True)
 class Design:
     """cells: `condition`, `context`, `guide` and, in a summary, `n_cells`."""
@@ -36,14 +43,12 @@ class Design:
     def guides(self) -> Guides:
         return (many_guides if self.labelling.crowded else single_guides)(self.cells, self.labelling)
 
-    @property
-    def has_control_guide(self) -> Mask:
-        return self.guides.carried @ (self.guides.target_among([CONTROL]) == 0) > 0
-
     @cached_property
     def sizes(self) -> dict[str, pd.Series]:
         """In each context, each condition's cells, or those that carry each target. NaN where unknown."""
-        contexts = self.cells[self.cells["condition"] != ""].groupby("context")
+        contexts = sorted(
+            self.cells[self.cells["condition"] != ""].groupby("context"), key=lambda each: _natural(each[0])
+        )
         if "n_cells" in self.cells:
             return {name: rows["n_cells"].set_axis(rows["condition"]) for name, rows in contexts}
         if not self.labelling.crowded:
@@ -91,7 +96,10 @@ class Design:
     def _facts(self, groupings: Groupings) -> Iterator[str]:
         called = (self.cells["condition"] != "").to_numpy()
         if self.labelling.crowded:
-            each, controls = self.guides.carried.sum() / called.sum(), int(self.has_control_guide.sum())
+            each, controls = (
+                self.guides.carried.sum() / called.sum(),
+                int((self.guides.n_controls > 0).sum()),
+            )
             yield (
                 f"many guides a cell ({each:.1f} seen on average, and a control guide in "
                 f"{counted(controls, 'cell')}), so each target is estimated beside the others"

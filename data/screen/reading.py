@@ -116,12 +116,8 @@ def open_screen(request: Request) -> Reading:
         groupings = Groupings(pd.DataFrame(index=lanes.obs.index), [], [], [])
         cells["n_cells"] = _summary_sizes(labelling, lanes.obs)
     elif bulk:
-        groupings = with_blocks(finder.groupings(request), cells)
-        finder.warn_of_contexts(groupings)
-        blocks = " and ".join(groupings.populations + groupings.samples)
-        optional.columns |= {
-            role: name for role, name in (("batch", blocks), ("replicate", groupings.replicate)) if name
-        }
+        labelling, groupings = _read_samples(finder, cells, request)
+        cells["condition"] = labelling.condition
     else:
         guide = optional.guide(request.guide)
         cells["guide"] = "" if labelling.crowded else guide
@@ -150,6 +146,29 @@ def open_screen(request: Request) -> Reading:
     # Only to refuse a bad --depth now, before the pass over the values.
     OptionalColumns(lanes.obs, labelling).depth(request.depth, reading.scale, None)
     return reading
+
+
+def _read_samples(finder: GroupFinder, cells: pd.DataFrame, request: Request) -> tuple[Labelling, Groupings]:
+    """The blocks of bulk samples, and their labels less the populations that have no controls."""
+    labelling, groupings = finder.labelling, with_blocks(finder.groupings(request), cells)
+    finder.warn_of_contexts(groupings, "sample")
+    roles = {
+        "batch": " and ".join(groupings.populations + groupings.samples),
+        "replicate": groupings.replicate,
+    }
+    finder.columns |= {role: name for role, name in roles.items() if name}
+    is_control = cells["condition"] == CONTROL
+    for name in groupings.populations:
+        values = groupings.table[name]
+        served = is_control.groupby([values, cells["context"]], observed=True).transform("any")
+        # If no perturbed sample is served, the design is refused as confounded.
+        if (lost := labelling.called & ~served).any() and (labelling.called & served & ~is_control).any():
+            labelling = labelling.without(lost.to_numpy())
+            finder.warnings.append(
+                f"{lost.sum():,} samples are left out, since no controls have their {name} "
+                f"({listed(values[lost].unique(), 4)})."
+            )
+    return labelling, groupings
 
 
 def _check_flags(request: Request, labelling: Labelling) -> None:

@@ -54,10 +54,7 @@ def check_design(
             warnings += _check_replicates(design, groupings, context, design.singles(sizes))
         if design.bulk:
             warnings += _check_samples(design, groupings, covariates, context, design.singles(sizes))
-    if (
-        labelling.crowded
-        and np.sum(design.has_control_guide & (design.cells["condition"] != CONTROL)) < MIN_CELLS
-    ):
+    if labelling.crowded and not design.guides.serve_as_baseline(labelling.called):
         warnings.append(NO_CONTROL_GUIDES)
     return warnings
 

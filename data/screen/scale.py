@@ -63,12 +63,17 @@ LOOKS: dict[str, tuple[Scale | None, str, tuple[Scale, ...]]] = {
     "binary": (None, "only zeros and ones", ("counts", "continuous")),
     "effects": ("log", "one row a condition, in the range of logarithms", ("log", "continuous")),
     "sample logs": ("log", "a few samples a condition, in the range of logarithms", ("log", "continuous")),
+    "abundances": (
+        None,
+        "fractions too large for logarithms, like TPM or estimated counts",
+        ("counts", "continuous"),
+    ),
     "means": (None, "one row a condition, too large for logarithms", ("continuous",)),
 }
 MEANINGS = {
     "counts": "they are counts",
     "log": "they are log-normalised expression",
-    "continuous": "they are measurements to be used as they are",
+    "continuous": "they are measurements whose differences, and not ratios, matter",
 }
 # Normalising gives every cell one total, up to rounding. Undone in another base, the totals differ far more.
 EQUAL_TOTALS = 0.005
@@ -155,7 +160,7 @@ def look(sample: Block, rows: RowKind = CELLS) -> str:
             return "counts"
         if np.abs(values).max() <= SAMPLE_LOG_CEILING:
             return "sample logs"
-        return "unlogged" if values.min() >= 0 else "signed"
+        return "abundances" if values.min() >= 0 else "signed"
     has_zeros = values.size == 0 or np.mean(values == 0) >= FEWEST_ZEROS
     if values.min(initial=0) < 0:
         if _is_scaled(values):
@@ -257,6 +262,7 @@ def _settle(name: str, kind: str, scale: Scale | None, names: list[str]) -> Scal
         "scaled": needed,
         "corrected": needed,
         "unlogged": f"Supply the raw counts if you have them{elsewhere}, or give",
+        "abundances": "Supply raw counts or, of TPM and the like, log2(value + 1). Or give",
         "means": "Supply means of log-normalised values, or give",
     }.get(kind, "Give")
     raise InputError(f"{problem}: they are {evidence}. {remedy} {options}.")

@@ -91,7 +91,11 @@ class _Prediction:
             known = f"Its contexts are {listed(models)}." if model.context else "It has none."
             raise InputError(f"This run has no context {context!r}. {known}")
         self.models = list(models.values()) if context is None else [models[context]]
-        self.combinations, self.total = _wanted(combinations, all_pairs, self.models)
+        singles = list(dict.fromkeys(name for each in models.values() for name in each.singles))
+        given = [combinations] if isinstance(combinations, str) else combinations
+        asked = list(dict.fromkeys(_names(each, singles) for each in given))
+        self.cautions = list(_untested(asked, self.models))
+        self.combinations, self.total = _wanted(asked, all_pairs, self.models)
         self.cells, self.counts = cells if model.decoder else 0, counts
         self.rng, self.device = np.random.default_rng(seed), device
         self.tables: list[pd.DataFrame] = []
@@ -116,7 +120,7 @@ class _Prediction:
 
     def notes(self) -> dict[str, Any]:
         table = pd.concat(self.tables, ignore_index=True)
-        notes = {MARK: table, "warnings": sampler_warnings(table)}
+        notes = {MARK: table, "warnings": self.cautions + sampler_warnings(table)}
         if self.means:
             parts = map(np.vstack, zip(*self.means, strict=True))
             notes |= dict(zip(("mean", "lower", "upper"), parts, strict=True))
@@ -142,16 +146,21 @@ def _means(labels: list[str], found: Forecast) -> Rows:
     return Rows(pd.DataFrame({"perturbation": labels}), found.means, {"lower": lower, "upper": upper})
 
 
+def _untested(asked: list[frozenset[str]], models: list[Model]) -> Iterator[str]:
+    """A sentence for each combination that some contexts cannot predict. It is refused if none can."""
+    for names in asked:
+        if lacking := [model.context for model in models if not names <= set(model.singles)]:
+            label = "+".join(sorted(names))
+            cause = f"{label} is not predicted in {listed(lacking)}, where not all of it was tested."
+            if len(lacking) == len(models):
+                raise InputError(cause)
+            yield cause
+
+
 def _wanted(
-    combinations: Combinations, all_pairs: bool, models: list[Model]
+    asked: list[frozenset[str]], all_pairs: bool, models: list[Model]
 ) -> tuple[list[Iterator[Members]], int]:
     """For each model its combinations, once each, and their number. All pairs can be too many to list."""
-    singles = list(dict.fromkeys(name for model in models for name in model.singles))
-    asked = dict.fromkeys(
-        _names(each, singles) for each in ([combinations] if isinstance(combinations, str) else combinations)
-    )
-    if apart := [names for names in asked if not any(names <= set(model.singles) for model in models)]:
-        raise InputError(f"No one context has all of {listed(sorted(apart[0]))}.")
     wanted, total = [], 0
     for model in models:
         own = (
@@ -164,7 +173,7 @@ def _wanted(
     if not total:
         raise InputError(
             "There is nothing to predict. Name combinations such as A+B, or use --all-pairs on a run with "
-            f"two or more perturbations. This run has {listed(singles)}."
+            f"two or more perturbations. This run has {listed(models[0].singles)}."
         )
     return list(map(iter, wanted)), total
 

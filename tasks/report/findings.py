@@ -65,7 +65,8 @@ def _effects(study: Study) -> Finding:
     statement = f"{active:,} of {counted(labelled, 'perturbation')} {verb} a detectable effect."
     if study.has_contexts:
         each = (
-            f"{rows['active'].sum():,} of {len(rows):,} in {name}" for name, rows in tested.groupby("context")
+            f"{rows['active'].sum():,} of {len(rows):,} in {name}"
+            for name, rows in tested.groupby("context", sort=False)
         )
         statement = f"{statement[:-1]} in some context: {_listed(list(each))}."
     if not study.tested:

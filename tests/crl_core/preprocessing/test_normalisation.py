@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
+from crl_core.layout import indicator
 from crl_core.preprocessing.normalisation import dense, fit_transform, size_weights, uncapped
 
 
@@ -12,7 +13,7 @@ def test_sizes_ignore_a_dominant_gene_that_a_perturbation_lowers(container):
     rate = np.full((2000, 30), 10.0)
     rate[:, 0] = np.where(condition, 60, 300)
     counts = rng.poisson(rate * depth[:, None]).astype(np.float32)
-    size = counts @ size_weights(container(counts), condition)
+    size = counts @ size_weights(container(counts), indicator(condition))
 
     def bias(estimate):
         return np.mean((estimate / depth)[1000:]) / np.mean((estimate / depth)[:1000])
@@ -27,7 +28,7 @@ def test_sizes_ignore_genes_that_make_nearly_the_whole_total(family, level):
     condition, rate = np.repeat([0, 1], 500), np.full((1000, 23), 10.0)
     rate[:, :family] = np.where(condition, level / 20, level)[:, None]
     counts = np.random.default_rng(0).poisson(rate).astype(np.float32)
-    size = counts @ size_weights(counts, condition)
+    size = counts @ size_weights(counts, indicator(condition))
     assert size[500:].mean() == pytest.approx(size[:500].mean(), rel=0.03)
 
 

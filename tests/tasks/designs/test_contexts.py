@@ -74,6 +74,7 @@ def test_each_context_has_its_own_edges(screen, result):
 def test_predictions_are_of_each_context(screen, result):
     means = result.predict(["P1+P2", "P4"], cells=0)
     assert means.obs.to_numpy().tolist() == [["P1+P2", "1.5"], ["P4", "1.5"], ["P1+P2", "rest"]]
+    assert means.uns["warnings"] == ["P4 is not predicted in 'rest', where not all of it was tested."]
     assert np.abs(means.X[0] - means.X[2]).mean() > 0.05
     assert set(result.predict("P1", cells=5, context="rest").obs["context"]) == {"rest"}
     assert set(result.evaluation["context"]) == {"1.5", "rest"}
@@ -147,3 +148,11 @@ def test_a_state_that_only_looks_like_a_context_is_not_taken_out_of_the_effect(s
         .load(Effects)
         .tests.active.all()
     )
+
+
+def test_a_dose_without_controls_makes_no_effect_even_if_it_is_not_named(stages):
+    rng, labels = np.random.default_rng(0), np.repeat(["control", "A"], 300)
+    dose = np.where(labels == "A", rng.choice([0, 1, 10], 600), rng.choice([0, 1], 600))
+    obs = pd.DataFrame({"perturbation": labels, "dose": dose}).rename(index=str)
+    screen = ad.AnnData(rng.poisson(2 + np.outer(dose, np.arange(60) < 10)).astype("f"), obs=obs)
+    assert not stages(screen, "effects")["effects"].load(Effects).tests.active.any()

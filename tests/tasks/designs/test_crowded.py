@@ -134,3 +134,11 @@ def test_a_few_targets_stand_in_for_control_guides(stages):
     screen = crowded(controls=0, by_state=2.0)
     screen.obs["guide"] = screen.obs["guide"].map(lambda row: "|".join(re.findall(r"T2[2-9]", row)))
     assert active(stages(screen, "effects", moi="high")) == set()
+
+
+def test_a_target_that_lowers_many_genes_does_not_seem_to_raise_the_rest(stages):
+    screen, rng = crowded(), np.random.default_rng(0)
+    hit = screen.obs["guide"].str.contains(r"\bT20\b").to_numpy()
+    screen.X[hit, 60:] = rng.binomial(screen.X[hit, 60:].astype(int), 0.25)
+    table = ad.read_h5ad(stages(screen, "effects")["effects"].files / "effects.h5ad")
+    assert abs(table["T20"].X[0, 10:60].mean()) < 0.05

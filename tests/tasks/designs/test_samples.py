@@ -159,3 +159,10 @@ def test_ratios_with_variances_keep_their_base_and_cells_are_no_ratios(effects):
     assert effects(summary, ratios=True)[1].X[0, 0] == pytest.approx(0.9)
     with pytest.raises(crlflow.InputError, match="expression of single cells"):
         effects(cultured_screen(0, 3, targets=2, factors=0, paired=True, bulk=False), ratios=True)
+
+
+def test_samples_of_a_treatment_without_controls_are_left_out(effects):
+    screen = bulk(4)
+    treated = (np.arange(len(screen)) % 4 > 1) & (screen.obs["perturbation"] != "control")
+    screen.obs["treatment"] = np.where(treated, "LPS", "none")
+    assert effects(screen)[0].perturbations["n_cells"].tolist() == [2, 2, 2, 2]
