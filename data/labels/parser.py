@@ -33,7 +33,8 @@ from crlflow.data.labels.guide_names import (
 # What is known of a column's labels beforehand: they name targets, they name guides, or either.
 Level = Literal["targets", "guides", "either"]
 
-JOINER = re.compile(r"[+,|;]")
+# Beside a slash, as in TP53+/-, a plus is an allele.
+JOINER = re.compile(r"(?<!/)\+(?!/)|[,|;]")
 # In a guide named by its position, a plus is the strand, and commas list the transcripts.
 JOINER_BESIDE_STRANDS = re.compile(r"(?<!_)\+|\+(?!_\d)|[|;]|,(?!ENST\d|P\d+\b)")
 # Norman et al. write each label twice, and number the repeat when a construct was made again.
