@@ -1,5 +1,6 @@
 """Labels from outside the matrix: a table of cells, a list of guide calls, or guide counts to call from."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -16,11 +17,13 @@ from crlflow.data.readers.column_names import (
     CELL_NAMES,
     GROUP_NAMES,
     LABEL_NAMES,
+    SAMPLE_NAMES,
     WELL_SUFFIX,
     among,
     as_names,
     as_text,
     describes_cells,
+    file_stem,
     loose_name,
     match_column,
     plain,
@@ -28,6 +31,7 @@ from crlflow.data.readers.column_names import (
 )
 from crlflow.data.readers.formats import open_source
 from crlflow.data.readers.input_files import TABLES, TEXT, check_exists, extension
+from crlflow.data.readers.orientation import Hints
 from crlflow.data.readers.source import MAIN, SAMPLE, Guides, Source, guide_table_targets
 from crlflow.data.readers.tables import read_header
 from crlflow.data.readers.wide_tables import open_grid, read_label_table
@@ -53,14 +57,21 @@ class Calls:
 
     @property
     def cells(self) -> list[str]:
-        return list(self.table.index) if self.named else []
+        """The cells' names, or else the numbers that may turn out to be their names."""
+        return list(self.table.index if self.named else next(iter(self.numberings.values()), []))
+
+    @property
+    def numberings(self) -> dict[str, pd.Index]:
+        """The columns in which no value repeats, with any that is called a sample first."""
+        order = dict.fromkeys([*among(self.table.columns, SAMPLE_NAMES), *self.table.columns])
+        return {name: values for name in order if (values := as_names(self.table[name])).is_unique}
 
 
-def read_calls(path: Path, request: Request) -> Calls:
-    """Read any kind of file that --labels takes."""
+def read_calls(path: Path, request: Request, inputs: Sequence[Path] = ()) -> Calls:
+    """Read any kind of file that --labels takes. inputs: the lanes that it is given for."""
     check_exists(path)
     if path.is_dir() or extension(path) not in TABLES or _holds_counts(path, request):
-        source = open_source(path)
+        source = open_source(path, Hints(cells=_names_in(inputs, request) if _may_be_turned(path) else ()))
         if _label_columns(source.obs.columns, request):
             return Calls(str(path), without_depth(source.obs), named=True)
         if source.calls:
@@ -86,6 +97,23 @@ def read_calls(path: Path, request: Request) -> Calls:
             "to name guides. Give it a header of one row, such as cell,guide,umis."
         )
     return Calls(str(path), cells, named=True, notes=notes)
+
+
+def _may_be_turned(path: Path) -> bool:
+    """Whether a file of counts is a table whose header does not show where the cells are."""
+    if path.is_dir() or extension(path) not in TABLES:
+        return False
+    names = open_grid(path).names
+    return not (BARCODE.search(names[-1]) or plain(names[0]).startswith(("cell", "barcode")))
+
+
+def _names_in(inputs: Sequence[Path], request: Request) -> list[str]:
+    """The inputs' cells. A table may itself lie either way round, so both of its sides are taken."""
+    names: list[str] = []
+    for path in inputs:
+        source = open_source(path, Hints(request.named_columns))
+        names += [*source.obs.index, *(source.matrices[MAIN].var.index if extension(path) in TABLES else ())]
+    return names
 
 
 def cell_ranger_calls(source: Source, path: Path, request: Request) -> Calls:
@@ -120,8 +148,11 @@ def call_guides(guides: Guides, what: str) -> Calls:
     return Calls(what, table, True, guide_table_targets(guides.counts.var), [note])
 
 
-def with_calls(obs: pd.DataFrame, calls: Calls) -> tuple[pd.DataFrame, list[str]]:
-    """`obs` with the second file's columns, which replace its own of the same name, and any warnings."""
+def with_calls(obs: pd.DataFrame, calls: Calls, header: Sequence[str] = ()) -> tuple[pd.DataFrame, list[str]]:
+    """`obs` with the second file's columns, which replace its own of the same name, and any warnings.
+
+    header: of a table that was read with its cells in rows, to be shown if they do not match.
+    """
     warnings = []
     if not calls.named:
         calls = _by_numbers(calls, obs.index)
@@ -136,7 +167,7 @@ def with_calls(obs: pd.DataFrame, calls: Calls) -> tuple[pd.DataFrame, list[str]
             raise InputError(
                 f"Cell names repeat in {calls.what}. Make them unique, as they are in the matrix."
             )
-        positions = _match_cells(obs.index, calls.table.index, calls.what)
+        positions = _match_cells(obs.index, calls.table.index, calls.what, header)
         labelled = np.flatnonzero(calls.table.notna().any(axis=1))
         if (lost := len(np.setdiff1d(labelled, positions))) > MOST_UNMATCHED * len(labelled):
             warnings.append(f"{lost:,} of the {len(labelled):,} cells with labels are not in the matrix.")
@@ -144,7 +175,7 @@ def with_calls(obs: pd.DataFrame, calls: Calls) -> tuple[pd.DataFrame, list[str]
     return pd.concat([obs.drop(columns=[name for name in added if name in obs]), added], axis=1), warnings
 
 
-def _match_cells(cells: pd.Index, others: pd.Index, what: Path | str) -> Index:
+def _match_cells(cells: pd.Index, others: pd.Index, what: Path | str, header: Sequence[str]) -> Index:
     """The position in `others`, which are unique, of each of `cells`; -1 for a cell that is not there."""
     if cells.has_duplicates:
         raise InputError(
@@ -163,17 +194,18 @@ def _match_cells(cells: pd.Index, others: pd.Index, what: Path | str) -> Index:
     if (positions < 0).all():
         positions = _respelt(cells, others)
     if (matched := int((positions >= 0).sum())) < max(1, LEAST_MATCHED * min(len(cells), len(others))):
+        across = f" in its rows and {listed(header)} in its header" * bool(header)
         raise InputError(
             f"Only {matched:,} of the {len(others):,} cells in {what} are among the {len(cells):,} of the "
-            f"matrix. It has {listed(others, 3)}, and the matrix has {listed(cells, 3)}. Check that both "
-            "come from the same lane and spell the cells alike."
+            f"matrix. It has {listed(others, 3)}, and the matrix has {listed(cells, 3)}{across}. Check that "
+            "both come from the same lane and spell the cells alike."
         )
     return positions
 
 
 def _respelt(cells: pd.Index, others: pd.Index) -> Index:
-    """Match despite dots for hyphens, or a suffix that one side lacks. Another suffix is another lane."""
-    ours, theirs = cells.str.replace("-", "."), others.str.replace("-", ".")
+    """Match despite paths, dots for hyphens, or a suffix that one side lacks. Another one is another lane."""
+    ours, theirs = (names.map(file_stem).str.replace("-", ".") for names in (cells, others))
     wells = [
         {match[0] if (match := WELL_SUFFIX.search(name)) else "" for name in side} for side in (ours, theirs)
     ]
@@ -184,9 +216,8 @@ def _respelt(cells: pd.Index, others: pd.Index) -> Index:
 
 def _by_numbers(calls: Calls, cells: pd.Index) -> Calls:
     """The calls under a column that turns out to hold the matrix's cell names, which are numbers."""
-    for name, column in calls.table.items():
-        numbers = as_names(column)
-        if numbers.is_unique and numbers.isin(cells).mean() > 0.5:
+    for name, numbers in calls.numberings.items():
+        if numbers.isin(cells).mean() > 0.5:
             return replace(calls, table=calls.table.drop(columns=name).set_axis(numbers), named=True)
     return calls
 

@@ -218,7 +218,7 @@ def _recognise(lanes: Lanes, request: Request, read: Callable[[str], Labelling])
         return read(find_column(obs, request.guide, "guide"))
     if not usual:
         if not (request.ratios or _rows_are_conditions(obs, request.control)):
-            raise InputError(_no_labels(obs))
+            raise InputError(_no_sheet(obs) if lanes.lacks_sheet else _no_labels(obs))
         return read(ROW_NAMES)
     readings = [read(column) for column in usual]
     # A cell with many guides is seldom a control, and a column of stimuli may have a level "untreated".
@@ -297,6 +297,14 @@ def _agree(first: Labelling, other: Labelling) -> bool:
     )
     same_partition = table.groupby(level="ours").max().sum() >= AGREEMENT * len(ours)
     return not lumps and (bool(among([other.column], GUIDE_NAMES)) or same_partition)
+
+
+def _no_sheet(obs: pd.DataFrame) -> str:
+    return (
+        f"The table has a row for each gene, and nothing says what its columns {listed(obs.index, 4)} are. "
+        "Give --labels a table with a row for each of them, under a header such as sample,condition. If each "
+        "is a perturbation's log ratios to the controls, give --ratios."
+    )
 
 
 def _no_labels(obs: pd.DataFrame) -> str:

@@ -1,5 +1,6 @@
 """The cells of one or several inputs in one table, with the labels that came in or beside each."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
@@ -11,6 +12,7 @@ from crl_core.arrays import Mask, Matrix
 from crl_core.errors import InputError
 from crl_core.wording import listed, suggestion
 from crlflow.data.labels.calls import Calls, call_guides, cell_ranger_calls, read_calls, with_calls
+from crlflow.data.labels.control_words import control_kind
 from crlflow.data.readers.arrays import read_arrays, read_image_labels
 from crlflow.data.readers.column_names import (
     BARCODE,
@@ -25,10 +27,12 @@ from crlflow.data.readers.column_names import (
     match_column,
 )
 from crlflow.data.readers.formats import holds_arrays, open_source
-from crlflow.data.readers.input_files import TEXT, check_exists, extension, is_folder
+from crlflow.data.readers.input_files import TABLES, TEXT, check_exists, extension, is_folder
+from crlflow.data.readers.orientation import Hints
 from crlflow.data.readers.pictures import read_folder
 from crlflow.data.readers.pixels import check_alike
-from crlflow.data.readers.source import Source, check_size
+from crlflow.data.readers.source import MAIN, Source, check_size
+from crlflow.data.readers.tables import read_mapping
 from crlflow.data.vocabulary import LANE, Request
 
 
@@ -53,6 +57,11 @@ class Lanes:
         return [(source, keep) for source, keep in zip(self.sources, self.keep, strict=True) if keep.any()]
 
     @property
+    def lacks_sheet(self) -> bool:
+        """Whether nothing is known of the cells but their names in a table's header."""
+        return not self.second_file and all(source.genes_in_rows for source in self.sources)
+
+    @property
     def umap(self) -> Matrix | None:
         """The inputs' own map of the kept cells, if any has one. It is NaN in a lane that has none."""
         if all(source.umap is None for source, _ in self.used):
@@ -65,8 +74,10 @@ def open_lanes(request: Request) -> Lanes:
     """Read what the inputs say about their cells, and nothing of their values."""
     _check_request(request)
     bare = holds_arrays(request.inputs[0])
-    files = [] if bare else [read_calls(path, request) for path in request.labels]
-    is_shared = len(files) == 1 < len(request.inputs)
+    is_shared = not bare and len(request.labels) == 1 < len(request.inputs)
+    served = [request.inputs] if is_shared else [(path,) for path in request.inputs]
+    pairs = zip(() if bare else request.labels, served, strict=False)
+    files = [read_calls(path, request, inputs) for path, inputs in pairs]
     if bare:
         sources = _open_arrays(request)
     else:
@@ -85,8 +96,10 @@ def open_lanes(request: Request) -> Lanes:
         names = obs.index + "-" + obs[LANE].astype(str) if len(sources) > 1 else obs.index
         obs.index = pd.Index(unique_names(list(names)))
         notes.append("Cell names repeat, so they are made unique with a suffix.")
+    of_genes = [name for source in sources if source.genes_in_rows for name in source.matrices[MAIN].var]
     for name in request.ignore:
-        find_column(obs, name, "ignore")
+        if not match_column(of_genes, name):
+            find_column(obs, name, "ignore")
     keep = _select(obs, request.where)
     masks = np.split(keep, np.cumsum([len(source.obs) for source in sources])[:-1])
     second_file = list(dict.fromkeys(name for calls in files for name in calls.table))
@@ -169,12 +182,36 @@ def _labelled(source: Source, path: Path | None) -> Source:
 
 
 def _open_lane(path: Path, calls: Calls | None, is_shared: bool, request: Request) -> Source:
-    source = open_source(path, request.named_columns, calls.cells if calls else ())
+    hints = Hints(
+        request.named_columns,
+        request.ignore,
+        calls.cells if calls else (),
+        len(calls.table) if calls else None,
+        perturbation=request.perturbation,
+        ratios=request.ratios,
+        is_control=None if request.labels_optional and not calls else _control_test(request),
+    )
+    source = open_source(path, hints)
     if not len(source.obs):
         raise InputError(f"{path} has no cells. Check the step that wrote it.")
     if not (calls and holds_labels(calls.table.columns, request.perturbation)):
         source = _with_own_calls(source, path, request)
-    return _joined_to(source, calls) if calls and not is_shared else source
+    is_table = extension(path) in TABLES and not source.genes_in_rows
+    header = list(source.matrices[MAIN].var.index[:3]) if is_table else []
+    return _joined_to(source, calls, header) if calls and not is_shared else source
+
+
+def _control_test(request: Request) -> Callable[[str], bool]:
+    """Whether a name is a control's, as far as that can be told before the labels are parsed together."""
+    chosen = {name.strip().casefold() for name in (request.control or "").split(",")} - {""}
+    mapping = read_mapping(request.mapping) if request.mapping else {}
+
+    def is_control(name: str) -> bool:
+        name = mapping.get(name, name)
+        guides = name.replace("+", "_").replace("__", "_").split("_")
+        return bool(name.casefold() in chosen or control_kind(name) or all(map(control_kind, guides)))
+
+    return is_control
 
 
 def _with_own_calls(source: Source, path: Path, request: Request) -> Source:
@@ -186,8 +223,8 @@ def _with_own_calls(source: Source, path: Path, request: Request) -> Source:
     return source
 
 
-def _joined_to(source: Source, calls: Calls) -> Source:
-    obs, warnings = with_calls(source.obs, calls)
+def _joined_to(source: Source, calls: Calls, header: Sequence[str] = ()) -> Source:
+    obs, warnings = with_calls(source.obs, calls, header)
     notes, targets = source.notes + calls.notes, source.targets | calls.targets
     return replace(source, obs=obs, targets=targets, notes=notes, warnings=source.warnings + warnings)
 

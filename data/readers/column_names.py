@@ -61,6 +61,10 @@ QUALITY_NAME = re.compile(
 MISSING = ("", "NA", "NaN", "nan")
 BARCODE = re.compile(r"[ACGT]{12,}")
 WELL_SUFFIX = re.compile(r"(?<=[ACGT]{8})[-.]\d+$")
+# featureCounts heads each sample with the path of its reads, to which aligners have added their own words.
+ALIGNMENT = re.compile(
+    r"(?:.*[/\\])?(.+?)(?:[._]?Aligned|[._](?:sortedByCoord|sorted|out|markdup|dedup))*\.(?:bam|sam|cram)"
+)
 
 
 def plain(name: str) -> str:
@@ -139,6 +143,15 @@ def as_text(column: pd.Series) -> pd.Series:
 def loose_name(name: str) -> str:
     """A cell's name without the number of its GEM well, and with the dots that R puts for hyphens."""
     return WELL_SUFFIX.sub("", name).replace("-", ".")
+
+
+def file_stem(name: str) -> str:
+    """The sample that a file of reads is named after. Any other name stays as it is.
+
+    >>> file_stem("star/WT_1_Aligned.sortedByCoord.out.bam"), file_stem("TP53+/-")
+    ('WT_1', 'TP53+/-')
+    """
+    return match[1] if name.endswith("am") and (match := ALIGNMENT.fullmatch(name)) else name
 
 
 def as_names(column: pd.Series) -> pd.Index:

@@ -1,6 +1,5 @@
 """Which reader an input needs."""
 
-from collections.abc import Collection
 from itertools import islice
 from pathlib import Path
 
@@ -29,6 +28,7 @@ from crlflow.data.readers.input_files import (
     is_folder,
     is_zarr,
 )
+from crlflow.data.readers.orientation import NO_HINTS, Hints
 from crlflow.data.readers.pictures import read_pictures
 from crlflow.data.readers.pixels import BYTE, UNIT, describe, main_matrix, own_range, scaled
 from crlflow.data.readers.source import Source
@@ -62,8 +62,8 @@ def holds_arrays(path: Path) -> bool:
     return not find_matrices(path) and len(list(islice(find_pictures(path), MIN_CELLS))) == MIN_CELLS
 
 
-def open_source(path: Path, named: Collection[str] = (), labelled_cells: Collection[str] = ()) -> Source:
-    """Read an input's header and its tables of cells and genes. The other arguments help with tables."""
+def open_source(path: Path, hints: Hints = NO_HINTS) -> Source:
+    """Read an input's header and its tables of cells and genes. The hints help with tables."""
     check_exists(path)
     if holds_arrays(path):
         raise InputError(
@@ -79,7 +79,7 @@ def open_source(path: Path, named: Collection[str] = (), labelled_cells: Collect
     if kind == ".mtx":
         return read_market(path)
     if kind in TABLES:
-        return read_grid(open_grid(path), named, labelled_cells)
+        return read_grid(open_grid(path), hints)
     remedy = REMEDIES.get(kind, "If it is one of these, give it the usual extension.")
     raise InputError(f"Cannot read {path}. {FORMATS} {remedy}")
 

@@ -62,6 +62,7 @@ class Source:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     image: ImageShape | None = None  # the matrices' columns are then pixels, as they are stored
+    genes_in_rows: bool = False  # of a table, whose header then names the cells
     eight_bit: bool = False  # the pixels are stored as bytes
     umap: Matrix | None = None  # obsm["X_umap"], without columns if it is no matrix of numbers
 

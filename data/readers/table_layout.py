@@ -1,6 +1,8 @@
-"""A screen that is a table: which way round it lies, and which of its columns are genes."""
+"""A screen that is a table: which of its rows and columns are genes, cells, or facts about them."""
 
+import re
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -17,9 +19,11 @@ from crlflow.data.readers.column_names import (
     as_names,
     as_text,
     describes_cells,
-    loose_name,
+    file_stem,
     match_column,
+    usual_names,
 )
+from crlflow.data.readers.orientation import GENE_NAMES, HEADER, Hints, find_orientation
 from crlflow.data.readers.rows import SAMPLE_VALUES, Entries, Rows, kept_blocks, scattered
 from crlflow.data.readers.source import MAIN, Source, Values, check_size
 from crlflow.data.readers.wide_tables import Grid
@@ -28,23 +32,27 @@ from crlflow.data.readers.wide_tables import Grid
 MARGIN = 40
 MOST_ROW_NUMBERS = 3
 TOTALS = r"(?i)(grand )?totals?:?|sum"
+# HTSeq and STAR list the reads that they gave to no gene among the genes. R puts an X before an underscore.
+UNASSIGNED = re.compile(
+    r"(?:X?__)?(?:no_feature|ambiguous|too_low_aQual|not_aligned|alignment_not_unique)"
+    r"|N_(?:unmapped|multimapping|noFeature|ambiguous)"
+)
+GENE_FACTS = GENE_NAMES + usual_names(
+    "chr chrom chromosome start end strand length genelength effectivelength width"
+)
 
 
-def read_grid(grid: Grid, named: Collection[str], labelled_cells: Collection[str]) -> Source:
-    """Read a table with a row for each cell, or a column for each when its header names the cells.
-
-    named: columns that flags name. labelled_cells: the cells of the file of labels, if there is one.
-    """
-    known = set(map(loose_name, labelled_cells))
-    heads = [name for name, numeric in zip(grid.names[1:], grid.numeric[1:], strict=True) if numeric]
-    if 2 * sum(bool(BARCODE.search(name)) or loose_name(name) in known for name in heads) > len(heads):
-        if all(name.isdecimal() for name in heads):
-            raise InputError(
-                f"The columns of {grid.path} are numbered, so they could be cells or genes. Give the cells "
-                "or the genes names."
-            )
-        return _cells_in_columns(grid)
-    return _cells_in_rows(grid, named)
+def read_grid(grid: Grid, hints: Hints) -> Source:
+    """Read a table with a row for each cell, or with a column for each."""
+    found = find_orientation(grid, hints)
+    source = _cells_in_columns(grid, hints) if found.genes_in_rows else _cells_in_rows(grid, hints.named)
+    notes = [f"The table has a row for each gene, since {found.reason}."] * found.genes_in_rows + source.notes
+    values = source.matrices[MAIN]
+    if (tallies := np.array([bool(UNASSIGNED.fullmatch(name)) for name in values.var.index])).any():
+        notes.append(f"{listed(values.var.index[tallies])} count reads without a gene, and are left out.")
+        values = values.only(~tallies)
+    warnings = [found.doubt] * bool(found.doubt) + source.warnings
+    return replace(source, matrices={MAIN: values}, notes=notes, warnings=warnings)
 
 
 def _cells_in_rows(grid: Grid, named: Collection[str]) -> Source:
@@ -137,8 +145,10 @@ def _obs(frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:
     return (obs.drop(columns=key) if is_only_names else obs).set_axis(index)
 
 
-def _cells_in_columns(grid: Grid) -> Source:
-    cells = [at for at, name in enumerate(grid.names) if name and grid.numeric[at]]
+def _cells_in_columns(grid: Grid, hints: Hints) -> Source:
+    facts = set(among(grid.names, GENE_FACTS)).difference(hints.cells)
+    facts.update(filter(None, (match_column(grid.names, name) for name in hints.ignored)))
+    cells = [at for at, name in enumerate(grid.names) if name and grid.numeric[at] and name not in facts]
     # A first column of numbers holds the genes' identifiers, unless it is headed by a cell.
     cells = cells if BARCODE.search(grid.names[0]) else [at for at in cells if at]
     others = sorted(set(range(len(grid.names))) - set(cells))
@@ -150,8 +160,12 @@ def _cells_in_columns(grid: Grid) -> Source:
     var = frame.set_axis([grid.names[at] for at in others], axis=1).iloc[:, 1:].set_axis(list(names))
     rows = scattered((len(cells), len(var)), len(cells) * len(var), partial(_entries, grid, cells))
     obs = pd.DataFrame(index=[grid.names[at] for at in cells])
-    note = "The table has a row for each gene, since its header names the cells."
-    return Source(grid.format, obs, {MAIN: Values(rows, var)}, notes=[note])
+    are_replicates = hints.n_labels is None and obs.index.has_duplicates and not BARCODE.search(obs.index[0])
+    if hints.perturbation == HEADER or are_replicates:
+        obs[hints.perturbation or "perturbation"] = obs.index.map(file_stem)
+    described = listed(filter(None, var.columns))
+    notes = [f"The columns {described} describe the genes, and are not read as samples."] * any(var.columns)
+    return Source(grid.format, obs, {MAIN: Values(rows, var)}, notes=notes, genes_in_rows=True)
 
 
 def _entries(grid: Grid, cells: list[int]) -> Iterator[Entries]:

@@ -17,12 +17,14 @@ from crl_core.errors import InputError
 from crl_core.preprocessing.assay import own_genes
 from crl_core.preprocessing.normalisation import Scale
 from crl_core.wording import counted, flag, listed
+from crlflow.data.labels.control_words import control_kind
 from crlflow.data.labels.lanes import unique_names
 from crlflow.data.readers.arrays import read_arrays
 from crlflow.data.readers.column_names import among, as_names, as_text, find_column, match_column
 from crlflow.data.readers.formats import holds_arrays, open_source
 from crlflow.data.readers.input_files import check_exists
 from crlflow.data.readers.memory import read_memory
+from crlflow.data.readers.orientation import Hints
 from crlflow.data.readers.rows import Rows
 from crlflow.data.readers.source import Source
 from crlflow.data.results.activities import TABLE, StoredScorer, add_activities, load_scorer
@@ -68,7 +70,8 @@ def _score(
     """layer, scale and depth are the flags of `run`. Where they are None, the run's own are tried first."""
     stored, summary = load_scorer(directory), read_summary(directory)
     run, own_depth = summary["settings"], summary["input"]["columns"].get("depth")
-    source = _open(given, layer, [depth, own_depth, run["batch"], *run["covariates"], *run["ignore"]])
+    named = [*filter(None, [depth, own_depth, run["batch"], *run["covariates"], *run["ignore"]])]
+    source = _open(given, layer, Hints(named, run["ignore"], genes=stored.genes, is_control=control_kind))
     layer = layer or (run["layer"] if run["layer"] in source.matrices else None)
     is_expression = stored.scorer.expression is not None
     choice = _choose(source, layer, scale, run["scale"], is_expression)
@@ -101,13 +104,12 @@ def _score(
     return cells
 
 
-def _open(given: AnnData | Path | str, layer: str | None, named: list[str | None]) -> Source:
-    """named: columns that, in a table, are no genes."""
+def _open(given: AnnData | Path | str, layer: str | None, hints: Hints) -> Source:
     if isinstance(given, AnnData):
         source = read_memory(given)
     elif isinstance(given, str | PathLike):
         check_exists(path := Path(given).expanduser())
-        source = read_arrays(path, layer) if holds_arrays(path) else open_source(path, [*filter(None, named)])
+        source = read_arrays(path, layer) if holds_arrays(path) else open_source(path, hints)
     else:
         raise InputError(f"The cells must be an AnnData or a path, not a {type(given).__name__}.")
     if not len(source.obs):
