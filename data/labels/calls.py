@@ -41,6 +41,8 @@ from crlflow.data.vocabulary import Request
 CALLED = "feature_call"
 # Filtering drops some called cells from a matrix; losing more than this is worth a warning.
 MOST_UNMATCHED = 0.25
+# A file this short is a sample sheet, typed by hand, in which every row matters.
+FEW_ROWS = 100
 # Two lanes share a few per cent of their barcodes by chance, and a lane's own calls cover most of it.
 LEAST_MATCHED = 1 / 3
 
@@ -169,8 +171,13 @@ def with_calls(obs: pd.DataFrame, calls: Calls, header: Sequence[str] = ()) -> t
             )
         positions = _match_cells(obs.index, calls.table.index, calls.what, header)
         labelled = np.flatnonzero(calls.table.notna().any(axis=1))
-        if (lost := len(np.setdiff1d(labelled, positions))) > MOST_UNMATCHED * len(labelled):
-            warnings.append(f"{lost:,} of the {len(labelled):,} cells with labels are not in the matrix.")
+        lost = calls.table.index[np.setdiff1d(labelled, positions)]
+        if len(lost) and len(labelled) < FEW_ROWS:
+            warnings.append(f"The labels list {listed(lost, 5)}, which the matrix lacks. Check the spelling.")
+        elif len(lost) > MOST_UNMATCHED * len(labelled):
+            warnings.append(
+                f"{len(lost):,} of the {len(labelled):,} cells with labels are not in the matrix."
+            )
     added = calls.table.reset_index(drop=True).reindex(positions).set_axis(obs.index)
     return pd.concat([obs.drop(columns=[name for name in added if name in obs]), added], axis=1), warnings
 
@@ -204,13 +211,14 @@ def _match_cells(cells: pd.Index, others: pd.Index, what: Path | str, header: Se
 
 
 def _respelt(cells: pd.Index, others: pd.Index) -> Index:
-    """Match despite paths, dots for hyphens, or a suffix that one side lacks. Another one is another lane."""
+    """Match despite paths, case, dots for hyphens or a missing suffix. Two suffixes are two lanes."""
     ours, theirs = (names.map(file_stem).str.replace("-", ".") for names in (cells, others))
     wells = [
         {match[0] if (match := WELL_SUFFIX.search(name)) else "" for name in side} for side in (ours, theirs)
     ]
     if {""} in wells and all(len(side) == 1 for side in wells):
         ours, theirs = ours.map(loose_name), theirs.map(loose_name)
+    ours, theirs = ours.str.casefold(), theirs.str.casefold()
     return theirs.get_indexer(ours) if ours.is_unique and theirs.is_unique else np.full(len(cells), -1)
 
 

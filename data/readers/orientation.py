@@ -150,4 +150,4 @@ def _shared(names: Iterable[str], known: Collection[str], spelling: Callable[[st
 
 
 def _sample_name(name: str) -> str:
-    return loose_name(file_stem(name))
+    return loose_name(file_stem(name)).casefold()

@@ -149,10 +149,14 @@ def _cells_in_columns(grid: Grid, hints: Hints) -> Source:
     facts = set(among(grid.names, GENE_FACTS)).difference(hints.cells)
     facts.update(filter(None, (match_column(grid.names, name) for name in hints.ignored)))
     cells = [at for at, name in enumerate(grid.names) if name and grid.numeric[at] and name not in facts]
-    # A first column of numbers holds the genes' identifiers, unless it is headed by a cell.
-    cells = cells if BARCODE.search(grid.names[0]) else [at for at in cells if at]
+    # A first column of numbers holds the genes' identifiers, unless a cell heads it or they stand last.
+    first = grid.names[0]
+    is_cell = BARCODE.search(first) or first in hints.cells or (first and among(grid.names[-1:], GENE_NAMES))
+    cells = cells if is_cell else [at for at in cells if at]
     others = sorted(set(range(len(grid.names))) - set(cells))
     frame = grid.frame(others)
+    others = [at for at in others if grid.names[at] or (frame[at] != "").any()]
+    frame = frame[others]
     check_size(str(grid.path), cells=len(cells), genes=len(frame))
     if not others or (names := as_text(frame[others[0]]).fillna("nan")).eq("").any():
         raise InputError(f"{grid.path} has a row for each gene, but not every gene has a name. Add them.")

@@ -103,6 +103,28 @@ def test_a_sheet_may_list_some_of_the_samples_by_name_or_number(read, corner, sa
     assert list(screen.cells["condition"]) == ["control"] * 2 + [""] * 4 + ["B"] * 2 + [""] * 4
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        COUNTS.assign(gene=GENES).to_csv(index=False),
+        "".join(f",{line}" for line in COUNTS.to_csv().splitlines(keepends=True)),
+        COUNTS.rename(columns=str.lower).to_csv(),
+    ],
+    ids=["genes last", "empty first column", "lower case"],
+)
+def test_how_the_counts_were_saved_changes_nothing(read, text):
+    screen, values = read(text, SHEET)
+    assert_same(values.rename(columns=str.upper), COUNTS)
+    assert not screen.receipt.dropped_cells
+
+
+def test_a_table_without_its_genes_and_a_mistyped_sample_are_named(read):
+    with pytest.raises(InputError, match="not every gene has a name"):
+        read(COUNTS.to_csv(index=False), SHEET)
+    screen, _ = read(COUNTS, SHEET.replace("A_2", "A2"))
+    assert any("'A2'" in warning for warning in screen.receipt.warnings)
+
+
 def test_numbered_genes_are_not_taken_for_numbered_samples(read):
     sheet, table = SHEET.assign(sample=range(12)), COUNTS.set_axis(list(map(str, range(120))))
     assert_same(read(table.T, sheet)[1], table)
