@@ -1,5 +1,6 @@
 """The library's calls: a method on samples by environment, and the pipeline's steps on counts in memory."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -33,6 +34,8 @@ from crl_core.programs.profiles import profile_cells
 from crl_core.scores.estimators import find_estimator
 from crl_core.wording import listed, suggestion
 
+# Beside a slash, as in TP53+/-, a plus is an allele.
+PLUS = re.compile(r"(?<!/)\+(?!/)")
 UNSTABLE = "they did not survive the refits"
 
 
@@ -240,7 +243,7 @@ def _layout(labels: Sequence[str], code: Index, control: str, samples: dict[str,
     if control != CONTROL and CONTROL in labels:
         raise InputError(f"Cells are labelled both {control!r} and {CONTROL!r}. Give the controls one label.")
     # The control's label beside a target's is a guide that does nothing.
-    parts = [{control} if label == control else set(map(str.strip, label.split("+"))) for label in labels]
+    parts = [{control} if label == control else set(map(str.strip, PLUS.split(label))) for label in labels]
     targets = [sorted(each - {control, ""}) for each in parts]
     conditions = [
         "+".join(row) or CONTROL * (control in each) for row, each in zip(targets, parts, strict=True)

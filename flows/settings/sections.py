@@ -20,7 +20,8 @@ class Reading(Section):
     inputs: tuple[Path, ...] = Field(min_length=1, description="The screen, or its lanes.")
     perturbation: str | None = Field(
         None,
-        description='The column of each cell\'s perturbation, or several joined by commas; "" for none.',
+        description='The column of each cell\'s perturbation, or several joined by commas; "" for none; '
+        '"header" if a table has a column for each.',
     )
     control: str | None = Field(
         None, description="The label of the control cells, or several joined by commas."
