@@ -9,6 +9,7 @@ from scipy import sparse
 
 from crl_core.arrays import Block, Index, Mask, Matrix
 from crl_core.layout import MIN_CELLS, Guides
+from crl_core.network.guards import Loci
 from crl_core.preprocessing.normalisation import LARGEST_LOG, Scale, dense
 
 ImageShape = tuple[int, int, int]  # height, width, channels
@@ -184,6 +185,7 @@ class Screen:
     place: Place | None  # None when the matrix was converted into the stage's store
     image: ImageShape | None = None
     pixel_range: PixelRange | None = None
+    loci: Loci | None = None  # if the genes' table says where they lie
     umap: Matrix | None = None  # the input's own obsm["X_umap"], which may be unusable
 
     def rows_in(self, context: str) -> Index:

@@ -28,6 +28,7 @@ STAGES = (
     "factors",
     "scores",
     "fit",
+    "network",
     "graph",
     "umap",
     "extrapolate",
@@ -36,7 +37,7 @@ STAGES = (
     "report",
 )
 # A condition summary and bulk samples have no single cells.
-CELL_STAGES = ("preprocess", "factors", "scores", "fit", "graph", "umap")
+CELL_STAGES = ("preprocess", "factors", "scores", "fit", "umap")
 # What a method adds to the results, beside its fit.
 ADDITIONS = {"gscale": "crlflow.tasks.fit.gscale", "climb": "crlflow.tasks.fit.climb"}
 # This says where a stage runs, not what it computes. A stage that takes it is a neural fit, or samples.

@@ -1,4 +1,4 @@
-"""Stage `graph`: keep the fitted edges that survive the method's checks, such as resampling."""
+"""Stage `graph`: the fitted edges that survive the method's checks, joined with those of the means."""
 
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from crl_core.arrays import Index, Matrix
+from crl_core.edges import Edges
 from crl_core.environments import Environments
 from crl_core.factors.dimension import balanced_sample
 from crl_core.factors.measuring import Factorisation
@@ -17,21 +18,33 @@ from crl_core.inference.restarts import check_restarts
 from crl_core.inference.stability import Checks, check_edges
 from crl_core.inference.verdicts import NO_PROGRAM, Verdict, judge
 from crl_core.methods import responders
+from crl_core.network.lifting import MEANS, combined
 from crl_core.neural.training import Training
 from crl_core.programs.grouping import Grouping
 from crl_core.responders.fitting import ResponderFit
 from crl_core.scores.estimators import Estimator, Scores, find_estimator, summarise
+from crl_core.wording import counted
 from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.vocabulary import Screen
 from crlflow.tasks.contexts import in_context, said_of_each, stacked
 from crlflow.tasks.factors import Factors
 from crlflow.tasks.fit import Fitted, with_limits
+from crlflow.tasks.network import GeneNetwork
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.programs import Programs
 from crlflow.tasks.scores import Estimated
 
 # Latent values are refitted on at most this many cells. Fewer only make an edge harder to keep.
 REFITTED_CELLS = 20_000
+NO_CELLS = "The input has no single cells, which those need."
+OF_MEANS = (
+    "From means: {}, where perturbing the source moves the target's perturbed gene and the rest of its "
+    "program, perhaps through others."
+)
+LIFTING = (
+    "A program was also taken to act on another if a perturbation of it moved a perturbed gene of the other, "
+    "and in proportion the genes that this one changes."
+)
 
 
 @dataclass(frozen=True)
@@ -47,42 +60,64 @@ def run(
     draft: Draft,
     *,
     ingest: Ref,
-    preprocess: Ref,
+    preprocess: Ref | None,
     programs: Ref,
-    factors: Ref,
+    factors: Ref | None,
     scores: Ref | None,
-    fit: Ref,
+    fit: Ref | None,
+    network: Ref,
     method: str,
     needs: tuple[str, ...],
 ) -> Graph:
-    fitted, contexts = fit.load(Fitted), ingest.peek("contexts")
-    if fitted.fit is None:
-        return _joined(dict.fromkeys(contexts, _graph(NO_PROGRAM, [])))
-    found, options, reduced = fitted.fit, fitted.options, factors.load(Factors)
-    summary = scores.load(Estimated).summary if scores else None
-    if any(contexts):
-        entries, grouping = preprocess.load(Prepared).entries, programs.load(Programs).grouping
-        context = (
-            ingest.load(Screen)
-            .cells["context"]
-            .to_numpy()[entries.cell[reduced.rows] if entries else reduced.rows]
+    """A condition summary and bulk samples have no cells to fit, and only the edges of the means."""
+    grouping, means, contexts = (
+        programs.load(Programs).grouping,
+        network.load(GeneNetwork),
+        ingest.peek("contexts"),
+    )
+    names, misfit, fitted = grouping.names, list[str](), fit.load(Fitted) if fit else None
+    if not (fitted and fitted.fit):
+        none = Verdict(
+            Edges.of(np.zeros((len(names),) * 2, bool)), [], NO_CELLS if names else NO_PROGRAM.trust
         )
-        estimator = find_estimator(summary.estimator) if summary else None
-        of_context = partial(_of_context, factors, grouping, import_module(method), options, estimator)
-        return _joined({name: of_context(*reduced.within(context == name)) for name in contexts})
+        verdicts = dict.fromkeys(contexts, none)
+    else:
+        assert preprocess and factors and fit
+        found, options, reduced = fitted.fit, fitted.options, factors.load(Factors)
+        module, summary = import_module(method), scores.load(Estimated).summary if scores else None
 
-    def confirm() -> Checks:
-        if "programs" not in needs:
-            return check_restarts(found)
-        data = (
-            _latents(reduced, fit, options.seed)
-            if "values" in needs and not isinstance(found, ResponderFit)
-            else reduced.environments(factors)
-        )
-        return _confirm(import_module(method), data, found, options, summary)
+        def confirm() -> Checks:
+            assert factors and fit
+            if "programs" not in needs:
+                return check_restarts(found)
+            data = (
+                _latents(reduced, fit, options.seed)
+                if "values" in needs and not isinstance(found, ResponderFit)
+                else reduced.environments(factors)
+            )
+            return _confirm(module, data, found, options, summary)
 
-    verdict = judge(found, options, confirm, noisy=reduced.noise is not None)
-    return _graph(verdict, list(fitted.loadings.columns[1:]))
+        if any(contexts):
+            entries, verdicts = preprocess.load(Prepared).entries, {}
+            context = ingest.load(Screen).cells["context"].to_numpy()
+            context = context[entries.cell[reduced.rows] if entries else reduced.rows]
+            estimator = find_estimator(summary.estimator) if summary else None
+            for name in contexts:
+                own = reduced.within(context == name)
+                verdicts[name], warnings = _of_context(factors, grouping, module, options, estimator, *own)
+                misfit += in_context(name, warnings)
+        else:
+            names = list(fitted.loadings.columns[1:])
+            verdicts = {"": judge(found, options, confirm, noisy=reduced.noise is not None)}
+    # A method's own latents are not the perturbations' programs, and a published one is left as it is.
+    lifts = len(names) > 1 and not (
+        fitted and ("programs" not in needs or fitted.options.variant == "published")
+    )
+    graphs = {
+        name: _graph(verdict, names, means.lifted[name] if lifts else None, means.unlifted[name])
+        for name, verdict in verdicts.items()
+    }
+    return replace(_joined(graphs), misfit=misfit)
 
 
 def _confirm(
@@ -102,10 +137,11 @@ def _of_context(
     estimator: Estimator | None,
     reduced: Factorisation,
     programs: Index,
-) -> Graph:
-    """A fit of its own, among the `programs` that the context's perturbations act on."""
+) -> tuple[Verdict, list[str]]:
+    """A fit of its own, among the `programs` that the context's perturbations act on, and its misfit."""
+    chosen = np.isin(np.arange(len(grouping.names)), programs)
     if not len(programs):
-        return _graph(NO_PROGRAM, [])
+        return replace(NO_PROGRAM, edges=NO_PROGRAM.edges.among(chosen)), []
     names = [grouping.names[program] for program in programs]
     data, training = reduced.environments(factors, names), Training(options.seed)
     summary = estimator and summarise("", estimator.estimate(data, training), data)
@@ -125,7 +161,7 @@ def _of_context(
     edges = replace(
         verdict.edges, weight=verdict.edges.weight * sign[verdict.edges.source] * sign[verdict.edges.target]
     )
-    return replace(_graph(replace(verdict, edges=edges), names), misfit=found.warnings)
+    return replace(verdict, edges=edges.among(chosen)), found.warnings
 
 
 def _joined(graphs: dict[str, Graph]) -> Graph:
@@ -139,14 +175,20 @@ def _joined(graphs: dict[str, Graph]) -> Graph:
         rejected,
         said_of_each({name: graph.verdict for name, graph in graphs.items()}),
         " ".join(["Edges were fitted within each context."] * any(graphs) + [*filter(None, methods)]),
-        [line for name, graph in graphs.items() for line in in_context(name, graph.misfit)],
     )
 
 
-def _graph(verdict: Verdict, names: list[str]) -> Graph:
-    edges = verdict.edges
+def _graph(verdict: Verdict, names: list[str], lifted: Edges | None, unlifted: str) -> Graph:
+    """lifted: the edges of the means, if they count. unlifted: why there would be none."""
+    edges, trust, method = verdict.edges, verdict.trust, verdict.method
     rejected = replace(edges, called=~edges.called).table(names) | {"reason": np.array(verdict.failures, str)}
-    return Graph(pd.DataFrame(edges.table(names)), pd.DataFrame(rejected), verdict.trust, verdict.method)
+    table = pd.DataFrame(combined(edges, lifted or Edges.of(np.zeros_like(edges.graph)), names))
+    if added := int((table["evidence"] == MEANS).sum()):
+        trust = f"{OF_MEANS.format(counted(added, 'edge'))} From covariances: {trust}"
+        method = f"{method} {LIFTING}".strip()
+    elif lifted and table.empty:
+        trust = f"{unlifted} From covariances: {trust}"
+    return Graph(table, pd.DataFrame(rejected), trust, method)
 
 
 def _latents(reduced: Factors, fit: Ref, seed: int) -> Environments:

@@ -32,6 +32,7 @@ from crl_core.programs.profiles import (
     profile_cells,
     profile_changes,
 )
+from crl_core.targets import aimed
 from crl_core.wording import listed
 from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.readers.tables import read_groups
@@ -179,7 +180,13 @@ def _by_shifts(
     warnings: list[str],
 ) -> Programs:
     """target: of each perturbation, which with contexts is an arm."""
-    found, checks = find_programs(profiles, asked, given), _guide_checks(profiles)
+    # What follows the target in an arm's name is its context.
+    aims = [
+        (gene + name.removeprefix(own), way)
+        for name, own in target[profiles.perturbations].items()
+        for gene, way in [aimed(own)]
+    ]
+    found, checks = find_programs(profiles, asked, given, aims), _guide_checks(profiles)
     if any(screen.contexts) and given is None:
         found = _named_by_targets(found, target)
     method = "No perturbation had a detectable effect, so there are no programs." * bool(screen.singles)

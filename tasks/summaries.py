@@ -20,7 +20,7 @@ from crl_core.effects.samples import (
     sample_sizes,
 )
 from crl_core.effects.summaries import compare_means
-from crl_core.effects.tables import Contrasts, GeneEffects
+from crl_core.effects.tables import Contrasts
 from crl_core.layout import CONTROL
 from crl_core.preprocessing.assay import own_genes
 from crl_core.preprocessing.normalisation import dense, group_means, group_sums
@@ -141,11 +141,10 @@ class Samples(Summary):
         unit = np.log2(screen.logs.base) if screen.logs else 1.0
         table = compare_samples(design, values, size, "counts" if screen.counted else screen.scale, unit)
 
-        def genes(rows: Index) -> GeneEffects:
-            return GeneEffects(table.change[rows], table.error[rows], table.z[rows], table.doubt[rows])
-
         n_samples = self.conditions.value_counts()[self.singles].to_numpy(float)
-        return Contrasts(self.singles, n_samples, self._effects, self.raw.own_gene, genes, n_samples * np.nan)
+        return Contrasts(
+            self.singles, n_samples, self._effects, self.raw.own_gene, table.of, n_samples * np.nan
+        )
 
     def _design(self, labels: Sequence[str]) -> tuple[Index, Index, SampleDesign]:
         """The rows of the controls and these conditions, the sample that each measures, and their design."""

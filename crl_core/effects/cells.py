@@ -9,7 +9,7 @@ from crl_core.arrays import Index, Mask, Matrix
 from crl_core.blocks import Store
 from crl_core.effects.checks import depth_ratios
 from crl_core.effects.components import Features, Leveller, SpreadTest, fit_baseline, hotelling
-from crl_core.effects.tables import Contrasts, GeneEffects
+from crl_core.effects.tables import Contrasts, GeneEffects, GeneTable
 from crl_core.layout import Layout
 from crl_core.preprocessing.assay import Assay
 from crl_core.preprocessing.preparation import Preparation
@@ -35,8 +35,14 @@ def compare_cells(prepared: Preparation, store: Store, assay: Assay, seed: int) 
     p_value[alone.variation.apart | (depth_ratios(alone) != 1)] = 1
     if prepared.joint:
         effect[~prepared.joint.estimable] = p_value[~prepared.joint.estimable] = np.nan
-    genes = partial(_gene_effects, store, prepared.variation, assay.varies, 1 / np.maximum(n_cells - 1, 1))
+    genes = gene_effects(prepared, store, assay)
     return Contrasts(alone.layout.singles, n_cells, effect, prepared.own_gene, genes, p_value, shares[0])
+
+
+def gene_effects(prepared: Preparation, store: Store, assay: Assay) -> GeneTable:
+    """The function from some singles to their effects on every gene."""
+    of_cells = 1 / np.maximum(prepared.layout.members.sum(axis=0, dtype=float) - 1, 1)
+    return partial(_gene_effects, store, prepared.variation, assay.varies, of_cells)
 
 
 def _gene_effects(

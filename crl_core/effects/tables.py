@@ -25,7 +25,14 @@ class GeneEffects:
 
     @cached_property
     def q_value(self) -> Matrix:
-        return q_values(2 * ndtr(-np.abs(self.z), dtype=float))
+        return q_values(two_sided(self.z))
+
+    def of(self, rows: Index) -> "GeneEffects":
+        return GeneEffects(self.change[rows], self.error[rows], self.z[rows], self.doubt[rows])
+
+
+# From the places of some perturbations to their effects.
+GeneTable = Callable[[Index], GeneEffects]
 
 
 @dataclass(frozen=True)
@@ -41,9 +48,13 @@ class Contrasts:
     n_cells: Vector
     effect: Vector
     own_gene: Index
-    genes: Callable[[Index], GeneEffects]
+    genes: GeneTable
     p_value: Vector
     gene_share: float = 1.0
+
+
+def two_sided(z: Matrix) -> Matrix:
+    return 2 * ndtr(-np.abs(z), dtype=float)
 
 
 def q_values(p: Matrix) -> Matrix:

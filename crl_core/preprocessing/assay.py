@@ -8,6 +8,7 @@ import numpy as np
 
 from crl_core.arrays import Block, Index, Mask, Matrix, Vector
 from crl_core.preprocessing.normalisation import Scale
+from crl_core.targets import aimed
 
 # From stored logarithms to the scale of the tests; None where that is the stored scale.
 Undo: TypeAlias = Callable[[Block], Block] | None
@@ -45,13 +46,14 @@ class Assay:
         return self.undo(block) if self.undo else block
 
 
-def own_genes(genes: Sequence[str], singles: Sequence[str], scale: Scale) -> Index:
-    """The gene named like each single, or -1. A continuous measurement of that name is no such gene."""
+def own_genes(genes: Sequence[str], singles: Sequence[str], scale: Scale = "counts") -> Index:
+    """The gene that each single names, or -1. A continuous measurement of that name is no such gene."""
     if scale == "continuous":
         return np.full(len(singles), -1)
     exact = {gene: number for number, gene in enumerate(genes)}
     folded = {gene.casefold(): number for gene, number in exact.items()}
-    return np.array([exact.get(name, folded.get(name.casefold(), -1)) for name in singles], int)
+    names = (name if name in exact else aimed(name)[0] for name in singles)
+    return np.array([exact.get(name, folded.get(name.casefold(), -1)) for name in names], int)
 
 
 def are_mitochondrial(genes: Sequence[str]) -> Mask:

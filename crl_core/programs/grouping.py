@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import compress
 from typing import TypeVar
 
@@ -14,6 +13,7 @@ from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.layout import cells_by, crossed
 from crl_core.programs.profiles import SAME_PROGRAM, Profiles
 from crl_core.programs.signatures import Signatures
+from crl_core.targets import aimed
 
 Resample = TypeVar("Resample")
 
@@ -74,22 +74,31 @@ class Grouping:
 
 
 def find_programs(
-    profiles: Profiles, asked: int | None = None, given: Mapping[str, str] | None = None
+    profiles: Profiles,
+    asked: int | None = None,
+    given: Mapping[str, str] | None = None,
+    aims: Sequence[tuple[str, int]] | None = None,
 ) -> Grouping:
     """asked: the number of programs. given: each perturbation's program, in place of the learned ones.
 
     A given program needs an active member. They keep their order.
+    aims: each perturbation's gene and direction, by default from its name. Those of one gene share a program.
     """
     singles, signatures, strength = profiles.perturbations, profiles.signatures, profiles.strength
     if not singles:
         return Grouping([], [], np.empty(0, int), np.empty(0, int), np.empty(0), np.empty(0))
-    regroup = partial(
-        group,
-        most=asked or profiles.most,
-        exactly=bool(asked),
-        threshold=profiles.threshold,
-        optional=profiles.only_own,
-    )
+    leader, way = _leaders(aims or list(map(aimed, singles)), strength)
+
+    def regroup(signatures: Signatures) -> Index:
+        labels = group(
+            signatures,
+            asked or profiles.most,
+            exactly=bool(asked),
+            threshold=profiles.threshold,
+            optional=profiles.only_own,
+        )[leader]
+        return np.where(labels >= 0, np.searchsorted(np.unique(labels[labels >= 0]), labels), -1)
+
     if given is None:
         names, labels = None, regroup(signatures)
     else:
@@ -100,7 +109,18 @@ def find_programs(
     judged = (labels >= 0) | (given is None)
     overlap = stability(labels, profiles.resamples(), lambda again: np.where(judged, regroup(again), -1))
     sign, rank = orientation(signatures, labels, strength), np.lexsort((-strength, ~signatures.measurable))
+    sign = np.where(labels == labels[leader], sign[leader] * way, sign)
     return Grouping.of(singles, labels, sign, strength, overlap * profiles.redetection, rank, names)
+
+
+def _leaders(aims: Sequence[tuple[str, int]], strength: Vector) -> tuple[Index, Index]:
+    """For each perturbation the strongest one of its gene, and whether it pushes the same way as that."""
+    leader, strongest = np.arange(len(aims)), dict[str, int]()
+    for row in np.argsort(-strength, kind="stable").tolist():
+        if aims[row][1]:
+            leader[row] = strongest.setdefault(aims[row][0].casefold(), row)
+    way = np.array([way or 1 for _, way in aims])
+    return leader, way * way[leader]
 
 
 def name_programs(members: Sequence[Sequence[str]]) -> list[str]:

@@ -35,6 +35,7 @@ RESULT_FILES = (
     "genes.csv",
     "programs.csv",
     "edges.csv",
+    "network.csv",
     "graph.graphml",
     "cells.h5ad",
     "effects.h5ad",

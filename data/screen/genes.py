@@ -10,6 +10,7 @@ import pandas as pd
 
 from crl_core.arrays import Block, Index, Mask
 from crl_core.errors import InputError
+from crl_core.network.guards import Loci
 from crl_core.wording import listed
 from crlflow.data.labels.control_words import control_word
 from crlflow.data.labels.guide_names import guide_targets
@@ -27,6 +28,8 @@ SYMBOL_NAMES = usual_names(
     "hgncsymbol mgisymbol externalgenename geneshortname"
 )
 IDENTIFIER_NAMES = usual_names("geneids geneid ensemblid ensemblgeneid")
+CHROMOSOME_NAMES = usual_names("chromosome chrom chr seqname seqnames chromosomename")
+POSITION_NAMES = usual_names("tss start end genestart geneend startposition endposition chromstart chromend")
 # Lanes that share less than this of the smallest one's genes were not named or counted the same way.
 LEAST_SHARED = 0.5
 
@@ -40,6 +43,7 @@ class Genes:
     n_unshared: int
     notes: list[str]
     warnings: list[str]
+    loci: Loci | None
 
 
 @dataclass(frozen=True)
@@ -127,7 +131,19 @@ def _shared_genes(tables: list[pd.DataFrame]) -> Genes:
         notes.append(f"Repeated gene names are made unique with -1, -2 and so on: {listed(repeated, 5)}.")
     if dates := list(filter(SPREADSHEET_DATE.fullmatch, names)):
         warnings.append(f"The genes {listed(dates, 5)} look like names that a spreadsheet turned into dates.")
-    return Genes(unique_names(list(names)), columns, len(unshared), notes, warnings)
+    return Genes(
+        unique_names(list(names)), columns, len(unshared), notes, warnings, _loci(tables[0].iloc[columns[0]])
+    )
+
+
+def _loci(var: pd.DataFrame) -> Loci | None:
+    chromosomes, ends = among(var.columns, CHROMOSOME_NAMES), among(var.columns, POSITION_NAMES)
+    if not chromosomes or not ends:
+        return None
+    positions = (
+        var[ends].astype(object).apply(pd.to_numeric, errors="coerce").to_numpy(float, na_value=np.nan)
+    )
+    return Loci(as_names(var[chromosomes[0]]).to_numpy(str), positions)
 
 
 def _are_identifiers(names: pd.Index) -> bool:

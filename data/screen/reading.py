@@ -312,6 +312,7 @@ def finish(reading: Reading, blocks: Iterable[Block] | None) -> Screen:
         place=reading.place,
         image=receipt.image,
         pixel_range=reading.joined.pixel_range,
+        loci=genes.loci,
         umap=lanes.umap,
     )
 

@@ -29,6 +29,7 @@ class Result:
     genes = _table("genes.csv")
     programs = _table("programs.csv")
     edges = _table("edges.csv")
+    network = _table("network.csv")
     pairs = _table("pairs.csv")
     evaluation = _table("evaluation.csv")
     interactions = _table("interactions.csv")
@@ -43,7 +44,7 @@ class Result:
     def __repr__(self) -> str:
         trust = self.summary["trust"]
         lines = [
-            f"{statement} {trust[topic]}" if topic in ("graph", "predictions") else statement
+            f"{statement} {trust[topic]}" if topic in ("network", "graph", "predictions") else statement
             for topic, statement in self.summary["findings"].items()
         ]
         cautions = [f"Warning: {line}" for line in (*self.summary["misfit"], *self.summary["warnings"])]

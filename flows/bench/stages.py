@@ -21,6 +21,7 @@ from crlflow.tasks.evaluate.scorecard import Evaluation
 from crlflow.tasks.fit import Fitted
 from crlflow.tasks.graph import Graph
 from crlflow.tasks.ingest import open_matrix
+from crlflow.tasks.network import GeneNetwork
 from crlflow.tasks.parallel import spreading
 from crlflow.tasks.programs import Programs
 
@@ -36,6 +37,7 @@ class Stages(dict[str, Ref]):
     effects = _record("effects", Effects)
     programs = _record("programs", Programs)
     fitted = _record("fit", Fitted)
+    network = _record("network", GeneNetwork)
     graph = _record("graph", Graph)
     evaluation = _record("evaluate", Evaluation)
 
@@ -100,7 +102,7 @@ def analysed(
 
 def evaluated(source: AnnData | Path, **settings: Any) -> AbstractContextManager[Stages]:
     """The stages that predictions need. The predictor reads nothing of the causal graph."""
-    return analysed(source, "evaluate", skipped=("scores", "fit", "graph", "umap"), **settings)
+    return analysed(source, "evaluate", skipped=("scores", "fit", "network", "graph", "umap"), **settings)
 
 
 @lru_cache(maxsize=1)

@@ -68,11 +68,14 @@ class Reading(Section):
 
 
 class Screening(Section):
-    """The settings of `preprocess`, `effects` and `programs`."""
+    """The settings of `preprocess`, `effects`, `programs` and `network`."""
 
     fdr: float = Field(0.01, gt=0, lt=1, description="The false-discovery rate for effects and edges.")
     groups: Path | None = Field(None, description="Your own grouping: a table of perturbation and program.")
     programs: int | None = Field(None, ge=1, description="The number of programs. Learned if not given.")
+    direction: Literal["down", "up"] | None = Field(
+        None, description="Whether perturbations lower or raise their targets, where a label does not say."
+    )
     min_depth: float | None = Field(
         None, ge=0, description="Leave out cells of lower depth. By default a tenth of their batch's median."
     )

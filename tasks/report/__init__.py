@@ -43,6 +43,7 @@ def _write_tables(study: Study, folder: Path) -> None:
         "genes": study.by_context(study.effects.genes),
         "programs": study.loadings,
         "edges": study.edges,
+        "network": study.network.edges,
         "pairs": study.extrapolation.pairs,
         "evaluation": study.evaluation.table,
         "interactions": study.evaluation.interactions,
@@ -54,7 +55,7 @@ def _write_tables(study: Study, folder: Path) -> None:
     for name, table in tables.items():
         if table is not None:
             write_csv(table, folder / f"{name}.csv")
-    nx.write_graphml(_network(study), folder / "graph.graphml")
+    nx.write_graphml(_graph(study), folder / "graph.graphml")
     stated = findings(study)
     summary = {
         "input": asdict(study.screen.receipt),
@@ -62,6 +63,7 @@ def _write_tables(study: Study, folder: Path) -> None:
         "findings": {finding.topic: finding.statement for finding in stated},
         "trust": {finding.topic: finding.trust for finding in stated},
         "guarantee": study.fit.guarantee if study.fit else "" if study.fitted else None,
+        "calibration": study.network.calibration if study.has_contexts else study.network.calibration[""],
         "misfit": study.misfit,
         "warnings": study.warnings,
         "methods": study.methods,
@@ -92,7 +94,7 @@ def _write_cells(study: Study, fit: Ref | None, activities: Ref, path: Path) -> 
     write_h5ad(cells, path)
 
 
-def _network(study: Study) -> nx.DiGraph:
+def _graph(study: Study) -> nx.DiGraph:
     network = nx.MultiDiGraph() if study.has_contexts else nx.DiGraph()
     for name, members in study.programs.grouping.members.items():
         members = list(study.effects.arms["perturbation"][members].unique())

@@ -32,8 +32,14 @@ class Diagram:
 
 
 def diagram(edges: pd.DataFrame) -> Diagram:
-    """Programs in columns, causes to the left. An edge gets a slot in each column that it crosses."""
-    graph = nx.DiGraph(zip(edges["source"], edges["target"], strict=True))
+    """Programs in columns, causes to the left. An edge gets a slot in each column that it crosses.
+
+    One that closes a loop is laid out the other way round, and drawn from right to left.
+    """
+    graph = nx.DiGraph()
+    for pair in zip(edges["source"], edges["target"], strict=True):
+        graph.add_nodes_from(pair)
+        graph.add_edge(*pair[:: -1 if nx.has_path(graph, *pair[::-1]) else 1])
     columns: list[list] = [sorted(generation) for generation in nx.topological_generations(graph)]
     depth = {name: i for i, column in enumerate(columns) for name in column}
     routes = {}
@@ -54,10 +60,13 @@ def diagram(edges: pd.DataFrame) -> Diagram:
 
     drawn = []
     for edge in edges.to_dict("records"):
-        source, *slots, target = route = routes[edge["source"], edge["target"]]
+        is_back = (pair := (edge["source"], edge["target"])) not in routes
+        source, *slots, target = route = routes[pair[::-1] if is_back else pair]
         first = port(source, route[1], list(links.successors(source)))
         last = port(target, route[-2], list(links.predecessors(target)))
-        drawn.append(edge | {"path": _path(x[source], [first, *(centre[slot] for slot in slots), last])})
+        heights = [first, *(centre[slot] for slot in slots), last]
+        path = _back_path(x[source], heights) if is_back else _path(x[source], heights)
+        drawn.append(edge | {"path": path})
     return Diagram(COLUMN * (len(columns) - 1) + NODE_WIDTH + 4, height, boxes, drawn)
 
 
@@ -92,6 +101,19 @@ def _path(left: float, heights: list[float]) -> str:
         start, end = left + COLUMN * i + NODE_WIDTH, left + COLUMN * (i + 1) - 10
         middle = (start + end) / 2
         parts.append(f"H{start:.0f}C{middle:.0f} {before:.0f} {middle:.0f} {after:.0f} {end:.0f} {after:.0f}")
+    return "".join(parts)
+
+
+def _back_path(left: float, heights: list[float]) -> str:
+    """The same from right to left, a little lower, so that an edge the other way stays visible."""
+    heights = [height + NODE_HEIGHT / 3 for height in heights]
+    parts = [f"M{left + COLUMN * (len(heights) - 1):.0f} {heights[-1]:.0f}"]
+    for i, (before, after) in reversed(list(enumerate(pairwise(heights)))):
+        start, end = left + COLUMN * (i + 1), left + COLUMN * i + NODE_WIDTH + 10
+        middle = (start + end) / 2
+        parts.append(
+            f"H{start:.0f}C{middle:.0f} {after:.0f} {middle:.0f} {before:.0f} {end:.0f} {before:.0f}"
+        )
     return "".join(parts)
 
 

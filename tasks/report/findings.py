@@ -13,10 +13,6 @@ from crlflow.tasks.report.study import Study
 
 # A finding names this many programs or edges, and counts the rest.
 NAMED = 6
-NO_CELLS = (
-    "{} no single cells. It supports programs and predicted means, but no graph, "
-    "responder fractions, latent values or predicted cells."
-)
 
 
 @dataclass(frozen=True)
@@ -29,8 +25,10 @@ class Finding:
 
 
 def findings(study: Study) -> list[Finding]:
-    stated = [_effects(study), *map(_contexts, [study] * study.has_contexts), _programs(study), _graph(study)]
-    return [*stated, _predictions(study)] if len(study.perturbations) else stated
+    stated = [_effects(study), *map(_contexts, [study] * study.has_contexts), _programs(study)]
+    if not len(study.perturbations):
+        return [*stated, _graph(study)]
+    return [*stated, _network(study), _graph(study), _predictions(study)]
 
 
 def headline(study: Study) -> dict[str, Any]:
@@ -42,6 +40,7 @@ def headline(study: Study) -> dict[str, Any]:
         "n_active": _tested(study).query("active")["perturbation"].nunique(),
         "n_programs": len(study.programs.names),
         "n_edges": len(study.edges),
+        "n_network_edges": len(study.network.edges),
         "dropped_cells": study.dropped_cells,
         "predictions": study.evaluation.headline,
     }
@@ -139,18 +138,29 @@ def _factors(study: Study) -> Finding:
     return Finding("programs", f"{counted(len(names), kind)}: {_listed(names)}.", trust)
 
 
-def _graph(study: Study) -> Finding:
-    edges = study.edges
-    if study.graph is None or edges.empty:
-        no_cells = NO_CELLS.format(
-            "A bulk experiment has" if study.screen.bulk else "A condition summary has"
-        )
-        return Finding("graph", "No edge is called.", study.graph.verdict if study.graph else no_cells)
-    named = [
-        f"{edge.source} {'raises' if edge.weight > 0 else 'lowers'} {edge.target}"
+def _named(study: Study, edges: pd.DataFrame, verbs: tuple[str, str]) -> list[str]:
+    """verbs: for a positive weight, and for a negative one."""
+    return [
+        f"{edge.source} {verbs[int(edge.weight < 0)]} {edge.target}"
         + (f" in {edge.context}" if study.has_contexts else "")
         for edge in edges.itertuples()
     ]
+
+
+def _network(study: Study) -> Finding:
+    edges = study.network.edges
+    if edges.empty:
+        return Finding("network", "No edge between genes is called.", study.network.verdict)
+    named, direct = _named(study, edges, ("activates", "represses")), (edges["kind"] == "direct").sum()
+    statement = f"{counted(len(edges), 'edge')} between genes, {direct:,} of them direct: {_listed(named)}."
+    return Finding("network", statement, study.network.verdict)
+
+
+def _graph(study: Study) -> Finding:
+    edges = study.edges
+    if edges.empty:
+        return Finding("graph", "No edge is called.", study.graph.verdict)
+    named = _named(study, edges, ("raises", "lowers"))
     kinds = " and ".join(sorted(set(edges["kind"]), reverse=True))
     statement = f"{counted(len(edges), f'{kinds} edge')} between programs: {_listed(named)}."
     reading = "A program is the state that its strongest perturbation induces, not the gene of that name."

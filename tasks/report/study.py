@@ -16,12 +16,12 @@ from crlflow.tasks.extrapolate import Extrapolation
 from crlflow.tasks.factors import Factors
 from crlflow.tasks.fit import Fitted
 from crlflow.tasks.graph import Graph
+from crlflow.tasks.network import GeneNetwork
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.programs import Programs
 from crlflow.tasks.scores import Estimated
 from crlflow.tasks.umap import Embedding
 
-EDGE_COLUMNS = ["source", "target", "weight", "support", "q_value", "kind"]
 CHECK_COLUMNS = ["perturbation", "check", "detail"]
 ENRICHMENT_COLUMNS = ["program", "direction", "gene_set", "overlap", "set_size", "q_value", "genes"]
 # A smaller set cannot be told from chance, and would only add to the number of tests.
@@ -43,7 +43,8 @@ class Study:
         self.screen, self.effects = stages["ingest"].load(Screen), stages["effects"].load(Effects)
         self.prepared, self.embedding = optional("preprocess", Prepared), optional("umap", Embedding)
         self.factors, self.scores = optional("factors", Factors), optional("scores", Estimated)
-        self.fitted, self.graph = optional("fit", Fitted), optional("graph", Graph)
+        self.fitted, self.graph = optional("fit", Fitted), stages["graph"].load(Graph)
+        self.network = stages["network"].load(GeneNetwork)
         self.fit = self.fitted.fit if self.fitted else None
         self.programs = (self.fitted and self.fitted.programs) or stages["programs"].load(Programs)
         self.extrapolation = stages["extrapolate"].load(Extrapolation)
@@ -103,6 +104,7 @@ class Study:
             program=[self.program_of.get(name, "") for name in names],
             responder_low=low,
             responder_high=high,
+            direction=[self.network.directions.get(name, "") for name in names],
         )
 
     @property
@@ -119,7 +121,7 @@ class Study:
     @property
     def misfit(self) -> list[str]:
         """Where the data contradict the model whose edges are reported."""
-        if self.has_contexts and self.graph:
+        if self.has_contexts:
             return self.graph.misfit
         return self.fit.warnings if self.fit else []
 
@@ -127,17 +129,14 @@ class Study:
     def loadings(self) -> pd.DataFrame:
         return self.fitted.loadings if self.fitted else self.programs.loadings
 
-    @cached_property
+    @property
     def edges(self) -> pd.DataFrame:
-        return (
-            self.graph.edges
-            if self.graph
-            else pd.DataFrame(columns=EDGE_COLUMNS + ["context"] * self.has_contexts)
-        )
+        return self.graph.edges
 
     @cached_property
     def checks(self) -> pd.DataFrame:
         rows = self.effects.checks + self.programs.checks + (self.fitted.checks if self.fitted else [])
+        rows += self.network.checks
         checks = pd.DataFrame(rows, columns=CHECK_COLUMNS, dtype=str)
         return checks.sort_values("perturbation", kind="stable", ignore_index=True)
 
@@ -188,7 +187,7 @@ class Study:
     @property
     def _records(self) -> list:
         earlier = (self.screen, self.prepared, self.effects, self.programs, self.factors, self.scores)
-        later = (self.fitted, self.graph, self.embedding, self.extrapolation, self.evaluation)
+        later = (self.fitted, self.network, self.graph, self.embedding, self.extrapolation, self.evaluation)
         return [record for record in (*earlier, *later) if record is not None]
 
     @cached_property

@@ -1,0 +1,54 @@
+"""Which total effects are real. A source that moves many genes needs less evidence for one more."""
+
+import numpy as np
+from scipy.special import expit, logit, logsumexp
+
+from crl_core.arrays import Mask, Matrix, Vector
+from crl_core.effects.tables import q_values, two_sided
+
+# The standard deviations of the scores of real effects, of which the screen's mixture is learned.
+WIDTHS = np.sqrt(1 + 2.0 ** np.arange(2, 12, 2))
+# Scores are tabulated in these steps up to this size, beyond which no doubt is left.
+STEP, LARGEST = 0.02, 40.0
+# A source's share of real effects leans on the screen's as if on this many pairs.
+PRIOR_PAIRS = 10
+ROUNDS = 20
+
+
+def any_effect(z: Vector) -> float:
+    """Simes's p-value for there being any effect. It needs no model of the real ones."""
+    return float(q_values(two_sided(z)).min(initial=1))
+
+
+def null_chances(z: Matrix, tested: Mask) -> Matrix:
+    """Each pair's local false-discovery rate (Efron et al. 2001), or 1 if it is not tested.
+
+    The prior share of real effects comes from the source's other pairs, so no pair speaks for itself.
+    """
+    sizes = np.arange(0, LARGEST + STEP, STEP)
+    ratios = sizes[:, None] ** 2 / 2 * (1 - WIDTHS**-2) - np.log(WIDTHS)
+    step = (np.minimum(np.abs(np.where(tested, z, 0)), LARGEST) / STEP).astype(np.int16)
+    weights, pairs = np.full(len(WIDTHS), 1 / len(WIDTHS)), tested.sum(axis=1, keepdims=True)
+    odds = np.full(z.shape, logit(0.03), np.float32)
+    for _ in range(ROUNDS):
+        mixed = logsumexp(ratios, b=weights, axis=1)
+        evidence = odds + mixed.astype(np.float32)[step]
+        real = expit(evidence) * tested
+        weights = (
+            np.bincount(step.ravel(), real.ravel(), len(sizes)) @ np.exp(ratios - mixed[:, None]) * weights
+        )
+        weights = (weights + 1e-3) / np.sum(weights + 1e-3)
+        others = real.sum(axis=1, keepdims=True) - real + PRIOR_PAIRS * real.sum() / max(pairs.sum(), 1)
+        odds = logit(np.clip(others / (pairs + PRIOR_PAIRS), 1e-7, 0.5)).astype(np.float32)
+    return np.where(tested, expit(-evidence), 1)
+
+
+def running_rate(chances: Vector) -> Vector:
+    """For each, the mean chance of being null among it and those with less: its q-value (Storey 2003).
+
+    >>> running_rate(np.array([0.5, 0.0, 0.1])).round(2).tolist()
+    [0.2, 0.0, 0.05]
+    """
+    order, rate = np.argsort(chances, kind="stable"), np.empty(len(chances))
+    rate[order] = np.cumsum(chances[order], dtype=float) / np.arange(1, len(order) + 1)
+    return rate
