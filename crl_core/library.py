@@ -24,6 +24,8 @@ from crl_core.inference.verdicts import NO_PROGRAM, judge
 from crl_core.layout import CONTROL, MIN_CELLS, Layout
 from crl_core.methods import responders
 from crl_core.methods.registry import METHODS, find_method
+from crl_core.network.lifting import combined, lift
+from crl_core.network.screens import network_of_cells
 from crl_core.neural.training import Training
 from crl_core.preprocessing.assay import FEWEST_ZEROS, Assay, are_mitochondrial
 from crl_core.preprocessing.normalisation import dense
@@ -71,8 +73,9 @@ class Analysis:
     programs: dict[str, list[str]]  # each one's perturbations, the strongest first
     latents: Matrix  # (cells, programs)
     edges: dict[str, np.ndarray]  # the columns of edges.csv
-    verdict: str  # why the graph is empty, or how far to trust it
+    verdict: str  # why the covariances give no edge, or how far to trust theirs
     warnings: list[str]  # what was left out, and where the model does not fit
+    network: dict[str, np.ndarray]  # the columns of network.csv, with weights over all cells, escaping or not
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,11 +178,12 @@ def _analysed(
     untested = [single for single in layout.singles if single not in q_values]
     cautions = [f"Too few cells can be compared with controls to test {listed(untested)}."] * bool(untested)
     cautions += few_controls(prepared.layout)
-    found = partial(Analysis, q_values, grouping.members)
+    network = network_of_cells(prepared, store, assay, options.fdr, seed)
+    lifted = lift(network, grouping, prepared.layout.singles, contrasts.genes, options.fdr)
+    found = partial(Analysis, q_values, grouping.members, network=network.table())
     if not grouping.names:
-        return found(
-            np.empty((counts.shape[0], 0)), NO_PROGRAM.edges.table([]), NO_PROGRAM.trust, cautions
-        ), None
+        table = combined(NO_PROGRAM.edges, lifted, [])
+        return found(np.empty((counts.shape[0], 0)), table, NO_PROGRAM.trust, cautions), None
     factors, mapping = factorise(prepared, store, assay, grouping, store, seed)
     assert isinstance(mapping, CountMap)
     data = factors.environments(store, grouping.names)
@@ -188,7 +192,7 @@ def _analysed(
     latents, edges = fit.encode(store.matrix("coordinates").values), verdict.edges
     kept = replace(fit, support=edges.matrix("support")).without({UNSTABLE: ~edges.graph})
     return (
-        found(latents, edges.table(grouping.names), verdict.trust, cautions + fit.warnings),
+        found(latents, combined(edges, lifted, grouping.names), verdict.trust, cautions + fit.warnings),
         CountFit(**vars(kept.plain()), mapping=mapping, selected=prepared.genes, columns=counts.shape[1]),
     )
 

@@ -60,9 +60,9 @@ def _why_empty(fit: Fit, options: FitOptions) -> str:
         bar = "the threshold" if _is_untested(fit) else "both the test of an edge and the threshold"
         return f"No pair passed {bar} of the published algorithm, which depends on the data's units."
     return (
-        "No perturbation clearly changed how its program depends on another. A perturbation that only shifts "
-        "its program shows a direction and no edge, so this is not evidence that the programs are "
-        "independent."
+        "No perturbation clearly changed how its program varies with another from cell to cell. That takes "
+        "hundreds of responding cells, and a mere shift never shows it, so this is not evidence that the "
+        "programs are independent."
     )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.fits import FitOptions
+from crl_core.inference.placebo import with_placebo
 from crl_core.inference.stability import Checks, check_edges
 from crl_core.neural.training import Training
 from crl_core.responders.fitting import FEEDBACK, WITHOUT_EDGES, ResponderFit, refine, refit
@@ -30,11 +31,12 @@ def fit(data: Environments, options: FitOptions, training: Training, scores: Sco
 
 
 def confirm(data: Environments, found: ResponderFit, options: FitOptions, scores: Scores = None) -> Checks:
-    """Refit on other cells, and in other dimensions."""
+    """Refit on other cells, in other dimensions, and on a placebo."""
     values = data.values if data.spare is None else np.hstack([data.values, data.spare])
     dimensions = other_dimensions(data.nodes, data.values.shape[1], values.shape[1])
     others = [refit(replace(data, values=values[:, :k]), found) for k in dimensions]
-    return check_edges(data, found, partial(refit, start=found), options.seed, others)
+    checks = check_edges(data, found, partial(refit, start=found), options.seed, others)
+    return with_placebo(checks, data, refine, options)
 
 
 def other_dimensions(programs: int, chosen: int, available: int) -> list[int]:

@@ -27,7 +27,7 @@ class Agreement:
 
 @dataclass(frozen=True)
 class Calibration:
-    """Of some `splits` of the controls, those that `failed` gave an edge. Scores are divided by `widening`."""
+    """Of some `splits` of the controls, those that `failed` gave an edge. `widening` divides all scores."""
 
     splits: int
     failed: int

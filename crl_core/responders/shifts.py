@@ -42,13 +42,14 @@ def as_shifts(data: Environments, fit: Fit) -> Fit:
         recovery="noise",
         guarantee=state_guarantee("noise", fit.kind, "each intervention shifts one latent variable"),
         method=(
-            "The interventions shifted means and changed no dependence beyond a margin, so each latent "
-            "variable was read from its Gaussian score difference (LSCALE-I, Varici et al.)."
+            "The model of the covariances did not fit, so each latent variable was read from the Gaussian "
+            "score difference of its mean shift (LSCALE-I, Varici et al.)."
         ),
-        warnings=[
-            "The data depart from the fitted model by more than sampling explains, so small changes of "
-            "covariance were ignored."
-        ],
+        warnings=fit.warnings,
+        why_empty=(
+            "The data do not fit the model of the covariances, and tests that allow for that find no edge. "
+            "That is no evidence that the programs are independent."
+        ),
     )
 
 

@@ -9,6 +9,7 @@ from unicodedata import normalize
 
 from crl_core.errors import InputError
 from crl_core.layout import CONTROL
+from crl_core.targets import aimed
 from crl_core.wording import listed
 from crlflow.data.labels.control_words import (
     NEGATIVE_KINDS,
@@ -171,7 +172,7 @@ class _Reader:
             elif self.level == "guides" and len(row) == 2 and len(row[0]) > 1 and GUIDE_TAG.fullmatch(row[1]):
                 self.guides["_".join(row)] = row[0]
             elif len(row) > 1:
-                self.unsplit += [piece] * _spelt_like_genes(unknown, row)
+                self.unsplit += [piece] * (_spelt_like_genes(unknown, row) and not aimed(piece)[1])
                 # A guide's ending before the last part would make it a pair of guides.
                 if paired.keys().isdisjoint(row[:-1]):
                     whole.add("_".join(row))

@@ -29,7 +29,7 @@ def next_targets(changed: pd.DataFrame, arms: list[str], network: Network) -> st
     genes = list(own.sort_values("q_value", kind="stable")["gene"].unique()[:ADVISED])
     if not genes:
         return "More cells or replicates, or a condition in which these genes are at work, could show some."
-    return f"To get edges, also perturb genes that these perturbations do change, such as {joined(genes, 'and')}."
+    return f"To get edges, also perturb genes that these do change, such as {joined(genes, 'and')}."
 
 
 def _why_empty(network: Network, advice: str) -> str:
@@ -50,10 +50,11 @@ def _why_empty(network: Network, advice: str) -> str:
         return f"No perturbed gene varies under another's perturbation. {advice}"
     if len(network.reason):
         return f"Every effect of one perturbed gene on another was withheld. {advice}"
-    least = beyond_chance(int(totals.tested.sum())) * np.nanmedian(totals.error[totals.tested])
+    pairs = int(totals.tested.sum())
+    least = beyond_chance(pairs) * np.nanmedian(totals.error[totals.tested])
     return (
-        f"No perturbation clearly moved another perturbed gene, in {counted(int(totals.tested.sum()), 'pair')}. "
-        f"A typical pair would have needed a change of {least:.0%}, so smaller ones are not ruled out. {advice}"
+        f"No perturbation clearly moved another perturbed gene, in {counted(pairs, 'pair')}. A typical one "
+        f"would have needed a change of {least:.0%}, so smaller ones are not ruled out. {advice}"
     )
 
 
@@ -104,8 +105,8 @@ def checks(network: Network, arms: list[str], screen: Screen) -> Iterator[Check]
     totals, names = network.totals, network.totals.nodes.names
     for edge in np.flatnonzero(network.kin & network.direct & (network.reason == "")):
         detail = (
-            f"{names[network.target[edge]]} is named like it and moves the same way. Check that the guides do "
-            "not match that gene too before trusting the edge."
+            f"{names[network.target[edge]]} is named like it and moves the same way. Check that the guides "
+            "do not match that gene too before trusting the edge."
         )
         yield arms[network.row[edge]], "may hit a paralogue", detail
     if screen.counted and totals.tested.any():
@@ -118,6 +119,6 @@ def checks(network: Network, arms: list[str], screen: Screen) -> Iterator[Check]
 def method(fdr: float) -> str:
     return (
         "Edges between perturbed genes were called from each perturbation's effect on the others, by local "
-        f"false-discovery rates (Efron et al. 2001) with a prior for each source, at a rate of {fdr:g}. An edge "
-        "is direct if paths through other perturbed genes leave three standard errors of it unexplained."
+        f"false-discovery rates (Efron et al. 2001) with a prior for each source, at a rate of {fdr:g}. An "
+        "edge is direct if paths through other perturbed genes leave three standard errors of it unexplained."
     )

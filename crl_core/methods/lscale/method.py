@@ -11,6 +11,7 @@ from crl_core.environments import Environments, Moments
 from crl_core.errors import InputError
 from crl_core.fits import CONTRADICTED, UNFINISHED, Fit, FitOptions, Recovery, state_guarantee
 from crl_core.graphs import closure, topological_order, touching
+from crl_core.inference.placebo import with_placebo
 from crl_core.inference.stability import Checks, check_edges
 from crl_core.inference.units import evened, moment_inflation
 from crl_core.linalg import residual_row, spanned_axes, unit_variance, whitener
@@ -49,8 +50,8 @@ VARIANCE_FLOOR = 1e-6
 
 SINGLE_NODE = "the measurements are linear in the latent variables, each intervention changes one of them"
 ONLY_SHIFTS = (
-    "The interventions shift means and change no covariance. That identifies each latent variable's own "
-    "noise, but no edge, so the empty graph is no evidence that there are none."
+    "No change of covariance was detected. Shifts of means identify each latent variable's own noise, but "
+    "no edge, so finding none is no evidence that there are none."
 )
 CONFOUNDED = (
     "A variable that no intervention reaches seems to drive some of the latent variables, which may be mixed "
@@ -105,7 +106,14 @@ def confirm(data: Environments, found: Fit, options: FitOptions, scores: Scores)
                 data.project(rows), replace(scores, correlations=back @ scores.correlations @ back.T), narrow
             )
         ]
-    return check_edges(data, found, again, options.seed, others, costly=found.nonlinear)
+    checks = check_edges(data, found, again, options.seed, others, costly=found.nonlinear)
+    if options.variant == "published" or found.nonlinear:
+        return checks
+    return with_placebo(checks, data, _gaussian, options)
+
+
+def _gaussian(data: Environments, options: FitOptions) -> Fit:
+    return from_scores(data, summarise("gaussian", GAUSSIAN.estimate(data, Training()), data), options)
 
 
 def _scarcity(data: Environments) -> Iterator[str]:
@@ -132,8 +140,7 @@ def refit(data: Environments, start: Fit, options: FitOptions) -> Matrix:
     """The weights (n, n) of a linear fit's edges on other samples, with the encoder estimated again."""
     moments, edges = data.moments(), start.proposed != 0
     if options.variant == "published":
-        scores = summarise("gaussian", GAUSSIAN.estimate(data, Training()), data)
-        encoder = from_scores(data, scores, options).encoder
+        encoder = _gaussian(data, options).encoder
     else:
         rows = _changing_rows(moments, data.nodes, LINEAR_HIDDEN)
         guess = start.encoder @ moments.covariances[0] @ rows.T
