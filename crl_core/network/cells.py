@@ -134,7 +134,8 @@ class NodeCells:
         transform, rank = uncapped(self.assay.scale, len(columns)), design.basis.shape[1]
         sums, regressors = np.zeros((plots.shape[1], len(columns))), np.zeros((plots.shape[1], rank))
         fit, squares = np.zeros((rank, len(columns))), np.zeros(len(columns))
-        for part, block in values.chunks():
+        for part in values.slices():
+            block = values.read(part)
             y = transform.tested(self.assay.as_tested(block)[:, columns], self.prepared.size[part]).astype(
                 float
             )

@@ -40,12 +40,12 @@ class Paths:
         for side, way in enumerate((-1, 1)):
             order = np.lexsort((self.real.sum(axis=1), self.direction == way))
             speaker[side, nodes.of[order]] = order
-        for row in np.flatnonzero(self.real.any(axis=1)):
+        for row in np.flatnonzero(self.real.any(axis=1)).tolist():
             targets = np.flatnonzero(self.real[row])
             through = speaker[(changes[row, targets] > 0).astype(int), targets]
             own = self._beyond_one_mediator(changes, row, targets, through)
             left[nodes.of[row], targets] = np.maximum(left[nodes.of[row], targets], own)
-        for target in np.flatnonzero(self.real.any(axis=0)):
+        for target in np.flatnonzero(self.real.any(axis=0)).tolist():
             ranked = np.argsort(-left[:, target], kind="stable")[:MOST_PARENTS]
             parents = ranked[np.isfinite(left[ranked, target])]
             jointly = self._in_regression(changes, target, parents, np.sign(sign[parents, target]))

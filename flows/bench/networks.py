@@ -88,7 +88,7 @@ def against_truth(folder: Path, file: str, settings: dict[str, Any]) -> Figures:
     with analysed(screen, "network", **settings) as run:
         edges = run.network.edges
     pairs = genes.get_indexer(edges["source"]), genes.get_indexer(edges["target"])
-    hit, n_true = truth[pairs] != 0, np.count_nonzero(truth)
+    hit, n_true = truth[pairs] != 0, int(np.count_nonzero(truth))
     figures = {
         "average precision": average_precision(hit, n_true),
         "calls": len(edges),
@@ -121,7 +121,7 @@ def _baselines(screen: AnnData, is_counts: bool) -> dict[str, Matrix]:
                 np.maximum(z[row], change / error),
             )
     others, centred = ~np.eye(screen.n_vars, dtype=bool), (controls - mean) / variance**0.5
-    tested = others & z.any(axis=1)[:, None]
+    tested = others & z.any(axis=1, keepdims=True)
     called = q_values(np.where(tested, two_sided(z), np.nan).ravel()).reshape(shape) <= 0.05
     return dict(
         zip(BASELINES, (difference * others, np.abs(centred.T @ centred) * others, z * called), strict=True)

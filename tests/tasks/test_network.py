@@ -7,6 +7,7 @@ import pytest
 
 import crlflow
 from crlflow.bench import networks
+from crlflow.data.vocabulary import Screen
 from crlflow.tasks.network import GeneNetwork
 from crlflow.tasks.programs import Programs
 from crlflow.tasks.report.drawings import diagram
@@ -93,7 +94,7 @@ def test_opposite_perturbations_share_a_program_with_opposite_signs(stages):
     run = stages(screen, "network")
     members = run["programs"].load(Programs).members.set_index("perturbation").loc[["TOP_KD", "TOP_OE"]]
     assert members["program"].nunique() == 1 and members["sign"].sum() == 0
-    assert not any("pairs" in warning for warning in run["ingest"].peek("receipt")["warnings"])
+    assert not any("pairs" in warning for warning in run["ingest"].load(Screen).warnings)
     edges = run["network"].load(GeneNetwork).edges
     assert edges[["source", "target"]].to_numpy().tolist() == [["TOP", "MID"]] and edges["weight"][0] > 0
 
