@@ -78,7 +78,7 @@ def run(
     names, misfit, fitted = grouping.names, list[str](), fit.load(Fitted) if fit else None
     if not (fitted and fitted.fit):
         none = Verdict(
-            Edges.of(np.zeros((len(names),) * 2, bool)), [], NO_CELLS if names else NO_PROGRAM.trust
+            NO_PROGRAM.edges.among(np.zeros(len(names), bool)), [], NO_CELLS if names else NO_PROGRAM.trust
         )
         verdicts = dict.fromkeys(contexts, none)
     else:
@@ -182,7 +182,7 @@ def _graph(verdict: Verdict, names: list[str], lifted: Edges | None, unlifted: s
     """lifted: the edges of the means, if they count. unlifted: why there would be none."""
     edges, trust, method = verdict.edges, verdict.trust, verdict.method
     rejected = replace(edges, called=~edges.called).table(names) | {"reason": np.array(verdict.failures, str)}
-    table = pd.DataFrame(combined(edges, lifted or Edges.of(np.zeros_like(edges.graph)), names))
+    table = pd.DataFrame(combined(edges, lifted or replace(edges, called=edges.called & False), names))
     if added := int((table["evidence"] == MEANS).sum()):
         trust = f"{OF_MEANS.format(counted(added, 'edge'))} From covariances: {trust}"
         method = f"{method} {LIFTING}".strip()

@@ -88,14 +88,17 @@ class Summary:
     def denoised(self) -> Singles:
         return denoise(self.raw)
 
-    def contrasts(self) -> Contrasts:
+    @property
+    def unit(self) -> float:
+        """What a difference of means is multiplied by, to make one of logarithms a log2 fold change."""
         means = self.measured
         # Nothing shows the base of bare log ratios, so they stay as they are.
         is_bare = not (means.values[0].any() or (self.screen.has_variance and CONTROL in self.cell_counts))
-        as_given = self.screen.scale == "continuous" or is_bare
-        genes = partial(
-            compare_means, means.values, means.variances, means.cells, 1 if as_given else 1 / np.log(2)
-        )
+        return 1 if self.screen.scale == "continuous" or is_bare else 1 / np.log(2)
+
+    def contrasts(self) -> Contrasts:
+        means = self.measured
+        genes = partial(compare_means, means.values, means.variances, means.cells, self.unit)
         n_cells = np.round([self.cell_counts[name] for name in self.singles])
         return Contrasts(
             self.singles, n_cells, self._effects, self.raw.own_gene, genes, np.full(len(n_cells), np.nan)
@@ -135,11 +138,14 @@ class Samples(Summary):
         cells = np.where(sizes > 0, sizes, UNSEEN_CONTROLS)[rows]
         return Means(fit.levels[rows], np.tile(variance, (len(rows), 1)), cells)
 
+    @property
+    def unit(self) -> float:
+        return np.log2(self.screen.logs.base) if self.screen.logs else 1.0
+
     def contrasts(self) -> Contrasts:
         screen = self.screen
         design, values, size = self._samples(self.singles, screen.counted)
-        unit = np.log2(screen.logs.base) if screen.logs else 1.0
-        table = compare_samples(design, values, size, "counts" if screen.counted else screen.scale, unit)
+        table = compare_samples(design, values, size, "counts" if screen.counted else screen.scale, self.unit)
 
         n_samples = self.conditions.value_counts()[self.singles].to_numpy(float)
         return Contrasts(

@@ -70,12 +70,13 @@ def _misfit(fit: ResponderFit, names: np.ndarray, perturbations: np.ndarray) -> 
     if not fit.firm.all():
         yield (
             f"The effects of {listed(names[~fit.firm])} are too faint, or seen in too few cells, to be "
-            "modelled cell by cell. They are taken as plain shifts, with no edges and only rough responder "
-            "fractions."
+            "modelled cell by cell. They are taken as plain shifts, with only rough responder fractions "
+            "and no edges from covariance."
         )
     if not fit.separable.all():
         yield (
-            "Some programs cannot be told from a blend of the others in these genes, and get no edges: "
+            "Some programs cannot be told from a blend of the others in these genes, and get no edges "
+            "from covariance: "
             f"{listed(names[~fit.separable])}. More genes, or fewer programs (--programs), would "
             "separate them."
         )
@@ -83,24 +84,30 @@ def _misfit(fit: ResponderFit, names: np.ndarray, perturbations: np.ndarray) -> 
     if alike := [f"{names[i]!r} with {names[j]!r}" for i, j in pairs]:
         yield (
             "The model has each perturbation act on one program, but these programs' effects overlap, "
-            f"so they get no edges: {'; '.join(alike[:3])}{' and more' * (len(alike) > 3)}."
+            "so they get no edges from covariance: "
+            f"{'; '.join(alike[:3])}{' and more' * (len(alike) > 3)}."
         )
     if found.strays.any():
         yield (
             f"Much of the effect of {listed(perturbations[found.strays])} lies outside the program that "
-            "each was given. Those programs describe them only in part, and get no edges."
+            "each was given. Those programs describe them only in part, and get no edges from covariance."
         )
     if found.spreads.any():
         yield (
             f"The cells perturbed in {listed(names[found.spreads])} vary more, or less, in further "
-            "directions than one changed mechanism can explain. Those programs get no edges."
+            "directions than one changed mechanism can explain. Those programs get no edges from "
+            "covariance."
         )
     if found.heavy_tails.any():
         yield (
             f"Some control cells are far out along {listed(names[found.heavy_tails])}, where the model "
-            "expects a bell curve. Those programs get no edges, and only rough responder fractions."
+            "expects a bell curve. Those programs get no edges from covariance, and only rough responder "
+            "fractions."
         )
     if FEEDBACK in fit.set_aside:
-        yield "Some programs appear to drive each other. The model has no feedback, so they get no edges."
+        yield (
+            "Some programs appear to drive each other. The model has no feedback, so they get no edges from "
+            "covariance."
+        )
     if not fit.converged:
-        yield "The responder model did not converge, so its fractions are approximate and no edge is called."
+        yield "The responder model did not converge, so its fractions are approximate and it calls no edge."

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import ndtr
+from scipy.special import ndtr, ndtri
 from scipy.stats import binom
 
 from crl_core.arrays import Index, Mask, Vector
@@ -121,7 +121,7 @@ def build_network(
 
     left = Paths(totals, real, ways, anchor).unexplained()[source, target]
     # Without guides or replicates, the chance that the same experiment would call it again.
-    power = ndtr(np.abs(z) - np.abs(z).min(initial=np.inf))
+    power = ndtr(np.abs(z) - np.abs(z).min(initial=-ndtri(fdr / 2 / max(totals.tested.sum(), 1))))
     support = np.fmin.reduce([np.full(len(row), np.nan), *(each.support for each in units.values())])
     # A fall of 40% shows that at least 40% of the cells respond.
     undiluted = change / np.maximum(responding[row], np.minimum(-change, 1))

@@ -26,7 +26,7 @@ def lift(network: Network, grouping: Grouping, arms: Sequence[str], genes: GeneT
     A weight is the share of a perturbation of the target program that one of the source's brings about.
     """
     program, nodes = grouping.labels(arms), network.totals.nodes
-    sign = np.append(grouping.sign, 0)[[_place(grouping, name) for name in arms]]
+    signs = dict(zip(grouping.perturbations, grouping.sign, strict=True))
     # Each gene's perturbation that has a program.
     anchor_row = np.full(len(nodes.names), -1)
     anchor_row[nodes.of[program >= 0]] = np.flatnonzero(program >= 0)
@@ -40,8 +40,15 @@ def lift(network: Network, grouping: Grouping, arms: Sequence[str], genes: GeneT
         for edge, a, b in anchors[:MOST_ANCHORS]:
             share = network.totals.change[a, network.target[edge]] / network.anchor[b]
             aimed = nodes.genes[[node for node in nodes.of[[a, b]] if node < len(nodes.genes)]]
-            if _follows(genes(np.array([a, b])), np.sign(share), aimed, fdr):
-                found.append((*pair, sign[a] * sign[b] * share, network.support[edge], network.chance[edge]))
+            if _follows(genes(np.array([a, b])), share, aimed, fdr):
+                found.append(
+                    (
+                        *pair,
+                        signs[arms[a]] * signs[arms[b]] * share,
+                        network.support[edge],
+                        network.chance[edge],
+                    )
+                )
                 break
     source, target, weight, support, chance = np.reshape(found, (-1, 5)).T
     q_value = running_rate(chance)
@@ -49,12 +56,8 @@ def lift(network: Network, grouping: Grouping, arms: Sequence[str], genes: GeneT
     return Edges(len(grouping.names), *ends, q_value <= fdr, weight, support, chance, q_value, "ancestral")
 
 
-def _place(grouping: Grouping, name: str) -> int:
-    return grouping.perturbations.index(name) if name in grouping.perturbations else -1
-
-
-def _follows(effects: GeneEffects, way: float, aimed: Index, fdr: float) -> bool:
-    """Whether the first perturbation also moves the other genes of the second, in proportion.
+def _follows(effects: GeneEffects, share: float, aimed: Index, fdr: float) -> bool:
+    """Whether the first perturbation also moves the other genes of the second, by about this `share`.
 
     An anchor is one gene, which may itself lie in the source's program. A program that is nothing but its
     anchor has no others to show.
@@ -64,8 +67,8 @@ def _follows(effects: GeneEffects, way: float, aimed: Index, fdr: float) -> bool
     if not len(changed):
         return True
     pattern, (error, own_error) = effects.change[1, changed], effects.error[:, changed]
-    along = way * np.sign(pattern) * effects.change[0, changed]
-    half = np.median(along / np.abs(pattern)) / 2
+    along = np.sign(share) * np.sign(pattern) * effects.change[0, changed]
+    half = max(np.median(along / np.abs(pattern)), min(abs(share), 1)) / 2
     lacking = along < half * np.abs(pattern) - FOLLOWS_Z * np.hypot(error, half * own_error)
     score = np.median(along / error) * np.sqrt(2 / np.pi * len(changed))
     return bool(score > FOLLOWS_Z and lacking.mean() <= MOST_LACKING)

@@ -101,7 +101,7 @@ class Totals:
 
     def has_unfit_controls(self, direction: Index, fdr: float) -> bool:
         """Whether nearly every pair differs from the controls, and there are others to compare with."""
-        if np.unique(direction, return_counts=True)[1].min() < FEWEST_PEERS or not self.tested.any():
+        if not self.tested.any() or np.unique(direction, return_counts=True)[1].min() < FEWEST_PEERS:
             return False
         return bool(np.mean(q_values(two_sided(self.z[self.tested])) <= fdr) > UNFIT_SHARE)
 

@@ -100,10 +100,11 @@ class GroupFinder(ColumnFinder):
         names = among(self.obs.columns, [*POPULATION_NAMES, *TREATMENT_NAMES])
         found = self._varying(self._discrete(names + [name for name in self.obs if CELL_TYPE.search(name)]))
         found = {name: values for name, values in found.items() if not self._restates_labels(name, values)}
-        # A dose at which the controls are all alike is a part of the perturbation.
+        # A dose at which the controls are all alike, but for strays, is a part of the perturbation.
         settings = self._varying(self._discrete(list(filter(self._is_setting, self.obs))))
+        shares = {name: each[self._baseline].value_counts(normalize=True) for name, each in settings.items()}
         return found | {
-            name: values for name, values in settings.items() if values[self._baseline].nunique() > 1
+            name: values for name, values in settings.items() if shares[name].max() <= 1 - SMALLEST_POPULATION
         }
 
     def _is_setting(self, name: str) -> bool:

@@ -49,7 +49,7 @@ def _effects(summary: Summary) -> GeneTable:
     n_controls = 1 if means.cells is None or not means.values[0].any() else means.cells[0]
     own_gene, is_measurement = own_genes(screen.genes, summary.singles), screen.scale == "continuous"
     found = against_the_rest(means.values[1:], means.values[0], n_controls, own_gene, is_measurement)
-    return found.of
+    return replace(found, change=found.change * summary.unit, error=found.error * summary.unit).of
 
 
 def _levels(summary: Summary) -> Vector | None:

@@ -63,10 +63,11 @@ def computed(result):
 def test_the_results_are_the_designed_files(result, home):
     columns = {
         "perturbations": "perturbation n_cells effect q_value responder_fraction program "
-        "responder_low responder_high",
+        "responder_low responder_high direction",
         "guides": "guide perturbation n_cells knockdown agreement",
         "genes": "perturbation gene log2_fold_change q_value",
-        "edges": "source target weight support q_value kind",
+        "edges": "source target weight support q_value kind evidence",
+        "network": "source target weight support q_value kind",
         "evaluation": "combination method metric value",
     }
     for name, expected in columns.items():

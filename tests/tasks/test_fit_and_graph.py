@@ -19,7 +19,7 @@ from crlflow.tasks.graph import Graph
 from crlflow.tasks.programs import Programs
 
 SMALL = {"n_programs": 3, "edge_probability": 0.7, "n_genes": 300, "n_cells": 400, "n_controls": 600}
-EDGE_COLUMNS = ["source", "target", "weight", "support", "q_value", "kind"]
+EDGE_COLUMNS = ["source", "target", "weight", "support", "q_value", "kind", "evidence"]
 
 
 def matrix(refs, name):
@@ -122,7 +122,7 @@ def test_log_values_that_hide_no_counts_give_programs_but_no_edges(stages, scree
 def test_shifts_with_ambient_rna_give_an_empty_graph_and_the_reason(stages):
     refs = stages(simulate_screen(3, **SMALL, intervention="shift", ambient=0.1), until="graph")
     graph = refs["graph"].load(Graph)
-    assert graph.edges.empty and list(graph.edges) == EDGE_COLUMNS and "only shifts" in graph.verdict
+    assert graph.edges.empty and list(graph.edges) == EDGE_COLUMNS and "a mere shift" in graph.verdict
     assert "No edge is called" not in graph.verdict  # The report says that just before.
 
 
@@ -173,14 +173,15 @@ def test_noisy_measurements_also_face_a_change_of_dimension(stages):
 @pytest.mark.parametrize(
     ("file", "settings"), [("networks/haematopoiesis.h5ad", {}), ("sachs2005.csv", {"control": "cd3cd28"})]
 )
-def test_networks_that_contradict_the_model_give_no_edge_and_the_reason(stages, shared, file, settings):
+def test_networks_that_contradict_the_model_give_no_edge_from_covariance(stages, shared, file, settings):
     refs = stages(shared / file, until="graph", scale="continuous", **settings)
     graph, fitted, programs = (
         refs["graph"].load(Graph),
         refs["fit"].load(Fitted),
         refs["programs"].load(Programs),
     )
-    assert graph.edges.empty and graph.rejected.empty and CONTRADICTED in graph.verdict
+    assert set(graph.edges["evidence"]) <= {"means"}
+    assert graph.rejected.empty and CONTRADICTED in graph.verdict
     assert fitted.fit.guarantee.startswith("Neither the latent variables nor the graph is identified")
     leaders = programs.members.drop_duplicates("program").merge(refs["effects"].load(Effects).genes)
     loadings = fitted.loadings.melt("gene", var_name="program").merge(leaders)

@@ -134,7 +134,7 @@ def test_single_rows_are_calibrated_where_noise_grows_with_the_level():
     assert np.median(z[:10, :20]) > 5 and kstest(z[10:].ravel(), "norm").statistic < 0.03
 
 
-@pytest.mark.parametrize(("passed_on", "expected"), [(0.5, [("P", "Q")]), (0.0, [])])
+@pytest.mark.parametrize(("passed_on", "expected"), [(0.5, [("P", "Q")]), (0.1, []), (0.0, [])])
 def test_an_edge_is_lifted_only_if_the_rest_of_the_program_follows(passed_on, expected):
     rng, change = np.random.default_rng(0), np.zeros((2, 42))
     change[1, 1], change[1, 2:22] = -0.9, rng.choice([-0.5, 0.5], 20)
@@ -179,3 +179,9 @@ def test_the_placebo_has_the_shifts_and_the_controls_covariance_and_can_refuse()
         return type("Found", (), {"edges": np.ones((2, 2), bool)})
 
     assert not with_placebo(Checks(np.ones((2, 2)), {}, ""), data, eager, FitOptions()).passed[PLACEBO].any()
+
+
+def test_a_lone_strong_edge_would_be_called_again():
+    change = -np.eye(3)
+    change[0, 1] = -0.5
+    assert build_network(totals_of(change), 0.01).support.tolist() == pytest.approx([1])

@@ -82,7 +82,7 @@ def test_groups_and_exact_scores_are_used_and_a_lone_program_is_named(stages, tm
     refs = stages(tanh, until="graph", groups=groups, scores="exact", gscale={"encoder": "tanh"}, **HARD)
     fitted = refs["fit"].load(Fitted)
     assert "only one intervention" in fitted.fit.warnings[0] and "'lone'" in fitted.fit.warnings[0]
-    assert refs["graph"].load(Graph).verdict == NO_EDGE
+    assert refs["graph"].load(Graph).verdict.endswith(NO_EDGE)
     assert "'x'" not in fitted.fit.warnings[0]
     assert mcc(tanh.obsm["Z"][:, :2], latents(refs)[:, :2]) > 0.95
 
