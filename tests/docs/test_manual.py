@@ -140,10 +140,9 @@ def test_the_worked_example_finds_what_it_says(follow, shared):
     result = follow(PAGES["example.md"])["result"]
 
     # What its sentences say beyond its quoted output.
-    assert result.edges.empty and result.evaluation.empty
-    assert "CD274" not in set(result.programs["gene"])
-    assert any("'IRF1' with 'CUL3'" in line for line in result.summary["misfit"])
-    assert result.genes.set_index(["perturbation", "gene"])["log2_fold_change"]["JAK2", "STAT1"] < 0
+    assert set(result.edges["evidence"]) == {"means"} and result.evaluation.empty
+    assert not {"CD274", "IRF1"} & set(result.programs["gene"])
+    assert result.network.set_index(["source", "target"])["weight"]["STAT1", "JAK2"] > 0
     reasons = result.pairs.set_index("combination")["reason"]
     assert "independent" in reasons["SMAD4+STAT1"] and "redundancy" in reasons["IRF1+STAT1"]
 

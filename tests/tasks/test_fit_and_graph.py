@@ -59,7 +59,7 @@ def test_the_planted_graph_is_called_with_its_evidence(refs, screen):
     assert called(refs, screen.obsm["latents"]) == np.argwhere(screen.uns["graph"]).tolist() != []
     assert list(graph.edges) == EDGE_COLUMNS and set(graph.edges["kind"]) == {"direct"}
     assert (graph.edges["support"] >= 0.8).all() and (graph.edges["q_value"] <= 0.01).all()
-    assert "resampling the cells, a change of dimension and leaving out a batch" in graph.verdict
+    assert "resampling the cells, a change of dimension, leaving out a batch and a placebo" in graph.verdict
 
 
 def test_fewer_samples_than_columns_are_reported_and_qualify_the_guarantee(stages):
