@@ -15,8 +15,9 @@ from crl_core.programs.grouping import Grouping
 
 # The anchors that are tried for a pair of programs, and the target's genes that each is checked in.
 MOST_ANCHORS, MOST_GENES = 3, 50
-# The source must move those genes by this score in all, and leave no more than this share of them behind.
-FOLLOWS_Z, MOST_LACKING = 3.0, 0.1
+# The source must move those genes by this score in all. These shares of them may fall short of half of what
+# the anchor predicts, and clearly so.
+FOLLOWS_Z, MOST_SHORT, MOST_LACKING = 3.0, 0.2, 0.1
 MEANS, COVARIANCE = "means", "covariance"
 
 
@@ -69,9 +70,13 @@ def _follows(effects: GeneEffects, share: float, aimed: Index, fdr: float) -> bo
     pattern, (error, own_error) = effects.change[1, changed], effects.error[:, changed]
     along = np.sign(share) * np.sign(pattern) * effects.change[0, changed]
     half = max(np.median(along / np.abs(pattern)), min(abs(share), 1)) / 2
-    lacking = along < half * np.abs(pattern) - FOLLOWS_Z * np.hypot(error, half * own_error)
+    surplus = (along - half * np.abs(pattern)) / np.hypot(error, half * own_error)
     score = np.median(along / error) * np.sqrt(2 / np.pi * len(changed))
-    return bool(score > FOLLOWS_Z and lacking.mean() <= MOST_LACKING)
+    return bool(
+        score > FOLLOWS_Z
+        and np.mean(surplus < 0) <= MOST_SHORT
+        and np.mean(surplus < -FOLLOWS_Z) <= MOST_LACKING
+    )
 
 
 def combined(fitted: Edges, lifted: Edges, names: Sequence[str]) -> dict[str, np.ndarray]:

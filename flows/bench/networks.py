@@ -17,6 +17,7 @@ from crl_core.targets import aimed
 from crlflow.bench.runner import Bench, Figures, how_many
 from crlflow.bench.stages import analysed
 from crlflow.bench.truth import PAPALEXI
+from crlflow.data.simulated.screens import simulate_screen
 
 FRANGIEH, NORMAN = "frangieh2021.h5ad", "norman2019_effects.h5ad"
 # Each simulator's files, the settings that its README asks for, and the target for average precision.
@@ -36,13 +37,25 @@ REAL: dict[str, tuple[str, dict[str, Any], list[tuple[str, str]]]] = {
     "Norman": (NORMAN, {}, [("CEBPA", "SPI1"), ("MAPK1", "ETS2")]),
 }
 SPLITS = {"quick": 2, "default": 100, "full": 500}
+SEEDS = {"quick": 1, "default": 20, "full": 100}
+# The targets are measured genes, which may also lie in other programs than their own.
+ANCHORED: dict[str, Any] = {
+    "intervention": "shift",
+    "knockdown": 0.8,
+    "n_genes": 120,
+    "n_cells": 400,
+    "n_active": 10,
+}
 HALVINGS = {"quick": 1, "default": 5, "full": 25}
 BASELINES = ("difference of means", "correlation in controls", "plain z at 5%")
 
 
 def run(bench: Bench) -> None:
+    if bench.wants("lifted"):
+        totals = bench.seeded(lifted, SEEDS[bench.size]).sum().astype(int)
+        bench.table("Edges between programs under pure shifts of measured targets", [totals.to_dict()])
     if (folder := bench.path) is None:
-        bench.note("This benchmark needs the folder of the public screens.")
+        bench.note("For the rows on other people's data, give the folder of the public screens.")
         return
     bench.table(
         "Networks with a known truth", [_simulated(bench, folder, n) for n in SIMULATED if bench.wants(n)]
@@ -126,6 +139,15 @@ def _baselines(screen: AnnData, is_counts: bool) -> dict[str, Matrix]:
     return dict(
         zip(BASELINES, (difference * others, np.abs(centred.T @ centred) * others, z * called), strict=True)
     )
+
+
+def lifted(seed: int) -> Figures:
+    screen = simulate_screen(seed, **ANCHORED)
+    planted, ancestors = screen.uns["perturbations"]["program"], closure(screen.uns["graph"])
+    with analysed(screen) as run:
+        node = {name: planted[members[0]] for name, members in run.programs.grouping.members.items()}
+        true = [ancestors[node[edge.source], node[edge.target]] for edge in run.graph.edges.itertuples()]
+    return {"called": len(true), "false": len(true) - int(sum(true)), "true ancestors": int(ancestors.sum())}
 
 
 def textbook(folder: Path, name: str) -> Figures:

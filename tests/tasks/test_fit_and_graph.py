@@ -218,4 +218,6 @@ def test_soft_edges_are_found_beside_guides_that_change_every_gene(stages):
 def test_the_light_tunnel_gives_its_lights_and_no_edge(stages, shared):
     refs = stages(shared / "light_tunnel.csv", until="graph", scale="continuous", scores="gaussian")
     assert mcc(pd.read_csv(shared / "light_tunnel_truth.csv").to_numpy(), matrix(refs, "latents")) > 0.77
+    # Its covariances do change, so pure shifts would be a false reason.
+    assert "do not fit the model of the covariances" in refs["graph"].load(Graph).verdict
     assert refs["graph"].load(Graph).edges.empty

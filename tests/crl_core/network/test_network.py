@@ -185,3 +185,12 @@ def test_a_lone_strong_edge_would_be_called_again():
     change = -np.eye(3)
     change[0, 1] = -0.5
     assert build_network(totals_of(change), 0.01).support.tolist() == pytest.approx([1])
+
+
+def test_a_program_that_shares_half_of_its_genes_with_the_source_is_not_its_target():
+    change = np.zeros((2, 42))
+    change[1, 1:], change[0, :2], change[0, 22:] = -0.9, (-0.9, -0.3), -0.6
+    table, genes = table_of(change, 0.06), ["A", "B", *(f"g{n}" for n in range(40))]
+    network = build_network(Totals.of(["A", "B"], table.of, genes, np.ones(42)), 0.01)
+    grouping = Grouping(["P", "Q"], ["A", "B"], np.arange(2), *np.ones((3, 2)))
+    assert len(network.row) == 1 and not lift(network, grouping, ["A", "B"], table.of, 0.01).called.any()
