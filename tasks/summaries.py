@@ -138,6 +138,13 @@ class Samples(Summary):
         cells = np.where(sizes > 0, sizes, UNSEEN_CONTROLS)[rows]
         return Means(fit.levels[rows], np.tile(variance, (len(rows), 1)), cells)
 
+    def departures(self, genes: Index) -> tuple[Index, Matrix]:
+        """Each sample's single, or -1, and how far some genes are from the controls of its block."""
+        design, values, size = self._samples(self.singles, self.screen.counted)
+        values = np.log1p(values[:, genes] / size[:, None]) if self.screen.counted else values[:, genes]
+        fit = least_squares(design, values, np.ones(values.shape))
+        return design.condition - 1, values - design.nuisance @ fit.slopes - fit.levels[0]
+
     @property
     def unit(self) -> float:
         return np.log2(self.screen.logs.base) if self.screen.logs else 1.0

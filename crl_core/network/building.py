@@ -56,7 +56,7 @@ class Network:
     calibration: Calibration
     direction: Index  # (perturbations,)
     anchor: Vector  # (perturbations,): the change in its gene's activity, averaged over its cells
-    assumed: bool  # nothing showed the direction of some perturbations
+    basis: np.ndarray  # (perturbations,): that of the direction
     recentred: bool  # the controls were unfit
     source: Index
     target: Index
@@ -88,13 +88,9 @@ def build_network(
     null_scores: Iterable[Vector] = (),
     agreement: Callable[[Index, Index], dict[str, Agreement]] | None = None,
     loci: guards.Loci | None = None,
-    has_guides: bool = True,
 ) -> Network:
-    """fractions: the most of each perturbation's cells that may respond, or NaN.
-
-    has_guides: False for measurements that are no transcripts, which a guide cannot hit by mistake.
-    """
-    ways, assumed = totals.directions(direction)
+    """fractions: the most of each perturbation's cells that may respond, or NaN."""
+    ways, basis = totals.directions(direction)
     if recentred := totals.has_unfit_controls(ways, fdr):
         totals = totals.against_peers(ways)
     calibration, nodes = Calibration.of(null_scores, fdr), totals.nodes
@@ -106,9 +102,13 @@ def build_network(
 
     units = agreement(row, target) if agreement and len(row) else {}
     doubts = {f"it rests on one {kind}": each.rests_on_one for kind, each in units.items()}
+    against = np.zeros((2, len(nodes.names), real.shape[1]), bool)
+    for side, sign in enumerate((1, -1)):
+        np.logical_or.at(against[side], nodes.of, real & (sign * ways[:, None] * totals.z > DIRECT_Z))
+    doubts["the source's perturbations disagree on its sign"] = against.all(axis=0)[source, target]
     likeness = change / anchor[row]
-    kin = guards.are_kin(nodes.names, source, target) & (likeness > 0) & has_guides
-    if has_guides:
+    kin = guards.are_kin(nodes.names, source, target) & (likeness > 0) & totals.of_transcripts
+    if totals.of_transcripts:
         near, is_measured = np.zeros(len(row), bool), source < len(nodes.genes)
         if loci:
             near[is_measured] = loci.are_near(*(nodes.genes[end[is_measured]] for end in (source, target)))
@@ -121,7 +121,8 @@ def build_network(
 
     left = Paths(totals, real, ways, anchor).unexplained()[source, target]
     # Without guides or replicates, the chance that the same experiment would call it again.
-    power = ndtr(np.abs(z) - np.abs(z).min(initial=-ndtri(fdr / 2 / max(totals.tested.sum(), 1))))
+    bar = np.abs(z).min(initial=-ndtri(fdr / 2 / max(totals.tested.sum(), 1)))
+    power = (1 - chances[row, target]) * ndtr((np.abs(z) - bar) / np.sqrt(2))
     support = np.fmin.reduce([np.full(len(row), np.nan), *(each.support for each in units.values())])
     # A fall of 40% shows that at least 40% of the cells respond.
     undiluted = change / np.maximum(responding[row], np.minimum(-change, 1))
@@ -139,7 +140,7 @@ def build_network(
     }
     order = np.argsort(-left, kind="stable")
     ordered = {name: column[order] for name, column in columns.items()}
-    return Network(totals, calibration, ways, anchor, assumed, recentred, **ordered)
+    return Network(totals, calibration, ways, anchor, basis, recentred, **ordered)
 
 
 def _significant(totals: Totals, fdr: float) -> tuple[Mask, Vector, Index, Index, Vector]:

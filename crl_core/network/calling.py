@@ -2,12 +2,15 @@
 
 import numpy as np
 from scipy.special import expit, logit, logsumexp
+from scipy.stats import norm
 
 from crl_core.arrays import Mask, Matrix, Vector
 from crl_core.effects.tables import q_values, two_sided
 
-# The standard deviations of the scores of real effects, of which the screen's mixture is learned.
-WIDTHS = np.sqrt(1 + 2.0 ** np.arange(2, 12, 2))
+# The sizes of real effects' scores are a mixture of normals, learned from the screen. None is centred on
+# zero, so a screen whose effects are all strong gives no credit to a weak score.
+CENTRES = 2.5 * 1.5 ** np.arange(8)
+WIDTHS = np.hypot(1, CENTRES / 5)
 # Scores are tabulated in these steps up to this size, beyond which no doubt is left.
 STEP, LARGEST = 0.02, 40.0
 # A source's share of real effects leans on the screen's as if on this many pairs.
@@ -26,7 +29,8 @@ def null_chances(z: Matrix, tested: Mask) -> Matrix:
     The prior share of real effects comes from the source's other pairs, so no pair speaks for itself.
     """
     sizes = np.arange(0, LARGEST + STEP, STEP)
-    ratios = sizes[:, None] ** 2 / 2 * (1 - WIDTHS**-2) - np.log(WIDTHS)
+    either = (norm.logpdf(sizes[:, None], sign * CENTRES, WIDTHS) for sign in (1, -1))
+    ratios = np.logaddexp(*either) - np.log(2) - norm.logpdf(sizes[:, None])
     step = (np.minimum(np.abs(np.where(tested, z, 0)), LARGEST) / STEP).astype(np.int16)
     weights, pairs = np.full(len(WIDTHS), 1 / len(WIDTHS)), tested.sum(axis=1, keepdims=True)
     odds = np.full(z.shape, logit(0.03), np.float32)

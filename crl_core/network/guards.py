@@ -11,8 +11,8 @@ from crl_core.arrays import Index, Mask, Matrix, Vector
 
 # In bases. CRISPRi and CRISPRa act most within a thousand, and are seldom seen beyond this.
 REACH = 10_000
-# A member of a family ends in a number, a letter after a number, or a letter after a hyphen.
-MEMBER = re.compile(r"(.{3,}?)(?:\d+[a-z]?|-[a-z]+\d*)")
+# A member of a family ends in a small number, a letter after one, or a letter after a hyphen.
+MEMBER = re.compile(r"(\w{2,}[a-z])(?:\d{1,2}[a-z]?|-[a-z]+\d*)")
 # Where more of the genes share a stem, it is a way of numbering them.
 LARGEST_FAMILY = 0.5
 # Through one promoter each of two genes falls by at least this share of what the guides do to their own.

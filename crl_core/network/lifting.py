@@ -15,8 +15,7 @@ from crl_core.programs.grouping import Grouping
 
 # The anchors that are tried for a pair of programs, and the target's genes that each is checked in.
 MOST_ANCHORS, MOST_GENES = 3, 50
-# The source must move those genes by this score in all. These shares of them may fall short of half of what
-# the anchor predicts, and clearly so.
+# The source must move those genes by this score in all. These shares of them may fall short, and clearly so.
 FOLLOWS_Z, MOST_SHORT, MOST_LACKING = 3.0, 0.2, 0.1
 MEANS, COVARIANCE = "means", "covariance"
 
@@ -69,8 +68,9 @@ def _follows(effects: GeneEffects, share: float, aimed: Index, fdr: float) -> bo
         return True
     pattern, (error, own_error) = effects.change[1, changed], effects.error[:, changed]
     along = np.sign(share) * np.sign(pattern) * effects.change[0, changed]
-    half = max(np.median(along / np.abs(pattern)), min(abs(share), 1)) / 2
-    surplus = (along - half * np.abs(pattern)) / np.hypot(error, half * own_error)
+    # Responses saturate, so the anchor promises less than the genes' own median does.
+    least = max(np.median(along / np.abs(pattern)) / 2, min(abs(share), 1) / 3)
+    surplus = (along - least * np.abs(pattern)) / np.hypot(error, least * own_error)
     score = np.median(along / error) * np.sqrt(2 / np.pi * len(changed))
     return bool(
         score > FOLLOWS_Z

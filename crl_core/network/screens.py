@@ -33,5 +33,4 @@ def network_of_cells(
         null_scores=cells.null_scores() if totals.tested.any() else (),
         agreement=cells.agreement,
         loci=loci,
-        has_guides=assay.scale != "continuous",
     )

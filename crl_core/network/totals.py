@@ -13,10 +13,12 @@ from crl_core.effects.tables import GeneTable, q_values, two_sided
 from crl_core.preprocessing.assay import own_genes
 from crl_core.targets import DOWN, UP, aimed
 
-# A gene's own change is clear at this score and this relative size. A fall is read as a lost half.
+# A gene's own change is clear at this score and, for a transcript, this relative size.
 CLEAR_Z, CLEAR_CHANGE = 3.0, 0.5
-# The share of targets that must clearly move one way for that to be the design, and not feedback.
-BY_DESIGN = 0.2
+# The share of targets that must clearly move one way for that to be the design, and not feedback. Rises
+# must also be this many, or all.
+BY_DESIGN, FEWEST_RISES = 0.2, 3
+STATED, SEEN, ASSUMED = "stated", "seen", "assumed"
 # Without feedback at most half of all pairs are joined by a path. Far more means that the controls differ.
 UNFIT_SHARE, FEWEST_PEERS = 0.8, 5
 
@@ -34,6 +36,8 @@ class Nodes:
         own = own_genes(genes, perturbations)
         measured = np.unique(own[own >= 0])
         aims = [genes[at] if at >= 0 else aimed(name)[0] for name, at in zip(perturbations, own, strict=True)]
+        spelling = {name.casefold(): name for name in reversed(aims)}
+        aims = [name if at >= 0 else spelling[name.casefold()] for name, at in zip(aims, own, strict=True)]
         number = {name: n for n, name in enumerate(dict.fromkeys([*(genes[at] for at in measured), *aims]))}
         return cls(list(number), measured, np.array([number[name] for name in aims], int))
 
@@ -50,6 +54,7 @@ class Totals:
     z: Matrix
     change: Matrix
     error: Matrix
+    of_transcripts: bool  # and not of measurements, which no guide can hit by mistake
 
     @classmethod
     def of(
@@ -65,7 +70,7 @@ class Totals:
                 change[rows], error[rows] = np.exp2(own) - 1, np.log(2) * spread * np.exp2(own / 2)
             else:
                 change[rows], error[rows] = own / level[nodes.genes], spread / level[nodes.genes]
-        return cls(perturbations, nodes, z, change, error)
+        return cls(perturbations, nodes, z, change, error, level is None)
 
     @cached_property
     def tested(self) -> Mask:
@@ -82,22 +87,26 @@ class Totals:
     def own_way(self) -> Index:
         """The way that each perturbation clearly moved its own gene, or 0."""
         z, change = self.own(self.z), self.own(self.change)
-        return np.where((np.abs(z) > CLEAR_Z) & (np.abs(change) >= CLEAR_CHANGE), np.sign(z), 0).astype(int)
+        is_clear = (np.abs(z) > CLEAR_Z) & (np.abs(change) >= CLEAR_CHANGE * self.of_transcripts)
+        return np.where(is_clear, np.sign(z), 0).astype(int)
 
-    def directions(self, given: int = 0) -> tuple[Index, bool]:
-        """Each perturbation's, and whether some had to be assumed.
+    def directions(self, given: int = 0) -> tuple[Index, np.ndarray]:
+        """Each perturbation's, and its basis: it is `STATED` by the label or as `given`, `SEEN` or `ASSUMED`.
 
-        The label comes first, then the `given` direction, then the screen's own changes. One gene's change
-        is no guide: a knockout may leave its transcript, or raise it by feedback.
+        A measurement shows which way it was pushed. One transcript does not, since a knockout may leave it,
+        or raise it by feedback. The screen's targets then decide together.
         """
         stated = np.array([aimed(name)[1] or given for name in self.perturbations], int)
         ways = self.own_way[(stated == 0) & ~np.isnan(self.own(self.z))]
         counts = {way: int(np.sum(ways == way)) for way in (DOWN, UP)}
-        designed = [way for way, count in counts.items() if count and count >= BY_DESIGN * len(ways)]
-        usual = max(designed, key=counts.__getitem__, default=DOWN)
-        is_mixed = len(designed) == 2 and min(counts.values()) > 1
-        seen = np.where(is_mixed & (self.own_way != 0), self.own_way, usual)
-        return np.where(stated == 0, seen, stated), not designed and not stated.all()
+        least = {DOWN: 1, UP: min(FEWEST_RISES, len(ways))}
+        designed = [
+            way for way, count in counts.items() if count >= max(least[way], BY_DESIGN * len(ways), 1)
+        ]
+        by_itself = (self.own_way != 0) & (len(designed) == 2 or not self.of_transcripts)
+        seen = np.where(by_itself, self.own_way, max(designed, key=counts.__getitem__, default=DOWN))
+        basis = np.where(stated != 0, STATED, np.where(by_itself | bool(designed), SEEN, ASSUMED))
+        return np.where(stated == 0, seen, stated), basis
 
     def has_unfit_controls(self, direction: Index, fdr: float) -> bool:
         """Whether nearly every pair differs from the controls, and there are others to compare with."""
@@ -106,12 +115,21 @@ class Totals:
         return bool(np.mean(q_values(two_sided(self.z[self.tested])) <= fdr) > UNFIT_SHARE)
 
     def against_peers(self, direction: Index) -> "Totals":
-        """With the median perturbation of the same direction in place of the controls."""
-        change, error = self.change.copy(), self.error.copy()
+        """With the median perturbation of the same direction in place of the controls.
+
+        A feedback loop also moves everything one way. Unless opposite perturbations share the shift, which
+        rules that out, an effect must therefore hold against both baselines.
+        """
+        change, error, centres = self.change.copy(), self.error.copy(), []
         for rows in (direction == way for way in np.unique(direction)):
             peers = np.ma.masked_array(self.change[rows], ~self.tested[rows])
             centre = np.ma.median(peers, axis=0).filled(np.nan)
+            centres.append(np.nan_to_num(centre))
             level = np.where(centre > -1, 1 + centre, 1)
             change[rows] = (change[rows] - centre) / level
             error[rows] *= np.sqrt(1 + np.pi / 2 / rows.sum()) / level
-        return replace(self, z=change / error, change=change, error=error)
+        z = change / error
+        if len(centres) < 2 or np.mean(centres[0] * centres[1] > 0) < UNFIT_SHARE:
+            z = np.clip(z, np.minimum(self.z, 0), np.maximum(self.z, 0))
+            return replace(self, z=z)
+        return replace(self, z=z, change=change, error=error)

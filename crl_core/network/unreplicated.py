@@ -5,6 +5,7 @@ from scipy.special import ndtr, ndtri, stdtr
 from scipy.stats import norm
 
 from crl_core.arrays import Index, Matrix, Vector
+from crl_core.effects.samples import variance_prior
 from crl_core.effects.summaries import MEDIAN_SIZE
 from crl_core.effects.tables import GeneEffects
 
@@ -14,7 +15,7 @@ FEWEST_ROWS = 20
 TRIM = 3.0
 TRIMMED = 1 - 2 * TRIM * norm.pdf(TRIM) / (2 * ndtr(TRIM) - 1)
 # The trimmed variance is as steady as a plain one of this share of the rows.
-EFFICIENCY = 0.6
+EFFICIENCY = 0.8
 ROUNDS = 5
 
 
@@ -44,8 +45,11 @@ def against_the_rest(
         n = quiet.sum(axis=0)
         centre = (np.sum(values * quiet, axis=0) + n_controls * first) / (n + n_controls)
         sd = np.sqrt(np.sum((values - centre) ** 2 * quiet, axis=0) / np.maximum(n - 1, 1) / TRIMMED)
+    order, prior, freedom = np.argsort(centre), np.empty(len(sd)), EFFICIENCY * n
+    prior[order], borrowed = variance_prior(sd[order] ** 2, max(int(np.median(freedom)), 1))
+    sd, freedom = np.sqrt((borrowed * prior + freedom * sd**2) / (borrowed + freedom)), borrowed + freedom
     sd = sd if is_measurement else np.maximum(sd, np.median(sd))
     t = (values - centre) / np.where(sd > 0, sd * np.sqrt(1 + 1 / (n + n_controls)), np.nan)
-    freedom, change = EFFICIENCY * n * np.ones(t.shape), rows - centre ** (1 / power)
+    freedom, change = freedom * np.ones(t.shape), rows - centre ** (1 / power)
     z = -np.sign(t) * ndtri(np.maximum(stdtr(freedom, -np.abs(t)), np.finfo(float).tiny))
     return GeneEffects(change, np.abs(change / np.where(t == 0, np.nan, t)), z, 1 / freedom)

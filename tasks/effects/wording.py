@@ -8,8 +8,8 @@ UNTESTED = (
     "that noise lacks, which takes at least three singles and misses weak effects."
 )
 LIMITS = (
-    "The input is {}. It supports programs and predicted means; responders, latent values, "
-    "the causal graph and predicted cells need single cells."
+    "The input is {}. It supports programs, edges from means and predicted means; responders, "
+    "latent values, edges from covariance and predicted cells need single cells."
 )
 
 

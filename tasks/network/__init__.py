@@ -12,6 +12,7 @@ from crl_core.layout import arm
 from crl_core.network.building import Network
 from crl_core.network.lifting import lift
 from crl_core.network.screens import network_of_cells
+from crl_core.network.totals import ASSUMED
 from crl_core.targets import WAYS
 from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.vocabulary import Screen
@@ -29,7 +30,7 @@ from crlflow.tasks.summaries import open_summary
 class GeneNetwork:
     edges: pd.DataFrame  # as in network.csv
     withheld: pd.DataFrame  # significant pairs that are no edges: the same columns, and `reason`
-    directions: dict[str, str]  # of each arm: down or up
+    directions: dict[str, str]  # of each arm: down or up, unless it was only assumed
     lifted: dict[str, Edges]  # for each context, between the programs
     unlifted: dict[str, str]  # for each context, why the means would give no edge between programs
     calibration: dict[str, dict[str, float]]  # for each context: splits, failed, widening
@@ -83,7 +84,8 @@ def run(
         directions={
             each: words[way]
             for name, own in found.items()
-            for each, way in zip(arms_in[name], own.direction, strict=True)
+            for each, way, basis in zip(arms_in[name], own.direction, own.basis, strict=True)
+            if basis != ASSUMED
         },
         lifted={name: lift(own, grouping, arms_in[name], tables[name], fdr) for name, own in found.items()},
         unlifted={name: wording.why_unlifted(own, advice[name]) for name, own in found.items()},

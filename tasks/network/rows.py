@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from crl_core.arrays import Vector
+from crl_core.arrays import Index, Vector
 from crl_core.effects.tables import GeneTable
 from crl_core.layout import CONTROL
-from crl_core.network.building import Network, build_network
+from crl_core.network.building import Agreement, Network, build_network
+from crl_core.network.cells import SHOWN
 from crl_core.network.totals import Nodes, Totals
 from crl_core.network.unreplicated import FEWEST_ROWS, against_the_rest
 from crl_core.preprocessing.assay import own_genes
@@ -25,9 +27,9 @@ def network_of_rows(summary: Summary, fdr: float, seed: int, direction: int) -> 
     screen, table = summary.screen, _effects(summary)
     totals = Totals.of(summary.singles, table, screen.genes, _levels(summary))
     null_scores = _null_scores(summary, totals.nodes, seed) if screen.bulk and totals.tested.any() else ()
-    has_guides = screen.scale != "continuous"
+    agreement = partial(_agreement, summary, totals.nodes) if isinstance(summary, Samples) else None
     network = build_network(
-        totals, fdr, direction=direction, null_scores=null_scores, loci=screen.loci, has_guides=has_guides
+        totals, fdr, direction=direction, null_scores=null_scores, agreement=agreement, loci=screen.loci
     )
     return network, table
 
@@ -74,3 +76,13 @@ def _null_scores(summary: Summary, nodes: Nodes, seed: int) -> Iterator[Vector]:
         split = Samples(summary.inputs, summary.ingest, relabelled, summary.context)
         if DECOY in split.singles:
             yield _effects(split)(np.array([split.singles.index(DECOY)])).z[0, nodes.genes]
+
+
+def _agreement(samples: Samples, nodes: Nodes, singles: Index, targets: Index) -> dict[str, Agreement]:
+    """The share of a source's samples that show each change. One far sample already widens the test."""
+    single, departures = samples.departures(nodes.genes)
+    each = (departures[single == source, target] for source, target in zip(singles, targets, strict=True))
+    support = [
+        np.mean(own * own.mean() >= SHOWN * own.mean() ** 2) if len(own) > 1 else np.nan for own in each
+    ]
+    return {"replicate": Agreement(np.array(support), np.zeros(len(singles), bool))}

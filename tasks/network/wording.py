@@ -7,9 +7,11 @@ import numpy as np
 import pandas as pd
 
 from crl_core.network.building import Network
+from crl_core.network.totals import ASSUMED, SEEN, STATED
 from crl_core.network.unreplicated import FEWEST_ROWS
 from crl_core.preprocessing.genes import beyond_chance
-from crl_core.wording import counted, joined
+from crl_core.targets import DOWN, UP
+from crl_core.wording import counted, joined, listed
 from crlflow.data.vocabulary import Screen
 from crlflow.tasks.effects import Check
 
@@ -52,9 +54,10 @@ def _why_empty(network: Network, advice: str) -> str:
         return f"Every effect of one perturbed gene on another was withheld. {advice}"
     pairs = int(totals.tested.sum())
     least = beyond_chance(pairs) * np.nanmedian(totals.error[totals.tested])
+    size = f"of {least:.0%}" if totals.of_transcripts else f"of {least:.0%} of the gene's level or spread"
     return (
         f"No perturbation clearly moved another perturbed gene, in {counted(pairs, 'pair')}. A typical one "
-        f"would have needed a change of {least:.0%}, so smaller ones are not ruled out. {advice}"
+        f"would have needed a change {size}, so smaller ones are not ruled out. {advice}"
     )
 
 
@@ -77,7 +80,7 @@ def verdict(network: Network, advice: str, fdr: float) -> str:
             f"Controls taken for targets gave an edge in {checked.failed} of {checked.splits} splits."
         )
     elif called:
-        sentences.append("There are too few controls to check the test on them.")
+        sentences.append("The input has too few rows of controls to check the test on them.")
     withheld = Counter(filter(None, network.reason))
     sentences += [f"{counted(n, 'pair')} withheld, because {reason}." for reason, n in withheld.items()]
     return " ".join(sentences)
@@ -91,14 +94,23 @@ def warnings(network: Network) -> Iterator[str]:
         )
     if network.recentred:
         yield (
-            "Nearly every perturbation moves nearly every perturbed gene, so the controls seem to differ in "
-            "some other way. The network compares each with the median one of its direction."
+            "Nearly every perturbation moves nearly every perturbed gene, through feedback or because the "
+            "controls differ in some other way. The network has only what stands out from the median "
+            "perturbation of the same direction."
         )
-    if network.assumed and (network.reason == "").any():
-        yield (
-            "Neither the labels nor the targets' own changes show which way they were pushed. The network's "
-            "signs assume down; give --direction."
-        )
+    names, sources = np.array(network.totals.perturbations), np.unique(network.row[network.reason == ""])
+    basis, way, own = (each[sources] for each in (network.basis, network.direction, network.totals.own_way))
+    doubts = {
+        "are taken to lower their genes, though nothing shows it": (basis == ASSUMED) & (own != UP),
+        "are taken to lower their genes, though those rise": (basis != STATED) & (way == DOWN) & (own == UP),
+        "are taken to raise their genes, since the screen's targets rise": (basis == SEEN)
+        & (way == UP)
+        & network.totals.of_transcripts,
+    }
+    for doubt, marked in doubts.items():
+        if marked.any():
+            who = listed(names[sources[marked]])
+            yield f"{who} {doubt}. Their edges' signs rest on that, and --direction sets it."
 
 
 def checks(network: Network, arms: list[str], screen: Screen) -> Iterator[Check]:

@@ -122,3 +122,9 @@ def test_the_interferon_pathway_and_a_network_of_other_people_are_found(shared):
         figures["average precision"] > figures["difference of means"] + 0.15
         and figures["on a true path"] > 0.93
     )
+
+
+def test_mutants_whose_own_genes_rise_are_not_taken_for_activations(stages, shared):
+    found = stages(shared / "angeles2018.h5ad", "network")["network"].load(GeneNetwork)
+    edge = found.edges.set_index(["source", "target"]).loc["egl-9", "rhy-1"]
+    assert edge["weight"] < 0 and edge["support"] == 1 and "though those rise" in " ".join(found.warnings)

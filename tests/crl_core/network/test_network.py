@@ -1,5 +1,7 @@
 """The network from total effects with a planted truth."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.stats import kstest
@@ -23,9 +25,10 @@ def table_of(change, error=0.02, seed=0):
     return GeneEffects(change, np.full(change.shape, error), change / error, np.zeros(change.shape))
 
 
-def totals_of(change, labels=None, genes=None, **noise):
+def totals_of(change, labels=None, genes=None, of_transcripts=False, **noise):
     genes = genes or [f"G{n}" for n in range(change.shape[1])]
-    return Totals.of(labels or genes, table_of(change, **noise).of, genes, np.ones(len(genes)))
+    totals = Totals.of(labels or genes, table_of(change, **noise).of, genes, np.ones(len(genes)))
+    return replace(totals, of_transcripts=of_transcripts)
 
 
 def knockouts(weights):
@@ -60,7 +63,7 @@ def test_the_error_rate_holds_with_and_without_real_effects():
     real = rng.random((150, 150)) < rng.beta(0.5, 4, (150, 1))
     change = np.where(np.eye(150), -1, real * rng.normal(0, 0.08, real.shape))
     found = build_network(totals_of(change), 0.05)
-    assert len(found.row) > 800 and 0.02 < np.mean(~real[found.source, found.target]) < 0.07
+    assert len(found.row) > 800 and 0.01 < np.mean(~real[found.source, found.target]) < 0.07
 
 
 def test_escaping_cells_neither_shrink_an_edge_nor_make_a_path_direct():
@@ -79,14 +82,15 @@ def test_escaping_cells_neither_shrink_an_edge_nor_make_a_path_direct():
     [
         ([-0.8, -0.8, 0, 0, -0.8, 0.9], "ABCDEF", 0, [-1] * 6, False),
         ([2, 2, 2, 0, 0, 0], "ABCDEF", 0, [1] * 6, False),
-        ([2, 2, -0.8, -0.8, -0.8, 0], "ABCDEF", 0, [1, 1, -1, -1, -1, -1], False),
+        ([2, 2, 2, -0.8, -0.8, -0.8], "ABCDEF", 0, [1, 1, 1, -1, -1, -1], False),
         ([0] * 6, "ABCDEF", 0, [-1] * 6, True),
+        ([3, 3, 0, 0, 0, 0], "ABCDEF", 0, [-1] * 6, True),
         ([0] * 6, ["A_KO", *"BCDEF"], 1, [-1, 1, 1, 1, 1, 1], False),
     ],
 )
 def test_the_direction_comes_from_the_label_the_user_or_the_screen(own, labels, given, expected, assumed):
-    ways, is_assumed = totals_of(np.diag(own), list(labels), list("ABCDEF")).directions(given)
-    assert (ways.tolist(), is_assumed) == (expected, assumed)
+    ways, basis = totals_of(np.diag(own), list(labels), list("ABCDEF"), True).directions(given)
+    assert (ways.tolist(), "assumed" in basis) == (expected, assumed)
 
 
 def test_opposite_perturbations_are_one_node_and_a_source_need_not_be_measured():
@@ -108,17 +112,17 @@ def test_what_a_guide_may_do_itself_is_withheld():
     change = -0.8 * np.eye(8)
     change[0, 1] = change[1, 0] = change[4, 5] = change[6, 7] = change[7, 6] = -0.3
     change[2, 3] = change[3, 2] = -0.8
-    found = build_network(totals_of(change, genes=genes), 0.01)
+    found = build_network(totals_of(change, genes=genes, of_transcripts=True), 0.01)
     assert set(edges_of(found)) == {("STAT1", "STAT2"), ("CCC", "DDD"), ("DDD", "CCC")}
     assert len(edges_of(found, called=False)) == 4
-    assert len(edges_of(build_network(totals_of(change, genes=genes), 0.01, has_guides=False))) == 7
+    assert len(edges_of(build_network(totals_of(change, genes=genes), 0.01))) == 7
 
 
 def test_controls_that_give_edges_widen_the_errors_until_they_do_not():
     rng = np.random.default_rng(0)
     assert Calibration.of(rng.normal(size=(20, 400)), 0.01).widening == 1
     totals = totals_of(-np.eye(20))
-    wide = Totals(totals.perturbations, totals.nodes, 2 * totals.z, totals.change, totals.error / 2)
+    wide = replace(totals, z=2 * totals.z, error=totals.error / 2)
     assert len(build_network(wide, 0.01).row) > 10
     found = build_network(wide, 0.01, null_scores=rng.normal(0, 2, (20, 380)))
     assert found.calibration.failed == 20 and 1.6 < found.calibration.widening < 2.2 and not len(found.row)
@@ -194,3 +198,34 @@ def test_a_program_that_shares_half_of_its_genes_with_the_source_is_not_its_targ
     network = build_network(Totals.of(["A", "B"], table.of, genes, np.ones(42)), 0.01)
     grouping = Grouping(["P", "Q"], ["A", "B"], np.arange(2), *np.ones((3, 2)))
     assert len(network.row) == 1 and not lift(network, grouping, ["A", "B"], table.of, 0.01).called.any()
+
+
+def test_a_measurement_shows_its_own_direction_and_size_however_far_it_is_from_zero():
+    total = np.linalg.inv(np.eye(4) - np.diag([0.8] * 3, 1))
+    found = edges_of(build_network(totals_of(total * np.c_[[0.1, -0.1, 0.1, 0.1]], error=0.003), 0.01))
+    assert len(found) == 6 and all(weight > 0 for weight, _ in found.values())
+    assert {pair for pair, (_, kind) in found.items() if kind == "direct"} == {
+        ("G0", "G1"),
+        ("G1", "G2"),
+        ("G2", "G3"),
+    }
+
+
+def test_a_ring_of_activators_has_no_repression():
+    found = build_network(totals_of(knockouts(0.7 * np.roll(np.eye(6), 1, axis=1))), 0.01)
+    direct = {pair for pair, (_, kind) in edges_of(found).items() if kind == "direct"}
+    assert (found.weight > 0).all() and direct >= {(f"G{n}", f"G{(n + 1) % 6}") for n in range(6)}
+    assert len(direct) <= 7
+
+
+def test_an_edge_is_withheld_if_lowering_and_raising_the_source_do_the_same():
+    change = np.array([[-0.9, -0.5], [2, -0.6], [0, -0.9]])
+    found = build_network(totals_of(change, ["A_KD", "A_OE", "B_KD"], ["A", "B"]), 0.01)
+    assert not edges_of(found) and "disagree" in found.reason[0]
+
+
+def test_strong_effects_buy_no_false_ones():
+    rng = np.random.default_rng(0)
+    real = rng.random((80, 80)) < 0.25
+    found = build_network(totals_of(np.where(np.eye(80), -1, 0.4 * real)), 0.01)
+    assert np.mean(~real[found.source, found.target]) < 0.01
