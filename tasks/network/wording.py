@@ -101,16 +101,14 @@ def warnings(network: Network) -> Iterator[str]:
     names, sources = np.array(network.totals.perturbations), np.unique(network.row[network.reason == ""])
     basis, way, own = (each[sources] for each in (network.basis, network.direction, network.totals.own_way))
     doubts = {
-        "are taken to lower their genes, though nothing shows it": (basis == ASSUMED) & (own != UP),
-        "are taken to lower their genes, though those rise": (basis != STATED) & (way == DOWN) & (own == UP),
-        "are taken to raise their genes, since the screen's targets rise": (basis == SEEN)
-        & (way == UP)
-        & network.totals.of_transcripts,
+        "down, though nothing shows it": (basis == ASSUMED) & (own != UP),
+        "down, though the gene's own RNA rises": (basis != STATED) & (way == DOWN) & (own == UP),
+        "up, since the screen's targets rise": (basis == SEEN) & (way == UP) & network.totals.of_transcripts,
     }
     for doubt, marked in doubts.items():
         if marked.any():
             who = listed(names[sources[marked]])
-            yield f"{who} {doubt}. Their edges' signs rest on that, and --direction sets it."
+            yield f"The signs of edges from {who} take the direction to be {doubt}. --direction sets it."
 
 
 def checks(network: Network, arms: list[str], screen: Screen) -> Iterator[Check]:
