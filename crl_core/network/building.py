@@ -105,7 +105,7 @@ def build_network(
     against = np.zeros((2, len(nodes.names), real.shape[1]), bool)
     for side, sign in enumerate((1, -1)):
         np.logical_or.at(against[side], nodes.of, real & (sign * ways[:, None] * totals.z > DIRECT_Z))
-    doubts["the source's perturbations disagree on its sign"] = against.all(axis=0)[source, target]
+    doubts["the source's perturbations disagree on its sign"] = (against[0] & against[1])[source, target]
     likeness = change / anchor[row]
     kin = guards.are_kin(nodes.names, source, target) & (likeness > 0) & totals.of_transcripts
     if totals.of_transcripts:
