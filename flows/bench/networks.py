@@ -36,6 +36,10 @@ REAL: dict[str, tuple[str, dict[str, Any], list[tuple[str, str]]]] = {
     "Papalexi": (PAPALEXI, {}, [(source, "STAT1") for source in ("IFNGR1", "IFNGR2", "JAK2")]),
     "Norman": (NORMAN, {}, [("CEBPA", "SPI1"), ("MAPK1", "ETS2")]),
 }
+# The real screens that have control cells.
+WITH_CONTROLS = {name: (file, settings) for name, (file, settings, _) in REAL.items() if file != NORMAN} | {
+    "Schraivogel": ("schraivogel2020.h5ad", {})
+}
 SPLITS = {"quick": 2, "default": 100, "full": 500}
 SEEDS = {"quick": 1, "default": 20, "full": 100}
 # The targets are measured genes, which may also lie in other programs than their own.
@@ -69,8 +73,8 @@ def run(bench: Bench) -> None:
     rows = [
         {"screen": name, "splits with an edge (target: 5%)": how_many(trials["edges"] > 0)}
         | {BASELINES[2]: how_many(trials["plain"] > 0)}
-        for name in REAL
-        if name != "Norman" and bench.wants(f"relabelled {name}")
+        for name in WITH_CONTROLS
+        if bench.wants(f"relabelled {name}")
         for trials in [bench.seeded(relabelled, SPLITS[bench.size], folder=folder, name=name)]
     ]
     bench.table("Controls dealt to the screen's targets", rows)
@@ -184,7 +188,7 @@ def half(folder: Path, side: int, seed: int) -> Figures:
 @lru_cache(maxsize=1)
 def _controls(folder: Path, name: str) -> tuple[AnnData, list[str]]:
     """With their batches and depth, and the screen's targets."""
-    file, settings, _ = REAL[name]
+    file, settings = WITH_CONTROLS[name]
     with analysed(folder / file, "ingest", **settings) as run:
         return run.cells([CONTROL], ["batch"] * (run.screen.cells["batch"].nunique() > 1)), run.screen.singles
 
