@@ -37,9 +37,9 @@ REAL: dict[str, tuple[str, dict[str, Any], list[tuple[str, str]]]] = {
     "Norman": (NORMAN, {}, [("CEBPA", "SPI1"), ("MAPK1", "ETS2")]),
 }
 # The real screens that have control cells.
-WITH_CONTROLS = {name: (file, settings) for name, (file, settings, _) in REAL.items() if file != NORMAN} | {
-    "Schraivogel": ("schraivogel2020.h5ad", {})
-}
+WITH_CONTROLS: dict[str, tuple[str, dict[str, Any]]] = {
+    name: (file, settings) for name, (file, settings, _) in REAL.items() if file != NORMAN
+} | {"Schraivogel": ("schraivogel2020.h5ad", {})}
 SPLITS = {"quick": 2, "default": 100, "full": 500}
 SEEDS = {"quick": 1, "default": 20, "full": 100}
 # The targets are measured genes, which may also lie in other programs than their own.
