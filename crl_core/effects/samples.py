@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import brentq
-from scipy.special import digamma, ndtri, polygamma, stdtr
+from scipy.special import digamma, polygamma
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.blocks import pieces
-from crl_core.effects.tables import GeneEffects
+from crl_core.effects.tables import GeneEffects, from_student
 from crl_core.layout import indicator
 from crl_core.preprocessing.genes import PSEUDO_COUNT
 from crl_core.preprocessing.normalisation import Scale, group_means
@@ -139,7 +139,7 @@ def compare_samples(
         residuals, level = values - fit.fitted(design), values.mean(axis=0)
     variance, freedom = borrowed_variance(residuals, design.freedom, level)
     change, error = fit.levels[1:] - fit.levels[0], np.sqrt(fit.variances * variance)
-    z = -np.sign(change) * ndtri(stdtr(freedom, -np.abs(change) / error))
+    z = from_student(change / error, freedom)
     tables[:, :, tested] = change * unit, error * unit, z, np.broadcast_to(1 / freedom, z.shape)
     return GeneEffects(*tables)
 

@@ -1,11 +1,11 @@
 """The tests that a condition summary allows, with variances and without."""
 
 import numpy as np
-from scipy.special import ndtr, ndtri, stdtr
+from scipy.special import ndtr, stdtr
 from scipy.stats import false_discovery_control
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
-from crl_core.effects.tables import GeneEffects
+from crl_core.effects.tables import GeneEffects, from_student
 from crl_core.inference.units import moderated
 from crl_core.preprocessing.reduction import leading_directions
 
@@ -35,7 +35,7 @@ def compare_means(
     error = np.sqrt(np.maximum(variances[1 + singles], variances[0]) * (1 / own + 1 / cells[0]))
     error[(error == 0) | (np.ptp(means, axis=0) == 0)] = np.nan
     freedom = np.maximum(np.minimum(own, cells[0]) - 1, 1) * np.ones(change.shape)
-    z = -np.sign(change) * ndtri(stdtr(freedom, -np.abs(change) / error))
+    z = from_student(change / error, freedom)
     return GeneEffects(np.where(np.isnan(error), np.nan, change * unit), error * unit, z, 1 / freedom)
 
 

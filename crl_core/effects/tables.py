@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.special import ndtr
+from scipy.special import ndtr, ndtri, stdtr
 
 from crl_core.arrays import Index, Matrix, Vector
 
@@ -51,6 +51,11 @@ class Contrasts:
     genes: GeneTable
     p_value: Vector
     gene_share: float = 1.0
+
+
+def from_student(t: Matrix, freedom: Matrix) -> Matrix:
+    """The normal scores with the same tails as these t statistics."""
+    return -np.sign(t) * ndtri(stdtr(freedom, -np.abs(t)))
 
 
 def two_sided(z: Matrix) -> Matrix:

@@ -1,13 +1,13 @@
 """One row for each of many perturbations. Most leave a given gene alone, and so show its noise."""
 
 import numpy as np
-from scipy.special import ndtr, ndtri, stdtr
+from scipy.special import ndtr, ndtri
 from scipy.stats import norm
 
 from crl_core.arrays import Index, Matrix, Vector
 from crl_core.effects.samples import variance_prior
 from crl_core.effects.summaries import MEDIAN_SIZE
-from crl_core.effects.tables import GeneEffects
+from crl_core.effects.tables import GeneEffects, from_student
 
 # With fewer perturbations, those that act on a gene could be most of them.
 FEWEST_ROWS = 20
@@ -17,6 +17,8 @@ TRIMMED = 1 - 2 * TRIM * norm.pdf(TRIM) / (2 * ndtr(TRIM) - 1)
 # The trimmed variance is as steady as a plain one of this share of the rows.
 EFFICIENCY = 0.8
 ROUNDS = 5
+# The score of the smallest tail that a float holds.
+LARGEST_Z = -ndtri(np.finfo(float).tiny)
 
 
 def steadying_power(values: Matrix) -> float:
@@ -51,5 +53,5 @@ def against_the_rest(
     sd = sd if is_measurement else np.maximum(sd, np.median(sd))
     t = (values - centre) / np.where(sd > 0, sd * np.sqrt(1 + 1 / (n + n_controls)), np.nan)
     freedom, change = freedom * np.ones(t.shape), rows - centre ** (1 / power)
-    z = -np.sign(t) * ndtri(np.maximum(stdtr(freedom, -np.abs(t)), np.finfo(float).tiny))
+    z = np.clip(from_student(t, freedom), -LARGEST_Z, LARGEST_Z)
     return GeneEffects(change, np.abs(change / np.where(t == 0, np.nan, t)), z, 1 / freedom)
