@@ -6,7 +6,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, TypedDict, cast
@@ -77,7 +77,8 @@ def check_destination(
     """Refuse, before any work, a folder in which something would be lost by writing the files `names`."""
     check_writable(folder, "--out")
     check_not_input([folder / name for name in RESULT_FILES], inputs)
-    _replaceable(folder, names, origin, overwrite)
+    with _locked(folder, fcntl.LOCK_SH):
+        _replaceable(folder, names, origin, overwrite)
 
 
 def publish(
@@ -109,7 +110,7 @@ def publish(
                 content = _completed(summary, staging)
                 with staged(SUMMARY):
                     (staging / SUMMARY).write_text(json.dumps(content, indent=2, allow_nan=False) + "\n")
-                with _alone_in(folder):
+                with _locked(folder, fcntl.LOCK_EX):
                     _swap(staging, folder, _record(staging, content), overwrite)
         _remove_abandoned(folder, swapping=True)
     finally:
@@ -128,15 +129,17 @@ def _summary_checksum(summary: Mapping[str, Any]) -> str:
 
 
 @contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    """Of two runs that end together, the second must see the first one's files. Some disks have no locks."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
+def _locked(folder: Path, kind: int) -> Iterator[None]:
+    """A swap locks the folder for itself, so that other runs and readers see it before or after.
+
+    The folder may not be there yet, and some disks have no locks.
+    """
+    with ExitStack() as stack:
         with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, kind)
         yield
-    finally:
-        os.close(descriptor)
 
 
 def _swap(staging: Path, folder: Path, new: _Record, overwrite: bool) -> None:
@@ -241,7 +244,9 @@ def _remove_abandoned(folder: Path, swapping: bool) -> None:
 
 def read_summary(folder: Path) -> dict[str, Any]:
     """The `summary.json` of a finished run."""
-    if not (summary := _summary(folder)):
+    with _locked(folder, fcntl.LOCK_SH):
+        summary = _summary(folder)
+    if not summary:
         raise InputError(f"{folder} holds no finished run: it has no {SUMMARY} from `crlflow run`.")
     if summary["format_version"] > FORMAT_VERSION:
         raise InputError(

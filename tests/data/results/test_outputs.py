@@ -1,4 +1,6 @@
 import csv
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -27,6 +29,22 @@ def test_publishing_removes_stale_results_and_keeps_other_files(tmp_path):
     publish(out, [source(tmp_path, "edges.csv", "new")], {"stages": []})
     assert contents(out).keys() == {"edges.csv", "notes.txt", "summary.json"}
     assert contents(out)["edges.csv"] == "new"
+
+
+def test_a_reader_waits_for_another_runs_swap(tmp_path, monkeypatch):
+    out, replace, read = tmp_path / "out", Path.replace, []
+    publish(out, [source(tmp_path, "edges.csv", "old")], {"stages": [], "key": "old"})
+    with ThreadPoolExecutor(1) as reader:
+
+        def watched(path, target):
+            if target.name == "edges.csv":
+                read.append(reader.submit(read_summary, out))
+                wait(read, 0.2)
+            return replace(path, target)
+
+        monkeypatch.setattr(Path, "replace", watched)
+        publish(out, [source(tmp_path, "edges.csv", "new")], {"stages": [], "key": "new"})
+    assert [each.result()["key"] for each in read] == ["new"]
 
 
 def test_a_failed_publication_leaves_the_old_results(tmp_path):
