@@ -151,6 +151,11 @@ class Fit:
         untested = Edges.of(np.zeros_like(self.edges), self.kind).matrices()
         return replace(self, **untested, recovery="none", guarantee=said, identified=False, why_empty="")
 
+    def among_others(self) -> Self:
+        """The fit of only some of a screen's programs, whose edges may pass through the rest."""
+        said = f"Only the first {len(self.edges)} programs were modelled, so an edge may pass through others."
+        return replace(self, kind="ancestral", guarantee=f"{self.guarantee} {said}")
+
     def turned(self, pointers: Vector) -> Self:
         """The fit with the sign of each latent reversed where its pointer (n,) is negative."""
         sign = np.where(pointers < 0, -1.0, 1.0)[:, None]

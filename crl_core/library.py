@@ -31,7 +31,7 @@ from crl_core.preprocessing.assay import FEWEST_ZEROS, Assay, are_mitochondrial
 from crl_core.preprocessing.normalisation import dense
 from crl_core.preprocessing.preparation import prepare
 from crl_core.preprocessing.strata import CellGroups, stratify
-from crl_core.programs.grouping import find_programs
+from crl_core.programs.grouping import MOST_CHOSEN, find_programs
 from crl_core.programs.profiles import profile_cells
 from crl_core.scores.estimators import find_estimator
 from crl_core.wording import listed, suggestion
@@ -76,6 +76,7 @@ class Analysis:
     verdict: str  # why the covariances give no edge, or how far to trust theirs
     warnings: list[str]  # what was left out, and where the model does not fit
     network: dict[str, np.ndarray]  # the columns of network.csv, with weights over all cells, escaping or not
+    memberships: dict[str, np.ndarray]  # the columns of memberships.csv
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,6 +148,8 @@ def _recover_counts(data: Environments, options: FitOptions) -> CountFit:
     layout = Layout.of([CONTROL, *names], data.environment, {}, np.zeros_like(data.environment))
     grouped = CellGroups(np.full(len(counts), -1), {f"units {k}": code for k, code in units.items()}, [])
     groups = {names[m]: nodes[data.node[m]] for m in np.argsort(data.node, kind="stable")}
+    if data.nodes > MOST_CHOSEN:
+        raise InputError(f"At most {MOST_CHOSEN} nodes are fitted on counts. `analyse` takes any number.")
     found, fit = _analysed(counts, layout, _assay(counts, None, None, layout), grouped, options, groups, None)
     if fit is None or len(found.programs) < data.nodes:
         lost = listed([name for name in nodes if name not in found.programs])
@@ -173,26 +176,37 @@ def _analysed(
         each for rows, table in tables for each in call_genes(table, prepared.own_gene[rows], options.fdr)
     ]
     tests = call_perturbations({"": contrasts}, calls, options.fdr)
-    grouping = find_programs(profile_cells(prepared, store, tests, False, seed), programs, groups)
+    profiles = profile_cells(prepared, store, tests, False, seed)
+    structure = find_programs(profiles, programs, groups)
+    grouping, modelled = structure.grouping, structure.modelled
     q_values = dict(zip(tests.perturbations, tests.q_value.tolist(), strict=True))
     untested = [single for single in layout.singles if single not in q_values]
     cautions = [f"Too few cells can be compared with controls to test {listed(untested)}."] * bool(untested)
     cautions += few_controls(prepared.layout)
     network = network_of_cells(prepared, store, assay, options.fdr, seed)
     lifted = lift(network, grouping, prepared.layout.singles, contrasts.genes, options.fdr)
-    found = partial(Analysis, q_values, grouping.members, network=network.table())
+    memberships = structure.memberships(profiles.perturbations)
+    found = partial(Analysis, q_values, grouping.members, network=network.table(), memberships=memberships)
     if not grouping.names:
         table = combined(NO_PROGRAM.edges, lifted, [])
         return found(np.empty((counts.shape[0], 0)), table, NO_PROGRAM.trust, cautions), None
-    factors, mapping = factorise(prepared, store, assay, grouping, store, seed)
+    factors, mapping = factorise(prepared, store, assay, modelled, store, seed)
     assert isinstance(mapping, CountMap)
-    data = factors.environments(store, grouping.names)
+    data = factors.environments(store, modelled.names)
     fit = responders.fit(data, options, Training(seed))
+    is_modelled = np.arange(len(grouping.names)) < len(modelled.names)
+    fit = fit if is_modelled.all() else fit.among_others()
     verdict = judge(fit, options, partial(responders.confirm, data, fit, options), noisy=True)
-    latents, edges = fit.encode(store.matrix("coordinates").values), verdict.edges
+    further = store.matrix("components").values @ structure.readout(profiles)
+    latents, edges = np.hstack([fit.encode(store.matrix("coordinates").values), further]), verdict.edges
     kept = replace(fit, support=edges.matrix("support")).without({UNSTABLE: ~edges.graph})
     return (
-        found(latents, combined(edges, lifted, grouping.names), verdict.trust, cautions + fit.warnings),
+        found(
+            latents,
+            combined(edges.among(is_modelled), lifted, grouping.names),
+            verdict.trust,
+            cautions + fit.warnings,
+        ),
         CountFit(**vars(kept.plain()), mapping=mapping, selected=prepared.genes, columns=counts.shape[1]),
     )
 

@@ -65,7 +65,8 @@ def run(
     seed: int,
 ) -> Activities:
     screen = ingest.load(Screen)
-    table = fit.load(Fitted).loadings if fit else programs.load(Programs).loadings
+    of_changes = None if fit else programs.load(Programs).genes
+    table = fit.load(Fitted).loadings if fit else of_changes and of_changes.loadings
     if screen.summary or screen.image or table is None or table.shape[1] == 1:
         return Activities(pd.DataFrame())
     genes, names, loadings = list(table.iloc[:, 0]), list(table)[1:], table.iloc[:, 1:].fillna(0).to_numpy()

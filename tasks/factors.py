@@ -30,7 +30,7 @@ def environments(factors: Ref, names: list[str] | None = None) -> Environments:
 
 def run(draft: Draft, *, ingest: Ref, preprocess: Ref, programs: Ref, seed: int) -> Factors:
     screen, prepared = ingest.load(Screen), preprocess.load(Prepared)
-    grouping = programs.load(Programs).grouping
+    grouping = programs.load(Programs).modelled
     found, mapping = factorise(prepared, preprocess, assay_of(screen), grouping, draft, seed, fan_out)
     k = found.loadings.shape[1]
     if isinstance(mapping, CountMap):

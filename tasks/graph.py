@@ -20,7 +20,6 @@ from crl_core.inference.verdicts import NO_PROGRAM, Verdict, judge
 from crl_core.methods import responders
 from crl_core.network.lifting import MEANS, combined
 from crl_core.neural.training import Training
-from crl_core.programs.grouping import Grouping
 from crl_core.responders.fitting import ResponderFit
 from crl_core.scores.estimators import Estimator, Scores, find_estimator, summarise
 from crl_core.wording import counted
@@ -70,12 +69,8 @@ def run(
     needs: tuple[str, ...],
 ) -> Graph:
     """A condition summary and bulk samples have no cells to fit, and only the edges of the means."""
-    grouping, means, contexts = (
-        programs.load(Programs).grouping,
-        network.load(GeneNetwork),
-        ingest.peek("contexts"),
-    )
-    names, misfit, fitted = grouping.names, list[str](), fit.load(Fitted) if fit else None
+    grouped, means, contexts = programs.load(Programs), network.load(GeneNetwork), ingest.peek("contexts")
+    names, misfit, fitted = grouped.names, list[str](), fit.load(Fitted) if fit else None
     if not (fitted and fitted.fit):
         none = Verdict(
             NO_PROGRAM.edges.among(np.zeros(len(names), bool)), [], NO_CELLS if names else NO_PROGRAM.trust
@@ -91,7 +86,7 @@ def run(
             if "programs" not in needs:
                 return check_restarts(found)
             data = (
-                _latents(reduced, fit, options.seed)
+                _latents(reduced, fit, len(found.edges), options.seed)
                 if "values" in needs and not isinstance(found, ResponderFit)
                 else reduced.environments(factors)
             )
@@ -104,11 +99,13 @@ def run(
             estimator = find_estimator(summary.estimator) if summary else None
             for name in contexts:
                 own = reduced.within(context == name)
-                verdicts[name], warnings = _of_context(factors, grouping, module, options, estimator, *own)
+                verdicts[name], warnings = _of_context(factors, grouped, module, options, estimator, *own)
                 misfit += in_context(name, warnings)
         else:
             names = list(fitted.loadings.columns[1:])
-            verdicts = {"": judge(found, options, confirm, noisy=reduced.noise is not None)}
+            verdict = judge(found, options, confirm, noisy=reduced.noise is not None)
+            modelled = np.arange(len(names)) < len(found.edges)
+            verdicts = {"": replace(verdict, edges=verdict.edges.among(modelled))}
     # A method's own latents are not the perturbations' programs, and a published one is left as it is.
     lifts = len(names) > 1 and not (
         fitted and ("programs" not in needs or fitted.options.variant == "published")
@@ -131,7 +128,7 @@ def _confirm(
 
 def _of_context(
     factors: Ref,
-    grouping: Grouping,
+    grouped: Programs,
     module: ModuleType,
     options: FitOptions,
     estimator: Estimator | None,
@@ -139,7 +136,7 @@ def _of_context(
     programs: Index,
 ) -> tuple[Verdict, list[str]]:
     """A fit of its own, among the `programs` that the context's perturbations act on, and its misfit."""
-    chosen = np.isin(np.arange(len(grouping.names)), programs)
+    grouping, chosen = grouped.modelled, np.isin(np.arange(len(grouped.names)), programs)
     if not len(programs):
         return replace(NO_PROGRAM, edges=NO_PROGRAM.edges.among(chosen)), []
     names = [grouping.names[program] for program in programs]
@@ -150,6 +147,8 @@ def _of_context(
         found = with_limits(found, reduced)
     else:
         found = found.turned(found.responses(data)[0])
+    if len(grouping.names) < len(grouped.names):
+        found = found.among_others()
     verdict = judge(
         found,
         options,
@@ -191,11 +190,11 @@ def _graph(verdict: Verdict, names: list[str], lifted: Edges | None, unlifted: s
     return Graph(table, pd.DataFrame(rejected), trust, method)
 
 
-def _latents(reduced: Factors, fit: Ref, seed: int) -> Environments:
+def _latents(reduced: Factors, fit: Ref, modelled: int, seed: int) -> Environments:
     """In place of the input's values, which are too many to fit again and again."""
     environment = reduced.layout.environment(reduced.perturbations)
     kept = balanced_sample(np.random.default_rng(seed), environment, REFITTED_CELLS)
-    values = fit.matrix("latents").take(reduced.rows[kept]).astype(float)
+    values = fit.matrix("latents").take(reduced.rows[kept])[:, :modelled].astype(float)
     return Environments(values, environment[kept], reduced.node, batch=reduced.layout.batch[kept])
 
 

@@ -11,7 +11,7 @@ from crlflow.data.vocabulary import LANE, Screen
 from crlflow.tasks.preprocess import Prepared
 
 # Exact neighbours of this many cells take a moment, and the drawing stays light.
-CELLS = 4000
+CELLS, COMPONENTS = 4000, 50
 GIVEN = 'The map is the input\'s own UMAP, from obsm["X_umap"].'
 COMPUTED = "The map is a UMAP that crlflow computed from the principal components."
 
@@ -31,7 +31,7 @@ class Embedding:
 def run(draft: Draft, *, ingest: Ref, preprocess: Ref, seed: int) -> Embedding:
     kept, rng = np.flatnonzero(preprocess.load(Prepared).layout.kept), np.random.default_rng(seed)
     rows = np.sort(rng.choice(kept, min(CELLS, len(kept)), replace=False))
-    screen, components = ingest.load(Screen), preprocess.matrix("components").take(rows)
+    screen, components = ingest.load(Screen), preprocess.matrix("components").take(rows)[:, :COMPONENTS]
     if (given := screen.umap) is None:
         return Embedding(rows, umap(components, rng))
     lanes = screen.obs.get(LANE)

@@ -3,13 +3,11 @@
 import numpy as np
 
 from crl_core.arrays import Index, Matrix
-from crl_core.preprocessing.reduction import principal_axes
+from crl_core.preprocessing.reduction import above_noise, principal_axes
 
 # Real screens have a long tail of faint factors. Past twenty they cost time and sharpen no program.
 MAX_COMPONENTS = 20
 MIN_SPARE = 3
-# The largest eigenvalue of pure noise strays a few per cent above its limit at these sample sizes.
-EDGE_SLACK = 1.1
 # Chance takes about one gene in 15,000 this many standard errors from zero.
 GENE_Z = 4.0
 # The least share of a program's squared shift that a remainder must hold. Spread over all genes it may
@@ -25,10 +23,7 @@ def starting_axes(standardised: Matrix, programs: int, limit: int) -> tuple[Matr
     """
     most = max(MAX_COMPONENTS, programs)
     axes = principal_axes(standardised, min(limit, most + max(MIN_SPARE, most // 4)))
-    variances = np.mean((standardised @ axes) ** 2, axis=0)
-    # The largest eigenvalue that a correlation matrix owes to chance (Marchenko and Pastur 1967).
-    noise_edge = EDGE_SLACK * (1 + (standardised.shape[1] / len(standardised)) ** 0.5) ** 2
-    above = min(int((variances > noise_edge).sum()), MAX_COMPONENTS)
+    above = min(above_noise(standardised, axes), MAX_COMPONENTS)
     chosen = min(max(above, programs, 1), axes.shape[1])
     return axes[:, : chosen + max(MIN_SPARE, chosen // 4)], chosen
 

@@ -17,23 +17,32 @@ from crl_core.preprocessing.genes import add_sums, select_genes
 from crl_core.preprocessing.joint import Entries, Joint, find_entries, guides_a_cell
 from crl_core.preprocessing.normalisation import Transform, dense, group_means
 from crl_core.preprocessing.nuisance import Regressors, orthonormal, plain_design
-from crl_core.preprocessing.reduction import Covariance, perturbed_directions, principal_axes
+from crl_core.preprocessing.reduction import (
+    Covariance,
+    above_noise,
+    common_directions,
+    perturbed_directions,
+    principal_axes,
+)
 from crl_core.preprocessing.strata import CellGroups
 from crl_core.preprocessing.units import Variation
 
 # The customary numbers of genes and components in single-cell work.
 MOST_GENES = 2000
 MOST_COMPONENTS = 30
+# Programs need a dimension each, so a screen with more perturbations gets the components that stand out from
+# the noise, up to this many. Each needs some controls, since their covariance is estimated.
+MOST_FOR_PROGRAMS, CONTROLS_A_COMPONENT = 200, 10
 # Measurements have no counting noise to leave out, and a small direction may be a whole latent.
 MOST_CONTINUOUS_COMPONENTS = 100
-# Directions added for perturbations: one for each program that a graph can show.
+# Directions added for a few genes that some perturbation moves.
 MOST_ADDED = 20
 # In log units. A gene seen in fewer than 2% of cells is not scaled up any further.
 LEAST_SD = 0.1
 # The sample that fixes weights, caps and components: about this many values, within these numbers of cells.
 SAMPLE_VALUES, SAMPLE_CELLS = 2**26, (10_000, 100_000)
-# Rows of components held at a time: 50 MB at 50 components.
-HELD_CELLS = 250_000
+# Values of the components that are held at a time: 130 MB.
+HELD_VALUES = 2**25
 # The matrices that have a row for each entry of a crowded screen begin with this.
 OF_ENTRIES = "entries_"
 
@@ -75,7 +84,9 @@ class Preparation:
     def by_single(self, matrix: Chunked, wanted: Sequence[int]) -> Iterator[tuple[int, Index, Matrix]]:
         """Each wanted single perturbation's number, cells and rows of `matrix`, in few passes over it."""
         cells = cells_by(self.layout.single)
-        block = np.cumsum([len(cells[single]) for single in wanted], dtype=int) // HELD_CELLS
+        block = (
+            np.cumsum([len(cells[single]) for single in wanted], dtype=int) * matrix.shape[1] // HELD_VALUES
+        )
         for number in np.unique(block):
             singles = np.asarray(wanted)[block == number]
             rows = matrix.take(np.concatenate([cells[single] for single in singles]))
@@ -197,12 +208,20 @@ class _Projection:
         values -= basis @ (basis.T @ values)
         values /= self.sd
         most = MOST_CONTINUOUS_COMPONENTS if continuous else MOST_COMPONENTS
-        self.blind = principal = principal_axes(values, most)
+        room = min(len(own), int(layout.control.sum()) // CONTROLS_A_COMPONENT, MOST_FOR_PROGRAMS)
+        principal = principal_axes(values, max(most, room))
+        if room > most:
+            principal = principal[:, : max(most, above_noise(values, principal))]
+        self.blind = principal[:, :most]
         if units := [layout.units[kind][sampled] for kind in scores.variation.names if kind in layout.units]:
             self.blind = principal_axes(_within_units(values, layout.code[sampled], units), most)
         complete = continuous and principal.shape[1] < MOST_CONTINUOUS_COMPONENTS
-        added = perturbed_directions(principal, scores.z[:, genes], own, 0 if complete else MOST_ADDED)
-        self.axes, self.n_principal = np.hstack([principal, added]), principal.shape[1]
+        z, self.n_principal = scores.z[:, genes], principal.shape[1]
+        if room > most and not complete:
+            principal = np.hstack([principal, common_directions(principal, z, room)])
+        self.axes = np.hstack(
+            [principal, perturbed_directions(principal, z, own, 0 if complete else MOST_ADDED)]
+        )
         # Among all cells a targeted gene would seem to follow its program. Only the controls show if it does.
         controls = layout.control[sampled]
         self.controls = Covariance(values[controls] if controls.sum() >= MIN_CELLS else values, self.axes)

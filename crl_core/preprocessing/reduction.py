@@ -12,6 +12,11 @@ from crl_core.preprocessing.genes import beyond_chance
 RANK_TOLERANCE = 1e-10
 # The same where the products, too, are taken in single precision.
 SINGLE_TOLERANCE = 1e-5
+# The largest eigenvalue of pure noise strays a few per cent above its limit at these sample sizes.
+EDGE_SLACK = 1.1
+# A direction that is fitted to some perturbations is partly their own noise, which then sets them apart. At
+# this multiple of the largest singular value of noise, that part is under half.
+CLEARLY_COMMON = 1.5
 
 
 class Covariance:
@@ -53,6 +58,21 @@ def principal_axes(residuals: Matrix, limit: int, least: float = 0) -> Matrix:
     variances, axes = eigh(first + second, subset_by_index=(max(n_genes - limit, 0), n_genes - 1))
     tolerance = RANK_TOLERANCE if residuals.dtype == np.float64 else SINGLE_TOLERANCE
     return axes[:, np.flatnonzero(variances >= max(tolerance * variances[-1], least**2))[::-1]]
+
+
+def above_noise(standardised: Matrix, axes: Matrix) -> int:
+    """How many axes have more variance than a correlation matrix owes to chance (Marchenko and Pastur 1967)."""
+    edge = EDGE_SLACK * (1 + (standardised.shape[1] / len(standardised)) ** 0.5) ** 2
+    return int(np.sum(np.mean((standardised @ axes) ** 2, axis=0) > edge))
+
+
+def common_directions(principal: Matrix, z: Matrix, limit: int) -> Matrix:
+    """Orthonormal directions outside the components, along which perturbations move many genes together.
+
+    principal: (genes, components). z: (perturbations, genes). Returns (genes, at most `limit`).
+    """
+    left, edge = z - z @ principal @ principal.T, np.sqrt(z.shape).sum()
+    return leading_directions(left, limit, CLEARLY_COMMON * edge).astype(principal.dtype)
 
 
 def perturbed_directions(principal: Matrix, z: Matrix, own_gene: Index, limit: int) -> Matrix:

@@ -6,24 +6,17 @@ assumption is significantly false.
 
 import numpy as np
 
-from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.arrays import Index, Matrix
 from crl_core.effects.checks import CHECK_Z
 from crl_core.layout import MIN_CELLS
-from crl_core.preprocessing.normalisation import group_sums
 from crl_core.programs.signatures import Signatures
 
 # A guide disagrees when it does clearly less than this share of what the strongest guide does.
 GUIDE_SHARE = 0.5
-# A shift hits two programs when each takes this much of its length, and together they explain this share.
-PART, EXPLAINED = 0.45, 0.7
-# Programs closer than this cosine are too alike to split a shift between them.
-DISTINCT = 0.6
 # A member whose cosine with the others is clearly below this was only put there for want of a better place.
 POOR_FIT = 0.5
 # The most that a cosine's standard error excuses, or the weakest members would never be flagged.
 NOISE_ALLOWANCE = 0.2
-
-Mixture = dict[int, float]  # two programs -> their parts of a shift's length
 
 
 def guide_conflict(cells: Matrix, guide: np.ndarray, shared: float) -> str:
@@ -67,50 +60,3 @@ def poor_fits(signatures: Signatures, labels: Index) -> dict[int, float]:
             cosine[members[0]] = 1
     poor = cosine + np.minimum(signatures.error, NOISE_ALLOWANCE) < POOR_FIT
     return {int(row): float(cosine[row]) for row in np.flatnonzero(poor)}
-
-
-def mixtures(signatures: Signatures, labels: Index, sign: Vector) -> dict[int, Mixture]:
-    """The perturbations whose shift is a sum of two programs' directions, each learned without it.
-
-    One mixture bends its program's direction, and its pure neighbours then look mixed. So the suspects are
-    judged again, by directions that none of them shaped.
-    """
-    usable = signatures.measurable & (labels >= 0)
-    suspects = np.array(list(_mixtures(signatures, labels, sign, usable, np.flatnonzero(usable))), int)
-    usable[suspects] = False
-    return _mixtures(signatures, labels, sign, usable, suspects)
-
-
-def _mixtures(
-    signatures: Signatures, labels: Index, sign: Vector, usable: Mask, rows: Index
-) -> dict[int, Mixture]:
-    oriented = signatures.shift * (sign * usable)[:, None]
-    totals = group_sums(oriented, labels, labels.max(initial=0) + 1)
-    found = {}
-    for row in rows:
-        directions = totals.copy()
-        directions[labels[row]] -= oriented[row]
-        lengths = np.linalg.norm(directions, axis=1)
-        programs = np.flatnonzero(lengths > 0)
-        length = np.sqrt(signatures.energy[row])
-        least = max(PART, CHECK_Z * np.sqrt(signatures.variance[row]) / length)
-        directions = directions[programs] / lengths[programs, None]
-        if mixture := _best_pair(directions, signatures.shift[row] / length, programs, least):
-            found[int(row)] = mixture
-    return found
-
-
-def _best_pair(directions: Matrix, shift: Vector, programs: Index, least: float) -> Mixture | None:
-    """Regress a unit shift on every pair of distinct unit directions, and judge the best fit."""
-    gram, along = directions @ directions.T, directions @ shift
-    i, j = np.nonzero(np.triu(np.abs(gram) < DISTINCT, 1))
-    if not len(i):
-        return None
-    overlap = gram[i, j]
-    parts = np.array([along[i] - overlap * along[j], along[j] - overlap * along[i]]) / (1 - overlap**2)
-    explained = parts[0] * along[i] + parts[1] * along[j]
-    best = explained.argmax()
-    first, second = np.abs(parts[:, best])
-    if explained[best] < EXPLAINED or min(first, second) < least:
-        return None
-    return {int(programs[i[best]]): float(first), int(programs[j[best]]): float(second)}

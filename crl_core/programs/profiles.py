@@ -14,19 +14,28 @@ from crl_core.effects.components import fit_baseline, hotelling, variance_direct
 from crl_core.linalg import spreads_across
 from crl_core.preprocessing.preparation import Preparation
 from crl_core.programs.checks import guide_conflict
+from crl_core.programs.clustering import are_clear
 from crl_core.programs.signatures import Signatures
 
 # Resamples of the cells, with which stabilities are good to about 0.05, and of a summary's genes.
 CELL_RESAMPLES, GENE_RESAMPLES = 40, 20
-# A shift has a direction worth comparing when chance would give one as long this rarely.
+# A shift of measurements has a direction worth comparing when chance would give one as long this rarely.
 MEASURABLE_P = 1e-3
-# About the most nodes that a person can follow in a drawn graph.
-MOST_PROGRAMS = 20
+# Below this q-value a perturbation is not among the false calls.
+SURE_Q = 1e-6
+# The most programs in one causal model, which is also about the most that a person can follow in a drawing.
+MOST_MODELLED = 20
 # In simulated screens cosines were above 0.85 within a program, and seldom above 0.7 between a program and
 # its child, which counting noise keeps from being orthogonal.
 SAME_PROGRAM = 0.75
+# An unreplicated row also holds what is peculiar to its strain or culture, which nothing measures. Two members
+# that each have that cosine with their program have about its square with each other.
+SAME_UNREPLICATED = 0.55
 # Measurements have no counting noise to bend them, so shifts at one node are parallel up to sampling error.
 SAME_NODE = 0.95
+# With more rows and genes than this, a summary is compared in so many random directions. That moves a cosine
+# by 0.03.
+SKETCH = 1000
 
 
 @dataclass(frozen=True)
@@ -35,12 +44,17 @@ class Profiles:
 
     perturbations: list[str]
     signatures: Signatures
-    resamples: Callable[[], Iterator[Signatures]]
+    resamples: Callable[[Matrix], Iterator[Signatures]]  # each without some axes
+    n_resamples: int
     strength: Vector  # the shift without its own gene, in standard deviations of the controls
     redetection: Vector
     only_own: Mask  # nothing but its own gene is seen to move
+    sure: Mask  # it acts, whatever its shift shows
+    tested: int  # the perturbations among which these are the active ones
     threshold: float = SAME_PROGRAM
-    most: int = MOST_PROGRAMS  # programs, unless a number is asked for
+    measurements: bool = False
+    most: int = MOST_MODELLED
+    whiten: Matrix | None = None  # from the components to the signatures
     guide_conflicts: dict[str, str] = field(default_factory=dict)  # perturbation -> a sentence
 
 
@@ -68,20 +82,20 @@ def profile_cells(
     if prepared.joint:
         inflation = inflation * np.maximum(prepared.joint.overstatement(prepared.layout), 1)
     n, d = len(active), whiten.shape[1]
-    shift, noise, measurable = np.zeros((n, d)), np.zeros(n), np.zeros(n, bool)
+    shift, noise, measurable = np.zeros((n, d)), np.zeros(n), np.ones(n, bool)
     shared, resampled = np.zeros((n, design.basis.shape[1])), np.zeros((CELL_RESAMPLES, n, d), np.float32)
     surprise, conflicts = store.matrix("own_surprise").read(slice(None)), {}
     for row, (single, cells, components) in enumerate(prepared.by_single(matrix, active.tolist())):
         regressors, inflated = design.rows(cells), inflation[single]
         x = (components - surprise[cells] * prepared.own_loadings[single]) @ whiten
-        mean = baseline.residuals(x, regressors).mean(axis=0)
-        # Units widen the error of the mean, which for the test is the same as a shorter mean.
-        shortened = x - mean * (1 - 1 / np.sqrt(inflated))
-        measurable[row] = hotelling(baseline, shortened, regressors, pooled=False).p_value < MEASURABLE_P
-        if measurable[row] and continuous:
+        if continuous:
+            mean = baseline.residuals(x, regressors).mean(axis=0)
+            # Units widen the error of the mean, which for the test is the same as a shorter mean.
+            shortened = x - mean * (1 - 1 / np.sqrt(inflated))
             # Under a nonlinear mechanism a parent's variance can move just its child's mean, and the shift
             # then points at the wrong node.
-            measurable[row] = not spreads_across(x, x.mean(axis=0), len(controls))
+            is_shifted = hotelling(baseline, shortened, regressors, pooled=False).p_value < MEASURABLE_P
+            measurable[row] = is_shifted and not spreads_across(x, x.mean(axis=0), len(controls))
         if measurable[row]:
             shift[row], noise[row] = x.mean(axis=0), inflated * x.var(axis=0, ddof=1).sum() / len(x)
             shared[row] = np.sqrt(inflated) * regressors.mean(axis=0)
@@ -95,48 +109,73 @@ def profile_cells(
             conflicts[tests.perturbations[single]] = conflict
         progress.report("perturbations profiled", row + 1, n)
     # Resampling the controls moves all shifts together, through the error of the control fit.
-    resampled += shared @ rng.standard_normal((CELL_RESAMPLES, shared.shape[1], d))
-    signatures, only_own = Signatures(shift, noise, shared, measurable), tests.only_own[active] & ~measurable
+    for again in resampled:
+        again += shared @ rng.standard_normal((shared.shape[1], d))
+    signatures = Signatures(shift, noise, shared, measurable)
+    only_own = tests.only_own[active] & ~are_clear(signatures, len(tests.active))
     # A resample carries the sample's noise as well as its own, so twice as much is taken out.
     noisier = replace(signatures, noise=2 * noise, shared=np.sqrt(2) * shared)
     return Profiles(
         perturbations=[tests.perturbations[single] for single in active],
         signatures=signatures,
-        resamples=lambda: (replace(noisier, shift=again) for again in resampled),
-        strength=np.where(measurable, np.sqrt(signatures.energy), tests.effect[active] * ~only_own),
+        resamples=lambda axes: (
+            replace(noisier, shift=again.astype(float)).without(axes) for again in resampled
+        ),
+        n_resamples=CELL_RESAMPLES,
+        strength=np.where(
+            measurable, np.sqrt(signatures.surplus.clip(min=0)), tests.effect[active] * ~only_own
+        ),
         redetection=tests.redetection[active],
         only_own=only_own,
+        sure=only_own | (tests.q_value[active] < SURE_Q) | continuous,
+        tested=len(tests.active),
         threshold=SAME_NODE if continuous else SAME_PROGRAM,
-        most=_most_programs(n, d, continuous),
+        measurements=continuous,
+        most=_most_modelled(n, d, continuous),
+        whiten=whiten,
         guide_conflicts=conflicts,
     )
 
 
-def _most_programs(n_active: int, n_components: int, continuous: bool) -> int:
+def _most_modelled(n_active: int, n_components: int, continuous: bool) -> int:
     """Programs need a dimension each. Noisy expression needs as many again to tell them from nuisance.
 
     An experiment on measurements that could have one intervention a node is taken at its word, however large.
     """
     if not continuous:
-        return max(min(MOST_PROGRAMS, n_components // 2), 1)
-    return n_active if n_active <= n_components else min(MOST_PROGRAMS, n_components)
+        return max(min(MOST_MODELLED, n_components // 2), 1)
+    return n_active if n_active <= n_components else min(MOST_MODELLED, n_components)
 
 
-def profile_changes(tests: EffectTests, changes: Matrix, whitened: Matrix, seed: int) -> Profiles:
-    """From a summary's denoised changes, (singles, genes), which have no sampling noise to correct for."""
-    rng, active, n_genes = np.random.default_rng(seed), np.flatnonzero(tests.active), changes.shape[1]
-    shifts = whitened[active].astype(float)
+def profile_changes(
+    tests: EffectTests, changes: Matrix, variances: Matrix, noise: Vector, seed: int
+) -> Profiles:
+    """From a summary's denoised changes and their posterior variances, (singles, genes). noise: each gene's."""
+    rng, active = np.random.default_rng(seed), np.flatnonzero(tests.active)
+    shifts, doubt = changes[active] / np.sqrt(noise), (variances @ (1 / noise))[active]
+    if min(shifts.shape) > SKETCH:
+        shifts = shifts @ rng.normal(0, SKETCH**-0.5, (len(noise), SKETCH))
 
     def signatures(shift: Matrix) -> Signatures:
-        exact = np.zeros(len(shift))
-        return Signatures(shift, exact, exact[:, None], np.count_nonzero(shift, axis=1) > 0)
+        # A posterior mean has a squared cosine of `energy / (energy + doubt)` with the truth.
+        energy = np.einsum("id,id->i", shift, shift)
+        lost = np.divide(energy * doubt, energy + doubt, out=np.zeros(len(shift)), where=energy > 0)
+        return Signatures(shift, lost, np.zeros((len(shift), 1)), energy > 0)
 
-    draws = [rng.integers(n_genes, size=n_genes) for _ in range(GENE_RESAMPLES)]
+    def resamples(axes: Matrix) -> Iterator[Signatures]:
+        rest = signatures(shifts).without(axes)
+        for genes in np.random.default_rng(seed).integers(len(axes), size=(GENE_RESAMPLES, len(axes))):
+            yield replace(rest, shift=rest.shift[:, genes])
+
     return Profiles(
         perturbations=[tests.perturbations[single] for single in active],
         signatures=signatures(shifts),
-        resamples=lambda: (signatures(shifts[:, genes]) for genes in draws),
+        resamples=resamples,
+        n_resamples=GENE_RESAMPLES,
         strength=np.linalg.norm(changes[active], axis=1).astype(float),
         redetection=tests.redetection[active],
         only_own=tests.only_own[active],
+        sure=tests.only_own[active] | (tests.q_value[active] < SURE_Q),
+        tested=len(tests.active),
+        threshold=SAME_UNREPLICATED if np.isnan(tests.q_value).all() else SAME_PROGRAM,
     )

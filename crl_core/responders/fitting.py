@@ -12,6 +12,7 @@ from crl_core.environments import Environments, Noise
 from crl_core.fits import CONTRADICTED, UNFINISHED, Fit, FitOptions, Recovery, state_guarantee
 from crl_core.graphs import closure, touching
 from crl_core.linalg import Frame, map_spectrum
+from crl_core.programs.loadings import shrunk
 from crl_core.responders.closed_form import starting_mechanisms
 from crl_core.responders.edges import (
     MISFIT_LEVEL,
@@ -51,8 +52,6 @@ RESPONDER_METHOD = (
     "measurement noise and a fraction of responding cells for each perturbation"
 )
 WITHOUT_EDGES = f"Programs were fitted {RESPONDER_METHOD}. Edges were not identified."
-# A loading this many standard errors from zero is halved.
-HALVED_AT = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -269,7 +268,7 @@ def refit(data: Environments, start: ResponderFit) -> Matrix:
 
 
 def shrunken_loadings(factor_loadings: Matrix, data: Environments, fit: ResponderFit) -> Matrix:
-    """The genes' loadings (genes, programs), each `L` times `L^2 / (L^2 + (2 error)^2)`.
+    """The genes' loadings (genes, programs), shrunk by their errors.
 
     A direction found at Z standard errors is off by 1 / Z in every whitened coordinate. Unshrunk,
     that would put the most variable genes at the head of every faint program.
@@ -282,5 +281,4 @@ def shrunken_loadings(factor_loadings: Matrix, data: Environments, fit: Responde
     errors = np.outer(
         np.linalg.norm(factor_loadings @ np.linalg.inv(whitening), axis=1), length / significance
     )
-    loadings = factor_loadings @ decoder.T
-    return loadings**3 / (loadings**2 + (HALVED_AT * errors) ** 2 + np.finfo(float).tiny)
+    return shrunk(factor_loadings @ decoder.T, errors)

@@ -4,7 +4,8 @@
 - `uns["graph"]`: (programs, programs), true at [source, target] for a direct edge.
 - `uns["weights"]`: those edges' weights between standardised latents; linear mechanisms only.
 - `uns["perturbations"]`: a row for each single perturbation, with `program` (a column of the latents, or -1
-  if inert), `shift` (in standard deviations) and `responder_fraction`.
+  if inert), `shift` (in standard deviations) and `responder_fraction`. With `two_programs` also `second`
+  and `second_shift`, for its other program.
 - `uns["simulation"]`: the seed and the options, as JSON.
 - `obs["responder"]`: whether any perturbation took effect in the cell.
 - `varm["loadings"]`: (genes, programs), in log rate for one standard deviation.
@@ -14,7 +15,7 @@ where there are several. With `guides_a_cell` they are `obs["guide"]` alone, as 
 """
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -57,10 +58,13 @@ class ScreenDesign:
     n_inert: int = 0
     n_pairs: int = 0
     n_cells: int = 1000  # for each perturbation and each pair
+    most_cells: int = 0  # if above n_cells, each has a number of cells between the two
     n_controls: int = 1000
     responders: tuple[float, float] = (0.7, 0.7)
     strength: tuple[float, float] = (1.0, 1.0)  # a perturbation's multiple of the reference shift
     opposite: float = 0.0  # the chance that a program's further perturbations push it the other way
+    two_programs: float = 0.0  # the chance that a perturbation also shifts another, by half as much or more
+    stress: float = 0.0  # every responder's move along one more program, as a multiple of its own shift
     n_guides: int = 1
     guide_strength: tuple[float, float] = (1.0, 1.0)  # a guide's multiple of its perturbation's shift
     knockdown: float = 0.0  # the share of its own gene that a responder loses; names them after genes
@@ -93,6 +97,9 @@ class ScreenDesign:
             ),
             "guides_a_cell cannot be negative, over half of the perturbations, or beside n_pairs": (
                 0 <= self.guides_a_cell <= singles / 2 and not (self.guides_a_cell and self.n_pairs)
+            ),
+            "two_programs must lie between 0 and 1, and needs two programs": (
+                0 <= self.two_programs <= (self.n_programs > 1)
             ),
             "a knockdown needs a gene for each perturbation; raise n_genes": (
                 not self.knockdown or singles <= self.n_genes
@@ -133,6 +140,18 @@ PRESETS: dict[str, dict[str, Any]] = {
         "responders": (0.6, 0.8),
         "strength": (0.7, 1.3),
         "guide_strength": (0.8, 1.2),
+    },
+    "genome": {
+        "n_programs": 50,
+        "edge_probability": 0.04,
+        "n_active": 1334,
+        "n_inert": 666,
+        "n_cells": 30,
+        "most_cells": 300,
+        "n_controls": 10_000,
+        "n_batches": 3,
+        "responders": (0.6, 0.8),
+        "strength": (0.2, 2.0),
     },
     "crowded": {
         "n_programs": 8,
@@ -183,8 +202,11 @@ def simulate_screen(seed: int = 0, **options: Any) -> AnnData:
     target = targets[cell, slot]
     guide_strength = plan_rng.uniform(*design.guide_strength, (len(plan), design.n_guides))
     shift = plan["shift"].to_numpy()[target] * guide_strength[target, guide[cell, slot]]
+    hits = [(cell, plan["program"].to_numpy()[target], shift)]
+    if design.two_programs:
+        hits.append((cell, plan["second"].to_numpy()[target], plan["second_shift"].to_numpy()[target]))
     hit, shifts = _per_program(
-        (len(targets), design.n_programs), cell, plan["program"].to_numpy()[target], shift
+        (len(targets), design.n_programs), *map(np.concatenate, zip(*hits, strict=True))
     )
     latents, truth = _latents(model_rng, rng, design, hit, shifts)
 
@@ -193,7 +215,15 @@ def simulate_screen(seed: int = 0, **options: Any) -> AnnData:
         left = np.log(max(1 - design.knockdown, np.finfo(float).tiny))
         remaining = sparse.csr_array((np.full(len(cell), left), (cell, own_gene[target])), remaining.shape)
     depth = design.depth * (rng.lognormal(0, CROWDED_DEPTH_SD, len(targets)) if design.guides_a_cell else 1)
-    counts = draw_counts(rng, genes, latents, batch, remaining, depth=depth, ambient=design.ambient)
+    drivers, model = latents, genes
+    if design.stress:
+        level = rng.standard_normal(len(targets)) + design.stress * np.bincount(
+            cell, np.abs(shift), len(targets)
+        )
+        drivers = np.column_stack([latents, level])
+        stressed = sparse_loadings(gene_rng, design.n_genes, 1)
+        model = replace(genes, loadings=np.hstack([genes.loadings, stressed]))
+    counts = draw_counts(rng, model, drivers, batch, remaining, depth=depth, ambient=design.ambient)
     if design.guides_a_cell:
         obs = _calls(rng, list(plan.index), targets, guide, counts.sum(axis=1))
     else:
@@ -243,7 +273,7 @@ def _plan(rng: np.random.Generator, design: ScreenDesign) -> pd.DataFrame:
     program = np.where(order < design.active, order % design.n_programs, -1)
     flipped = (order >= design.n_programs) & (rng.random(len(order)) < design.opposite)
     shift = SHIFT * rng.uniform(*design.strength, len(order)) * np.where(flipped, -1, 1)
-    return pd.DataFrame(
+    plan = pd.DataFrame(
         {
             "program": program,
             "shift": np.where(program >= 0, shift, 0.0),
@@ -251,6 +281,12 @@ def _plan(rng: np.random.Generator, design: ScreenDesign) -> pd.DataFrame:
         },
         index=_numbered("P", len(order)),
     )
+    if design.two_programs:
+        has_two = (program >= 0) & (rng.random(len(order)) < design.two_programs)
+        second = (program + rng.integers(1, design.n_programs, len(order))) % design.n_programs
+        plan["second"] = np.where(has_two, second, -1)
+        plan["second_shift"] = has_two * shift * rng.uniform(0.5, 1, len(order))
+    return plan
 
 
 def _targets(rng: np.random.Generator, design: ScreenDesign, plan: pd.DataFrame) -> Index:
@@ -259,7 +295,10 @@ def _targets(rng: np.random.Generator, design: ScreenDesign, plan: pd.DataFrame)
     pairs = np.empty((0, 2), int)
     if design.n_pairs:
         pairs = rng.choice(np.transpose(np.triu_indices(design.active, 1)), design.n_pairs, replace=False)
-    treated = np.repeat(np.vstack([singles, pairs]), design.n_cells, axis=0)
+    conditions = np.vstack([singles, pairs])
+    uneven = design.most_cells > design.n_cells
+    sizes = rng.integers(design.n_cells, design.most_cells + 1, len(conditions)) if uneven else design.n_cells
+    treated = np.repeat(conditions, sizes, axis=0)
     return rng.permutation(np.vstack([np.full((design.n_controls, 2), -1), treated]))
 
 

@@ -28,6 +28,8 @@ class Result:
     perturbations = _table("perturbations.csv")
     genes = _table("genes.csv")
     programs = _table("programs.csv")
+    memberships = _table("memberships.csv")
+    hierarchy = _table("hierarchy.csv")
     edges = _table("edges.csv")
     network = _table("network.csv")
     pairs = _table("pairs.csv")

@@ -34,6 +34,7 @@ from crlflow.tasks.ingest import open_matrix
 from crlflow.tasks.measurements import Measurements, has_nuisance
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.programs import Programs
+from crlflow.tasks.programs.genes import Genes
 from crlflow.tasks.scores import Estimated
 
 # In the perturbed cells' own standard deviations. A bend in an encoder alone moves a mean by up to this.
@@ -112,7 +113,8 @@ def run(
 ) -> Fitted:
     """method: its module. additions: a module whose `complete(fitted, work)` adds to the results."""
     screen, prepared = ingest.load(Screen), preprocess.load(Prepared)
-    layout, grouping = prepared.layout, programs.load(Programs).grouping
+    layout, grouped = prepared.layout, programs.load(Programs)
+    grouping = grouped.modelled
     options = FitOptions(**{name: value for name, value in fit_settings.items() if hasattr(FitOptions, name)})
     genes, seed = [screen.genes[gene] for gene in prepared.genes], options.seed
     tested = effects.load(Effects).perturbations.sort_values("effect", ascending=False)
@@ -149,7 +151,7 @@ def run(
         fitted = _of_own_latents(work := replace(work, agreed=agreed), fit, active)
     if additions:
         fitted = import_module(additions).complete(fitted, work)
-    return _finished(fitted, work)
+    return _finished(fitted, work, preprocess, grouped.genes if "programs" in needs else None)
 
 
 def _number_of_factors(chosen: int | None, grouping: Grouping) -> int:
@@ -254,13 +256,35 @@ def _responders(work: Work, fit: ResponderFit, loadings: pd.DataFrame) -> Fitted
     )
 
 
-def _finished(fitted: Fitted, work: Work) -> Fitted:
-    """Write every cell's latent values, and qualify the guarantee where the data speak against it."""
+def _finished(fitted: Fitted, work: Work, preprocess: Ref, further: Genes | None) -> Fitted:
+    """Write every cell's latent values, and qualify the guarantee where the data speak against it.
+
+    further: the programs beyond the model's, which are read from the components and follow in every table.
+    """
     fit = fitted.fit
     assert fit
     latents = np.concatenate([fit.encode(block).astype(np.float32) for _, block in work.sample.chunks()])
-    work.draft.matrix("latents", latents.shape).write(slice(None), latents)
+    readout = further.readout if further else np.empty((0, 0))
+    components, width = preprocess.matrix("components"), latents.shape[1] + readout.shape[1]
+    if further and readout.size:
+        out = work.draft.matrix("latents", (len(latents), width), chunk_rows=components.slices()[0].stop)
+        for rows in components.slices():
+            out.write(rows, np.hstack([latents[rows], components.read(rows) @ readout], dtype=np.float32))
+        fit, loadings = fit.among_others(), _with_further(fitted.loadings, further.loadings, work)
+        fitted = replace(fitted, loadings=loadings)
+    else:
+        work.draft.matrix("latents", latents.shape).write(slice(None), latents)
     fit = fit if isinstance(fit, ResponderFit) else fit.plain()
     if fit.warnings and fit.identified:
         fit = replace(fit, guarantee=f"{fit.guarantee} {UNMET}")
     return replace(fitted, fit=fit, warnings=[*work.sample.warnings, *fitted.warnings])
+
+
+def _with_further(loadings: pd.DataFrame, further: pd.DataFrame, work: Work) -> pd.DataFrame:
+    """Fold changes are taken to the scale of the fitted loadings."""
+    unit = (
+        1
+        if work.screen.scale == "continuous"
+        else np.log(2) * work.factors.load(Factors).sensitivity[:, None]
+    )
+    return loadings.join(further.set_index(GENE_COLUMN) * unit, on=GENE_COLUMN).fillna(0)

@@ -42,6 +42,9 @@ def _write_tables(study: Study, folder: Path) -> None:
         "perturbations": study.by_context(study.perturbations),
         "genes": study.by_context(study.effects.genes),
         "programs": study.loadings,
+        "memberships": study.by_context(study.programs.memberships),
+        "hierarchy": study.hierarchy,
+        "shared": study.shared,
         "edges": study.edges,
         "network": study.network.edges,
         "pairs": study.extrapolation.pairs,
@@ -96,9 +99,13 @@ def _write_cells(study: Study, fit: Ref | None, activities: Ref, path: Path) -> 
 
 def _graph(study: Study) -> nx.DiGraph:
     network = nx.MultiDiGraph() if study.has_contexts else nx.DiGraph()
-    for name, members in study.programs.grouping.members.items():
+    for (name, members), family in zip(
+        study.programs.grouping.members.items(), study.hierarchy["family"], strict=True
+    ):
         members = list(study.effects.arms["perturbation"][members].unique())
-        network.add_node(name, name=name, perturbations=" ".join(members), n_perturbations=len(members))
+        network.add_node(
+            name, name=name, perturbations=" ".join(members), n_perturbations=len(members), family=family
+        )
     for number, edge in enumerate(study.edges.to_dict("records")):
         # GraphML takes the key of a parallel edge for its identifier, which must be unique.
         network.add_edge(edge.pop("source"), edge.pop("target"), *[number] * study.has_contexts, **edge)

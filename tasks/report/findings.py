@@ -8,7 +8,8 @@ import pandas as pd
 
 from crl_core.layout import CONTROL, arm
 from crl_core.wording import counted
-from crlflow.tasks.programs import ONLY_OWN_GENE, UNSTABLE
+from crlflow.tasks.programs import UNSTABLE
+from crlflow.tasks.programs.wording import ONLY_OWN_GENE
 from crlflow.tasks.report.study import Study
 
 # A finding names this many programs or edges, and counts the rest.
@@ -108,7 +109,8 @@ def _contexts(study: Study) -> Finding:
 def _programs(study: Study) -> Finding:
     names = study.programs.names
     if not names:
-        return Finding("programs", "No program was found.", "A program needs a perturbation with an effect.")
+        trust = "A program needs a perturbation whose effect is clear enough to have a direction."
+        return Finding("programs", "No program was found.", trust)
     if study.from_observations:
         return _factors(study)
     measured = {name: value for name, value in study.programs.stability.items() if not math.isnan(value)}
@@ -119,12 +121,36 @@ def _programs(study: Study) -> Finding:
         trust = f"Membership changes under resampling (stability below {UNSTABLE}) for: {_listed(unstable)}."
     else:
         trust = f"Every program has a stability of {UNSTABLE} or more under resampling."
-    statement = f"{counted(len(names), 'program')}: {_listed(names)}."
+    n_families = study.hierarchy["family"].nunique()
+    families = f" in {n_families:,} {'family' if n_families == 1 else 'families'}" * study.has_many_programs
+    statement = f"{counted(len(names), 'program')}{families}: {_listed(names)}."
     alone = set(study.checks["perturbation"][study.checks["check"] == ONLY_OWN_GENE])
     broad = {program for member, program in study.program_of.items() if member not in alone}
     if narrow := len(names) - len(broad):
         statement += f" In {narrow} of them only the targeted gene moved."
-    return Finding("programs", statement, trust)
+    if several := study.programs.memberships["perturbation"].loc[lambda each: each.duplicated()].nunique():
+        statement += (
+            f" {counted(several, 'perturbation')} {'acts' if several == 1 else 'act'} on more than one."
+        )
+    if study.fit and len(study.fit.edges) < len(names):
+        trust += (
+            f" The first {len(study.fit.edges)} were modelled cell by cell. The others have no responder "
+            "fractions, and edges from means alone."
+        )
+    return Finding("programs", statement + _shared(study), trust)
+
+
+def _shared(study: Study) -> str:
+    if (table := study.shared) is None:
+        return ""
+    first = table.set_index("gene").iloc[:, 0]
+    up, down = (
+        ", ".join(genes.index[genes > 0]) or "no gene" for genes in (first.nlargest(3), (-first).nlargest(3))
+    )
+    return (
+        f" Many unrelated perturbations share a response, as they would to stress or slow growth, which raises "
+        f"{up} and lowers {down}. It was set aside before they were grouped."
+    )
 
 
 def _factors(study: Study) -> Finding:

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from crl_core.layout import CONTROL, arm
+from crl_core.programs.profiles import MOST_MODELLED
 from crl_core.wording import counted
 from crlflow.data.results.writers import open_templates
 from crlflow.tasks.figures import data_address
@@ -26,15 +27,21 @@ GOLDEN_TURN = 0.381966
 def write_page(study: Study, path: Path) -> None:
     templates = open_templates(Path(__file__).parent)
     templates.filters |= {"figure": _figure, "count": counted, "picture": data_address}
+    programs, families = [_program(study, i) for i in range(len(study.programs.names))], dict[str, list]()
+    for program, family in zip(programs, study.hierarchy["family"], strict=True):
+        families.setdefault(family * study.has_many_programs, []).append(program)
+    colours = {name: _colour(i) for i, name in enumerate(study.programs.names)}
     page = templates.get_template("page.html").render(
         study=study,
         findings={finding.topic: finding for finding in findings(study)},
         headline=headline(study),
-        colours={name: _colour(i) for i, name in enumerate(study.programs.names)},
+        colours=colours,
+        node_colours={family: colours[kin[0]["name"]] for family, kin in families.items()} | colours,
         perturbations=_perturbations(study),
-        programs=[_program(study, i) for i in range(len(study.programs.names))],
+        programs=programs,
+        families=families,
         diagrams={
-            name: drawings.diagram(edges)
+            name: _diagram(study, edges)
             for name, edges in study.edges.groupby(study.edges.get("context", lambda _: ""))
         },
         node=(drawings.NODE_WIDTH, drawings.NODE_HEIGHT),
@@ -43,6 +50,22 @@ def write_page(study: Study, path: Path) -> None:
         scatters={} if study.evaluation.points.empty else _scatters(study.evaluation.points),
     )
     path.write_text(page, encoding="utf-8")
+
+
+def _diagram(study: Study, edges: pd.DataFrame) -> tuple[drawings.Diagram | None, bool]:
+    """Of the programs, or of their families if that is too many. Also whether it is of the families.
+
+    Two families are joined by the surest edge between their programs, and the surest edges choose the families.
+    """
+    if len(pd.unique(edges[["source", "target"]].to_numpy().ravel())) <= MOST_MODELLED:
+        return drawings.diagram(edges), False
+    family = study.hierarchy.set_index("program")["family"]
+    edges = edges.assign(source=edges["source"].map(family), target=edges["target"].map(family))
+    edges = edges[edges["source"] != edges["target"]].sort_values("q_value", kind="stable")
+    edges = edges.drop_duplicates(["source", "target"])
+    shown = pd.unique(edges[["source", "target"]].to_numpy().ravel())[:MOST_MODELLED]
+    edges = edges[edges["source"].isin(shown) & edges["target"].isin(shown)]
+    return None if edges.empty else drawings.diagram(edges), True
 
 
 def _figure(value: Any) -> str:
@@ -86,13 +109,10 @@ def _program(study: Study, index: int) -> dict[str, Any]:
     loadings = study.loadings.iloc[:, index + 1].set_axis(study.loadings.iloc[:, 0])
     up, down = loadings[loadings > 0].nlargest(PROGRAM_GENES), loadings[loadings < 0].nsmallest(PROGRAM_GENES)
     members = members[members["program"] == name]
-    genes, checks = (
-        table[table["perturbation"].isin(members["perturbation"])]
-        for table in (study.effects.genes, study.checks)
-    )
+    checks = study.checks[study.checks["perturbation"].isin(members["perturbation"])]
     return {
         "name": name,
-        "changed": set(genes["gene"]),
+        "changed": set().union(*study.changed_genes.get(name, {}).values()),
         "checks": checks["check"].value_counts().to_dict(),
         "stability": study.programs.stability.get(name, math.nan),
         "members": members.to_dict("records"),

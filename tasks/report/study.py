@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from crl_core.programs.enrichment import enrich, leading
+from crl_core.programs.profiles import MOST_MODELLED
 from crlflow.data.cache.store import Record, Ref
 from crlflow.data.readers.tables import read_gene_sets
 from crlflow.data.vocabulary import Screen
@@ -105,6 +106,7 @@ class Study:
             responder_low=low,
             responder_high=high,
             direction=[self.network.directions.get(name, "") for name in names],
+            shared_response=[self.programs.shared.get(name, np.nan) for name in names],
         )
 
     @property
@@ -127,7 +129,36 @@ class Study:
 
     @cached_property
     def loadings(self) -> pd.DataFrame:
-        return self.fitted.loadings if self.fitted else self.programs.loadings
+        if self.fitted:
+            return self.fitted.loadings
+        assert self.programs.genes
+        return self.programs.genes.loadings
+
+    @property
+    def shared(self) -> pd.DataFrame | None:
+        """The genes of the shared responses, if there are any."""
+        return self.programs.genes.shared if self.programs.genes and self.programs.shared else None
+
+    @property
+    def has_many_programs(self) -> bool:
+        """Whether they are too many to show without their families."""
+        return len(self.programs.names) > MOST_MODELLED
+
+    @cached_property
+    def hierarchy(self) -> pd.DataFrame:
+        """Each program's family, which is named after the first of them."""
+        names = self.programs.names
+        table = pd.DataFrame({"program": pd.Series(names, dtype=object)})
+        families = table.groupby(np.array(self.programs.family or range(len(names)), int))["program"]
+        first, others = families.transform("first"), families.transform("size") - 1
+        return table.assign(
+            family=[
+                name + f" and {more} more" * (more > 0) for name, more in zip(first, others, strict=True)
+            ],
+            n_perturbations=np.bincount(self.programs.grouping.program, minlength=len(names)),
+            stability=[self.programs.stability.get(name, np.nan) for name in names],
+            modelled=np.arange(len(names)) < (len(self.fit.edges) if self.fit else 0),
+        )
 
     @property
     def edges(self) -> pd.DataFrame:
@@ -177,12 +208,22 @@ class Study:
         """
         if not self.tested:
             return np.ones(len(genes), bool)
-        changed = self.effects.genes[self.effects.genes["perturbation"].map(self.program_of) == program]
-        is_own = (
-            changed["gene"].str.casefold()
-            == changed["perturbation"].map(self.effects.arms["perturbation"]).str.casefold()
+        return pd.Index(genes).isin(self.changed_genes.get(program, {}).get(False, ()))
+
+    @cached_property
+    def changed_genes(self) -> dict[str, dict[bool, set[str]]]:
+        """For each program, the genes that its members changed: under True a member's own, under False others."""
+        genes, arms = self.effects.genes, self.effects.arms["perturbation"].str.casefold()
+        folded = {gene: gene.casefold() for gene in self.screen.genes}
+        is_own = genes["gene"].map(folded).to_numpy(object) == genes["perturbation"].map(arms).to_numpy(
+            object
         )
-        return pd.Index(genes).isin(changed["gene"][~is_own])
+        found: dict[str, dict[bool, set[str]]] = {}
+        for (program, own), names in genes["gene"].groupby(
+            [genes["perturbation"].map(self.program_of), is_own]
+        ):
+            found.setdefault(program, {})[bool(own)] = set(names)
+        return found
 
     @property
     def _records(self) -> list:

@@ -6,7 +6,8 @@ from anndata import AnnData
 from crl_core.errors import InputError
 from crl_core.simulation.experiments import Design, simulate
 from crlflow.data.simulated.screens import simulate_screen
-from crlflow.tasks.programs import Programs, given_groups
+from crlflow.tasks.programs import Programs
+from crlflow.tasks.programs.given import given_groups
 
 
 def partition(members):

@@ -161,10 +161,10 @@ def test_other_scales_get_activities(analyse, screen, scale):
 def test_samples_without_a_fit_or_controls_are_centred_on_them_all(stages, screen, tmp_path):
     screen.write_h5ad(path := tmp_path / "screen.h5ad")
     refs = stages(path, "fit")
-    read = refs["ingest"].load(Screen)
+    read, programs = refs["ingest"].load(Screen), refs["programs"].load(Programs)
     records = {
         "ingest": replace(read, cells=read.cells.replace({"condition": {"control": "P1+P2"}})),
-        "programs": replace(refs["programs"].load(Programs), loadings=refs["fit"].load(Fitted).loadings),
+        "programs": replace(programs, genes=replace(programs.genes, loadings=refs["fit"].load(Fitted).loadings)),
     }
     given = {name: Ref(tmp_path, name, "key") for name in records}
     for name, record in records.items():

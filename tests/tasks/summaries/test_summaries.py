@@ -52,7 +52,7 @@ def test_a_summary_gives_programs_and_says_what_it_cannot_support(analysed, comp
         "DE",
     ]
     assert members["sign"].to_dict() == {"A": 1, "B": 1, "C": -1, "D": 1, "E": 1}
-    assert list(programs.loadings) == ["gene", *programs.names]
+    assert list(programs.genes.loadings) == ["gene", *programs.names]
     assert "need single cells" in effects.warnings[0]
     assert ("shape that noise lacks" in effects.warnings[-1]) != complete
     assert ("ceiling is unknown" in evaluation.verdict) != complete

@@ -1,0 +1,127 @@
+"""Find the lines that the signatures lie on, whichever way along them they push.
+
+Only a clear signature founds or shapes a program. A group is a program if it is clearly unlike every
+larger one, and no sum of them. All other signatures then join the program that they lean towards, or none.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.cluster.hierarchy import fcluster, linkage
+from scipy.spatial.distance import squareform
+from scipy.special import chdtri, ndtri
+
+from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.blocks import pieces
+from crl_core.effects.tables import q_values, two_sided
+from crl_core.programs.directions import HELD_COSINES, Directions, renumbered
+from crl_core.programs.memberships import split
+from crl_core.programs.signatures import Signatures
+
+# The most signatures in one tree, which bounds the memory for pairs.
+MOST_COMPARED = 500
+# The chance that noise alone is clear anywhere in a screen, and the share of noisy members that are noise.
+LEVEL = 0.01
+# Members and directions are fitted in turn. Few members move after the second time.
+ROUNDS = 3
+# A group is a sum of programs if its cosine with that sum is not clearly below this.
+SUMMED = 0.9
+
+
+def are_clear(signatures: Signatures, tested: int) -> Mask:
+    """The shifts that hold more signal than noise, and more than the noisiest of `tested` would seem to."""
+    d = signatures.shift.shape[1]
+    least = max(d, chdtri(d, LEVEL / tested) - d)
+    return signatures.measurable & (signatures.surplus > least * signatures.variance)
+
+
+def cut_tree(cosines: Matrix, threshold: float) -> Index:
+    """Clusters, from 0, whose mean |cosine| reaches the threshold."""
+    if len(cosines) < 2:
+        return np.zeros(len(cosines), int)
+    distances = squareform(np.maximum(1 - np.abs(cosines), 0), checks=False)
+    return fcluster(linkage(distances, "average"), 1 - threshold, "distance") - 1
+
+
+@dataclass(frozen=True)
+class Clustering:
+    """clear: see `are_clear`. threshold: the least cosine of a member with its program, without noise."""
+
+    signatures: Signatures
+    clear: Mask
+    threshold: float
+
+    def labels(self) -> Index:
+        """Each signature's program, or -1."""
+        labels, clear = np.full(len(self.clear), -1), np.flatnonzero(self.clear)
+        if not len(clear):
+            return labels
+        for number in range(ROUNDS):
+            if number:
+                labels[clear] = self._joined(Directions(self.signatures, labels), clear)
+            labels = self._programs(self._founded(renumbered(labels)))
+        directions = Directions(self.signatures, labels)
+        # What is left of the clear ones was like a program, or a sum of some.
+        labels, left = labels.copy(), clear[labels[clear] < 0]
+        labels[left] = directions.nearest(left)[0]
+        noisy = np.flatnonzero(self.signatures.measurable & ~self.clear)
+        labels[noisy] = np.where(self._lean(directions, noisy), self._joined(directions, noisy), -1)
+        return labels
+
+    def of(self, signatures: Signatures) -> "Clustering":
+        return replace(self, signatures=signatures)
+
+    def _reaches(self, cosine: Matrix, bar: float, *errors: Matrix) -> Mask:
+        """Whether a cosine is short of the bar by no more than the unluckiest member's would be."""
+        z = -ndtri(0.5 / (self.clear.sum() + 1))
+        return np.abs(cosine) + z * np.sqrt(sum(error**2 for error in errors)) >= bar
+
+    def _joined(self, directions: Directions, rows: Index) -> Index:
+        """The nearest program of each, or -1 if it is clearly unlike that."""
+        program, cosine = directions.nearest(rows)
+        own, theirs = (each.error_at(self.threshold) for each in (self.signatures, directions.pooled))
+        return np.where(self._reaches(cosine, self.threshold, own[rows], theirs[program]), program, -1)
+
+    def _lean(self, directions: Directions, rows: Index) -> Mask:
+        """Which of these lie further along some program than noise would."""
+        (program, cosine), each, pooled = directions.nearest(rows), self.signatures, directions.pooled
+        reliability = pooled.energy / (pooled.energy + each.shift.shape[1] * pooled.variance)
+        z = cosine * np.sqrt(reliability[program] * each.energy[rows] / (each.variance[rows] + 1e-300))
+        return q_values(np.minimum(two_sided(z) * len(directions.sizes), 1)) <= LEVEL
+
+    def _founded(self, labels: Index) -> Index:
+        """The clear signatures that fit no program make new groups, the clearest first."""
+        free = self.signatures.clearest(self.clear & (labels < 0))
+        for number, rows in enumerate(free[part] for part in pieces(len(free), MOST_COMPARED)):
+            if number:
+                labels[rows] = self._joined(Directions(self.signatures, labels.copy()), rows)
+                rows = rows[labels[rows] < 0]
+            labels[rows] = labels.max() + 1 + cut_tree(self.signatures.cosines(rows, rows), self.threshold)
+        return labels
+
+    def _programs(self, labels: Index) -> Index:
+        """Without the groups that are like a larger one, or sums of others."""
+        directions = Directions(self.signatures, labels)
+        order = np.lexsort((directions.pooled.error, -directions.sizes))
+        groups, sizes, every = directions.pooled.take(order), directions.sizes[order], np.arange(len(order))
+        kept, error = np.ones(len(order), bool), groups.error_at(self.threshold)
+        parts = [every[part] for part in pieces(len(order), HELD_COSINES // len(order))]
+        for rows in parts:
+            alike = self._reaches(groups.cosines(rows, every), self.threshold, error[rows, None], error)
+            alike &= every < rows[:, None]
+            for place in np.flatnonzero(alike.any(axis=1)):
+                kept[rows[place]] = not (alike[place] & kept).any()
+        for rows in reversed(parts):
+            sources = self._summed_from(groups, sizes, rows, kept)
+            for place in np.flatnonzero(kept[rows] & (sources[:, 1] >= 0))[::-1]:
+                kept[rows[place]] = not kept[sources[place][sources[place] >= 0]].all()
+        return renumbered(np.where(np.isin(labels, order[kept]), labels, -1))
+
+    def _summed_from(self, groups: Signatures, sizes: Vector, rows: Index, kept: Mask) -> Index:
+        """For each of some groups the others, no smaller than it, whose sum it is. Padded with -1."""
+        every, bar = np.arange(len(sizes)), max(SUMMED, self.threshold**0.5)
+        allowed = kept & (sizes >= sizes[rows, None]) & (every != rows[:, None])
+        cosines = groups.cosines(rows, every) * allowed
+        found = split(groups.take(rows), groups, cosines, np.abs(cosines).argmax(axis=1), allowed)
+        is_sum = self._reaches(np.sqrt(np.abs(found.explained)), bar, groups.error_at(bar)[rows])
+        return np.where(is_sum[:, None], found.program, -1)
