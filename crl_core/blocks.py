@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol, TypeAlias, TypeVar
@@ -12,6 +13,7 @@ import numpy as np
 from crl_core.arrays import Block, Index, Matrix
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 # `map`, given also the name under which finished items are reported. It may work in parallel.
 FanOut: TypeAlias = Callable[[Callable[[Any], Any], Iterable[Any], str | None], list[Any]]
 # For each consecutive part of a chunk, its rows of several matrices.
@@ -133,6 +135,15 @@ class Subset:
 def in_turn(function: Callable[[Any], Any], items: Iterable[Any], what: str | None) -> list[Any]:
     """The `FanOut` of one thread."""
     return list(map(function, items))
+
+
+def in_pair(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """`map` on two threads, for work too fine to send to a worker.
+
+    Stages keep BLAS to one thread, so that sums have one order. Fixed items have one order too.
+    """
+    with ThreadPoolExecutor(2) as threads:
+        return list(threads.map(function, items))
 
 
 def pieces(length: int, step: int) -> list[slice]:

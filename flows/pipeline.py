@@ -1,5 +1,6 @@
 """The wiring of the stages, written once for every way of running them."""
 
+import gc
 import importlib
 import time
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from crl_core.errors import InputError
@@ -61,7 +63,7 @@ class Step:
         # Another run may have finished the stage while this one waited for a worker.
         cached = self.ref.claim()
         if not cached:
-            stage = importlib.import_module(module_of(self.ref.stage))
+            stage = _imported(module_of(self.ref.stage))
             run = partial(stage.run, **self.arguments | placement)
             build(self.ref, run, [*self.inputs, *_within(self.arguments, Ref)])
         return Outcome(self.ref, cached, time.perf_counter() - start)
@@ -71,6 +73,17 @@ class Step:
         if self.ref.claim():
             return Outcome(self.ref, True, 0.0)
         return Task(self, neural=DEVICE in self.arguments, inputs=self.inputs)
+
+
+def _imported(module: str) -> ModuleType:
+    """Loading libraries makes many objects and next to no garbage, and looking for it takes a third of the time."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return importlib.import_module(module)
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def module_of(stage: str) -> str:

@@ -30,6 +30,8 @@ LOADING_PRECISION = 4.0
 NEWTON_STEPS = 6
 # A gene is done after a step that moved no cell's log rate by more. The next would be about a tenth of it.
 SETTLED = 0.05
+# While a gene's log rate has moved by less than this in every cell, its information is that of any flat gene.
+FLAT = 1.5
 # Each round of `Link.intercepts` removes about nine tenths of the remaining error.
 CALIBRATION_ROUNDS = 4
 # A gene's level is set on this many cells. Centred, they leave an error of the second order only.
@@ -102,7 +104,8 @@ def fit_loadings(counts: Block, sizes: Vector, latents: Matrix) -> Matrix:
     products, prior = triangles(design), np.r_[1e-3, np.full(k - 1, LOADING_PRECISION)]
     weights, moving = np.zeros((counts.shape[1], k)), np.arange(counts.shape[1])
     weights[:, 0] = np.log((counts.sum(axis=0) + 0.1) / sizes.sum())
-    by_gene = np.ascontiguousarray(counts.T)
+    by_gene, moved = np.ascontiguousarray(counts.T), np.zeros(len(weights))
+    flat = weighted_sums(sizes[None] / sizes.sum(), products, k)
     for _ in range(NEWTON_STEPS):
         rates = weights[moving].astype(np.float32) @ design.T
         np.exp(np.clip(rates, -20, 15, out=rates), out=rates)
@@ -112,12 +115,15 @@ def fit_loadings(counts: Block, sizes: Vector, latents: Matrix) -> Matrix:
         residual = by_gene[moving] - rates
         residual /= inflation
         rates /= inflation
-        information = weighted_sums(rates, products, k) + np.diag(prior)
+        information, steep = rates.sum(axis=1)[:, None, None] * flat, moved[moving] > FLAT
+        information[steep] = weighted_sums(rates[steep], products, k)
+        information += np.diag(prior)
         step = np.linalg.solve(information, (residual @ design - prior * weights[moving])[..., None])[..., 0]
         # A full step overshoots on a gene that a few cells switch on, so no log rate moves by more than 2.
         change = np.matmul(step.astype(np.float32), design.T, out=rates)
         reach = np.abs(change, out=change).max(axis=1)
         weights[moving] += step / np.maximum(reach / 2, 1)[:, None]
+        moved[moving] += reach
         moving = moving[reach > SETTLED]
     return weights[:, 1:].T
 

@@ -7,7 +7,7 @@ each gene (Lund et al. 2012). Other values get least squares. Either variance is
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import brentq
+import scipy
 from scipy.special import digamma, polygamma
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
@@ -175,7 +175,7 @@ def variance_prior(variances: Vector, freedom: int) -> tuple[Vector, float]:
     beyond_chance = np.var(logs - trend[seen], ddof=degree + 1) - polygamma(1, freedom / 2)
     # Genes may differ by as much as this estimate's own standard error.
     least = polygamma(1, freedom / 2) * np.sqrt(2 / seen.sum())
-    half = brentq(lambda half: polygamma(1, half) - max(beyond_chance, least), 1e-3, 1e9)
+    half = scipy.optimize.brentq(lambda half: polygamma(1, half) - max(beyond_chance, least), 1e-3, 1e9)
     return np.exp(trend + digamma(half) - np.log(half)), 2 * half
 
 

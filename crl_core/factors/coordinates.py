@@ -8,7 +8,7 @@ from crl_core.arrays import Matrix, Vector
 from crl_core.environments import Noise
 from crl_core.factors.dimension import own_directions, programs_first, starting_axes
 from crl_core.factors.fitting import Plots, fit_factor_model
-from crl_core.factors.model import Cells, FactorModel, measure
+from crl_core.factors.model import Cells, FactorModel, calibrated, measure
 from crl_core.linalg import spanned_axes
 
 # Measurements keep every direction up to this many, since a small one may be a whole latent.
@@ -82,7 +82,7 @@ def fit_counts(
     fitted, dimension = fit_factor_model(cells, targets.push, soup, known_depth, rng, targets.plots)
     model, shifts = _with_own_directions(fitted, targets.shifts, known_depth)
     dimension += model.loadings.shape[1] - fitted.loadings.shape[1]
-    factors, information = measure(model, cells)
+    model, factors, information = calibrated(model, cells)
     noises = np.linalg.inv(information)[:, 1:, 1:]
     control = noises[~targets.push.any(axis=1)].mean(axis=0)
     extra = np.array([noises[pushed != 0].mean(axis=0) - control for pushed in targets.push.T])

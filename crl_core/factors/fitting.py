@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from scipy import sparse
 
-from crl_core.arrays import Matrix, Stack, Vector
+from crl_core.arrays import Index, Matrix, Stack, Vector
+from crl_core.blocks import in_pair, pieces
 from crl_core.factors.dimension import starting_axes
 from crl_core.factors.model import (
     MAX_STEP,
+    TILE_VALUES,
     Baseline,
     Cells,
     Expansion,
@@ -39,6 +42,8 @@ STARTING_DISPERSION = 0.1
 MAX_AMBIENT = 0.3
 # The share has settled when a sweep moves it less than this.
 AMBIENT_TOLERANCE = 0.004
+# With fewer genes at a time, a matrix product spends its time on memory.
+FEWEST_IN_TILE = 64
 
 
 @dataclass(frozen=True)
@@ -64,48 +69,59 @@ def _update_genes(model: FactorModel, cells: Cells, baseline: Baseline, state: M
 
     At the posterior modes the residuals would be too small, and so would dispersions and ambient share.
     """
-    k, at = model.loadings.shape[1], expand(model, baseline, state)
+    k = model.loadings.shape[1]
     inputs = np.column_stack([state[:, 1:], cells.covariates, np.ones(len(state))]).astype(np.float32)
-    information = weighted_sums(at.information.T, triangles(inputs), inputs.shape[1])
-    information += LOADING_PRECISION * np.eye(inputs.shape[1])
-    gradient = (at.gradient.T @ inputs).astype(float)
-    gradient[:, :k] -= LOADING_PRECISION * model.loadings
-    step, ambient = _joint_step(model, baseline, at, inputs, information, gradient)
-    step = damped(step, inputs)
-
-    by_batch = group_sums(at.gradient, cells.batch, len(model.base))
-    weight = group_sums(at.information, cells.batch, len(model.base)) + 1
-    contrast = by_batch / weight - by_batch.sum(axis=0) / weight.sum(axis=0)
+    of_some = partial(_gene_terms, model, cells.batch, baseline, state, inputs, triangles(inputs))
+    tiles = in_pair(of_some, pieces(len(model.loadings), max(TILE_VALUES // len(state), FEWEST_IN_TILE)))
+    alone, response, score, curvature, contrast, dispersion = map(np.concatenate, zip(*tiles, strict=True))
+    # More soup and lower base rates nearly cancel, so updating them in turn would take hundreds of sweeps.
+    ambient = np.clip(model.ambient + score.sum() / max(curvature.sum(), MAX_AMBIENT**-2), 0, MAX_AMBIENT)
+    step = damped(alone - (ambient - model.ambient) * response, inputs)
     return replace(
         model,
-        base=model.base + step[:, -1] + np.clip(contrast, -MAX_STEP, MAX_STEP),
+        base=model.base + step[:, -1] + np.clip(contrast.T, -MAX_STEP, MAX_STEP),
         slopes=model.slopes + step[:, k:-1],
         loadings=model.loadings + step[:, :k],
-        dispersion=_dispersion(at),
-        ambient=ambient,
+        dispersion=dispersion,
+        ambient=float(ambient),
     )
 
 
-def _joint_step(
+def _gene_terms(
     model: FactorModel,
+    batch: Index,
     baseline: Baseline,
-    at: Expansion,
+    state: Matrix,
     inputs: Matrix,
-    information: Stack,
-    gradient: Matrix,
-) -> tuple[Matrix, float]:
-    """The genes' Newton steps (genes, inputs) and the new ambient share, by a Schur complement.
-
-    More soup and lower base rates nearly cancel, so updating them in turn would take hundreds of sweeps.
-    """
+    products: Matrix,
+    genes: slice,
+) -> tuple[Matrix, ...]:
+    """A row for each of some genes: its Newton step, and how that answers a change of the ambient share; its
+    part of that share's score and curvature, by a Schur complement; its batches' contrasts; its dispersion."""
+    model, baseline = model.of_genes(genes), baseline.of((slice(None), genes))
+    k, at = model.loadings.shape[1], expand(model, baseline, state)
+    information = weighted_sums(at.information.T, products, inputs.shape[1])
+    information += LOADING_PRECISION * np.eye(inputs.shape[1])
+    gradient = (at.gradient.T @ inputs).astype(float)
+    gradient[:, :k] -= LOADING_PRECISION * model.loadings
     slope = baseline.soup / at.mean
     weighted = at.weight * slope
     cross = (weighted * (1 - np.float32(model.ambient) * slope)).T @ inputs
     alone, response = np.linalg.solve(information, np.stack([gradient, cross], axis=2)).transpose(2, 0, 1)
-    score = np.einsum("cg,cg->g", at.residual, slope).sum(dtype=float) - (cross * alone).sum()
-    curvature = np.einsum("cg,cg->g", weighted, slope).sum(dtype=float) - (cross * response).sum()
-    ambient = float(np.clip(model.ambient + score / max(curvature, MAX_AMBIENT**-2), 0, MAX_AMBIENT))
-    return alone - (ambient - model.ambient) * response, ambient
+    score = np.einsum("cg,cg->g", at.residual, slope) - (cross * alone).sum(axis=1)
+    curvature = np.einsum("cg,cg->g", weighted, slope) - (cross * response).sum(axis=1)
+    by_batch, weight = (group_sums(each, batch, len(model.base)) for each in (at.gradient, at.information))
+    contrast = by_batch / (weight + 1) - by_batch.sum(axis=0) / (weight + 1).sum(axis=0)
+    return alone, response, score, curvature, contrast.T, _dispersion(at)
+
+
+def _draw(model: FactorModel, baseline: Baseline, state: Matrix, noise: Stack, rows: slice) -> Stack:
+    """Some cells' Newton steps, and what makes each a draw from the posterior. Returns (cells, 1 + k, 2)."""
+    at = expand(model, baseline.of(rows), state[rows])
+    information, gradient = newton_system(model, at, state[rows], model.prior())
+    # Adding a draw of N(0, information) to the gradient makes the Newton step a draw from the posterior.
+    kick = np.linalg.cholesky(information) @ noise[rows]
+    return np.linalg.solve(information, np.concatenate([gradient, kick], axis=2))
 
 
 def _dispersion(at: Expansion) -> Vector:
@@ -199,12 +215,11 @@ def fit_factor_model(
     changes = np.zeros((len(plots), *cells.counts.shape), np.float32)
     for sweep in range(1, MAX_SWEEPS + 1):
         baseline = model.baseline(cells)
-        baseline.offset[:] += changes.sum(axis=0)
-        information, gradient = newton_system(model, expand(model, baseline, state), state, model.prior())
-        # Adding a draw of N(0, information) to the gradient makes the Newton step a draw from the posterior.
-        kick = np.linalg.cholesky(information) @ rng.standard_normal(gradient.shape)
-        solved = np.linalg.solve(information, np.concatenate([gradient, kick], axis=2))
-        step, jitter = solved.transpose(2, 0, 1)
+        for change in changes:
+            baseline.offset[:] += change
+        draw = partial(_draw, model, baseline, state, rng.standard_normal((*state.shape, 1)))
+        tiles = in_pair(draw, pieces(len(state), TILE_VALUES // len(model.loadings)))
+        step, jitter = np.concatenate(tiles).transpose(2, 0, 1)
         state, ambient = state + damped(step, model.design), model.ambient
         for kind, change in zip(plots, changes, strict=True):
             at = expand(model, baseline, state + jitter)

@@ -8,16 +8,19 @@ unmodelled, bend it into a change of covariance, which reads as edges.
 Work on (cells, genes) arrays is done in single precision.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from crl_core.arrays import Index, Matrix, Stack, Vector
-from crl_core.blocks import pieces
+from crl_core.arrays import Index, Mask, Matrix, Stack, Vector
+from crl_core.blocks import in_pair, pieces
 
-# Newton steps to a new cell's posterior mode, before the step that undoes the shrinkage.
-MODE_STEPS = 2
+# The most Newton steps to a new cell's posterior mode, before the step that undoes the shrinkage.
+MODE_STEPS = 3
+# A cell is there when a further step would move its log rates by less than this, on average.
+SETTLED = 0.15
 # The most that one Newton step may change a log rate; the log link overshoots beyond.
 MAX_STEP = 2.0
 # Rates stay finite in single precision, also for a gene that is never seen.
@@ -52,6 +55,7 @@ class FactorModel:
     level_precision: float
     soup: Matrix  # (batches, genes): mean counts at size one, which is what burst cells release
     ambient: float  # the share of a cell's molecules that come from the soup
+    start: Matrix | None = None  # (2 + k, 1 + k): an affine correction of the `regression`'s guess
 
     @cached_property
     def design(self) -> Matrix:
@@ -83,6 +87,10 @@ class FactorModel:
         """The prior precision of a cell's state. Returns (1 + k,)."""
         return np.r_[self.level_precision, np.full(self.loadings.shape[1], factor_precision)]
 
+    def of_genes(self, genes: slice) -> "FactorModel":
+        rows = {name: getattr(self, name)[genes] for name in ("slopes", "loadings", "dispersion")}
+        return replace(self, base=self.base[:, genes], soup=self.soup[:, genes], **rows)
+
     def baseline(self, cells: Cells) -> "Baseline":
         size = cells.size.astype(np.float32)[:, None]
         offset, soup = (table.astype(np.float32)[cells.batch] for table in (self.base, self.soup))
@@ -100,6 +108,9 @@ class Baseline:
     counts: Matrix
     offset: Matrix  # the log of a cell's own mean at a state of zero
     soup: Matrix  # its mean if it held nothing but soup
+
+    def of(self, part: Mask | slice | tuple[slice, slice]) -> "Baseline":
+        return Baseline(self.counts[part], self.offset[part], self.soup[part])
 
 
 @dataclass(frozen=True)
@@ -147,7 +158,7 @@ def weighted_sums(weights: Matrix, products: Matrix, k: int) -> Stack:
 
 def damped(step: Matrix, design: Matrix) -> Matrix:
     """Shorten each row of `step` until it moves no log rate, `step @ design.T`, by more than MAX_STEP."""
-    change = step.astype(np.float32) @ design.T.astype(np.float32)
+    change = step.astype(np.float32) @ design.T.astype(np.float32, copy=False)
     return step / np.maximum(np.abs(change, out=change).max(axis=1) / MAX_STEP, 1)[:, None]
 
 
@@ -159,7 +170,10 @@ def newton_system(model: FactorModel, at: Expansion, state: Matrix, prior: Vecto
 
 
 def log_ratio(baseline: Baseline) -> Matrix:
-    return np.log((baseline.counts + 1) / (np.exp(np.minimum(baseline.offset, LOG_RATE_LIMIT)) + 1))
+    ratio = np.minimum(baseline.offset, LOG_RATE_LIMIT)
+    np.exp(ratio, out=ratio)
+    ratio += 1
+    return np.log(np.divide(baseline.counts + 1, ratio, out=ratio), out=ratio)
 
 
 def measure(model: FactorModel, cells: Cells) -> tuple[Matrix, Stack]:
@@ -168,19 +182,43 @@ def measure(model: FactorModel, cells: Cells) -> tuple[Matrix, Stack]:
     They are the posterior mode plus one Newton step of the likelihood alone, and so the true factors
     plus noise of mean zero. No label enters, so a cell that escaped looks like a control.
     """
+    states, information, _ = _in_tiles(model, cells)
+    return states[:, 1:], information
+
+
+def calibrated(model: FactorModel, cells: Cells) -> tuple[FactorModel, Matrix, Stack]:
+    """`measure`, and before it the model whose first guess these cells have corrected.
+
+    Logarithms of low counts shrink the guess. Undoing that spares most later cells a Newton step or two.
+    """
+    states, information, guesses = _in_tiles(model, cells, in_pair)
+    inputs = np.column_stack([guesses, np.ones(len(guesses))])
+    change = np.linalg.solve(inputs.T @ inputs + np.eye(inputs.shape[1]), inputs.T @ (states - guesses))
+    return replace(model, start=np.eye(*change.shape) + change), states[:, 1:], information
+
+
+def _in_tiles(model: FactorModel, cells: Cells, each: Callable[..., Iterable] = map) -> Iterator[Matrix]:
     tiles = pieces(len(cells.size), TILE_VALUES // len(model.loadings))
-    measured = (_measure(model, model.baseline(cells.of(rows))) for rows in tiles)
-    factors, information = zip(*measured, strict=True)
-    return np.concatenate(factors), np.concatenate(information)
+    measured = each(lambda rows: _measure(model, model.baseline(cells.of(rows))), tiles)
+    return map(np.concatenate, zip(*measured, strict=True))
 
 
-def _measure(model: FactorModel, baseline: Baseline) -> tuple[Matrix, Stack]:
-    state = (log_ratio(baseline) @ model.regression).astype(float)
-    for _ in range(MODE_STEPS):
-        at = expand(model, baseline, state)
-        step = np.linalg.solve(*newton_system(model, at, state, model.prior()))
-        state += damped(step[..., 0], model.design)
-    at = expand(model, baseline, state)
-    information, gradient = newton_system(model, at, state, model.prior(RESIDUAL_PRECISION))
-    factors = (state + np.linalg.solve(information, gradient)[..., 0])[:, 1:]
-    return factors, information
+def _measure(model: FactorModel, baseline: Baseline) -> tuple[Matrix, Stack, Matrix]:
+    """The unshrunk states, their information, and the regression's guess."""
+    guess = (log_ratio(baseline) @ model.regression).astype(float)
+    state = guess if model.start is None else guess @ model.start[:-1] + model.start[-1]
+    prior, least, moving = model.prior(), model.prior(RESIDUAL_PRECISION), np.arange(len(state))
+    states, information = np.empty_like(state), np.empty((*state.shape, len(prior)))
+    for left in range(MODE_STEPS, -1, -1):
+        own, gradient = newton_system(model, expand(model, baseline, state), state, least)
+        states[moving], information[moving] = state + np.linalg.solve(own, gradient)[..., 0], own
+        if not left:
+            break
+        own += np.diag(prior - least)
+        gradient -= ((prior - least) * state)[..., None]
+        step = np.linalg.solve(own, gradient)[..., 0]
+        if not (is_far := np.sum(step * gradient[..., 0], axis=1) > SETTLED**2 * own[:, 0, 0]).any():
+            break
+        state, moving = state[is_far] + damped(step[is_far], model.design), moving[is_far]
+        baseline = baseline if is_far.all() else baseline.of(is_far)
+    return states, information, guess

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from crl_core.arrays import Block, Index, Matrix, Vector
+from crl_core.blocks import pieces
 from crl_core.layout import indicator
 
 Scale = Literal["counts", "log", "continuous"]
@@ -24,6 +25,8 @@ WEIGHT_ROUNDS = 3
 DOMINANT_GENES = 8
 # Log values are exponentiated for fold changes; this keeps their sums finite in single precision.
 LARGEST_LOG = 40.0
+# Values that stay in the processor's cache while they are worked on.
+CACHED_VALUES = 2**16
 
 
 def dense(block: Block) -> Matrix:
@@ -92,8 +95,10 @@ class Transform:
         if self.scale == "log":
             return _with_values(block, np.expm1(np.minimum(_values(block), LARGEST_LOG)))
         size = size.astype(np.float32)
-        each = np.repeat(size, np.diff(block.indptr)) if sparse.issparse(block) else size[:, None]
-        return _with_values(block, _values(block) / each)
+        if not sparse.issparse(block):
+            return block / size[:, None]
+        each = np.repeat(size, np.diff(block.indptr)).astype(np.result_type(block.dtype, size), copy=False)
+        return _with_values(block, np.divide(block.data, each, out=each))
 
     def tested(self, block: Block, size: Vector) -> Block:
         """`min(log1p(counts / size), cap)` for counts, capped log values, or measurements as they are."""
@@ -113,8 +118,13 @@ class Transform:
     def capped(self, logged: Block) -> Block:
         if np.isinf(self.cap).all():
             return logged
-        cap = self.cap.take(logged.indices) if sparse.issparse(logged) else self.cap
-        return _with_values(logged, np.minimum(_values(logged), cap))
+        if not sparse.issparse(logged):
+            return np.minimum(logged, self.cap)
+        values = np.empty(logged.nnz, np.result_type(logged.dtype, self.cap))
+        # NumPy widens the indices first, which for all of them at once takes longer than the rest.
+        for part in pieces(logged.nnz, CACHED_VALUES):
+            np.minimum(logged.data[part], self.cap.take(logged.indices[part]), out=values[part])
+        return _with_values(logged, values)
 
     def of_genes(self, genes: Index) -> "Transform":
         return Transform(self.scale, self.cap[genes])

@@ -222,6 +222,9 @@ class _Projection:
         self.axes = np.hstack(
             [principal, perturbed_directions(principal, z, own, 0 if complete else MOST_ADDED)]
         )
+        # Without units the blind axes are the first of the others.
+        both, first = (np.hstack([self.axes, self.blind]), self.axes.shape[1]) if units else (self.axes, 0)
+        self.weights, self.blind_columns = both / self.sd[:, None], slice(first, first + self.blind.shape[1])
         # Among all cells a targeted gene would seem to follow its program. Only the controls show if it does.
         controls = layout.control[sampled]
         self.controls = Covariance(values[controls] if controls.sum() >= MIN_CELLS else values, self.axes)
@@ -244,9 +247,8 @@ class _Projection:
 
     def _reduce(self, tested: Matrix, regressors: Matrix, own: Index) -> tuple[Matrix, Matrix, Matrix]:
         """`(tested - regressors fit) / sd` on both sets of axes, and the surprise in each `own` column."""
-        weights, surprise = np.hstack([self.axes, self.blind]) / self.sd[:, None], np.zeros(len(own))
-        reduced = tested @ weights - regressors @ (self.fit @ weights)
-        components, blind = np.hsplit(reduced, [self.axes.shape[1]])
+        reduced, surprise = tested @ self.weights - regressors @ (self.fit @ self.weights), np.zeros(len(own))
+        components, blind = reduced[:, : self.axes.shape[1]], reduced[:, self.blind_columns]
         cells = np.flatnonzero(own >= 0)
         gene, scores = own[cells], components[cells] @ (self.axes.T @ self.controls.axes)
         residual = tested[cells, gene] - np.sum(regressors[cells] * self.fit.T[gene], axis=1)

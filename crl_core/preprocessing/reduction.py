@@ -1,11 +1,10 @@
 """Principal components, followed by the directions in which only a perturbation varies."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 from scipy.linalg import eigh
 
 from crl_core.arrays import Index, Matrix, Vector
+from crl_core.blocks import in_pair
 from crl_core.preprocessing.genes import beyond_chance
 
 # Eigenvalues below this share of the largest are the rounding of single-precision input.
@@ -52,9 +51,7 @@ def principal_axes(residuals: Matrix, limit: int, least: float = 0) -> Matrix:
     residuals: (cells, genes). least: the smallest singular value that counts.
     """
     n_genes = residuals.shape[1]
-    # Stages keep BLAS to one thread, so that sums have one order. Two fixed halves have one order too.
-    with ThreadPoolExecutor(2) as threads:
-        first, second = threads.map(lambda half: half.T @ half, np.array_split(residuals, 2))
+    first, second = in_pair(lambda half: half.T @ half, np.array_split(residuals, 2))
     variances, axes = eigh(first + second, subset_by_index=(max(n_genes - limit, 0), n_genes - 1))
     tolerance = RANK_TOLERANCE if residuals.dtype == np.float64 else SINGLE_TOLERANCE
     return axes[:, np.flatnonzero(variances >= max(tolerance * variances[-1], least**2))[::-1]]

@@ -9,8 +9,8 @@ the units of the controls, and between those of one perturbation.
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 from scipy import sparse
-from scipy.stats import ttest_1samp
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.inference.units import moderated
@@ -262,7 +262,9 @@ def _unequally_strong(layout: Layout, plot: Index, residuals: Matrix, z: Matrix,
         means, n = residuals[owner == single], sizes[owner == single]
         apart, effect = _clear(np.sqrt(n)[:, None] * (means - n @ means / n.sum())), _clear(z[single])
         if np.sum((apart @ effect) ** 2) > EFFICACY_SHARE * np.sum(apart**2) * (effect @ effect):
-            unequal += [single] * bool(not repeated or ttest_1samp(means @ effect, 0).pvalue < REPEATED_P)
+            unequal += [single] * bool(
+                not repeated or scipy.stats.ttest_1samp(means @ effect, 0).pvalue < REPEATED_P
+            )
     return np.array(unequal, int)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import zarr
 
 from crl_core.arrays import Index, Matrix
-from crl_core.blocks import Chunked, Held, pieces
+from crl_core.blocks import Held, in_pair, pieces
 
 # About 16 MB of float32: large enough to hide Zarr's cost per chunk, small enough for any worker.
 CHUNK_VALUES = 2**22
@@ -33,13 +33,6 @@ class CellMatrix(Held):
     def open(cls, path: Path) -> "CellMatrix":
         return cls(zarr.open_array(path, mode="r"))
 
-    @classmethod
-    def copied(cls, matrix: Chunked, path: Path) -> "CellMatrix":
-        copy = cls.create(path, matrix.shape)
-        for chunk in copy.slices():
-            copy.write(chunk, matrix.read(chunk))
-        return copy
-
     def slices(self) -> list[slice]:
         """The rows of each chunk. Writers that run in parallel must keep to these."""
         return pieces(self.shape[0], self.values.chunks[0])
@@ -50,7 +43,10 @@ class CellMatrix(Held):
         taken = np.empty((len(rows), self.shape[1]), np.float32)
         order, chunks = np.argsort(rows, kind="stable"), self.slices()
         places = np.split(order, np.searchsorted(rows[order], [chunk.start for chunk in chunks[1:]]))
-        for chunk, inside in zip(chunks, places, strict=False):
-            if len(inside):
-                taken[inside] = self.read(chunk)[rows[inside] - chunk.start]
+
+        def fetch(number: int) -> None:
+            chunk, inside = chunks[number], places[number]
+            taken[inside] = self.read(chunk)[rows[inside] - chunk.start]
+
+        in_pair(fetch, [number for number, inside in enumerate(places) if len(inside)])
         return taken

@@ -83,6 +83,8 @@ def survey(
         if scale == "counts" and fractional.any():
             warnings.append(_fractional_counts(cells[fractional], scale_is_given))
     total, molecules = sums[:, 0], sums[:, 2]
+    # A sum in single precision alone would be the same for some of a million different cells.
+    fingerprint += np.pi * total
     mito = np.divide(sums[:, 1], molecules, out=np.zeros(len(cells)), where=(total > 0) & check_scale)
     return Survey(total, molecules, mito, detected, fingerprint, variation.varies, logs, warnings)
 
@@ -115,7 +117,9 @@ def _signature(block: Block, mixer: Vector) -> tuple[Index, Vector]:
     if isinstance(block, np.ndarray):
         # BLAS sums rows in an order that depends on their place in the block.
         return np.count_nonzero(block, axis=1), np.einsum("cg,g->c", block, mixer)
-    return np.diff(block.indptr if block.data.all() else (block != 0).indptr), block @ mixer
+    return np.diff(block.indptr if block.data.all() else (block != 0).indptr), block @ mixer.astype(
+        block.dtype
+    )
 
 
 def _stored(block: Block) -> np.ndarray:

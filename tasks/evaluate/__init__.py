@@ -46,9 +46,7 @@ def run(
                 with_cells = CellEvaluation(
                     model, singles, source.cells, source.values, source.prepared, Training(seed, device)
                 )
-                found[context] = with_cells.run(
-                    scored, found[context], draft.path, draft.files if cell_eval else None
-                )
+                found[context] = with_cells.run(scored, found[context], draft.files if cell_eval else None)
             elif scored.labels:
                 measured, rng = (
                     Measured(scored.members, singles, source.means(scored.labels)),

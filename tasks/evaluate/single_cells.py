@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from crl_core.arrays import Index, Matrix
-from crl_core.blocks import Chunked, Subset
+from crl_core.blocks import Chunked, Held
 from crl_core.combinations.cells import ScreenCells
 from crl_core.combinations.distances import METRICS, Space
 from crl_core.combinations.fitting import Recipe, fit_predictor
@@ -30,7 +29,6 @@ from crl_core.combinations.scoring import (
 from crl_core.layout import CONTROL
 from crl_core.neural.training import Training
 from crl_core.preprocessing.preparation import Preparation
-from crlflow.data.cache.matrices import CellMatrix
 from crlflow.data.results.model import Model
 from crlflow.data.results.predictions import Rows, write_h5ad
 from crlflow.tasks.evaluate.scorecard import Evaluation, long_table, score_means
@@ -43,8 +41,8 @@ COMPONENT_CELLS = 3000
 PAIR_CELLS, SINGLE_CELLS = 500, 200
 # Singles are checked if a half of their cells is at least this many, and at most this many are.
 FEWEST_HELD_OUT, MOST_CHECKED = 10, 120
-# If their cells are under this share of all, they are copied out, so that the rest are read only once.
-COPIED_SHARE = 0.25
+# The check holds about this many values. With many genes it takes fewer singles, and so many cells of each.
+HELD_VALUES, FEWEST_CHECKED_CELLS = 2**24, 500
 # Generated singles are poor if they keep this share of the controls' distance, where that is beyond noise.
 POOR_SHARE, CLEAR_MMD = 1 / 3, 0.01
 # What a report can show.
@@ -83,13 +81,12 @@ class CellEvaluation:
         sample, self.controls = self.selected.corrected([rows, self.groups[0][:PAIR_CELLS]], self.offsets)
         self.space = Space.of(sample, self.controls)
 
-    def run(self, scored: Scorable, unscored: Evaluation, scratch: Path, exports: Path | None) -> Evaluation:
+    def run(self, scored: Scorable, unscored: Evaluation, exports: Path | None) -> Evaluation:
         """unscored: what stands if there is no combination to score.
 
-        scratch: a folder for temporary files. exports: one for those of cell-eval, if they are wanted.
+        exports: a folder for the files of cell-eval, if they are wanted.
         """
-        with TemporaryDirectory(dir=scratch) as folder:
-            singles, chains = self._singles(Path(folder))
+        singles, chains = self._singles()
         evaluation = self._combinations(scored, exports) if scored.labels else unscored
         sampler = pd.concat([evaluation.sampler, chains], ignore_index=True)
         return replace(
@@ -104,7 +101,7 @@ class CellEvaluation:
             ).lstrip(),
         )
 
-    def _singles(self, scratch: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
+    def _singles(self) -> tuple[pd.DataFrame, pd.DataFrame]:
         """The paper's Table 13: fit again without some cells of each single, and generate cells to meet them.
 
         Returns the distances and the sampler's diagnostics.
@@ -112,11 +109,15 @@ class CellEvaluation:
         fitted, rng = self.model.predictor, self.rng
         assert fitted.responses is not None
         eligible = [single for single, rows in enumerate(self.groups[1:]) if len(rows) >= 2 * FEWEST_HELD_OUT]
-        chosen = np.sort(rng.permutation(eligible)[:MOST_CHECKED]).astype(int)
+        room = HELD_VALUES // len(self.prepared.genes)
+        chosen = np.sort(rng.permutation(eligible)[: min(MOST_CHECKED, room // FEWEST_CHECKED_CELLS)]).astype(
+            int
+        )
         if not len(chosen):
             return pd.DataFrame(columns=SINGLE_COLUMNS), pd.DataFrame()
         cells = replace(self.selected, own_gene=self.selected.own_gene[chosen])
-        cells, (controls, *groups) = _gathered(cells, [self.groups[i] for i in (0, *chosen + 1)], scratch)
+        taken = [self.groups[0][: room // 4], *(self.groups[i][: room // len(chosen)] for i in chosen + 1)]
+        cells, (controls, *groups) = _gathered(cells, taken)
         sizes = [min(len(rows) // 2, len(controls), SINGLE_CELLS) for rows in groups]
         kept = [controls, *(rows[size:] for rows, size in zip(groups, sizes, strict=True))]
         recipe = Recipe(fitted.program[chosen], fitted.published, fitted.responses.estimator, self.training)
@@ -214,17 +215,15 @@ class CellEvaluation:
             write_h5ad(folder / name, self.model.genes, labelled, dict)
 
 
-def _gathered(cells: ScreenCells, groups: list[Index], folder: Path) -> tuple[ScreenCells, list[Index]]:
-    """If the cells of `groups` are few, a copy of them alone in `folder`, and the groups' rows among them."""
+def _gathered(cells: ScreenCells, groups: list[Index]) -> tuple[ScreenCells, list[Index]]:
+    """The cells of `groups` alone, in memory, and the groups' rows among them."""
     rows = np.sort(np.concatenate(groups))
-    if len(rows) >= COPIED_SHARE * len(cells.size):
-        return cells, groups
     cells = replace(
         cells,
-        matrix=CellMatrix.copied(Subset(cells.matrix, rows), folder / "values"),
+        matrix=Held(cells.matrix.take(rows)),
         size=cells.size[rows],
         batch=cells.batch[rows],
-        coordinates=CellMatrix.copied(Subset(cells.coordinates, rows), folder / "coordinates"),
+        coordinates=Held(cells.coordinates.take(rows)),
     )
     return cells, [np.searchsorted(rows, group) for group in groups]
 

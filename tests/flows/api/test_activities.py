@@ -164,7 +164,9 @@ def test_samples_without_a_fit_or_controls_are_centred_on_them_all(stages, scree
     read, programs = refs["ingest"].load(Screen), refs["programs"].load(Programs)
     records = {
         "ingest": replace(read, cells=read.cells.replace({"condition": {"control": "P1+P2"}})),
-        "programs": replace(programs, genes=replace(programs.genes, loadings=refs["fit"].load(Fitted).loadings)),
+        "programs": replace(
+            programs, genes=replace(programs.genes, loadings=refs["fit"].load(Fitted).loadings)
+        ),
     }
     given = {name: Ref(tmp_path, name, "key") for name in records}
     for name, record in records.items():
