@@ -1,14 +1,12 @@
 """The wiring of the stages, written once for every way of running them."""
 
-import gc
 import importlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import chain
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from crl_core.errors import InputError
@@ -16,7 +14,7 @@ from crl_core.methods.registry import find_method
 from crlflow import keys
 from crlflow.data.cache.digests import Input
 from crlflow.data.cache.leases import lease
-from crlflow.data.cache.store import Ref, build
+from crlflow.data.cache.store import Ref, build, forget
 from crlflow.execution.execute import execute
 from crlflow.execution.work import Outcome, Submit, Task, Watcher, Work
 from crlflow.settings.job import Settings
@@ -40,6 +38,8 @@ STAGES = (
 )
 # A condition summary and bulk samples have no single cells.
 CELL_STAGES = ("preprocess", "factors", "scores", "fit", "umap")
+# These may run before their record is opened, since none takes much longer than reading the input.
+EARLY = STAGES[: STAGES.index("scores")]
 # What a method adds to the results, beside its fit.
 ADDITIONS = {"gscale": "crlflow.tasks.fit.gscale", "climb": "crlflow.tasks.fit.climb"}
 # This says where a stage runs, not what it computes. A stage that takes it is a neural fit, or samples.
@@ -63,7 +63,7 @@ class Step:
         # Another run may have finished the stage while this one waited for a worker.
         cached = self.ref.claim()
         if not cached:
-            stage = _imported(module_of(self.ref.stage))
+            stage = importlib.import_module(module_of(self.ref.stage))
             run = partial(stage.run, **self.arguments | placement)
             build(self.ref, run, [*self.inputs, *_within(self.arguments, Ref)])
         return Outcome(self.ref, cached, time.perf_counter() - start)
@@ -75,27 +75,21 @@ class Step:
         return Task(self, neural=DEVICE in self.arguments, inputs=self.inputs)
 
 
-def _imported(module: str) -> ModuleType:
-    """Loading libraries makes many objects and next to no garbage, and looking for it takes a third of the time."""
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        return importlib.import_module(module)
-    finally:
-        if was_collecting:
-            gc.enable()
-
-
 def module_of(stage: str) -> str:
     return f"crlflow.tasks.{stage}"
 
 
-def steps(settings: Settings, until: str = "report") -> Iterator[Step]:
-    """The analysis in order. `ingest` and a neural `fit` must be finished before the next is asked for."""
+def steps(
+    settings: Settings, until: str = "report", known: Callable[[Path], Input] | None = None
+) -> Iterator[Step]:
+    """The analysis in order. `ingest` and a neural `fit` must be finished before the next is asked for.
+
+    known: each file as it was when first asked for, if the steps are listed more than once.
+    """
     values = settings.flat()
     refs: dict[str, Ref] = {}
     contents: dict[Ref, str] = {}
-    known = cache(partial(Input.of, cache=settings.cache))
+    known = known or cache(partial(Input.of, cache=settings.cache))
 
     def identity(value: Any) -> Any:
         """What stands for an argument in a key: for a store its key, for a file or a module its content."""
@@ -158,14 +152,14 @@ def run_stages(
     If all are cached nothing is started, unless `record` gives a name to record the run under.
     """
     watcher = watcher or Watcher()
-    with lease(settings.cache):
-        ahead = steps(settings, until)
-        seen: list[Step] = []
-        for step in ahead:
+    with lease(settings.cache), ExitStack() as stack:
+        stack.callback(forget)
+        known, seen = cache(partial(Input.of, cache=settings.cache)), list[Step]()
+        for step in steps(settings, until, known):
             seen.append(step)
             if record or not step.ref.claim():
-                body = partial(_submit_all, chain(seen, ahead))
-                return execute("analyse", record or settings.title, body, settings, watcher)
+                body = partial(_submit_all, partial(steps, settings, until, known))
+                return execute("analyse", record or settings.title, body, settings, watcher, early=EARLY)
     outcomes = [Outcome(step.ref, True, 0.0) for step in seen]
     for outcome in outcomes:
         watcher.finished(outcome.value.stage, outcome)
@@ -177,8 +171,8 @@ def compute(settings: Settings, until: str = "report") -> dict[str, Ref]:
     return {outcome.value.stage: outcome.value for outcome in run_stages(settings, until)}
 
 
-def _submit_all(ordered: Iterator[Step], submit: Submit) -> list[Outcome[Ref]]:
-    return [submit(step.ref.stage, step.work()) for step in ordered]
+def _submit_all(ordered: Callable[[], Iterator[Step]], submit: Submit) -> list[Outcome[Ref]]:
+    return [submit(step.ref.stage, step.work()) for step in ordered()]
 
 
 def _within(value: Any, kind: type) -> list[Any]:

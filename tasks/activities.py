@@ -23,8 +23,8 @@ from crlflow.tasks.parallel import fan_out
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.programs import Programs
 
-# The sample that fixes zero and the unit: 8,000 cells of 2,000 genes.
-SAMPLE_VALUES = 2**24
+# The sample that fixes zero and the unit: 4,000 cells of 2,000 genes.
+SAMPLE_VALUES = 2**23
 # Among fewer rows a handful of controls are bulk samples. Among more they are stray cells, and no baseline.
 MOST_BULK_ROWS = 1000
 

@@ -1,5 +1,6 @@
 """How a stage spreads its work over Dask."""
 
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -21,6 +22,7 @@ Result = TypeVar("Result")
 GPU = "GPU"
 # PyTorch reads this when it is loaded, in preference to OMP_NUM_THREADS.
 TORCH_THREADS = "MKL_NUM_THREADS"
+SWITCH_SECONDS, OBJECTS_A_COLLECTION = 2e-4, 100_000
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,25 @@ def spreading(reach: Reach, torch_threads: int = 1) -> Iterator[None]:
 
     # PyTorch's threads are OpenMP's.
     limited = None if torch_threads == 1 else "blas"
-    with _setting(_reach, reach), _torch_limited(torch_threads), threadpool_limits(1, limited):
+    with _setting(_reach, reach), _torch_limited(torch_threads), threadpool_limits(1, limited), _tuned():
         yield
+
+
+@contextmanager
+def _tuned() -> Iterator[None]:
+    """Two settings of the interpreter, which are put back.
+
+    A thread that returns from NumPy would wait 5 ms for one that runs Python. And loading a library makes a
+    million objects and next to no garbage, so that looking for it often takes a third of the time.
+    """
+    interval, thresholds = sys.getswitchinterval(), gc.get_threshold()
+    sys.setswitchinterval(SWITCH_SECONDS)
+    gc.set_threshold(OBJECTS_A_COLLECTION, *thresholds[1:])
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(interval)
+        gc.set_threshold(*thresholds)
 
 
 def fan_out(

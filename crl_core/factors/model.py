@@ -210,14 +210,16 @@ def _measure(model: FactorModel, baseline: Baseline) -> tuple[Matrix, Stack, Mat
     prior, least, moving = model.prior(), model.prior(RESIDUAL_PRECISION), np.arange(len(state))
     states, information = np.empty_like(state), np.empty((*state.shape, len(prior)))
     for left in range(MODE_STEPS, -1, -1):
-        own, gradient = newton_system(model, expand(model, baseline, state), state, least)
-        states[moving], information[moving] = state + np.linalg.solve(own, gradient)[..., 0], own
-        if not left:
-            break
-        own += np.diag(prior - least)
-        gradient -= ((prior - least) * state)[..., None]
+        own, gradient = newton_system(model, expand(model, baseline, state), state, prior)
         step = np.linalg.solve(own, gradient)[..., 0]
-        if not (is_far := np.sum(step * gradient[..., 0], axis=1) > SETTLED**2 * own[:, 0, 0]).any():
+        is_far = (np.sum(step * gradient[..., 0], axis=1) > SETTLED**2 * own[:, 0, 0]) & (left > 0)
+        own, pull = (
+            own[~is_far] - np.diag(prior - least),
+            (gradient[..., 0] + (prior - least) * state)[~is_far],
+        )
+        states[moving[~is_far]] = state[~is_far] + np.linalg.solve(own, pull[..., None])[..., 0]
+        information[moving[~is_far]] = own
+        if not is_far.any():
             break
         state, moving = state[is_far] + damped(step[is_far], model.design), moving[is_far]
         baseline = baseline if is_far.all() else baseline.of(is_far)

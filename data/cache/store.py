@@ -29,6 +29,9 @@ CHECKSUM_BYTES, PACKED_BYTES = 16, 2**20
 # Each file's size, and each file's checksum. Zarr itself would read a lost chunk as zeros.
 MANIFEST = "manifest.json"
 CHECKSUMS = "checksums.json"
+# Every stage reads this one's record, which has a row for each cell. So the last that was read is kept.
+REMEMBERED = "ingest"
+_remembered: dict[tuple["Ref", type], Any] = {}
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,13 @@ class Ref:
 
         from crlflow.data.cache.records import read_record
 
-        return read_record(zarr.open_group(self.path, mode="r"), kind)
+        if self.stage != REMEMBERED:
+            return read_record(zarr.open_group(self.path, mode="r"), kind)
+        if (record := _remembered.get((self, kind))) is None:
+            record = read_record(zarr.open_group(self.path, mode="r"), kind)
+            forget()
+            _remembered[self, kind] = record
+        return record
 
     def peek(self, field: str) -> Any:
         """A scalar, or a list of them, from the record, without loading the rest."""
@@ -143,6 +152,11 @@ class FolderCheckpoints:
             return None
         sealed, state = content[:CHECKSUM_BYTES], content[CHECKSUM_BYTES:]
         return state if xxhash.xxh3_128_digest(state) == sealed else None
+
+
+def forget() -> None:
+    """Free the record that `Ref.load` keeps."""
+    _remembered.clear()
 
 
 def build(ref: Ref, make: Callable[[Draft], Any], sources: Sequence[Ref | Input] = ()) -> None:

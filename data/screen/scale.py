@@ -199,10 +199,10 @@ def sample_logs(sample: Block) -> Logs:
 def _compact(sample: Block) -> Matrix:
     """A sample as a small dense array, without the cells and genes of which it shows nothing."""
     if not isinstance(sample, np.ndarray):
-        sample = sample[:, np.unique(sample.indices)]
+        sample = sample[:, np.flatnonzero(np.bincount(sample.indices))]
     values = dense(sample[:: max(1, sample.shape[0] * sample.shape[1] // (4 * SAMPLE_VALUES))])
     values = np.where(np.isfinite(values), values, 0)
-    return values[values.any(axis=1)][:, values.any(axis=0)]
+    return values[values.any(axis=1)].compress(values.any(axis=0), axis=1)
 
 
 def _is_scaled(values: Matrix) -> bool:

@@ -1,8 +1,9 @@
 """Running a job's tasks: in this process or on the right worker of a cluster, as a Prefect flow or not."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import cache, partial
@@ -30,6 +31,8 @@ _asked = os.environ.get("OMP_NUM_THREADS", "")
 USER_THREADS = int(_asked) if _asked.isdecimal() else None
 # The files through which the drivers of NVIDIA, AMD and Windows' Linux are reached.
 DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+# About what our own server needs to start on a new history.
+HEAD_START_SECONDS = 10
 NO_GPU_WORKER = (
     f"needs a worker with a GPU, and there is none. Start one with `dask worker --resources {GPU}=1`, "
     "or with gpu-jobs in [slurm], or use --device auto."
@@ -73,10 +76,12 @@ def execute(
     running: Running,
     watcher: Watcher,
     processes: bool = False,
+    early: Collection[str] = (),
 ) -> Value:
     """Call `body` with a way to submit tasks.
 
-    Untracked work runs on Dask's threads, which start at once, unless it asks for `processes`.
+    Work runs on Dask's threads, which start at once, unless it asks for `processes`, or is tracked and has a
+    number of workers. early: tasks that may run while our own server starts. `body` is then called twice.
     """
     slurm = running.slurm
     # Refused before any job waits in SLURM's queue.
@@ -86,7 +91,7 @@ def execute(
         held = stack.enter_context(lease(running.cache))
         if not running.no_track:
             watcher.started("starting Prefect and Dask")
-            stack.enter_context(server(running.cache))
+            found = stack.enter_context(server(running.cache))
         outer = _shared.get()
         keeper = outer or (stack.enter_context(_Keeper()) if _needs_cluster(running, processes) else None)
 
@@ -109,12 +114,46 @@ def execute(
         if not outer:
             # The workers start while the Prefect server does.
             runner()
-        return body(submit) if running.no_track else run_flow(flow, subject, body, submit)
+        if running.no_track:
+            return body(submit)
+        return run_flow(flow, subject, body, submit if found.answered else _head_start(body, submit, early))
+
+
+class _Enough(Exception):
+    """Ends a head start."""
+
+
+def _head_start(body: Callable[[Submit], Any], submit: Submit, early: Collection[str]) -> Submit:
+    """Do the first tasks now. The result gives their outcomes, or their error, when it is asked for them."""
+    done: dict[str, Outcome[Any] | Exception] = {}
+    deadline = time.monotonic() + HEAD_START_SECONDS
+
+    def first(name: str, work: Work) -> Outcome[Any]:
+        if name not in early or time.monotonic() > deadline:
+            raise _Enough
+        try:
+            done[name] = outcome = submit(name, work)
+        except Exception as error:
+            done[name] = error
+            raise _Enough from None
+        return outcome
+
+    def again(name: str, work: Work) -> Outcome[Any]:
+        if isinstance(outcome := done.pop(name, None), Exception):
+            raise outcome
+        return outcome or submit(name, work)
+
+    if early:
+        # An error between tasks comes again, and is then recorded.
+        with suppress(Exception):
+            body(first)
+    return again
 
 
 def _needs_cluster(running: Running, processes: bool) -> bool:
     elsewhere = bool(running.scheduler) or running.slurm.wanted
-    return elsewhere or not running.no_track or (processes and running.local_workers > 1)
+    asked = bool(running.workers) and not running.no_track
+    return elsewhere or asked or (processes and running.local_workers > 1)
 
 
 class _Runner:

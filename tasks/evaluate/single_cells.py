@@ -42,7 +42,7 @@ PAIR_CELLS, SINGLE_CELLS = 500, 200
 # Singles are checked if a half of their cells is at least this many, and at most this many are.
 FEWEST_HELD_OUT, MOST_CHECKED = 10, 120
 # The check holds about this many values. With many genes it takes fewer singles, and so many cells of each.
-HELD_VALUES, FEWEST_CHECKED_CELLS = 2**24, 500
+HELD_VALUES, FEWEST_CHECKED_CELLS = 2**23, 500
 # Generated singles are poor if they keep this share of the controls' distance, where that is beyond noise.
 POOR_SHARE, CLEAR_MMD = 1 / 3, 0.01
 # What a report can show.

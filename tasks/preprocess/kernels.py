@@ -13,6 +13,7 @@ import numpy as np
 from scipy import sparse
 
 from crl_core.arrays import Block, Index, Matrix, Vector
+from crl_core.blocks import in_pair
 from crl_core.preprocessing.genes import Sums
 from crl_core.preprocessing.normalisation import LARGEST_LOG, Transform
 
@@ -42,11 +43,15 @@ def add_sums(
     Any third sums get the squares of what the second get.
     """
     add = partial(_add, *_entries(block), *_scaling(transform, size), squared, len(sums) > 2)
-    for weights, table in ((members, "by_perturbation"), (regressors, "by_regressor")):
+
+    def add_to(table: str) -> None:
         # Taken row by row of the tables, which then stays in the processor's cache.
-        terms = sparse.csr_array(weights.T).tocoo()
+        terms = sparse.csc_array(members if table == "by_perturbation" else regressors)
+        rows = np.repeat(np.arange(terms.shape[1]), np.diff(terms.indptr))
         tables = (getattr(sums[place], table) for place in (0, 1, -1))
-        add(terms.col.astype(np.intp), terms.row.astype(np.intp), terms.data.astype(float), *tables)
+        add(terms.indices.astype(np.intp), rows, terms.data.astype(float), *tables)
+
+    in_pair(add_to, ("by_perturbation", "by_regressor"))
 
 
 def select(block: Block, genes: Index, transform: Transform, size: Vector) -> tuple[Matrix, Matrix]:

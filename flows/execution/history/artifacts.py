@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -74,8 +75,9 @@ class ShownInPrefect(Watcher):
 
     def started(self, name: str) -> None:
         self._inner.started(name)
-        # A stage is started only inside the flow.
-        if name in self._stages:
+        # The first stages may start before the flow does, and before Prefect is loaded.
+        context = sys.modules.get("prefect.context")
+        if name in self._stages and context and context.FlowRunContext.get():
             self._artifacts, self._stage = self._artifacts or Artifacts(self._subject), name
             self._show(name)
 
