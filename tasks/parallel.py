@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 GPU = "GPU"
 # PyTorch reads this when it is loaded, in preference to OMP_NUM_THREADS.
 TORCH_THREADS = "MKL_NUM_THREADS"
-SWITCH_SECONDS, OBJECTS_A_COLLECTION = 2e-4, 100_000
+OBJECTS_A_COLLECTION = 100_000
 
 
 @dataclass(frozen=True)
@@ -55,24 +55,23 @@ def spreading(reach: Reach, torch_threads: int = 1) -> Iterator[None]:
 
     # PyTorch's threads are OpenMP's.
     limited = None if torch_threads == 1 else "blas"
-    with _setting(_reach, reach), _torch_limited(torch_threads), threadpool_limits(1, limited), _tuned():
+    with (
+        _setting(_reach, reach),
+        _torch_limited(torch_threads),
+        threadpool_limits(1, limited),
+        _seldom_collecting(),
+    ):
         yield
 
 
 @contextmanager
-def _tuned() -> Iterator[None]:
-    """Two settings of the interpreter, which are put back.
-
-    A thread that returns from NumPy would wait 5 ms for one that runs Python. And loading a library makes a
-    million objects and next to no garbage, so that looking for it often takes a third of the time.
-    """
-    interval, thresholds = sys.getswitchinterval(), gc.get_threshold()
-    sys.setswitchinterval(SWITCH_SECONDS)
+def _seldom_collecting() -> Iterator[None]:
+    """Loading a library makes many objects and little garbage, and looking for it takes a third of the time."""
+    thresholds = gc.get_threshold()
     gc.set_threshold(OBJECTS_A_COLLECTION, *thresholds[1:])
     try:
         yield
     finally:
-        sys.setswitchinterval(interval)
         gc.set_threshold(*thresholds)
 
 

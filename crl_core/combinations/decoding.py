@@ -30,6 +30,8 @@ LOADING_PRECISION = 4.0
 NEWTON_STEPS = 6
 # A gene is done after a step that moved no cell's log rate by more. The next would be about a tenth of it.
 SETTLED = 0.05
+# It is also done after a step with no more than this multiple of the squared length that its noise has.
+NOISE_STEP = 2.0
 # While a gene's log rate has moved by less than this in every cell, its information is that of any flat gene.
 FLAT = 1.5
 # Each round of `Link.intercepts` removes about nine tenths of the remaining error.
@@ -75,12 +77,17 @@ class Link:
     def dispersions(self, means: Vector, variances: Vector, spread: Vector) -> Index:
         """The level at which each gene has its variance, if its log rate has standard deviation `spread`."""
         nodes = ndtri((np.arange(16) + 0.5) / 16)
-        deviations, misses = np.outer(nodes / nodes.std(), spread), []
-        for level in (np.full(len(means), number) for number in range(len(DISPERSIONS))):
-            log_rates = self.intercepts(means, deviations, level) + deviations
+        deviations = np.outer(nodes / nodes.std(), spread)
+        # The variance rises with the level, so each gene's interval is halved until it ends in neighbours.
+        ends = np.repeat([[-1], [len(DISPERSIONS)]], len(means), axis=1)
+        misses = np.full(ends.shape, np.inf)
+        while (wide := np.flatnonzero(ends[1] - ends[0] > 1)).size:
+            level, some = ends[:, wide].sum(axis=0) // 2, deviations[:, wide]
+            log_rates = self.intercepts(means[wide], some, level) + some
             variance = _average(self.squares, log_rates, level) - _average(self.means, log_rates, level) ** 2
-            misses.append(np.abs(variance - variances))
-        return np.argmin(misses, axis=0)
+            side = (variance >= variances[wide]).astype(int)
+            ends[side, wide], misses[side, wide] = level, np.abs(variance - variances[wide])
+        return ends[misses.argmin(axis=0), np.arange(len(means))]
 
     def _inverse(self, means: Vector, level: Index) -> Vector:
         log_rates = np.empty(len(means))
@@ -118,13 +125,14 @@ def fit_loadings(counts: Block, sizes: Vector, latents: Matrix) -> Matrix:
         information, steep = rates.sum(axis=1)[:, None, None] * flat, moved[moving] > FLAT
         information[steep] = weighted_sums(rates[steep], products, k)
         information += np.diag(prior)
-        step = np.linalg.solve(information, (residual @ design - prior * weights[moving])[..., None])[..., 0]
+        gradient = residual @ design - prior * weights[moving]
+        step = np.linalg.solve(information, gradient[..., None])[..., 0]
         # A full step overshoots on a gene that a few cells switch on, so no log rate moves by more than 2.
         change = np.matmul(step.astype(np.float32), design.T, out=rates)
         reach = np.abs(change, out=change).max(axis=1)
         weights[moving] += step / np.maximum(reach / 2, 1)[:, None]
         moved[moving] += reach
-        moving = moving[reach > SETTLED]
+        moving = moving[(reach > SETTLED) & (np.sum(step * gradient, axis=1) > NOISE_STEP * k)]
     return weights[:, 1:].T
 
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 from scipy.special import ndtr
-from scipy.stats import false_discovery_control
 
 from crl_core.arrays import Matrix, Vector
+from crl_core.effects.tables import q_values
 from crl_core.layout import Layout, cells_by
 from crl_core.preprocessing.filters import differ
 from crl_core.preprocessing.normalisation import group_means
@@ -55,4 +55,4 @@ def compare_shares(layout: Layout, types: Matrix) -> tuple[Matrix, Matrix, Vecto
     means = [(plot, group_means(types, plot)) for plot in plots]
     variation = learn_variation(layout, design, means, fit, variance, np.ones(len(variance), bool))
     largest = np.abs(deflate(z, variation.excesses, variation.load)).max(axis=1)
-    return shares, expected, false_discovery_control(np.minimum(2 * ndtr(-largest) * z.shape[1], 1))
+    return shares, expected, q_values(np.minimum(2 * ndtr(-largest) * z.shape[1], 1))

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
+import scipy
 from scipy.special import chdtrc, chdtri, fdtrc, ndtri
-from scipy.stats import fligner
 
 from crl_core.arrays import Index, Matrix, Vector
 from crl_core.linalg import Frame, matrix_power
@@ -169,7 +169,7 @@ class SpreadTest:
     def p_value(self, rng: np.random.Generator, cells: Matrix, inflation: float = 1.0) -> float:
         picking, held_out = np.array_split(rng.permutation(cells)[:MOST_RANKED] @ self.whiten, 2)
         direction = variance_direction(picking)
-        statistic = fligner(held_out @ direction, self.held_out @ direction).statistic
+        statistic = scipy.stats.fligner(held_out @ direction, self.held_out @ direction).statistic
         return float(chdtrc(1, np.nan_to_num(statistic) / inflation))
 
 

@@ -2,10 +2,9 @@
 
 import numpy as np
 from scipy.special import ndtr, stdtr
-from scipy.stats import false_discovery_control
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
-from crl_core.effects.tables import GeneEffects, from_student
+from crl_core.effects.tables import GeneEffects, from_student, q_values
 from crl_core.inference.units import moderated
 from crl_core.preprocessing.reduction import leading_directions
 
@@ -46,7 +45,7 @@ def stand_out(means: Matrix, changes: Matrix, raw: Vector, denoised: Vector, fdr
     Its size is then no evidence, and only its shape is tested.
     """
     varies = np.ptp(means, axis=0) > 0
-    shaped = false_discovery_control(shape_p_values(changes[:, varies], means[0, varies])) <= fdr
+    shaped = q_values(shape_p_values(changes[:, varies], means[0, varies])) <= fdr
     return shaped & (denoised**2 > KEPT * raw**2)
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from crl_core.arrays import Index, Mask, Matrix
-from crl_core.blocks import in_pair, pieces
 from crl_core.environments import Environments
 from crl_core.fits import Fit
 from crl_core.progress import report
@@ -42,25 +41,14 @@ class Checks:
 
 
 def check_edges(
-    data: Environments,
-    fit: Fit,
-    refit: Refit,
-    seed: int,
-    others: Sequence[Matrix] = (),
-    costly: bool = False,
-    paired: bool = False,
+    data: Environments, fit: Fit, refit: Refit, seed: int, others: Sequence[Matrix] = (), costly: bool = False
 ) -> Checks:
     """others: the edges' weights in other dimensions.
 
     costly: a refit is too slow to repeat on resamples, so the test's power stands in for the support.
-    paired: two refits may run at a time.
     """
     weights = fit.edges * fit.weights
-    support = (
-        fit.support
-        if costly
-        else bootstrap_support(data, weights, refit, np.random.default_rng(seed), paired)
-    )
+    support = fit.support if costly else bootstrap_support(data, weights, refit, np.random.default_rng(seed))
     passed = {} if np.isnan(support).all() else {RESAMPLING: support >= MIN_SUPPORT}
     if others:
         passed[DIMENSION] = np.all([holds(weights, again) for again in others], axis=0)
@@ -87,15 +75,12 @@ def resample(data: Environments, rng: np.random.Generator, repeats: bool = True)
     return data.take(rows if repeats else np.unique(rows))
 
 
-def bootstrap_support(
-    data: Environments, weights: Matrix, refit: Refit, rng: np.random.Generator, paired: bool = False
-) -> Matrix:
+def bootstrap_support(data: Environments, weights: Matrix, refit: Refit, rng: np.random.Generator) -> Matrix:
     """The share of resamples in which each edge holds. Returns (nodes, nodes)."""
     held = np.zeros(weights.shape)
-    for part in pieces(RESAMPLES, 1 + paired):
-        resamples = [resample(data, rng) for _ in np.r_[part]]
-        held += sum(holds(weights, again) for again in (in_pair if paired else map)(refit, resamples))
-        report("resamples of the edges", part.stop, RESAMPLES)
+    for done in range(RESAMPLES):
+        held += holds(weights, refit(resample(data, rng)))
+        report("resamples of the edges", done + 1, RESAMPLES)
     return held / RESAMPLES
 
 

@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 
-from crl_core.blocks import in_pair
 from crl_core.environments import Environments
 from crl_core.errors import InputError
 from crl_core.fits import FitOptions
@@ -35,8 +34,8 @@ def confirm(data: Environments, found: ResponderFit, options: FitOptions, scores
     """Refit on other cells, in other dimensions, and on a placebo."""
     values = data.values if data.spare is None else np.hstack([data.values, data.spare])
     dimensions = other_dimensions(data.nodes, data.values.shape[1], values.shape[1])
-    others = in_pair(lambda k: refit(replace(data, values=values[:, :k]), found), dimensions)
-    checks = check_edges(data, found, partial(refit, start=found), options.seed, others, paired=True)
+    others = [refit(replace(data, values=values[:, :k]), found) for k in dimensions]
+    checks = check_edges(data, found, partial(refit, start=found), options.seed, others)
     return with_placebo(checks, data, refine, options)
 
 

@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import ndtr, ndtri
-from scipy.stats import binom
+from scipy.special import bdtr, ndtr, ndtri
 
 from crl_core.arrays import Index, Mask, Vector
 from crl_core.network import guards
@@ -37,7 +36,7 @@ class Calibration:
     def of(cls, null_scores: Iterable[Vector], fdr: float) -> "Calibration":
         """The least widening under which the splits are as quiet as the test promises."""
         splits = [z[np.isfinite(z)] for z in null_scores]
-        allowed, widening = binom.ppf(BELIEVED, len(splits), fdr), 1.0
+        allowed, widening = np.sum(bdtr(np.arange(len(splits)), len(splits), fdr) < BELIEVED), 1.0
 
         def failures() -> int:
             return sum(any_effect(z / widening) <= fdr for z in splits)

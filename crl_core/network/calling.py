@@ -2,7 +2,6 @@
 
 import numpy as np
 from scipy.special import expit, logit, logsumexp
-from scipy.stats import norm
 
 from crl_core.arrays import Mask, Matrix, Vector
 from crl_core.effects.tables import q_values, two_sided
@@ -29,8 +28,8 @@ def null_chances(z: Matrix, tested: Mask) -> Matrix:
     The prior share of real effects comes from the source's other pairs, so no pair speaks for itself.
     """
     sizes = np.arange(0, LARGEST + STEP, STEP)
-    either = (norm.logpdf(sizes[:, None], sign * CENTRES, WIDTHS) for sign in (1, -1))
-    ratios = np.logaddexp(*either) - np.log(2) - norm.logpdf(sizes[:, None])
+    either = (-(((sizes[:, None] - sign * CENTRES) / WIDTHS) ** 2) / 2 for sign in (1, -1))
+    ratios = np.logaddexp(*either) - np.log(2 * WIDTHS) + sizes[:, None] ** 2 / 2
     step = (np.minimum(np.abs(np.where(tested, z, 0)), LARGEST) / STEP).astype(np.int16)
     weights, pairs = np.full(len(WIDTHS), 1 / len(WIDTHS)), tested.sum(axis=1, keepdims=True)
     odds = np.full(z.shape, logit(0.03), np.float32)

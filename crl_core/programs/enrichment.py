@@ -1,9 +1,10 @@
 """Whether a program's leading genes fall in a gene set more often than chance would have it."""
 
 import numpy as np
-from scipy import stats
+import scipy
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.effects.tables import q_values
 
 # A common length for a gene signature, cut to a tenth of the genes on a small panel.
 LEADING_GENES = 50
@@ -25,5 +26,7 @@ def enrich(lists: Mask, sets: Mask) -> tuple[Index, Matrix]:
     Returns the overlaps and the q-values, both (lists, sets).
     """
     overlap = np.array([sets[:, chosen].sum(1) for chosen in lists])
-    p_value = stats.hypergeom.sf(overlap - 1, lists.shape[1], sets.sum(1), lists.sum(1)[:, None]).clip(0, 1)
-    return overlap, stats.false_discovery_control(p_value, axis=None).reshape(p_value.shape)
+    p_value = scipy.stats.hypergeom.sf(overlap - 1, lists.shape[1], sets.sum(1), lists.sum(1)[:, None]).clip(
+        0, 1
+    )
+    return overlap, q_values(p_value.ravel()).reshape(p_value.shape)

@@ -19,7 +19,6 @@ from scipy import optimize, sparse
 from scipy.special import expit, log_expit
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
-from crl_core.blocks import in_pair
 from crl_core.environments import Environments
 
 # A Beta(3, 2) prior on a responder fraction settles it where a weak effect cannot.
@@ -217,7 +216,7 @@ class Likelihood:
         """Minus the Hessian, by differences of the analytic gradient. Returns (parameters, parameters)."""
         flat, steps = model.flat(), DIFFERENCE_STEP * self.rough_errors(model)
         here = self(model)[1].flat()
-        rows = here - np.array(in_pair(lambda step: self(model.like(flat + step))[1].flat(), np.diag(steps)))
+        rows = np.array([here - self(model.like(flat + step))[1].flat() for step in np.diag(steps)])
         rows /= steps[:, None]
         return (rows + rows.T) / 2
 

@@ -1,5 +1,8 @@
 """The command line. Only the chosen command's module is loaded, so that help and cached runs are quick."""
 
+import atexit
+import ctypes
+import gc
 import signal
 import sys
 import warnings
@@ -26,6 +29,8 @@ COMMANDS = {
     "ui": ("batches", "Open the Prefect UI on past runs."),
     "cache": ("cache", "List, verify or prune the cache."),
 }
+# M_TRIM_THRESHOLD, M_MMAP_THRESHOLD and M_ARENA_MAX of mallopt(3).
+ALLOCATOR = {-1: 2**29, -3: 2**25, -8: 1}
 
 
 def application(arguments: Sequence[str]) -> typer.Typer:
@@ -52,6 +57,7 @@ def main() -> None:
     """Exit 0 when done, 2 when the input or the call is wrong, and 1 for anything else."""
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
+    _keep_freed_memory()
     received = 0
 
     def interrupt(number: int, _: object) -> None:
@@ -72,6 +78,16 @@ def main() -> None:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+def _keep_freed_memory() -> None:
+    """glibc gives each thread its own heap and hands freed blocks back, so most temporary arrays begin with
+    page faults. Nothing can undo this setting, so it is made for the command and not in a user's process."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for option in ALLOCATOR.items():
+            mallopt(*option)
+    # Spares the interpreter a last search for garbage.
+    atexit.register(gc.freeze)
 
 
 def _stop(message: str, status: int) -> None:
