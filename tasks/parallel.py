@@ -66,7 +66,7 @@ def spreading(reach: Reach, torch_threads: int = 1) -> Iterator[None]:
 
 @contextmanager
 def _seldom_collecting() -> Iterator[None]:
-    """Loading a library makes many objects and little garbage, and looking for it takes a third of the time."""
+    """Loading a library makes many objects and little garbage, whose search takes a third of the time."""
     thresholds = gc.get_threshold()
     gc.set_threshold(OBJECTS_A_COLLECTION, *thresholds[1:])
     try:

@@ -10,11 +10,11 @@ import numpy as np
 
 from crl_core import progress
 from crl_core.arrays import Block, Index, Matrix, Vector
-from crl_core.blocks import pieces
 from crl_core.combinations.means import Means
 from crl_core.layout import indicator
 from crl_core.preprocessing.genes import Sums
 from crl_core.preprocessing.normalisation import Scale, dense, uncapped
+from crl_core.tables import row_blocks, table
 
 Chunked: TypeAlias = Any  # a row for each cell, not held whole: it has `shape`, `take(rows)` and `chunks()`
 
@@ -22,8 +22,6 @@ Chunked: TypeAlias = Any  # a row for each cell, not held whole: it has `shape`,
 HELD_CELLS = 10_000
 # In cells. A batch that is tied to the others by less shares no condition with them, and gets no offset.
 LEAST_TIE = 1e-6
-# Entries of a table of conditions by genes that are held in double precision at a time.
-BLOCK_VALUES = 2**20
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ class ScreenCells:
         for number, members in enumerate(groups):
             condition[members] = number
         shape, dtype = (len(groups), genes), np.float32 if compiled else float
-        first, second = (Sums(np.zeros(shape, dtype), np.zeros((batches, genes))) for _ in range(2))
+        first, second = (Sums(table(shape, dtype), np.zeros((batches, genes))) for _ in range(2))
         for rows, block in self.matrix.chunks():
             group = condition[rows]
             in_batch = (self.batch[rows, None] == np.arange(batches)) & (group[:, None] >= 0)
@@ -124,7 +122,7 @@ class ConditionSums:
         """The means without `offsets`, by default `batch_offsets()`, and the variances within batches."""
         offsets = self.batch_offsets() if offsets is None else offsets
         cells, squared_offsets = self.cells.sum(axis=1), offsets**2
-        values, within = np.empty_like(self.values), np.empty_like(self.values)
+        values, within = (table(self.values.shape, self.values.dtype) for _ in range(2))
         for rows in self._blocks():
             count = np.maximum(cells[rows], 1)[:, None]
             raw, shift = self.values[rows] / count, self.cells[rows] / count @ offsets
@@ -135,4 +133,4 @@ class ConditionSums:
         return Means(values, within, cells, offsets)
 
     def _blocks(self) -> list[slice]:
-        return pieces(len(self.values), BLOCK_VALUES // self.values.shape[1])
+        return row_blocks(self.values.shape)

@@ -8,8 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from crl_core import progress
 from crl_core.arrays import Index, Matrix, Vector
+from crl_core.blocks import in_pair, pieces
 from crl_core.combinations.means import Means, sampling_noise
+from crl_core.tables import table
 
 # How responsive a gene may be, relative to the average gene.
 GENE_SCALES = 2.0 ** np.arange(-5, 8)
@@ -63,7 +66,7 @@ class Singles:
 def raw_singles(means: Means, own_gene: Index) -> Singles:
     """The singles as they were measured. means: the controls, then the singles."""
     condition_noise, gene_noise = sampling_noise(means)
-    changes, variances = (np.empty(means.values[1:].shape, np.float32) for _ in range(2))
+    changes, variances = (table(means.values[1:].shape) for _ in range(2))
     np.subtract(means.values[1:], means.values[0], out=changes)
     np.outer(condition_noise[1:], gene_noise, out=variances)
     measured = np.flatnonzero(own_gene >= 0)
@@ -80,20 +83,26 @@ def denoise(raw: Singles) -> Singles:
     deviation = np.sqrt(raw.gene_noise)
     own = raw.variances[:, 0] / raw.gene_noise[0]
     control = float(raw.control_variance[0] / raw.gene_noise[0])
-    changes, variances = np.empty_like(raw.changes), np.empty_like(raw.variances)
+    changes, variances = (table(each.shape, each.dtype) for each in (raw.changes, raw.variances))
     blocks = -(-len(changes) // BLOCK)
     signal = np.zeros(len(deviation))
     strata = np.array_split(np.argsort(deviation, kind="stable"), max(1, len(deviation) // GENES_IN_PRIOR))
-    for rows in (slice(first, None, blocks) for first in range(blocks)):
+
+    def fill(first: int) -> Vector:
+        rows = slice(first, None, blocks)
         mean, variance, common = _denoise_block(raw.changes[rows] / deviation, own[rows], control, strata)
         changes[rows], variances[rows] = mean * deviation, variance * raw.variances[rows]
-        signal += common / blocks
+        return common / blocks
+
+    for part in pieces(blocks, 2):
+        signal += sum(in_pair(fill, range(blocks)[part]))
+        progress.report("groups of singles denoised", part.stop, blocks)
     measured = np.flatnonzero(raw.own_gene >= 0)
     entries = measured, raw.own_gene[measured]
     changes[entries], variances[entries] = 0, raw.variances[entries]
     # What was removed from every single alike is the controls' own noise.
     pooled = control / (1 + control * (1 / own).sum())
-    before, after = (np.einsum("i,ig->g", 1 / own, table) for table in (raw.changes, changes))
+    before, after = (np.einsum("i,ig->g", 1 / own, each) for each in (raw.changes, changes))
     baseline = raw.control + pooled * (before - after)
     baseline_variance = raw.gene_noise * (signal * control + (1 - signal) * pooled)
     return Singles(
@@ -171,14 +180,14 @@ def _sparse_part(sizes: Matrix) -> tuple[Vector, Vector]:
     return kept, kept + SIZES**2 * (posterior @ (1 - 1 / total) ** 2 - kept**2)
 
 
-def _looked_up(table: Vector, sizes: Matrix) -> Matrix:
-    """`np.interp(sizes, SIZES, table)`, without a search where SIZES are evenly spaced."""
+def _looked_up(known: Vector, sizes: Matrix) -> Matrix:
+    """`np.interp(sizes, SIZES, known)`, without a search where SIZES are evenly spaced."""
     place = np.minimum(sizes / EVEN_STEP, EVEN_STEPS)
     below = place.astype(np.intp)
-    values = table.astype(sizes.dtype).take(below)
-    values += np.diff(table).astype(sizes.dtype).take(below) * (place - np.floor(place))
+    values = known.astype(sizes.dtype).take(below)
+    values += np.diff(known).astype(sizes.dtype).take(below) * (place - np.floor(place))
     beyond = below == EVEN_STEPS
-    values[beyond] = np.interp(sizes[beyond], SIZES, table)
+    values[beyond] = np.interp(sizes[beyond], SIZES, known)
     return values
 
 

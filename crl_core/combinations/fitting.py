@@ -30,6 +30,7 @@ from crl_core.neural.training import Training
 from crl_core.scores.estimators import find_estimator
 from crl_core.scores.gaussian import shrunk_covariance
 from crl_core.scores.mixture import Response, denoised_gaussian, fit_response
+from crl_core.tables import by_rows
 
 # Beyond these numbers of cells, a covariance in tens of dimensions hardly improves.
 MOST_CONTROLS, MOST_CELLS = 10_000, 2_000
@@ -144,7 +145,11 @@ def _singles(
         return singles, aligned, frame, len(controls)
     # On a genome-wide screen each of these tables is a gigabyte.
     del raw, singles
-    (frame, unperturbed, corrections), values, rows = pooled, measured.values.copy(), np.r_[0, chosen]
+    (frame, unperturbed, corrections), values, rows = (
+        pooled,
+        by_rows(np.copy, measured.values),
+        np.r_[0, chosen],
+    )
     # A correction undoes the noise of the cells that were looked at, which in a large group are only some.
     looked = np.minimum(np.r_[MOST_CONTROLS, [MOST_CELLS] * len(chosen)] / [len(groups[i]) for i in rows], 1)
     values[rows] += looked[:, None] * corrections @ reference.slopes(frame)
@@ -223,7 +228,7 @@ def _decoder(
         by_gene = counts if isinstance(counts, np.ndarray) else counts.tocsc()
         blocks = [by_gene[:, genes] for genes in pieces(len(mean), GENES_IN_TASK)]
         fit_block = partial(fit_loadings, sizes=sizes, latents=frame(reference.coordinates))
-        loadings = np.hstack(fan_out(fit_block, blocks, None))
+        loadings = np.hstack(fan_out(fit_block, blocks, "groups of genes fitted"))
         return count_decoder(loadings, responses.noise, mean, variance, sizes[: reference.controls])
     if reference.scale == "log" and reference.values.min() >= 0:
         seen = (reference.values[: reference.controls] > 0).mean(axis=0)

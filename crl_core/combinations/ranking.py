@@ -6,6 +6,7 @@ same two programs.
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from math import isqrt
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from crl_core.combinations.predictor import Members, Predictor, plan, trust_in_s
 
 # Pairs are scored this many first members at a time, so that memory grows with the singles, not the pairs.
 BLOCK = 256
+# The most singles whose pairs are scored, so that the time does not grow with their square either.
+MOST_SINGLES = 1500
 # Score addition's part goes with the square of the trust, so below this it is not worth computing.
 LEAST_TRUST = 0.1
 # Below this cosine, two changes have under a tenth of their variance in common.
@@ -57,18 +60,22 @@ class Ranking:
 
 def rank_pairs(predictor: Predictor, skip: Collection[Members], limit: int) -> Ranking:
     """The best `limit` pairs apart from `skip`. Score addition's part only reorders those."""
-    changes = predictor.singles.whitened()
-    sizes, m = predictor.singles.sizes(), len(changes)
-    place, skipped = _places(sizes, predictor.program), [min(p) * m + max(p) for p in skip if len(p) == 2]
+    sizes, every = predictor.singles.sizes(), len(predictor.program)
+    place, skipped = _places(sizes, predictor.program), [min(p) * every + max(p) for p in skip if len(p) == 2]
+    # A score is nearly a product of one factor for each single, so the best pairs are among these.
+    chosen = np.sort(
+        np.argsort(-np.sqrt(sizes) / place, kind="stable")[: max(MOST_SINGLES, isqrt(2 * limit) + 2)]
+    )
+    changes, sizes, place, m = predictor.singles.whitened(chosen), sizes[chosen], place[chosen], len(chosen)
     ranking = Ranking(np.empty((0, 2), int), np.empty(0), np.empty((0, 3)), np.empty(0))
     for first in range(0, m, BLOCK):
         a, b = np.nonzero(np.arange(first, min(first + BLOCK, m))[:, None] < np.arange(m))
-        wanted = ~np.isin((a + first) * m + b, skipped)
+        wanted = ~np.isin(chosen[a + first] * every + chosen[b], skipped)
         a, b = a[wanted] + first, b[wanted]
         inner = changes[first : first + BLOCK] @ changes[first:].T
         cosine = inner[a - first, b - first] / (sizes[a] * sizes[b] + 1e-30)
         ranking = Ranking(
-            np.r_[ranking.pairs, np.column_stack([a, b])],
+            np.r_[ranking.pairs, chosen[np.column_stack([a, b])]],
             np.r_[ranking.cosine, cosine],
             np.r_[ranking.parts, _expected(sizes[a], sizes[b], cosine)],
             np.r_[ranking.rivals, place[a] * place[b]],

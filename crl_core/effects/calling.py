@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtr, ndtri
 
+from crl_core import progress
 from crl_core.arrays import Index, Mask, Vector
-from crl_core.blocks import pieces
-from crl_core.effects.tables import Contrasts, GeneEffects, q_values, simes
+from crl_core.effects.tables import Contrasts, GeneEffects, simes
+from crl_core.inference.rates import q_values
 from crl_core.layout import arm
+from crl_core.tables import row_blocks
 
 # A targeted gene is one test, named in advance, so it needs only the usual 5% level.
 OWN_GENE_Z = 1.96
-# Entries of the table of perturbations by genes that are worked on at a time, each in a dozen arrays.
-TABLE_VALUES = 2**21
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,9 @@ class GeneCalls:
 
 def in_rows(contrasts: Contrasts, n_genes: int) -> Iterator[tuple[Index, GeneEffects]]:
     """The whole table, a few perturbations at a time."""
-    for part in pieces(len(contrasts.perturbations), TABLE_VALUES // n_genes):
+    for part in row_blocks((len(contrasts.perturbations), n_genes)):
         yield np.r_[part], contrasts.genes(np.r_[part])
+        progress.report("perturbations tested gene by gene", part.stop, len(contrasts.perturbations))
 
 
 def call_genes(effects: GeneEffects, own_gene: Index, fdr: float) -> list[GeneCalls]:

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from crl_core.arrays import Matrix, Vector
-from crl_core.effects.tables import q_values
+from crl_core.inference.rates import q_values
 from crl_core.layout import Layout, cells_by
 from crl_core.preprocessing.filters import differ
 from crl_core.preprocessing.normalisation import group_means

@@ -11,9 +11,9 @@ import numpy as np
 from scipy.special import fdtrc
 
 from crl_core.arrays import Index, Matrix, Stack, Vector
-from crl_core.blocks import pieces
-from crl_core.effects.calling import TABLE_VALUES
-from crl_core.effects.tables import Contrasts, q_values, simes
+from crl_core.effects.tables import Contrasts, simes
+from crl_core.inference.rates import q_values
+from crl_core.tables import row_blocks
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def compare_contexts(
     """Welch's test for each gene, joined by Simes's rule."""
     places = [{name: place for place, name in enumerate(each.perturbations)} for each in contexts]
     p_value, effect, genes = np.full(len(names), np.nan), np.zeros(len(names)), []
-    for part in pieces(len(names), TABLE_VALUES // n_genes // len(contexts)):
+    for part in row_blocks((len(names), n_genes, len(contexts))):
         change, error, doubt = tables = np.full((3, len(contexts), len(names[part]), n_genes), np.nan)
         for number, (context, place) in enumerate(zip(contexts, places, strict=True)):
             rows = np.array([place.get(name, -1) for name in names[part]])

@@ -4,7 +4,8 @@ import numpy as np
 from scipy.special import ndtr, stdtr
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
-from crl_core.effects.tables import GeneEffects, from_student, q_values
+from crl_core.effects.tables import GeneEffects, from_student
+from crl_core.inference.rates import q_values
 from crl_core.inference.units import moderated
 from crl_core.preprocessing.reduction import leading_directions
 

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri, stdtr
 
 from crl_core.arrays import Index, Matrix, Vector
+from crl_core.inference.rates import q_values
 
 
 @dataclass(frozen=True)
@@ -60,19 +61,6 @@ def from_student(t: Matrix, freedom: Matrix) -> Matrix:
 
 def two_sided(z: Matrix) -> Matrix:
     return 2 * ndtr(-np.abs(z), dtype=float)
-
-
-def q_values(p: Matrix) -> Matrix:
-    """Benjamini and Hochberg's, along the last axis, among the entries that are not NaN.
-
-    >>> q_values(np.array([0.01, np.nan, 0.5])).tolist()
-    [0.02, nan, 0.5]
-    """
-    order, tests = np.argsort(p, axis=-1), np.sum(~np.isnan(p), axis=-1, keepdims=True)
-    ranked = np.take_along_axis(p, order, axis=-1) * tests / np.arange(1, p.shape[-1] + 1)
-    q = np.empty_like(ranked)
-    np.put_along_axis(q, order, np.fmin.accumulate(ranked[..., ::-1], axis=-1)[..., ::-1], axis=-1)
-    return np.minimum(q, 1)
 
 
 def simes(q: Matrix) -> Vector:

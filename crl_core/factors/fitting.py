@@ -97,7 +97,8 @@ def _gene_terms(
     genes: slice,
 ) -> tuple[Matrix, ...]:
     """A row for each of some genes: its Newton step, and how that answers a change of the ambient share; its
-    part of that share's score and curvature, by a Schur complement; its batches' contrasts; its dispersion."""
+    part of that share's score and curvature, by a Schur complement; its batches' contrasts; its dispersion.
+    """
     model, baseline = model.of_genes(genes), baseline.of((slice(None), genes))
     k, at = model.loadings.shape[1], expand(model, baseline, state)
     information = weighted_sums(at.information.T, products, inputs.shape[1])

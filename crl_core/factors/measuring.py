@@ -210,7 +210,7 @@ def _count_factors(
     batch, usable = layout.batch, layout.kept if layout.crowded else layout.code >= 0
     tasks = in_tasks([(rows, np.where(usable[rows], batch[rows], -1)) for rows in values.slices()])
     add_up = partial(_totals, values, assay.undo, batch.max() + 1)
-    totals, sums = zip(*fan_out(add_up, tasks, None), strict=True)
+    totals, sums = zip(*fan_out(add_up, tasks, "parts of the cells summed"), strict=True)
     depth = np.fmax(assay.depth if assay.has_depth else np.concatenate(totals), 1)
     typical = float(np.median(depth[sampled]))
     cells = Cells(np.empty((len(depth), 0)), depth / typical, batch, assay.standardised(sampled))

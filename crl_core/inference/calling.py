@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.edges import Edges
 from crl_core.graphs import complete_dag
+from crl_core.inference import rates
 
 # Where the causal order was chosen from the same data, each test also stands for its reverse.
 DIRECTIONS = 2
@@ -55,7 +56,7 @@ def call_edges(
     power: of each test at a given level. Its value at the level that the calls had to pass is the support.
     """
     ends, p_values = tuple(np.array(pairs, dtype=int).reshape(-1, 2).T), np.fmin(p_values, 1)
-    q_values = np.minimum(directions * scipy.stats.false_discovery_control(p_values), 1)
+    q_values = np.minimum(directions * rates.q_values(np.ravel(p_values)), 1)
     (p, q), support = np.ones((2, nodes, nodes)), np.full((nodes, nodes), np.nan)
     np.minimum.at(p, ends, p_values)
     np.minimum.at(q, ends, q_values)

@@ -1,7 +1,7 @@
 """From the total effects to the network: calibrate, call, guard, and tell direct edges from the others."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import bdtr, ndtr, ndtri
@@ -11,6 +11,7 @@ from crl_core.network import guards
 from crl_core.network.calling import any_effect, null_chances, running_rate
 from crl_core.network.paths import DIRECT_Z, Paths
 from crl_core.network.totals import Totals
+from crl_core.tables import by_rows, table
 
 # The controls refute the test if they give more edges than it would in this share of screens.
 BELIEVED = 0.99
@@ -93,7 +94,7 @@ def build_network(
     if recentred := totals.has_unfit_controls(ways, fdr):
         totals = totals.against_peers(ways)
     calibration, nodes = Calibration.of(null_scores, fdr), totals.nodes
-    totals = replace(totals, z=totals.z / calibration.widening, error=totals.error * calibration.widening)
+    totals = totals.widened(calibration.widening)
     real, chances, row, target, q_value = _significant(totals, fdr)
     responding = np.ones(len(ways)) if fractions is None else np.nan_to_num(fractions, nan=1)
     anchor = np.where(totals.own_way == ways, totals.own(totals.change), ways * responding)
@@ -101,10 +102,12 @@ def build_network(
 
     units = agreement(row, target) if agreement and len(row) else {}
     doubts = {f"it rests on one {kind}": each.rests_on_one for kind, each in units.items()}
-    against = np.zeros((2, len(nodes.names), real.shape[1]), bool)
-    for side, sign in enumerate((1, -1)):
-        np.logical_or.at(against[side], nodes.of, real & (sign * ways[:, None] * totals.z > DIRECT_Z))
-    doubts["the source's perturbations disagree on its sign"] = (against[0] & against[1])[source, target]
+    rows, columns = np.nonzero(real)
+    pair, signed = nodes.of[rows] * real.shape[1] + columns, ways[rows] * totals.z[rows, columns]
+    contested = np.intersect1d(pair[signed > DIRECT_Z], pair[signed < -DIRECT_Z])
+    doubts["the source's perturbations disagree on its sign"] = np.isin(
+        source * real.shape[1] + target, contested
+    )
     likeness = change / anchor[row]
     kin = guards.are_kin(nodes.names, source, target) & (likeness > 0) & totals.of_transcripts
     if totals.of_transcripts:
@@ -118,7 +121,7 @@ def build_network(
     for each in np.flatnonzero(reason != ""):
         real[nodes.of == source[each], target[each]] = False
 
-    left = Paths(totals, real, ways, anchor).unexplained()[source, target]
+    left = Paths(totals, real, ways, anchor).unexplained()[source, target] if len(row) else np.empty(0)
     # Without guides or replicates, the chance that the same experiment would call it again.
     bar = np.abs(z).min(initial=-ndtri(fdr / 2 / max(totals.tested.sum(), 1)))
     power = (1 - chances[row, target]) * ndtr((np.abs(z) - bar) / np.sqrt(2))
@@ -147,14 +150,15 @@ def _significant(totals: Totals, fdr: float) -> tuple[Mask, Vector, Index, Index
 
     The mixture of real effects can be learned only if there are some, so a test that needs none comes first.
     """
-    if not totals.tested.any() or any_effect(totals.z[totals.tested]) > fdr:
+    if totals.q_values(fdr).min(initial=1) > fdr:
         none = np.empty(0, int)
-        return np.zeros(totals.z.shape, bool), np.ones(totals.z.shape), none, none, np.empty(0)
+        return table(totals.z.shape, bool), np.broadcast_to(1.0, totals.z.shape), none, none, np.empty(0)
     chances = null_chances(totals.z, totals.tested)
-    row, target = np.nonzero(chances < 0.5)
+    row, target = np.nonzero(by_rows(lambda each: each < 0.5, chances))
     order = np.lexsort((-np.abs(totals.z[row, target]), chances[row, target]))
     pairs = totals.nodes.of[row[order]] * chances.shape[1] + target[order]
     best = order[np.sort(np.unique(pairs, return_index=True)[1])]
     q_value = running_rate(chances[row[best], target[best]])
     row, target = row[best][q_value <= fdr], target[best][q_value <= fdr]
-    return chances <= chances[row, target].max(initial=-1), chances, row, target, q_value[q_value <= fdr]
+    bar = chances[row, target].max(initial=-1)
+    return by_rows(lambda each: each <= bar, chances), chances, row, target, q_value[q_value <= fdr]

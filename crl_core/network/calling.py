@@ -3,8 +3,11 @@
 import numpy as np
 from scipy.special import expit, logit, logsumexp
 
+from crl_core import progress
 from crl_core.arrays import Mask, Matrix, Vector
-from crl_core.effects.tables import q_values, two_sided
+from crl_core.effects.tables import two_sided
+from crl_core.inference.rates import q_values
+from crl_core.tables import by_rows, row_blocks, table
 
 # The sizes of real effects' scores are a mixture of normals, learned from the screen. None is centred on
 # zero, so a screen whose effects are all strong gives no credit to a weak score.
@@ -30,20 +33,36 @@ def null_chances(z: Matrix, tested: Mask) -> Matrix:
     sizes = np.arange(0, LARGEST + STEP, STEP)
     either = (-(((sizes[:, None] - sign * CENTRES) / WIDTHS) ** 2) / 2 for sign in (1, -1))
     ratios = np.logaddexp(*either) - np.log(2 * WIDTHS) + sizes[:, None] ** 2 / 2
-    step = (np.minimum(np.abs(np.where(tested, z, 0)), LARGEST) / STEP).astype(np.int16)
+    step = by_rows(
+        lambda z, on: (np.minimum(np.abs(np.where(on, z, 0)), LARGEST) / STEP).astype(np.int16), z, tested
+    )
     weights, pairs = np.full(len(WIDTHS), 1 / len(WIDTHS)), tested.sum(axis=1, keepdims=True)
-    odds = np.full(z.shape, logit(0.03), np.float32)
-    for _ in range(ROUNDS):
-        mixed = logsumexp(ratios, b=weights, axis=1)
-        evidence = odds + mixed.astype(np.float32)[step]
-        real = expit(evidence) * tested
-        weights = (
-            np.bincount(step.ravel(), real.ravel(), len(sizes)) @ np.exp(ratios - mixed[:, None]) * weights
+    # Each pair's chance of being real, and in the end that of being null.
+    chances, share = table(z.shape), None
+    for number in range(1, ROUNDS + 1):
+        mixed, by_step = logsumexp(ratios, b=weights, axis=1), np.zeros(len(sizes))
+        for rows in row_blocks(z.shape):
+            evidence = mixed.astype(np.float32)[step[rows]]
+            if share is None:
+                evidence += np.float32(logit(0.03))
+            else:
+                others = (
+                    chances[rows].sum(axis=1, keepdims=True) - chances[rows] + np.float32(PRIOR_PAIRS * share)
+                )
+                prior = np.clip(others / (pairs[rows] + PRIOR_PAIRS).astype(np.float32), 1e-7, 0.5)
+                evidence += np.log(prior / (1 - prior))
+            if number == ROUNDS:
+                chances[rows] = np.where(tested[rows], expit(-evidence), 1)
+            else:
+                chances[rows] = tested[rows] / (1 + np.exp(-evidence))
+                by_step += np.bincount(step[rows].ravel(), chances[rows].ravel(), len(sizes))
+        share, weights = (
+            by_step.sum() / max(pairs.sum(), 1),
+            by_step @ np.exp(ratios - mixed[:, None]) * weights,
         )
         weights = (weights + 1e-3) / np.sum(weights + 1e-3)
-        others = real.sum(axis=1, keepdims=True) - real + PRIOR_PAIRS * real.sum() / max(pairs.sum(), 1)
-        odds = logit(np.clip(others / (pairs + PRIOR_PAIRS), 1e-7, 0.5)).astype(np.float32)
-    return np.where(tested, expit(-evidence), 1)
+        progress.report("rounds of the mixture of effects", number, ROUNDS)
+    return chances
 
 
 def running_rate(chances: Vector) -> Vector:

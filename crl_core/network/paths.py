@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from crl_core import progress
 from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.network.totals import Totals
+from crl_core.tables import table
 
 # An effect is direct if this many standard errors of it are left unexplained.
 DIRECT_Z = 3.0
@@ -31,10 +33,12 @@ class Paths:
         It is the mean of two readings. The best single mediator holds up where mechanisms saturate, and a
         joint regression where several paths add.
         """
-        nodes, changes = self.totals.nodes, np.where(self.real, self.totals.change, 0)
-        left = np.full((len(nodes.names), changes.shape[1]), -np.inf, np.float32)
-        sign = np.zeros(left.shape, np.float32)
-        np.add.at(sign, nodes.of, changes * self.direction[:, None])
+        nodes, real = self.totals.nodes, np.nonzero(self.real)
+        changes, left, sign = (
+            table((n, self.real.shape[1])) for n in (len(self.real), *[len(nodes.names)] * 2)
+        )
+        changes[real], left[:] = self.totals.change[real], -np.inf
+        np.add.at(sign, (nodes.of[real[0]], real[1]), changes[real] * self.direction[real[0]])
         # For each node, the perturbation that speaks for its fall and that for its rise.
         speaker = np.zeros((2, len(left)), int)
         for side, way in enumerate((-1, 1)):
@@ -52,6 +56,7 @@ class Paths:
             rest = np.minimum(left[:, target], 0)
             rest[parents] = (left[parents, target] + jointly) / 2
             left[:, target] = rest
+            progress.report("targets traced", target + 1, left.shape[1])
         return left
 
     def _beyond_one_mediator(self, changes: Matrix, row: int, targets: Index, through: Index) -> Vector:

@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from scipy.special import ndtri
 
+from crl_core import progress
 from crl_core.arrays import Index, Mask, Matrix, Vector
-from crl_core.blocks import pieces
-from crl_core.effects.calling import TABLE_VALUES
-from crl_core.effects.tables import GeneTable, q_values, two_sided
+from crl_core.effects.tables import GeneTable, two_sided
+from crl_core.inference.rates import q_values
 from crl_core.preprocessing.assay import own_genes
+from crl_core.tables import BLOCK_ENTRIES, by_rows, row_blocks, table
 from crl_core.targets import DOWN, UP, aimed
 
 # A gene's own change is clear at this score and, for a transcript, this relative size.
@@ -62,10 +64,11 @@ class Totals:
     ) -> "Totals":
         """level: (genes,), what differences are divided by. None if the changes are log2 fold changes."""
         nodes = Nodes.among(genes, perturbations)
-        z, change, error = np.empty((3, len(nodes.of), len(nodes.genes)), np.float32)
-        for rows in pieces(len(z) if z.size else 0, TABLE_VALUES // len(genes)):
-            table = effects(np.r_[rows])
-            z[rows], own, spread = (each[:, nodes.genes] for each in (table.z, table.change, table.error))
+        z, change, error = (table((len(nodes.of), len(nodes.genes))) for _ in range(3))
+        for rows in row_blocks((len(z) if z.size else 0, len(genes))):
+            some = effects(np.r_[rows])
+            z[rows], own, spread = (each[:, nodes.genes] for each in (some.z, some.change, some.error))
+            progress.report("perturbations read", rows.stop, len(z))
             if level is None:
                 change[rows], error[rows] = np.exp2(own) - 1, np.log(2) * spread * np.exp2(own / 2)
             else:
@@ -75,12 +78,34 @@ class Totals:
     @cached_property
     def tested(self) -> Mask:
         """The pairs that can be edges."""
-        return ~np.isnan(self.z) & (self.nodes.of[:, None] != np.arange(self.z.shape[1]))
+        columns = np.arange(self.z.shape[1])
+        return by_rows(lambda z, own: ~np.isnan(z) & (own[:, None] != columns), self.z, self.nodes.of)
 
-    def own(self, table: Matrix) -> Vector:
+    def q_values(self, fdr: float) -> Vector:
+        """Benjamini and Hochberg's among all tested pairs, of those that can reach `fdr`."""
+        least, parts = -ndtri(fdr / 2), [np.empty(0)]
+        for rows in row_blocks(self.z.shape):
+            parts.append(two_sided(self.z[rows][self.tested[rows] & (np.abs(self.z[rows]) >= least)]))
+        p = np.concatenate(parts)
+        return q_values(p) * self.tested.sum() / max(len(p), 1)
+
+    @cached_property
+    def typical_errors(self) -> Vector:
+        """Each measured node's median error over evenly spread sources, or infinity if none tests it."""
+        rows = slice(None, None, 1 + self.z.size // BLOCK_ENTRIES)
+        return np.ma.median(np.ma.masked_array(self.error[rows], ~self.tested[rows]), axis=0).filled(np.inf)
+
+    def widened(self, factor: float) -> "Totals":
+        if factor == 1:
+            return self
+        return replace(
+            self, z=by_rows(lambda z: z / factor, self.z), error=by_rows(lambda e: e * factor, self.error)
+        )
+
+    def own(self, values: Matrix) -> Vector:
         """Each perturbation's entry for its own gene, or NaN."""
-        rows, own = np.flatnonzero(self.nodes.of < table.shape[1]), np.full(len(table), np.nan)
-        own[rows] = table[rows, self.nodes.of[rows]]
+        rows, own = np.flatnonzero(self.nodes.of < values.shape[1]), np.full(len(values), np.nan)
+        own[rows] = values[rows, self.nodes.of[rows]]
         return own
 
     @cached_property
@@ -112,7 +137,7 @@ class Totals:
         """Whether nearly every pair differs from the controls, and there are others to compare with."""
         if not self.tested.any() or np.unique(direction, return_counts=True)[1].min() < FEWEST_PEERS:
             return False
-        return bool(np.mean(q_values(two_sided(self.z[self.tested])) <= fdr) > UNFIT_SHARE)
+        return bool(np.sum(self.q_values(fdr) <= fdr) > UNFIT_SHARE * self.tested.sum())
 
     def against_peers(self, direction: Index) -> "Totals":
         """With the median perturbation of the same direction in place of the controls.

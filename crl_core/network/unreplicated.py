@@ -1,7 +1,6 @@
 """One row for each of many perturbations. Most leave a given gene alone, and so show its noise."""
 
 import numpy as np
-import scipy
 from scipy.special import ndtr, ndtri
 
 from crl_core.arrays import Index, Matrix, Vector
@@ -13,7 +12,7 @@ from crl_core.effects.tables import GeneEffects, from_student
 FEWEST_ROWS = 20
 # Rows beyond this many standard deviations are no noise. The rest have this share of a normal's variance.
 TRIM = 3.0
-TRIMMED = 1 - 2 * TRIM * scipy.stats.norm.pdf(TRIM) / (2 * ndtr(TRIM) - 1)
+TRIMMED = 1 - 2 * TRIM * np.exp(-(TRIM**2) / 2) / np.sqrt(2 * np.pi) / (2 * ndtr(TRIM) - 1)
 # The trimmed variance is as steady as a plain one of this share of the rows.
 EFFICIENCY = 0.8
 ROUNDS = 5

@@ -19,6 +19,7 @@ from crl_core.preprocessing.joint import Entries, Joint
 from crl_core.preprocessing.normalisation import Transform, dense, fit_transform, size_weights, uncapped
 from crl_core.preprocessing.nuisance import Regressors, batch_levels, make_design, plain_design, regressors
 from crl_core.preprocessing.units import Variation, choose_plots, learn_variation
+from crl_core.tables import table
 
 # Sizes are held within this factor of the median as regressors, so that no parabola is extrapolated.
 SIZE_RANGE = 20.0
@@ -166,7 +167,7 @@ def _sum_cells(
 
     def zeros(count: int, cells: sparse.csr_array, width: int, dtype: type) -> list[genes.Sums]:
         shape = cells.shape[1], n_genes
-        return [genes.Sums(np.zeros(shape, dtype), np.zeros((width, n_genes))) for _ in range(count)]
+        return [genes.Sums(table(shape, dtype), np.zeros((width, n_genes))) for _ in range(count)]
 
     sums = zeros(2 if continuous else 3, members, n_regressors, float if continuous else np.float32)
     by_plot, by_guide = [zeros(2, cells, 0, float) for cells in plots], np.zeros(len(own_gene))
@@ -199,7 +200,7 @@ def _compare(
     transform: Transform,
     depth: slice,
 ) -> tuple[Matrix, Matrix, Matrix]:
-    """Scores, fold changes and their errors, written over the sums: for a genome-wide screen each is 1 GB.
+    """Scores, fold changes and their errors, written over the sums.
 
     depth: the regressors that are terms in depth.
     """
@@ -214,9 +215,9 @@ def _compare(
     shared = np.sum(q**2, axis=1, keepdims=True)
     fits = [design.basis.T @ each.by_regressor for each in sums[:2]]
     tables = [each.by_perturbation for each in sums]
-    z, change, error = tables if len(tables) > 2 else [*tables, np.empty_like(tables[0])]
+    z, change, error = tables if len(tables) > 2 else [*tables, table(tables[0].shape, tables[0].dtype)]
     for part in pieces(len(own), genes.BLOCK_VALUES // 4 // len(noise.mean)):
-        mean, other, *square = (table[part] * own[part] for table in tables)
+        mean, other, *square = (each[part] * own[part] for each in tables)
         expected = q[part] @ fits[0]
         if transform.scale == "continuous":
             change[part] = mean - expected
@@ -246,10 +247,10 @@ def _compare_jointly(
     relative = _relative_variance(sums, design.levels.shape[1], design.reference.sum())
     linear = joint.effects(joint.solve(sums[1].by_perturbation, design.basis.T @ sums[1].by_regressor))
     tables = [each.by_perturbation for each in sums]
-    z, change, error = tables if len(tables) > 2 else [*tables, np.empty_like(tables[0])]
+    z, change, error = tables if len(tables) > 2 else [*tables, table(tables[0].shape, tables[0].dtype)]
     for part in pieces(len(own), genes.BLOCK_VALUES // 4 // len(noise.mean)):
         (mean, other, *square), sizes = (
-            (table[part] * own[part] for table in tables),
+            (each[part] * own[part] for each in tables),
             (own[part], shared[part]),
         )
         if transform.scale == "continuous":

@@ -139,7 +139,9 @@ def prepare(
         sampled, sample = sampled[left], sample[left]
     scores = score_genes(matrix, layout, assay, groups.guides, entries, sampled, sample, seed, add_sums)
     for name, table in {"z": scores.z, "fold_change": scores.fold_change, "error": scores.error}.items():
-        sink.matrix(f"gene_{name}", table.shape).write(slice(None), table)
+        stored = sink.matrix(f"gene_{name}", table.shape)
+        for rows in stored.slices():
+            stored.write(rows, table[rows])
 
     own_gene = own_genes(assay.genes, list(map(layout.target, layout.singles)), assay.scale)
     genes = select_genes(scores.z, scores.noise, assay.varies, own_gene, MOST_GENES)

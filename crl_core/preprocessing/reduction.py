@@ -58,7 +58,7 @@ def principal_axes(residuals: Matrix, limit: int, least: float = 0) -> Matrix:
 
 
 def above_noise(standardised: Matrix, axes: Matrix) -> int:
-    """How many axes have more variance than a correlation matrix owes to chance (Marchenko and Pastur 1967)."""
+    """How many axes have more variance than chance gives them (Marchenko and Pastur 1967)."""
     edge = EDGE_SLACK * (1 + (standardised.shape[1] / len(standardised)) ** 0.5) ** 2
     return int(np.sum(np.mean((standardised @ axes) ** 2, axis=0) > edge))
 

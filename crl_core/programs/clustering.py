@@ -13,7 +13,8 @@ from scipy.special import chdtri, ndtri
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.blocks import pieces
-from crl_core.effects.tables import q_values, two_sided
+from crl_core.effects.tables import two_sided
+from crl_core.inference.rates import q_values
 from crl_core.programs.directions import HELD_COSINES, Directions, renumbered
 from crl_core.programs.memberships import split
 from crl_core.programs.signatures import Signatures

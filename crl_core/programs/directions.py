@@ -20,7 +20,7 @@ HELD_COSINES = 2**21
 
 @dataclass(frozen=True)
 class Directions:
-    """labels: (perturbations,), the program that each one shapes, or -1. Programs are numbered without gaps."""
+    """labels: (perturbations,), the program that each one shapes, or -1. Their numbers have no gaps."""
 
     signatures: Signatures
     labels: Index

@@ -4,7 +4,7 @@ import numpy as np
 import scipy
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
-from crl_core.effects.tables import q_values
+from crl_core.inference.rates import q_values
 
 # A common length for a gene signature, cut to a tenth of the genes on a small panel.
 LEADING_GENES = 50

@@ -212,7 +212,7 @@ def find_programs(
 
 
 def _parts(clustering: Clustering, labels: Index) -> tuple[Directions, Parts]:
-    """A sum of programs bends its own program's direction, so the directions are found again without those."""
+    """A sum of programs bends its own program's direction, so the directions are found again without it."""
     signatures, clear = clustering.signatures, clustering.clear
     mixed = find_parts(Directions.of(signatures, labels, clear), labels).mixed
     directions = Directions.of(signatures, labels, clear & ~mixed)

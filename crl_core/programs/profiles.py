@@ -28,8 +28,8 @@ MOST_MODELLED = 20
 # In simulated screens cosines were above 0.85 within a program, and seldom above 0.7 between a program and
 # its child, which counting noise keeps from being orthogonal.
 SAME_PROGRAM = 0.75
-# An unreplicated row also holds what is peculiar to its strain or culture, which nothing measures. Two members
-# that each have that cosine with their program have about its square with each other.
+# An unreplicated row also holds what is peculiar to its strain or culture, which nothing measures. Two
+# members that each have that cosine with their program have about its square with each other.
 SAME_UNREPLICATED = 0.55
 # Measurements have no counting noise to bend them, so shifts at one node are parallel up to sampling error.
 SAME_NODE = 0.95
@@ -150,7 +150,7 @@ def _most_modelled(n_active: int, n_components: int, continuous: bool) -> int:
 def profile_changes(
     tests: EffectTests, changes: Matrix, variances: Matrix, noise: Vector, seed: int
 ) -> Profiles:
-    """From a summary's denoised changes and their posterior variances, (singles, genes). noise: each gene's."""
+    """From a summary's denoised changes and their variances, (singles, genes). noise: each gene's."""
     rng, active = np.random.default_rng(seed), np.flatnonzero(tests.active)
     shifts, doubt = changes[active] / np.sqrt(noise), (variances @ (1 / noise))[active]
     if min(shifts.shape) > SKETCH:

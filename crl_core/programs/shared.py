@@ -1,7 +1,7 @@
 """Responses that many unrelated perturbations have beside their own, as to stress or slow growth.
 
-A large program also makes many signatures alike. But without it its members have nothing left, while without a
-shared response they still fall into many distinct groups.
+A large program also makes many signatures alike. But without it its members have nothing left, while
+without a shared response they still fall into many distinct groups.
 """
 
 from dataclasses import replace

@@ -12,6 +12,7 @@ import numpy as np
 from scipy.special import chdtri, ndtr, rel_entr
 
 from crl_core.arrays import Index, Mask, Matrix, Stack, Vector
+from crl_core.progress import report
 from crl_core.responders.model import SHARPNESS_PRECISION
 
 LEVEL = 0.95
@@ -47,7 +48,10 @@ def fraction_intervals(cells: Matrix, which: Index, controls: Matrix, estimates:
         controls - centre,
         np.split(np.argsort(which, kind="stable"), np.cumsum(np.bincount(which))[:-1]),
     )
-    low, high = np.transpose([_interval(cells[rows] - centre, controls) for rows in groups])
+    low, high = np.empty((2, len(groups)))
+    for number, rows in enumerate(groups):
+        low[number], high[number] = _interval(cells[rows] - centre, controls)
+        report("responder fractions bounded", number + 1, len(groups))
     return np.column_stack([np.minimum(low, estimates), np.maximum(high, estimates)])
 
 

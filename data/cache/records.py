@@ -10,6 +10,7 @@ import tempfile
 import types
 import typing
 from collections import ChainMap
+from math import prod
 from pathlib import Path
 from typing import Any, TypeVar
 from zipfile import BadZipFile, ZipFile
@@ -19,7 +20,9 @@ import pandas as pd
 import zarr
 from scipy import sparse
 
+from crl_core import tables
 from crl_core.errors import InputError
+from crl_core.tables import row_blocks, table
 
 Record = TypeVar("Record")
 
@@ -36,7 +39,13 @@ def write_record(group: zarr.Group, record: Any, format_version: int, packed: in
         np.savez(buffer := io.BytesIO(), **small)
         named["packed"] = np.frombuffer(buffer.getvalue(), np.uint8)
     for name, array in named.items():
-        group.create_array(name, data=array, chunks=tuple(max(1, n) for n in array.shape))
+        blocks = _blocks(array.shape)
+        chunks = (blocks[0].stop, *array.shape[1:]) if len(blocks) > 1 else array.shape
+        stored = group.create_array(
+            name, shape=array.shape, dtype=array.dtype, chunks=tuple(max(1, n) for n in chunks)
+        )
+        for rows in blocks:
+            stored[rows] = array[rows]
     group.update_attributes({"format_version": format_version, "record": tree})
 
 
@@ -67,6 +76,11 @@ def load_stored(path: Path, kind: type[Record], format_version: int) -> Record:
     except (BadZipFile, KeyError, FileNotFoundError) as error:
         raise InputError(f"{path} is damaged. Copy it again, or repeat the run.") from error
     raise InputError(f"{path} has format version {found}, from a newer crlflow. Upgrade to read it.")
+
+
+def _blocks(shape: tuple[int, ...]) -> list[Any]:
+    """The parts in which an array is written and read: a large table's blocks of rows, or else the whole."""
+    return row_blocks(shape) if len(shape) > 1 and prod(shape) >= tables.HELD_ENTRIES else [...]
 
 
 def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
@@ -115,7 +129,14 @@ def _decode(tree: Any, hint: Any, group: ChainMap) -> Any:
         case {"codes": number, "labels": labels}:
             return np.array(labels, dtype=str)[group[f"a{number}"][...]]
         case {"array": number}:
-            return np.asarray(group[f"a{number}"][...])
+            stored = group[f"a{number}"]
+            # An array of one chunk would be decoded again for each block.
+            if len(blocks := _blocks(stored.shape)) == 1 or getattr(stored, "nchunks", 1) == 1:
+                return np.asarray(stored[...])
+            array = table(stored.shape, stored.dtype)
+            for rows in blocks:
+                array[rows] = stored[rows]
+            return array
         case {"csr": numbers, "shape": shape}:
             return sparse.csr_array(tuple(group[f"a{number}"][...] for number in numbers), tuple(shape))
     hints = typing.get_type_hints(hint)

@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -166,7 +167,9 @@ def build(ref: Ref, make: Callable[[Draft], Any], sources: Sequence[Ref | Input]
     """
     import zarr
 
+    from crl_core.tables import resting
     from crlflow.data.cache.records import write_record
+    from crlflow.data.cache.scratch import on_disk
 
     _remove_dead_drafts(ref)
     with lease(ref.cache) as held, explaining_space(ref.cache, CACHE_REMEDY):
@@ -175,7 +178,7 @@ def build(ref: Ref, make: Callable[[Draft], Any], sources: Sequence[Ref | Input]
             group = zarr.create_group(private_folder(draft.path))
             # Zarr would quietly make a deleted draft again, without its earlier chunks or this file.
             (draft.path / MANIFEST).touch()
-            with unharmed(sources, tainted=ref.checkpoints):
+            with unharmed(sources, tainted=ref.checkpoints), resting(partial(on_disk, draft.path.parent)):
                 record = make(draft)
             write_record(group, record, FORMAT_VERSION, PACKED_BYTES)
             if not (draft.path / MANIFEST).exists():

@@ -8,7 +8,8 @@
   and `second_shift`, for its other program.
 - `uns["simulation"]`: the seed and the options, as JSON.
 - `obs["responder"]`: whether any perturbation took effect in the cell.
-- `varm["loadings"]`: (genes, programs), in log rate for one standard deviation.
+- `varm["loadings"]`: (genes, programs), in log rate for one standard deviation. `varm["stress"]`: the same
+  for the shared response, if there is one.
 
 The labels are `obs["perturbation"]` ("control", "A" or "A+B"), with `obs["batch"]` and `obs["guide"]`
 where there are several. With `guides_a_cell` they are `obs["guide"]` alone, as in "P1_g2|NTC_3_g1".
@@ -215,14 +216,14 @@ def simulate_screen(seed: int = 0, **options: Any) -> AnnData:
         left = np.log(max(1 - design.knockdown, np.finfo(float).tiny))
         remaining = sparse.csr_array((np.full(len(cell), left), (cell, own_gene[target])), remaining.shape)
     depth = design.depth * (rng.lognormal(0, CROWDED_DEPTH_SD, len(targets)) if design.guides_a_cell else 1)
-    drivers, model = latents, genes
+    drivers, model, varm = latents, genes, {"loadings": genes.loadings}
     if design.stress:
         level = rng.standard_normal(len(targets)) + design.stress * np.bincount(
             cell, np.abs(shift), len(targets)
         )
         drivers = np.column_stack([latents, level])
-        stressed = sparse_loadings(gene_rng, design.n_genes, 1)
-        model = replace(genes, loadings=np.hstack([genes.loadings, stressed]))
+        varm["stress"] = sparse_loadings(gene_rng, design.n_genes, 1)
+        model = replace(genes, loadings=np.hstack([genes.loadings, varm["stress"]]))
     counts = draw_counts(rng, model, drivers, batch, remaining, depth=depth, ambient=design.ambient)
     if design.guides_a_cell:
         obs = _calls(rng, list(plan.index), targets, guide, counts.sum(axis=1))
@@ -236,7 +237,7 @@ def simulate_screen(seed: int = 0, **options: Any) -> AnnData:
         obs=obs,
         var=pd.DataFrame(index=gene_names),
         obsm={"latents": latents},
-        varm={"loadings": genes.loadings},
+        varm=varm,
         uns={**truth, "perturbations": plan, "simulation": json.dumps({"seed": seed, **asdict(design)})},
     )
 

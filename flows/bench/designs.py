@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from crl_core.effects.tables import q_values, simes
+from crl_core.effects.tables import simes
 from crl_core.graphs import closure
+from crl_core.inference.rates import q_values
 from crl_core.layout import CONTROL
 from crlflow.bench.runner import Bench, Figures, false_edges, how_many, mean_and_error
 from crlflow.bench.stages import Stages, analysed

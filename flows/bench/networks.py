@@ -9,8 +9,9 @@ import pandas as pd
 from anndata import AnnData, read_h5ad
 
 from crl_core.arrays import Matrix
-from crl_core.effects.tables import q_values, two_sided
+from crl_core.effects.tables import two_sided
 from crl_core.graphs import closure
+from crl_core.inference.rates import q_values
 from crl_core.layout import CONTROL, MIN_CELLS
 from crl_core.preprocessing.normalisation import dense
 from crl_core.targets import aimed

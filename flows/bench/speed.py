@@ -1,4 +1,4 @@
-"""`crlflow bench speed`: time and memory beside scanpy, and how they grow to a million cells.
+"""`crlflow bench speed`: time and memory beside scanpy and crispyx, and how they grow to a million cells.
 
 Every contender is a new process with an empty cache, timed from its start to its exit. No timing is cached,
 since only times of one run can be compared.
@@ -11,7 +11,7 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from importlib import metadata, util
 from pathlib import Path
 
@@ -21,17 +21,25 @@ from anndata.io import read_elem
 
 from crlflow.api.result import Result
 from crlflow.bench.runner import FIRST_SEED, Bench, Figures
-from crlflow.bench.speed_data import Shape, write_screen
+from crlflow.bench.speed_data import Shape, write_busy_screen, write_screen
 
-# Perturbations, the active among them, cells of each, and controls. The first screen is also scanpy's.
-DESIGNS = {
-    "quick": ((10, 8, 200, 1000), (40, 8, 500, 4000), (200, 40, 100, 4000)),
-    "default": ((45, 32, 2000, 10_000), (2000, 500, 500, 40_000), (10_000, 2500, 100, 40_000)),
+# Perturbations, the active among them, cells of each, controls and genes.
+BESIDE = {"quick": Shape(10, 8, 200, 1000, 1000), "default": Shape(45, 32, 2000, 10_000, 20_000)}
+# Each is set beside the one that has ten times as many. A million cells of 20,000 genes are a file of 21 GB.
+GROWTH = {
+    "ten times the cells": {
+        "quick": (Shape(10, 8, 200, 1000, 400), Shape(10, 8, 2000, 10_000, 400)),
+        "default": (Shape(45, 32, 2000, 10_000, 5000), Shape(45, 32, 20_000, 100_000, 5000)),
+        "full": (Shape(45, 32, 2000, 10_000, 20_000), Shape(45, 32, 20_000, 100_000, 20_000)),
+    },
+    "ten times the perturbations": {
+        "quick": (Shape(20, 8, 100, 1000, 400), Shape(200, 80, 100, 1000, 400)),
+        "default": (Shape(1000, 250, 100, 4000, 8000), Shape(10_000, 2500, 100, 40_000, 8000)),
+    },
 }
-# Genes beside scanpy, and in the rows on growth. A million cells of 20,000 genes are a file of 21 GB.
-GENES = {"quick": (1000, 400), "default": (20_000, 5000), "full": (20_000, 20_000)}
-# The first round pays for what a contender compiles and keeps. The ratios are those of the last.
-ROUNDS = {"quick": 1, "default": 2, "full": 4}
+SCREENS = {"programs": write_screen, "busy": write_busy_screen}
+# A contender's time is its best, after a small screen has paid for what it compiles and keeps.
+ROUNDS = {"quick": 1, "default": 1, "full": 4}
 # Memory grows by 40 MB at most between two looks. Listing the processes costs more, and is done less often.
 LOOK_SECONDS, LOOKS_A_LISTING = 0.02, 10
 
@@ -51,6 +59,15 @@ sc.pp.log1p(data)
 sc.pp.highly_variable_genes(data, n_top_genes=2000)
 sc.pp.pca(data, n_comps=50)
 """
+CRISPYX = """
+import sys
+import crispyx as cx
+logged = f"{sys.argv[2]}/logged.h5ad"
+cx.pp.normalize_total_log1p(sys.argv[1], logged)
+cx.pp.highly_variable_genes(logged, flavor="mean_dispersion", n_top_genes=2000, cell_mask=None)
+cx.pp.pca(logged, n_comps=50)
+"""
+PEERS = {"scanpy": SCANPY, "crispyx": CRISPYX}
 PREPROCESS = """
 import sys
 from crlflow.pipeline import compute
@@ -83,10 +100,10 @@ class _Track:
     folder: Path
     compiled: Path
 
-    def screen(self, shape: Shape) -> Path:
-        path = self.folder / f"speed-{'-'.join(map(str, astuple(shape)))}.h5ad"
+    def screen(self, shape: Shape, kind: str = "programs") -> Path:
+        path = self.folder / f"speed-{kind}-{'-'.join(map(str, astuple(shape)))}.h5ad"
         if not path.exists():
-            write_screen(path, shape, FIRST_SEED)
+            SCREENS[kind](path, shape, FIRST_SEED)
         return path
 
     def python(self, script: str, *arguments: object) -> Cost:
@@ -113,74 +130,72 @@ class _Track:
 
 def run(bench: Bench) -> None:
     folder = bench.path or bench.tables.path.parent
-    designs, (genes, fewer) = DESIGNS.get(bench.size, DESIGNS["default"]), GENES[bench.size]
     with tempfile.TemporaryDirectory() as compiled:
         track = _Track(folder, Path(compiled))
         if bench.wants("help"):
             cost = min((track.python(COMMAND_LINE, "--help") for _ in range(3)), key=lambda each: each.wall)
             bench.note(f"`crlflow --help` answers in {cost.wall:.2f} s (best of three; the target is 0.3 s).")
-        if bench.wants("scanpy and tracking"):
-            _beside_scanpy(bench, track, Shape(*designs[0], genes))
-        rows = zip(("million cells", "many perturbations"), designs[1:], strict=True)
-        if larger := [design for row, design in rows if bench.wants(row)]:
-            _growth(bench, track, [Shape(*design, fewer) for design in (designs[0], *larger)])
+        peers = {name: script for name, script in PEERS.items() if util.find_spec(name)}
+        if bench.size != "quick":
+            small = track.screen(replace(BESIDE["default"], cells=250, controls=2500))
+            for script in (*peers.values(), PREPROCESS):
+                track.script(script, small)
+        for kind in SCREENS:
+            if bench.wants(f"scanpy and tracking, {kind}"):
+                _beside_peers(bench, track, peers, kind)
+        if missing := sorted(PEERS.keys() - peers.keys()):
+            bench.note(f"`pip install {' '.join(missing)}` adds the missing ratios.")
+        for name, shapes in GROWTH.items():
+            if bench.wants(name):
+                _growth(bench, track, name, shapes.get(bench.size, shapes["default"]))
 
 
-def _beside_scanpy(bench: Bench, track: _Track, shape: Shape) -> None:
-    path, has_scanpy = track.screen(shape), util.find_spec("scanpy") is not None
+def _beside_peers(bench: Bench, track: _Track, peers: Mapping[str, str], kind: str) -> None:
+    shape = BESIDE.get(bench.size, BESIDE["default"])
+    path, scripts = track.screen(shape, kind), {"read": READ, **peers, "ours": PREPROCESS}
     rounds = [
-        (
-            track.script(READ, path),
-            track.script(SCANPY, path) if has_scanpy else None,
-            track.script(PREPROCESS, path),
-        )
+        {name: track.script(script, path) for name, script in scripts.items()}
         for _ in range(ROUNDS[bench.size])
     ]
-    read, scanpy, ours = rounds[-1]
+    best = {name: min((each[name] for each in rounds), key=lambda cost: cost.wall) for name in scripts}
     whole, tracked = track.analyse(path, "--no-track"), track.analyse(path)
-    name = f"scanpy {metadata.version('scanpy')}" if has_scanpy else "scanpy"
     rows = {
-        "One plain read of the file": (read, ""),
-        f"{name}, in memory": (scanpy, ""),
-        "ingest and preprocess": (ours, "1/3 of both"),
-        "The whole analysis, --no-track": (whole.cost, "4 times the time"),
-        "The whole analysis, tracked": (tracked.cost, "4 times the time"),
+        "One plain read of the file": (best["read"], ""),
+        **{f"{name} {metadata.version(name)}": (best[name], "") for name in peers},
+        "ingest and preprocess": (best["ours"], "1/4 of scanpy's time, 1/3 of crispyx's"),
+        "The whole analysis, --no-track": (whole.cost, "1.25 of scanpy's time"),
+        "The whole analysis, tracked": (tracked.cost, ""),
     }
-    for number, (_, theirs, earlier) in enumerate(rounds[:-1], 1):
-        rows |= {
-            f"{name}, round {number}": (theirs, ""),
-            f"ingest and preprocess, round {number}": (earlier, ""),
-        }
     bench.table(
-        f"Beside scanpy: {_described(path, shape)}",
+        f"The screen '{kind}': {_described(path, shape)}",
         [
-            {"Job": job, **_columns(cost), **_ratios(cost, scanpy, "scanpy's"), "Target": target}
+            {"Job": job, **_columns(cost)}
+            | {f"Time over {name}'s": cost.wall / best[name].wall for name in peers}
+            | {"Target": target}
             for job, (cost, target) in rows.items()
-            if cost
         ],
     )
-    if not has_scanpy:
-        bench.note("scanpy is not installed, so there are no ratios. `pip install scanpy` adds them.")
+    bench.table("Seconds in each stage, and what was found", [whole.stages | whole.found])
     bench.note(
-        f"Tracking, with a new Prefect database and worker processes in place of threads, adds "
-        f"{tracked.cost.wall - whole.cost.wall:.1f} s and {tracked.cost.memory - whole.cost.memory:.2f} GB."
+        f"Tracking, with a new Prefect database, adds {tracked.cost.wall - whole.cost.wall:.1f} s and "
+        f"{tracked.cost.memory - whole.cost.memory:.2f} GB."
     )
 
 
-def _growth(bench: Bench, track: _Track, shapes: list[Shape]) -> None:
-    """The first screen is the measure of the others, and so must not be the one that pays for compiling."""
+def _growth(bench: Bench, track: _Track, name: str, shapes: Sequence[Shape]) -> None:
     paths = [track.screen(shape) for shape in shapes]
-    track.script(PREPROCESS, paths[0])
     runs = [track.analyse(path, "--no-track") for path in paths]
-    rows, stages = [], []
-    for shape, path, each in zip(shapes, paths, runs, strict=True):
-        screen = {"Screen": _described(path, shape), "Perturbations": f"{shape.perturbations:,}"}
-        rows.append(screen | _columns(each.cost) | _ratios(each.cost, runs[0].cost, "the first") | each.found)
-        stages.append({"Perturbations": screen["Perturbations"], **each.stages})
-    bench.table(
-        "Growth, untracked: with 2,000 perturbations the targets are 12 times the time and 4 GB", rows
-    )
-    bench.table("Seconds in each stage", stages)
+    rows = [
+        {
+            "Screen": _described(path, shape),
+            "Perturbations": f"{shape.perturbations:,}",
+            **_columns(each.cost),
+        }
+        | {"Time over the first": each.cost.wall / runs[0].cost.wall, **each.found}
+        for shape, path, each in zip(shapes, paths, runs, strict=True)
+    ]
+    bench.table(f"Growth to {name}, untracked: the targets are 12 times the time, and 6 GB", rows)
+    bench.table("Seconds in each stage", [each.stages for each in runs])
 
 
 def _described(path: Path, shape: Shape) -> str:
@@ -192,12 +207,6 @@ def _described(path: Path, shape: Shape) -> str:
 
 def _columns(cost: Cost) -> dict[str, str]:
     return {"Seconds": f"{cost.wall:.1f}", "CPU seconds": f"{cost.cpu:.1f}", "Peak GB": f"{cost.memory:.2f}"}
-
-
-def _ratios(cost: Cost, base: Cost | None, name: str) -> dict[str, float]:
-    if base is None:
-        return {}
-    return {f"Time over {name}": cost.wall / base.wall, f"Memory over {name}": cost.memory / base.memory}
 
 
 def _found(path: Path, result: Result) -> Figures:

@@ -18,6 +18,8 @@ from anndata.io import sparse_dataset, write_elem
 from scipy import optimize, sparse
 
 from crl_core.arrays import Matrix, Vector
+from crl_core.blocks import pieces
+from crl_core.layout import CONTROL
 from crl_core.simulation.counts import LOADING_SD, NEGATIVE_BINOMIAL_SHAPE
 from crlflow.data.simulated.screens import simulate_screen
 
@@ -36,6 +38,8 @@ JITTER = 20
 WRITTEN_CELLS = 2000
 # About the chunk that AnnData gets from h5py for 250 million values.
 STORED_CHUNK = 2**15
+# The busy screen's log base rates, as mean and spread, and the share of genes that a perturbation moves.
+BUSY_RATES, BUSY_SHARE = (-3.2, 1.9), 0.02
 
 
 @dataclass(frozen=True)
@@ -75,12 +79,33 @@ def write_screen(path: Path, shape: Shape, seed: int) -> None:
     targeted = design.uns["perturbations"].index[: shape.genes // 2]
     named = [*(f"MT-{gene}" for gene in range(MITOCHONDRIAL)), *targeted]
     var = pd.DataFrame(index=[f"G{gene}" for gene in range(shape.genes - len(named))] + named)
-    unfinished = path.with_suffix(".unfinished")
-    AnnData(obs=obs, var=var, uns=design.uns).write_h5ad(unfinished)
+    blocks = _cells(np.hstack([design.obsm["latents"], nuisance]), shape.genes, rng)
+    _write(path, AnnData(obs=obs, var=var, uns=design.uns), blocks)
+
+
+def write_busy_screen(path: Path, shape: Shape, seed: int) -> None:
+    """Poisson counts, in which every perturbation moves its own genes, each by `exp N(0, 1)`."""
+    rng, number = np.random.default_rng(seed), np.arange(shape.perturbations)
+    rates = np.tile(rng.lognormal(*BUSY_RATES, shape.genes), (shape.perturbations + 1, 1))
+    rates[:-1] *= rng.lognormal(0, 1.0 * (rng.random(rates[:-1].shape) < BUSY_SHARE))
+    label = rng.permutation(np.r_[np.repeat(number, shape.cells), np.full(shape.controls, -1)])
+    truth = pd.DataFrame({"program": number}, [f"P{each}" for each in number])
+    obs = pd.DataFrame({"perturbation": np.array([*truth.index, CONTROL])[label]}, dtype="category").rename(
+        index=str
+    )
+    var = pd.DataFrame(index=[f"G{gene}" for gene in range(shape.genes)])
+    counts = (
+        rng.poisson(rates[label[rows]]).astype(np.float32) for rows in pieces(len(label), WRITTEN_CELLS)
+    )
+    _write(path, AnnData(obs=obs, var=var, uns={"perturbations": truth}), map(sparse.csr_array, counts))
+
+
+def _write(path: Path, tables: AnnData, blocks: Iterator[sparse.csr_array]) -> None:
+    tables.write_h5ad(unfinished := path.with_suffix(".unfinished"))
     with h5py.File(unfinished, "r+") as file:
-        empty = sparse.csr_array((0, shape.genes), dtype=np.float32)
+        empty = sparse.csr_array((0, tables.n_vars), dtype=np.float32)
         write_elem(file, "X", empty, dataset_kwargs={"chunks": (STORED_CHUNK,), "indptr_dtype": np.int64})
-        for block in _cells(np.hstack([design.obsm["latents"], nuisance]), shape.genes, rng):
+        for block in blocks:
             sparse_dataset(file["X"]).append(block)
     unfinished.rename(path)
 

@@ -1,5 +1,6 @@
 """The words in which a job and whatever runs it speak: tasks, their outcomes, and who hears of them."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,9 @@ from rich.text import Text
 from crlflow.data.cache.digests import Input
 
 Value = TypeVar("Value")
+
+# A log has no live line, and gets a lasting one this often.
+LOG_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -63,16 +67,19 @@ class _Lines(Watcher):
 
     def __init__(self, status: Status) -> None:
         self._status = status
-        self._name = ""
+        self._name, self._logged = "", time.monotonic()
 
     def started(self, name: str) -> None:
-        self._name = name
+        self._name, self._logged = name, time.monotonic()
         self._status.update(Text(name))
         if not self._status.console.is_terminal:
             self._status.console.print(Text(f"{name} ..."))
 
     def advanced(self, what: str, done: int, total: int) -> None:
-        self._status.update(Text(f"{self._name}: {what} {done:,}/{total:,}"))
+        self._status.update(line := Text(f"{self._name}: {what} {done:,}/{total:,}"))
+        if not self._status.console.is_terminal and time.monotonic() - self._logged > LOG_SECONDS:
+            self._logged = time.monotonic()
+            self._status.console.print(line, soft_wrap=True)
 
     def noted(self, text: str) -> None:
         self._status.console.print(Text(text), soft_wrap=True)

@@ -43,7 +43,7 @@ def _why_empty(network: Network, advice: str) -> str:
             "No label is the name of a measured gene, so no perturbation can be seen to move another's "
             "target. Name the targets as the genes are named (--mapping), or add them to the panel."
         )
-    if np.isnan(totals.error).all():
+    if np.isnan(np.fmax.reduce(totals.error, axis=None, initial=np.nan)):
         return (
             "The input holds no measure of noise for the perturbed genes. That takes cells, replicates, "
             f"variances, or {FEWEST_ROWS} perturbations."
@@ -53,7 +53,7 @@ def _why_empty(network: Network, advice: str) -> str:
     if len(network.reason):
         return f"Every effect of one perturbed gene on another was withheld. {advice}"
     pairs = int(totals.tested.sum())
-    least = beyond_chance(pairs) * np.nanmedian(totals.error[totals.tested])
+    least = beyond_chance(pairs) * np.median(totals.typical_errors[np.isfinite(totals.typical_errors)])
     size = f"of {least:.0%}" if totals.of_transcripts else f"of {least:.0%} of the gene's level or spread"
     return (
         f"No perturbation clearly moved another perturbed gene, in {counted(pairs, 'pair')}. A typical one "
@@ -120,7 +120,7 @@ def checks(network: Network, arms: list[str], screen: Screen) -> Iterator[Check]
         )
         yield arms[network.row[edge]], "may hit a paralogue", detail
     if screen.counted and totals.tested.any():
-        errors = np.ma.median(np.ma.masked_array(totals.error, ~totals.tested), axis=0).filled(np.inf)
+        errors = totals.typical_errors
         for row in np.flatnonzero(np.isin(totals.nodes.of, np.flatnonzero(errors * USUAL_Z > HALVING))):
             detail = "Its gene has too few counts for a halving to show, so edges into it can be missing."
             yield arms[row], "too rare to be an edge's target", detail

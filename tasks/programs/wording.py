@@ -18,8 +18,9 @@ def number_warnings(profiles: Profiles, found: Structure, asked: int | None) -> 
         yield f"{asked} programs were asked for, but the active perturbations make only {kept}."
     if asked and found.natural > kept:
         yield (
-            f"The active perturbations fall into {found.natural:,} groups. The {kept} with the largest effects "
-            "are the programs, and the others' members joined the nearest. --programs sets the number."
+            f"The active perturbations fall into {found.natural:,} groups. The {kept} with the largest "
+            "effects are the programs, and the others' members joined the nearest. --programs sets the "
+            "number."
         )
     if len(found.modelled.names) > n_dimensions:
         yield (

@@ -148,8 +148,8 @@ def _shared(study: Study) -> str:
         ", ".join(genes.index[genes > 0]) or "no gene" for genes in (first.nlargest(3), (-first).nlargest(3))
     )
     return (
-        f" Many unrelated perturbations share a response, as they would to stress or slow growth, which raises "
-        f"{up} and lowers {down}. It was set aside before they were grouped."
+        " Many unrelated perturbations share a response, as they would to stress or slow growth. It raises "
+        f"{up} and lowers {down}, and was set aside before they were grouped."
     )
 
 

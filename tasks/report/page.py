@@ -55,7 +55,7 @@ def write_page(study: Study, path: Path) -> None:
 def _diagram(study: Study, edges: pd.DataFrame) -> tuple[drawings.Diagram | None, bool]:
     """Of the programs, or of their families if that is too many. Also whether it is of the families.
 
-    Two families are joined by the surest edge between their programs, and the surest edges choose the families.
+    Two families are joined by the surest edge between their programs, and those edges choose the families.
     """
     if len(pd.unique(edges[["source", "target"]].to_numpy().ravel())) <= MOST_MODELLED:
         return drawings.diagram(edges), False

@@ -212,7 +212,7 @@ class Study:
 
     @cached_property
     def changed_genes(self) -> dict[str, dict[bool, set[str]]]:
-        """For each program, the genes that its members changed: under True a member's own, under False others."""
+        """For each program, the genes that its members changed, by whether a gene is the member's own."""
         genes, arms = self.effects.genes, self.effects.arms["perturbation"].str.casefold()
         folded = {gene: gene.casefold() for gene in self.screen.genes}
         is_own = genes["gene"].map(folded).to_numpy(object) == genes["perturbation"].map(arms).to_numpy(

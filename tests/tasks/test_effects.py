@@ -145,7 +145,7 @@ def test_a_shallow_target_is_flagged_and_keeps_its_effect(stages):
 def test_a_gene_that_alone_responds_survives_selection_sampling_and_reduction(stages, monkeypatch):
     monkeypatch.setattr(preparation, "MOST_GENES", 100)
     monkeypatch.setattr(preparation, "SAMPLE_CELLS", (800, 800))
-    monkeypatch.setattr(preparation, "HELD_CELLS", 500)
+    monkeypatch.setattr(preparation, "HELD_VALUES", 15_000)
     monkeypatch.setattr("crlflow.data.cache.matrices.CHUNK_VALUES", 30_000)
     rng = np.random.default_rng(2)
     obs = labelled({"control": 1000, "A": 30, "B": 1000})

@@ -3,8 +3,10 @@ import pandas as pd
 import pytest
 from anndata import AnnData
 
+import crlflow
 from crl_core.errors import InputError
 from crl_core.simulation.experiments import Design, simulate
+from crlflow.bench.programs import COMPLEXES
 from crlflow.data.simulated.screens import simulate_screen
 from crlflow.tasks.programs import Programs
 from crlflow.tasks.programs.given import given_groups
@@ -160,3 +162,90 @@ def test_the_three_lights_are_three_programs(stages, shared):
         "green",
         "red",
     ]
+
+
+@pytest.fixture(scope="module")
+def many(tmp_path_factory):
+    """More programs than one model takes, of which some perturbations act on two."""
+    screen = simulate_screen(
+        0, n_programs=24, edge_probability=0.08, n_active=96, n_inert=8, n_cells=60, n_controls=1000,
+        n_genes=400, strength=(1.5, 2.5), two_programs=0.1,
+    )  # fmt: skip
+    out = tmp_path_factory.mktemp("many")
+    return screen, crlflow.analyse(
+        screen,
+        out / "out",
+        cache=out / "cache",
+        no_track=True,
+        no_umap=True,
+        progress=False,
+        intervention="hard",
+    )
+
+
+def test_programs_beyond_the_model_have_members_genes_and_values(many):
+    screen, result = many
+    truth, program = screen.uns["perturbations"], result.perturbations.set_index("perturbation")["program"]
+    pure = truth.query("program >= 0 and second < 0")["program"]
+    planted = pure.groupby(program).agg(set)
+    assert len(planted) == 24 and (planted.map(len) == 1).all()
+    names = list(result.programs.columns[1:])
+    assert names == list(result.hierarchy["program"]) == list(result.cells.uns["programs"])
+    assert result.hierarchy["modelled"].tolist() == [True] * 20 + [False] * 4
+    for column, name in enumerate(names[20:], 20):
+        (node,) = planted[name]
+        assert (
+            np.corrcoef(result.cells.obsm["X_crl"][:, column], screen.obsm["latents"][:, node])[0, 1] < -0.6
+        )
+        assert np.corrcoef(result.programs[name], screen.varm["loadings"][:, node])[0, 1] < -0.5
+    assert set(result.edges["kind"]) <= {"ancestral"}
+    assert "The first 20 were modelled" in result.summary["trust"]["programs"]
+    assert (
+        result.report.read_text().count('<details class="family"')
+        == result.hierarchy["family"].nunique()
+        < 24
+    )
+
+
+def test_memberships_name_both_programs_and_the_strongest_first(many):
+    screen, result = many
+    truth, table = screen.uns["perturbations"], result.memberships
+    program = result.perturbations.set_index("perturbation")["program"]
+    node = truth.query("second < 0")["program"].groupby(program).median()
+    found = set(zip(table["perturbation"], table["program"].map(node), strict=True))
+    planted = {pair for column in ("program", "second") for pair in truth[column].items() if pair[1] >= 0}
+    assert len(found ^ planted) <= 4 < (truth["second"] >= 0).sum()
+    strongest = table.loc[table.groupby("perturbation")["weight"].idxmax()].set_index("perturbation")[
+        "program"
+    ]
+    assert strongest.equals(program[strongest.index])
+    assert table.groupby("perturbation")["weight"].sum().to_numpy() == pytest.approx(1, abs=1e-4)
+
+
+def test_a_shared_response_is_named_and_glues_nothing(tmp_path):
+    screen = simulate_screen(
+        1,
+        n_programs=7,
+        edge_probability=0,
+        n_active=28,
+        n_cells=100,
+        n_genes=300,
+        strength=(1, 2),
+        stress=1.5,
+    )
+    result = crlflow.analyse(
+        screen, tmp_path / "out", cache=tmp_path / "cache", no_track=True, no_umap=True, progress=False
+    )
+    table = result.perturbations.set_index("perturbation")
+    assert screen.uns["perturbations"]["program"].groupby(table["program"]).nunique().tolist() == [1] * 7
+    assert table["shared_response"].min() > 0.4 and "share a response" in repr(result)
+    shared = pd.read_csv(result.directory / "shared.csv")
+    assert np.corrcoef(shared["shared_1"], screen.varm["stress"][:, 0])[0, 1] > 0.7
+
+
+def test_the_yeast_complexes_are_whole_and_apart(stages, shared):
+    programs = learn(stages, shared / "kemmeren2014.h5ad")
+    groups = partition(programs.members)
+    homes = [{group for group in groups if group & set(members)} for members in COMPLEXES.values()]
+    assert [len(home) for home in homes] == [1, 1, 1] and len(set.union(*homes)) == 3
+    assert max(map(len, set.union(*homes))) <= 12 and programs.shared

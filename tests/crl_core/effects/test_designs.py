@@ -7,7 +7,7 @@ from scipy import sparse, stats
 from crl_core.blocks import Held
 from crl_core.effects.contexts import welch
 from crl_core.effects.samples import SampleDesign, compare_samples, least_squares, variance_prior
-from crl_core.effects.tables import q_values
+from crl_core.inference.rates import q_values
 from crl_core.layout import Guides, Layout
 from crl_core.preprocessing.joint import Joint
 from crl_core.preprocessing.nuisance import make_design
