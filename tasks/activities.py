@@ -66,7 +66,7 @@ def run(
 ) -> Activities:
     screen = ingest.load(Screen)
     of_changes = None if fit else programs.load(Programs).genes
-    table = fit.load(Fitted).loadings if fit else of_changes and of_changes.loadings
+    table = fit.load(Fitted).loadings if fit else of_changes.loadings if of_changes else None
     if screen.summary or screen.image or table is None or table.shape[1] == 1:
         return Activities(pd.DataFrame())
     genes, names, loadings = list(table.iloc[:, 0]), list(table)[1:], table.iloc[:, 1:].fillna(0).to_numpy()

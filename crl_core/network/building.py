@@ -102,8 +102,8 @@ def build_network(
 
     units = agreement(row, target) if agreement and len(row) else {}
     doubts = {f"it rests on one {kind}": each.rests_on_one for kind, each in units.items()}
-    rows, columns = np.nonzero(real)
-    pair, signed = nodes.of[rows] * real.shape[1] + columns, ways[rows] * totals.z[rows, columns]
+    moving, moved = np.nonzero(real)
+    pair, signed = nodes.of[moving] * real.shape[1] + moved, ways[moving] * totals.z[moving, moved]
     contested = np.intersect1d(pair[signed > DIRECT_Z], pair[signed < -DIRECT_Z])
     doubts["the source's perturbations disagree on its sign"] = np.isin(
         source * real.shape[1] + target, contested

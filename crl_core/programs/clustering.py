@@ -4,7 +4,7 @@ Only a clear signature founds or shapes a program. A group is a program if it is
 larger one, and no sum of them. All other signatures then join the program that they lean towards, or none.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.cluster.hierarchy import fcluster, linkage
@@ -23,16 +23,22 @@ from crl_core.programs.signatures import Signatures
 MOST_COMPARED = 500
 # The chance that noise alone is clear anywhere in a screen, and the share of noisy members that are noise.
 LEVEL = 0.01
+# A program needs two clear members, or one that is so many times as clear: tails are heavier than normal.
+ALONE = 1.5
 # Members and directions are fitted in turn. Few members move after the second time.
 ROUNDS = 3
 # A group is a sum of programs if its cosine with that sum is not clearly below this.
 SUMMED = 0.9
 
 
-def are_clear(signatures: Signatures, tested: int) -> Mask:
-    """The shifts that hold more signal than noise, and more than the noisiest of `tested` would seem to."""
+def are_clear(signatures: Signatures, tested: int, alone: bool = False) -> Mask:
+    """The shifts that are longer than noise would make any of the `tested`.
+
+    To be a program `alone`, one must be well beyond that, and hold more signal than noise.
+    """
     d = signatures.shift.shape[1]
-    least = max(d, chdtri(d, LEVEL / tested) - d)
+    least = chdtri(d, LEVEL / max(tested, 1)) - d
+    least = max(ALONE * least, d) if alone else least
     return signatures.measurable & (signatures.surplus > least * signatures.variance)
 
 
@@ -46,42 +52,53 @@ def cut_tree(cosines: Matrix, threshold: float) -> Index:
 
 @dataclass(frozen=True)
 class Clustering:
-    """clear: see `are_clear`. threshold: the least cosine of a member with its program, without noise."""
+    """clear: see `are_clear`. founders: clear enough to be a program alone.
+
+    threshold: the least cosine of a member with its program, without noise.
+    """
 
     signatures: Signatures
     clear: Mask
+    founders: Mask
     threshold: float
+
+    @classmethod
+    def among(cls, signatures: Signatures, tested: int, threshold: float) -> "Clustering":
+        return cls(
+            signatures, are_clear(signatures, tested), are_clear(signatures, tested, alone=True), threshold
+        )
 
     def labels(self) -> Index:
         """Each signature's program, or -1."""
         labels, clear = np.full(len(self.clear), -1), np.flatnonzero(self.clear)
-        if not len(clear):
-            return labels
         for number in range(ROUNDS):
             if number:
                 labels[clear] = self._joined(Directions(self.signatures, labels), clear)
-            labels = self._programs(self._founded(renumbered(labels)))
+            labels = self._programs(self._founded(renumbered(labels))) if len(clear) else labels
+            if (labels < 0).all():
+                return labels
         directions = Directions(self.signatures, labels)
-        # What is left of the clear ones was like a program, or a sum of some.
-        labels, left = labels.copy(), clear[labels[clear] < 0]
+        # A founder that is left was like a program, or a sum of some.
+        labels, left = labels.copy(), np.flatnonzero(self.founders & (labels < 0))
         labels[left] = directions.nearest(left)[0]
-        noisy = np.flatnonzero(self.signatures.measurable & ~self.clear)
+        noisy = np.flatnonzero(self.signatures.measurable & (labels < 0))
         labels[noisy] = np.where(self._lean(directions, noisy), self._joined(directions, noisy), -1)
         return labels
 
-    def of(self, signatures: Signatures) -> "Clustering":
-        return replace(self, signatures=signatures)
+    def _reaches(self, cosine: Matrix, bar: float, *errors: Matrix, clear: Mask | bool = True) -> Mask:
+        """Whether a cosine is short of the bar by no more than the unluckiest member's would be.
 
-    def _reaches(self, cosine: Matrix, bar: float, *errors: Matrix) -> Mask:
-        """Whether a cosine is short of the bar by no more than the unluckiest member's would be."""
-        z = -ndtri(0.5 / (self.clear.sum() + 1))
-        return np.abs(cosine) + z * np.sqrt(sum(error**2 for error in errors)) >= bar
+        Doubt alone unites nothing `clear`: that needs the cosine of two members that both lie on the bar.
+        """
+        z, size = -ndtri(0.5 / (self.clear.sum() + 1)), np.abs(cosine)
+        return (size + z * np.sqrt(sum(error**2 for error in errors)) >= bar) & (size >= clear * bar**2)
 
     def _joined(self, directions: Directions, rows: Index) -> Index:
         """The nearest program of each, or -1 if it is clearly unlike that."""
         program, cosine = directions.nearest(rows)
         own, theirs = (each.error_at(self.threshold) for each in (self.signatures, directions.pooled))
-        return np.where(self._reaches(cosine, self.threshold, own[rows], theirs[program]), program, -1)
+        alike = self._reaches(cosine, self.threshold, own[rows], theirs[program], clear=self.clear[rows])
+        return np.where(alike, program, -1)
 
     def _lean(self, directions: Directions, rows: Index) -> Mask:
         """Which of these lie further along some program than noise would."""
@@ -101,17 +118,18 @@ class Clustering:
         return labels
 
     def _programs(self, labels: Index) -> Index:
-        """Without the groups that are like a larger one, or sums of others."""
+        """Without the groups that are too faint, like a larger one, or sums of others."""
         directions = Directions(self.signatures, labels)
         order = np.lexsort((directions.pooled.error, -directions.sizes))
         groups, sizes, every = directions.pooled.take(order), directions.sizes[order], np.arange(len(order))
-        kept, error = np.ones(len(order), bool), groups.error_at(self.threshold)
+        kept = (sizes > 1) | np.isin(order, labels[self.founders])
+        error = groups.error_at(self.threshold)
         parts = [every[part] for part in pieces(len(order), HELD_COSINES // len(order))]
         for rows in parts:
             alike = self._reaches(groups.cosines(rows, every), self.threshold, error[rows, None], error)
             alike &= every < rows[:, None]
             for place in np.flatnonzero(alike.any(axis=1)):
-                kept[rows[place]] = not (alike[place] & kept).any()
+                kept[rows[place]] &= not (alike[place] & kept).any()
         for rows in reversed(parts):
             sources = self._summed_from(groups, sizes, rows, kept)
             for place in np.flatnonzero(kept[rows] & (sources[:, 1] >= 0))[::-1]:

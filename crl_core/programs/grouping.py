@@ -9,7 +9,7 @@ import numpy as np
 from crl_core import progress
 from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.layout import cells_by, crossed
-from crl_core.programs.clustering import Clustering, are_clear
+from crl_core.programs.clustering import Clustering
 from crl_core.programs.directions import Directions, renumbered
 from crl_core.programs.hierarchy import find_families
 from crl_core.programs.memberships import Parts, find_parts
@@ -62,11 +62,10 @@ class Grouping:
     @property
     def members(self) -> dict[str, list[str]]:
         """Each program's perturbations."""
-        rows = cells_by(self.program) if self.names else []
-        return {
-            name: [self.perturbations[row] for row in own]
-            for name, own in zip(self.names, rows, strict=False)
-        }
+        members: dict[str, list[str]] = {name: [] for name in self.names}
+        for perturbation, program in zip(self.perturbations, self.program, strict=True):
+            members[self.names[program]].append(perturbation)
+        return members
 
     def labels(self, perturbations: Sequence[str]) -> Index:
         """The program of each of these, or -1."""
@@ -152,7 +151,7 @@ def find_programs(
     singles, whole, strength = profiles.perturbations, profiles.signatures, profiles.strength
     leader, way = _leaders(aims or list(map(aimed, singles)), strength)
     shared = np.empty((whole.shift.shape[1], 0))
-    clustering = Clustering(whole, are_clear(whole, profiles.tested), profiles.threshold)
+    clustering = Clustering.among(whole, profiles.tested, profiles.threshold)
     if not profiles.measurements:
         shared, clustering = shared_responses(clustering, profiles.tested)
     natural = clustering.labels()
@@ -183,7 +182,7 @@ def find_programs(
     # The user's groups are not less stable for leaving a perturbation out.
     judged, held, overlaps = (labels >= 0) | (given is None), [], []
     for number, resample in enumerate(profiles.resamples(shared) if singles else (), 1):
-        again = clustering.of(resample)
+        again = replace(clustering, signatures=resample)
         regrouped = np.where(judged, regroup(again), -1)
         overlaps.append(_overlap(labels, regrouped))
         found = find_parts(Directions(again.signatures, directions.labels), labels).program

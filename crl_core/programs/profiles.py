@@ -131,20 +131,20 @@ def profile_cells(
         tested=len(tests.active),
         threshold=SAME_NODE if continuous else SAME_PROGRAM,
         measurements=continuous,
-        most=_most_modelled(n, d, continuous),
+        most=_most_modelled(n, d if continuous else len(prepared.genes), continuous),
         whiten=whiten,
         guide_conflicts=conflicts,
     )
 
 
-def _most_modelled(n_active: int, n_components: int, continuous: bool) -> int:
+def _most_modelled(n_active: int, n_dimensions: int, continuous: bool) -> int:
     """Programs need a dimension each. Noisy expression needs as many again to tell them from nuisance.
 
     An experiment on measurements that could have one intervention a node is taken at its word, however large.
     """
     if not continuous:
-        return max(min(MOST_MODELLED, n_components // 2), 1)
-    return n_active if n_active <= n_components else min(MOST_MODELLED, n_components)
+        return max(min(MOST_MODELLED, n_dimensions // 2), 1)
+    return n_active if n_active <= n_dimensions else min(MOST_MODELLED, n_dimensions)
 
 
 def profile_changes(

@@ -4,19 +4,18 @@ A large program also makes many signatures alike. But without it its members hav
 without a shared response they still fall into many distinct groups.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
 from crl_core.arrays import Matrix, Vector
 from crl_core.preprocessing.reduction import leading_directions
-from crl_core.programs.clustering import Clustering, are_clear
+from crl_core.programs.clustering import Clustering
 from crl_core.programs.directions import Directions
 from crl_core.programs.signatures import Signatures
 
 MOST_SHARED = 3
-# A group has a response beside its own from the first cosine on, and a lone perturbation up to the second.
-FAINT, ALL = 0.25, 0.95
+# A group has a response beside its own from the first cosine on, and up to the second. Beyond that, what is
+# left may be the scatter of one program, unless so many members repeat it.
+FAINT, ALL, REPEATED = 0.25, 0.95, 4
 # So many groups must, and this share of all. One of a single member counts half, since nothing repeats it.
 FEWEST_GROUPS, LEAST_SHARE = 5, 0.4
 # It must hold this many times as much of the groups as the first axis that cannot be a shared response does.
@@ -34,13 +33,13 @@ def shared_responses(clustering: Clustering, tested: int) -> tuple[Matrix, Clust
         for _ in range(2):
             axis = _leading(_units(groups, counts))
             left = whole.without(np.column_stack([axes, axis]))
-            rest = replace(clustering, signatures=left, clear=are_clear(left, tested))
-            if rest.clear.sum() < 2 * FEWEST_GROUPS:
+            rest = Clustering.among(left, tested, clustering.threshold)
+            if (labels := rest.labels()).max() + 1 < FEWEST_GROUPS:
                 return axes, clustering
-            found = Directions.of(signatures, rest.labels(), rest.clear)
+            found = Directions.of(signatures, labels, rest.clear)
             groups, counts = found.pooled, np.minimum(found.sizes, 2) / 2
         lean = np.abs(groups.shift @ axis) / np.sqrt(groups.energy)
-        having = counts * (lean > FAINT) * ((lean < ALL) | (counts == 1))
+        having = counts * (lean > FAINT) * ((lean < ALL) | (found.sizes >= REPEATED))
         spectrum = np.linalg.svd(_units(groups, counts), compute_uv=False) ** 2
         stands_out = spectrum[0] >= STANDS_OUT * spectrum[min(MOST_SHARED, len(spectrum) - 1)]
         if having.sum() < max(FEWEST_GROUPS, LEAST_SHARE * counts.sum()) or not stands_out:

@@ -67,7 +67,7 @@ def method(profiles: Profiles, found: Structure, asked: int | None, given: bool)
         ending = ", times the chance of detecting the effect again."
     compared += ", less what unrelated ones share" * bool(found.shared.shape[1])
     learned = (
-        f"the absolute cosines of their {compared}. Only a shift with more signal than noise could found a "
+        f"the absolute cosines of their {compared}. Only shifts well beyond their noise could found a "
         f"program, if its cosine with every other was clearly below {profiles.threshold}"
     ) + f"; {asked} programs were asked for" * bool(asked)
     several = "Further programs of a perturbation were found by forward selection."

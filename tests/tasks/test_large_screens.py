@@ -1,17 +1,20 @@
-"""What only large screens do, made to happen on a small one: compiled loops, many tasks, copied cells."""
+"""What only large screens do, made to happen on a small one: compiled loops, many tasks, tables on disk."""
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse
 
+from crl_core import tables
 from crl_core.layout import indicator
 from crl_core.preprocessing.genes import Sums, add_sums
 from crl_core.preprocessing.normalisation import dense, fit_transform, uncapped
 from crlflow import simulate
+from crlflow.data.cache import scratch
+from crlflow.data.cache.scratch import on_disk
 from crlflow.data.results.model import load_model
-from crlflow.tasks.evaluate import single_cells
 from crlflow.tasks.evaluate.scorecard import Evaluation
+from crlflow.tasks.network import GeneNetwork
 from crlflow.tasks.preprocess import kernels
 
 
@@ -58,7 +61,8 @@ def test_the_large_screens_way_gives_the_same_results_with_any_workers(stages, m
 
     small = run("small")
     monkeypatch.setattr("crlflow.tasks.preprocess.COMPILED_FROM", 0)
-    monkeypatch.setattr(single_cells, "COPIED_SHARE", 2)
+    monkeypatch.setattr(tables, "HELD_ENTRIES", 100)
+    monkeypatch.setattr(tables, "BLOCK_ENTRIES", 60)
     monkeypatch.setattr("crlflow.data.cache.matrices.CHUNK_VALUES", 9000)
     monkeypatch.setattr("crlflow.data.readers.rows.BLOCK_VALUES", 6000)
     large = run("large")
@@ -68,3 +72,21 @@ def test_the_large_screens_way_gives_the_same_results_with_any_workers(stages, m
     checked, checked_large = (refs["evaluate"].load(Evaluation).singles for refs in (small, large))
     measured = ["perturbation", "mmd_floor", "mmd_control"]
     pd.testing.assert_frame_equal(checked_large[measured], checked[measured], atol=1e-3)
+
+
+def test_a_network_from_tables_on_disk_is_the_same(stages, monkeypatch, tmp_path):
+    options = {"n_active": 9, "n_inert": 11, "n_cells": 100, "n_genes": 80, "knockdown": 0.8}
+    simulate("screen", n_programs=3, **options).write_h5ad(tmp_path / "x.h5ad")
+
+    def edges(name):
+        return (
+            stages(tmp_path / "x.h5ad", "network", cache=tmp_path / name)["network"].load(GeneNetwork).edges
+        )
+
+    held, shapes = edges("held"), set()
+    monkeypatch.setattr(tables, "HELD_ENTRIES", 100)
+    monkeypatch.setattr(tables, "BLOCK_ENTRIES", 60)
+    monkeypatch.setattr(scratch, "on_disk", lambda *words: shapes.add(words[1]) or on_disk(*words))
+    pd.testing.assert_frame_equal(edges("resting"), held, rtol=1e-4)
+    assert len(held) > 5 and {(20, 80), (20, 20)} <= shapes
+    assert all(path.suffix == ".zarr" for path in (tmp_path / "resting" / "stores").iterdir())

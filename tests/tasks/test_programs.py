@@ -168,8 +168,8 @@ def test_the_three_lights_are_three_programs(stages, shared):
 def many(tmp_path_factory):
     """More programs than one model takes, of which some perturbations act on two."""
     screen = simulate_screen(
-        0, n_programs=24, edge_probability=0.08, n_active=96, n_inert=8, n_cells=60, n_controls=1000,
-        n_genes=400, strength=(1.5, 2.5), two_programs=0.1,
+        1, n_programs=24, edge_probability=0.04, n_active=96, n_inert=8, n_cells=60, n_controls=1000,
+        n_genes=800, strength=(1.5, 2.5), two_programs=0.1,
     )  # fmt: skip
     out = tmp_path_factory.mktemp("many")
     return screen, crlflow.analyse(

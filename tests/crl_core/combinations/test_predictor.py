@@ -149,6 +149,14 @@ def test_ranking_in_blocks_equals_ranking_at_once(monkeypatch):
     np.testing.assert_array_equal(best.pairs, whole.pairs[1:11])
 
 
+def test_the_best_pairs_of_a_large_screen_are_found_among_its_leading_singles(monkeypatch):
+    rng = np.random.default_rng(0)
+    predictor, _ = summary(rng.lognormal(size=(60, 1)) * rng.normal(size=(60, 30)), program=np.arange(60) % 5)
+    whole = ranking.rank_pairs(predictor, [], 11).pairs
+    monkeypatch.setattr(ranking, "MOST_SINGLES", 15)
+    np.testing.assert_array_equal(ranking.rank_pairs(predictor, [tuple(whole[0])], 10).pairs, whole[1:])
+
+
 def test_one_program_does_not_fill_the_top_of_the_ranking():
     predictor, _ = summary([[3, 0], [2.9, 0], [2.8, 0], [2.7, 0], [0, 2.9], [0, 0]], [0, 0, 0, 0, 1, -1])
     pairs = ranking.rank_pairs(predictor, [], 100).pairs.tolist()

@@ -47,6 +47,14 @@ def test_coordinates_are_the_factors_plus_noise_of_the_stated_size():
     assert mapping.model.ambient < 0.02
 
 
+def test_a_calibrated_start_ends_near_the_converged_coordinates(monkeypatch):
+    quick = simulate()[2]
+    monkeypatch.setattr("crl_core.factors.model.SETTLED", 0)
+    monkeypatch.setattr("crl_core.factors.model.MODE_STEPS", 10)
+    # In these coordinates a cell's noise is 1.
+    assert 0 < np.sqrt(np.mean((np.abs(quick) - np.abs(simulate()[2])) ** 2)) < 0.1
+
+
 def test_the_share_of_ambient_rna_is_recovered():
     assert simulate(ambient=0.15)[0].model.ambient == pytest.approx(0.15, abs=0.03)
 

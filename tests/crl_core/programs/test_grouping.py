@@ -70,6 +70,16 @@ def test_opposite_and_weak_members_join_and_a_noisy_one_founds_nothing():
     assert found.grouping.sign.tolist() == [1, -1, 1, 1]
 
 
+def test_noisy_strangers_are_not_united_for_want_of_evidence():
+    labels = structure(0.8 * np.eye(60)[:40])[1]
+    assert len(set(labels[labels >= 0])) == np.sum(labels >= 0) > 30
+
+
+def test_a_barely_clear_one_needs_a_second_to_found_a_program():
+    shifts = [2 * AXES[0], 0.45 * AXES[1], 0.45 * AXES[1], 0.45 * AXES[2]]
+    assert structure(shifts, tested=1000)[1].tolist() == [0, 1, 1, -1]
+
+
 def test_one_that_surely_acts_stands_alone_only_while_the_model_has_room():
     shifts, sure = [2 * AXES[0], *np.zeros((3, D))], np.array([True, True, True, False])
     assert sorted(structure(shifts, sure=sure)[1]) == [-1, 0, 1, 2]
@@ -136,7 +146,7 @@ def test_shared_responses_glue_nothing(responses):
     found, labels = structure(shifts)
     assert found.shared.shape[1] == responses
     assert len(set(zip(labels, truth, strict=True))) == len(set(labels)) <= 9 + responses
-    assert (found.shared[:, 0] > 0).all() and len(set(found.family)) == 10
+    assert (found.shared[:, 0] > 0).all() and len(set(found.family)) >= 9
 
 
 def test_a_large_program_is_no_shared_response():

@@ -47,7 +47,7 @@ def test_ambient_rna_refills_a_gene_that_was_knocked_out():
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_preset_is_repeatable_and_keeps_its_truth_on_disk(name, tmp_path):
-    options = PRESETS[name] | {"n_cells": 5, "n_controls": 10, "n_genes": 40}
+    options = PRESETS[name] | {"n_cells": 5, "most_cells": 6, "n_controls": 10, "n_genes": 40}
     simulate_screen(3, **options).write_h5ad(tmp_path / "screen.h5ad")
     stored, again = anndata.read_h5ad(tmp_path / "screen.h5ad"), simulate_screen(3, **options)
     assert (stored.X != again.X).nnz == 0

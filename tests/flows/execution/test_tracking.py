@@ -176,7 +176,7 @@ def test_a_plain_script_behind_a_proxy_shares_the_history_and_stops_on_ctrl_c(la
         child.says("ingest")
         family = child.family()
         assert listening(child) == {"127.0.0.1"}
-        child.says("effects")
+        child.says("evaluate")
         os.killpg(child.pid, signal.SIGINT)
         _, printed = child.wait()
     assert printed.count("the top") == 1
