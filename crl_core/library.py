@@ -31,8 +31,8 @@ from crl_core.preprocessing.assay import FEWEST_ZEROS, Assay, are_mitochondrial
 from crl_core.preprocessing.normalisation import dense
 from crl_core.preprocessing.preparation import prepare
 from crl_core.preprocessing.strata import CellGroups, stratify
-from crl_core.programs.grouping import MOST_CHOSEN, find_programs
 from crl_core.programs.profiles import profile_cells
+from crl_core.programs.structure import MOST_CHOSEN, find_programs
 from crl_core.scores.estimators import find_estimator
 from crl_core.wording import listed, suggestion
 

@@ -49,7 +49,7 @@ class Running(Section):
         description="The folder of cached stages. Default: your cache folder.",
     )
     workers: int | None = Field(
-        None, ge=1, description="Dask workers to start. Default: one a core, up to 8."
+        None, ge=1, description="Dask workers to start. Default: a thread a core, up to 8."
     )
     scheduler: str | None = Field(
         None, description="The address of a Dask scheduler whose workers share the input's and cache's disk."

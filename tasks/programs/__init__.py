@@ -11,8 +11,9 @@ import numpy as np
 import pandas as pd
 
 from crl_core.layout import Layout
-from crl_core.programs.grouping import Grouping, Structure, find_programs, name_programs, stability
+from crl_core.programs.grouping import Grouping, name_programs, stability
 from crl_core.programs.profiles import MOST_MODELLED, Profiles, profile_cells, profile_changes
+from crl_core.programs.structure import Structure, find_programs
 from crl_core.targets import aimed
 from crl_core.wording import listed
 from crlflow.data.cache.store import Draft, Ref

@@ -10,9 +10,10 @@ from crl_core.arrays import Index, Matrix
 from crl_core.blocks import Store
 from crl_core.preprocessing.normalisation import group_means
 from crl_core.preprocessing.preparation import Preparation
-from crl_core.programs.grouping import GENE_COLUMN, Structure
+from crl_core.programs.grouping import GENE_COLUMN
 from crl_core.programs.loadings import regress_changes
 from crl_core.programs.profiles import Profiles
+from crl_core.programs.structure import Structure
 from crlflow.data.vocabulary import Screen
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from crl_core.programs.checks import poor_fits
-from crl_core.programs.grouping import Structure
 from crl_core.programs.profiles import Profiles
+from crl_core.programs.structure import Structure
 from crlflow.tasks.effects import Check
 
 ONLY_OWN_GENE = "only its own gene moved"

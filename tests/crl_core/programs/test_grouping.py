@@ -5,10 +5,11 @@ from crl_core.effects.checks import lopsided
 from crl_core.programs import clustering, directions, hierarchy
 from crl_core.programs.checks import guide_conflict
 from crl_core.programs.directions import Directions
-from crl_core.programs.grouping import find_programs, name_programs
+from crl_core.programs.grouping import name_programs
 from crl_core.programs.hierarchy import find_families
 from crl_core.programs.profiles import Profiles
 from crl_core.programs.signatures import Signatures
+from crl_core.programs.structure import find_programs
 
 D = 30
 AXES = np.eye(D)
@@ -76,8 +77,11 @@ def test_noisy_strangers_are_not_united_for_want_of_evidence():
 
 
 def test_a_barely_clear_one_needs_a_second_to_found_a_program():
-    shifts = [2 * AXES[0], 0.45 * AXES[1], 0.45 * AXES[1], 0.45 * AXES[2]]
-    assert structure(shifts, tested=1000)[1].tolist() == [0, 1, 1, -1]
+    # Each has the squared length that its noise gives on average, and 55 variances more. 45 make it clear.
+    shifts = np.sqrt([400 + D, 55 + D, 55 + D, 55 + D])[:, None] * AXES[[0, 1, 1, 2]]
+    signatures = Signatures(shifts, np.full(4, D), np.zeros((4, 1)), np.ones(4, bool))
+    labels = clustering.Clustering.among(signatures, 1000, 0.75).labels()
+    assert labels[3] == -1 and same_groups(labels[:3], [0, 1, 1])
 
 
 def test_one_that_surely_acts_stands_alone_only_while_the_model_has_room():
