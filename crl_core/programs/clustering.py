@@ -15,10 +15,14 @@ from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.blocks import pieces
 from crl_core.effects.tables import two_sided
 from crl_core.inference.rates import q_values
-from crl_core.programs.directions import HELD_COSINES, Directions, renumbered
+from crl_core.programs.directions import Directions, renumbered
 from crl_core.programs.memberships import split
 from crl_core.programs.signatures import Signatures
+from crl_core.tables import row_blocks
 
+# In simulated screens cosines were above 0.85 within a program, and seldom above 0.7 between a program and
+# its child, which counting noise keeps from being orthogonal.
+SAME_PROGRAM = 0.75
 # The most signatures in one tree, which bounds the memory for pairs.
 MOST_COMPARED = 500
 # The chance that noise alone is clear anywhere in a screen, and the share of noisy members that are noise.
@@ -55,17 +59,23 @@ class Clustering:
     """clear: see `are_clear`. founders: clear enough to be a program alone.
 
     threshold: the least cosine of a member with its program, without noise.
+    common: the share of a member's squared shift that its program has, where nothing measures the rest.
     """
 
     signatures: Signatures
     clear: Mask
     founders: Mask
     threshold: float
+    common: float = 1.0
 
     @classmethod
-    def among(cls, signatures: Signatures, tested: int, threshold: float) -> "Clustering":
+    def among(cls, signatures: Signatures, tested: int, threshold: float, common: float) -> "Clustering":
         return cls(
-            signatures, are_clear(signatures, tested), are_clear(signatures, tested, alone=True), threshold
+            signatures,
+            are_clear(signatures, tested),
+            are_clear(signatures, tested, alone=True),
+            threshold,
+            common,
         )
 
     def labels(self) -> Index:
@@ -85,7 +95,14 @@ class Clustering:
         labels[noisy] = np.where(self._lean(directions, noisy), self._joined(directions, noisy), -1)
         return labels
 
-    def _reaches(self, cosine: Matrix, bar: float, *errors: Matrix, clear: Mask | bool = True) -> Mask:
+    def _bar(self, first: Matrix | int, second: Matrix | int) -> Matrix:
+        """The threshold between the means of so many members, which their own shares make less alike."""
+        shares = (n * self.common / (1 + (n - 1) * self.common) for n in (first, second))
+        return self.threshold * np.minimum(np.sqrt(next(shares) * next(shares)) / SAME_PROGRAM, 1)
+
+    def _reaches(
+        self, cosine: Matrix, bar: Matrix | float, *errors: Matrix, clear: Mask | bool = True
+    ) -> Mask:
         """Whether a cosine is short of the bar by no more than the unluckiest member's would be.
 
         Doubt alone unites nothing `clear`: that needs the cosine of two members that both lie on the bar.
@@ -97,7 +114,10 @@ class Clustering:
         """The nearest program of each, or -1 if it is clearly unlike that."""
         program, cosine = directions.nearest(rows)
         own, theirs = (each.error_at(self.threshold) for each in (self.signatures, directions.pooled))
-        alike = self._reaches(cosine, self.threshold, own[rows], theirs[program], clear=self.clear[rows])
+        others = np.maximum(directions.sizes[program] - (directions.labels[rows] == program), 1)
+        alike = self._reaches(
+            cosine, self._bar(1, others), own[rows], theirs[program], clear=self.clear[rows]
+        )
         return np.where(alike, program, -1)
 
     def _lean(self, directions: Directions, rows: Index) -> Mask:
@@ -114,32 +134,35 @@ class Clustering:
             if number:
                 labels[rows] = self._joined(Directions(self.signatures, labels.copy()), rows)
                 rows = rows[labels[rows] < 0]
-            labels[rows] = labels.max() + 1 + cut_tree(self.signatures.cosines(rows, rows), self.threshold)
+            labels[rows] = (
+                labels.max() + 1 + cut_tree(self.signatures.cosines(rows, rows), float(self._bar(1, 1)))
+            )
         return labels
 
     def _programs(self, labels: Index) -> Index:
-        """Without the groups that are too faint, like a larger one, or sums of others."""
+        """Without the groups that are too faint, sums of others, or like a larger one."""
         directions = Directions(self.signatures, labels)
         order = np.lexsort((directions.pooled.error, -directions.sizes))
         groups, sizes, every = directions.pooled.take(order), directions.sizes[order], np.arange(len(order))
         kept = (sizes > 1) | np.isin(order, labels[self.founders])
         error = groups.error_at(self.threshold)
-        parts = [every[part] for part in pieces(len(order), HELD_COSINES // len(order))]
-        for rows in parts:
-            alike = self._reaches(groups.cosines(rows, every), self.threshold, error[rows, None], error)
-            alike &= every < rows[:, None]
-            for place in np.flatnonzero(alike.any(axis=1)):
-                kept[rows[place]] &= not (alike[place] & kept).any()
+        parts = [every[part] for part in row_blocks((len(order), len(order)))]
         for rows in reversed(parts):
             sources = self._summed_from(groups, sizes, rows, kept)
             for place in np.flatnonzero(kept[rows] & (sources[:, 1] >= 0))[::-1]:
                 kept[rows[place]] = not kept[sources[place][sources[place] >= 0]].all()
+        for rows in parts:
+            bar = self._bar(sizes[rows, None], sizes)
+            alike = self._reaches(groups.cosines(rows, every), bar, error[rows, None], error)
+            alike &= every < rows[:, None]
+            for place in np.flatnonzero(alike.any(axis=1)):
+                kept[rows[place]] &= not (alike[place] & kept).any()
         return renumbered(np.where(np.isin(labels, order[kept]), labels, -1))
 
     def _summed_from(self, groups: Signatures, sizes: Vector, rows: Index, kept: Mask) -> Index:
-        """For each of some groups the others, no smaller than it, whose sum it is. Padded with -1."""
+        """For each of some groups the others, of at least half its size, whose sum it is. Padded with -1."""
         every, bar = np.arange(len(sizes)), max(SUMMED, self.threshold**0.5)
-        allowed = kept & (sizes >= sizes[rows, None]) & (every != rows[:, None])
+        allowed = kept & (2 * sizes >= sizes[rows, None]) & (every != rows[:, None])
         cosines = groups.cosines(rows, every) * allowed
         found = split(groups.take(rows), groups, cosines, np.abs(cosines).argmax(axis=1), allowed)
         is_sum = self._reaches(np.sqrt(np.abs(found.explained)), bar, groups.error_at(bar)[rows])

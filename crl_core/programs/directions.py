@@ -8,14 +8,12 @@ import numpy as np
 from scipy import sparse
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
-from crl_core.blocks import pieces
 from crl_core.programs.signatures import Signatures
+from crl_core.tables import row_blocks
 
 # The share of a member's squared shift that is taken to be its own, however many cells it has. So a noisy
 # member weighs by its precision, and no strong one outweighs all others.
 OWN_SHARE = 0.1
-# Cosines of perturbations by programs that are held at a time.
-HELD_COSINES = 2**21
 
 
 @dataclass(frozen=True)
@@ -66,7 +64,7 @@ class Directions:
         No perturbation speaks for itself: it is compared with its program's other members, if there are any.
         """
         each, pooled, d = self.signatures, self.pooled, self.signatures.shift.shape[1]
-        for part in (rows[piece] for piece in pieces(len(rows), HELD_COSINES // max(len(self.sizes), 1))):
+        for part in (rows[piece] for piece in row_blocks((len(rows), len(self.sizes)))):
             inner = each.take(part).inner(pooled)
             cosines = inner / np.sqrt(each.energy[part, None]) / np.sqrt(pooled.energy)
             at = np.flatnonzero(self.labels[part] >= 0)

@@ -84,7 +84,9 @@ def split(
         )
         explained[kept] = share[holds]
 
-        left = np.abs(cosines[rows] - np.einsum("ri,rik->rk", parts, overlap))
+        left = cosines[rows] - np.einsum("ri,rik->rk", parts, overlap)
+        # Programs are nearly orthogonal, so a part shows in the plain cosine. Else A would be (A + B) - B.
+        left = np.abs(left) * (np.sign(left) * cosines[rows] > LEAST_PART / 2)
         left *= (np.abs(overlap) < DISTINCT).all(axis=1) & np.broadcast_to(allowed, (n, k))[rows]
         goes_on = holds & left.any(axis=1)
         rows, chosen = rows[goes_on], np.column_stack([chosen, left.argmax(axis=1)])[goes_on]

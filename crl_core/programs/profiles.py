@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from scipy.special import chdtri
 
 from crl_core import progress
 from crl_core.arrays import Mask, Matrix, Vector
@@ -14,23 +15,20 @@ from crl_core.effects.components import fit_baseline, hotelling, variance_direct
 from crl_core.linalg import spreads_across
 from crl_core.preprocessing.preparation import Preparation
 from crl_core.programs.checks import guide_conflict
-from crl_core.programs.clustering import are_clear
+from crl_core.programs.clustering import SAME_PROGRAM, are_clear
 from crl_core.programs.signatures import Signatures
 
 # Resamples of the cells, with which stabilities are good to about 0.05, and of a summary's genes.
 CELL_RESAMPLES, GENE_RESAMPLES = 40, 20
 # A shift of measurements has a direction worth comparing when chance would give one as long this rarely.
 MEASURABLE_P = 1e-3
-# Below this q-value a perturbation is not among the false calls.
-SURE_Q = 1e-6
+# Below this q-value a perturbation is not among the false calls. Above this p-value its shift is not why.
+SURE_Q, UNSHIFTED_P = 1e-6, 0.05
 # The most programs in one causal model, which is also about the most that a person can follow in a drawing.
 MOST_MODELLED = 20
-# In simulated screens cosines were above 0.85 within a program, and seldom above 0.7 between a program and
-# its child, which counting noise keeps from being orthogonal.
-SAME_PROGRAM = 0.75
-# An unreplicated row also holds what is peculiar to its strain or culture, which nothing measures. Two
-# members that each have that cosine with their program have about its square with each other.
-SAME_UNREPLICATED = 0.55
+# An unreplicated row also holds what is peculiar to its strain or culture, which nothing measures. At least
+# this share of its squared change must be its program's.
+COMMON_UNREPLICATED = 0.5
 # Measurements have no counting noise to bend them, so shifts at one node are parallel up to sampling error.
 SAME_NODE = 0.95
 # With more rows and genes than this, a summary is compared in so many random directions. That moves a cosine
@@ -49,9 +47,10 @@ class Profiles:
     strength: Vector  # the shift without its own gene, in standard deviations of the controls
     redetection: Vector
     only_own: Mask  # nothing but its own gene is seen to move
-    sure: Mask  # it acts, whatever its shift shows
+    sure: Mask  # it acts, and not through a shift
     tested: int  # the perturbations among which these are the active ones
     threshold: float = SAME_PROGRAM
+    common: float = 1.0  # see `Clustering`
     measurements: bool = False
     most: int = MOST_MODELLED
     whiten: Matrix | None = None  # from the components to the signatures
@@ -113,6 +112,7 @@ def profile_cells(
         again += shared @ rng.standard_normal((shared.shape[1], d))
     signatures = Signatures(shift, noise, shared, measurable)
     only_own = tests.only_own[active] & ~are_clear(signatures, len(tests.active))
+    unshifted = signatures.surplus < (chdtri(d, UNSHIFTED_P) - d) * signatures.variance
     # A resample carries the sample's noise as well as its own, so twice as much is taken out.
     noisier = replace(signatures, noise=2 * noise, shared=np.sqrt(2) * shared)
     return Profiles(
@@ -127,7 +127,7 @@ def profile_cells(
         ),
         redetection=tests.redetection[active],
         only_own=only_own,
-        sure=only_own | (tests.q_value[active] < SURE_Q) | continuous,
+        sure=only_own | ((tests.q_value[active] < SURE_Q) & unshifted) | continuous,
         tested=len(tests.active),
         threshold=SAME_NODE if continuous else SAME_PROGRAM,
         measurements=continuous,
@@ -175,7 +175,7 @@ def profile_changes(
         strength=np.linalg.norm(changes[active], axis=1).astype(float),
         redetection=tests.redetection[active],
         only_own=tests.only_own[active],
-        sure=tests.only_own[active] | (tests.q_value[active] < SURE_Q),
+        sure=tests.only_own[active],
         tested=len(tests.active),
-        threshold=SAME_UNREPLICATED if np.isnan(tests.q_value).all() else SAME_PROGRAM,
+        common=COMMON_UNREPLICATED if np.isnan(tests.q_value).all() else 1.0,
     )

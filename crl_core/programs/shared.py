@@ -33,7 +33,7 @@ def shared_responses(clustering: Clustering, tested: int) -> tuple[Matrix, Clust
         for _ in range(2):
             axis = _leading(_units(groups, counts))
             left = whole.without(np.column_stack([axes, axis]))
-            rest = Clustering.among(left, tested, clustering.threshold)
+            rest = Clustering.among(left, tested, clustering.threshold, clustering.common)
             if (labels := rest.labels()).max() + 1 < FEWEST_GROUPS:
                 return axes, clustering
             found = Directions.of(signatures, labels, rest.clear)

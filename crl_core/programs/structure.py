@@ -92,7 +92,7 @@ def find_programs(
     singles, whole, strength = profiles.perturbations, profiles.signatures, profiles.strength
     leader, way = _leaders(aims or list(map(aimed, singles)), strength)
     shared = np.empty((whole.shift.shape[1], 0))
-    clustering = Clustering.among(whole, profiles.tested, profiles.threshold)
+    clustering = Clustering.among(whole, profiles.tested, profiles.threshold, profiles.common)
     if not profiles.measurements:
         shared, clustering = shared_responses(clustering, profiles.tested)
     natural = clustering.labels()
@@ -128,7 +128,7 @@ def find_programs(
         overlaps.append(overlap(labels, regrouped))
         found = find_parts(Directions(again.signatures, directions.labels), labels).program
         has_part = (parts.program[:, :, None] == found[:, None]).any(axis=2)
-        has_part[:, 0] = stays(labels, regrouped) | (parts.mixed & has_part[:, 1]) | (given is not None)
+        has_part[:, 0] = stays(labels, regrouped) | (parts.mixed & has_part[:, 1])
         held.append(has_part)
         progress.report("resamples of the programs", number, profiles.n_resamples)
     stable = np.sum(overlaps, axis=0) / profiles.n_resamples * profiles.redetection
@@ -136,12 +136,15 @@ def find_programs(
     # The model gives each perturbation one program. A user's groups are taken at their word.
     several = [singles[row] for row in np.flatnonzero(parts.mixed & (given is None))]
     most = max(profiles.most, MOST_CHOSEN) if asked or given else profiles.most
+    support = np.sum(held, axis=0) / profiles.n_resamples * np.ones(parts.part.shape)
+    if given is not None:
+        support[:, 0] = np.nan
     axes = turn[:, None] * directions.axes
     return Structure(
         grouping=grouping,
         modelled=grouping.first(most, several),
         parts=parts,
-        support=np.sum(held, axis=0) / profiles.n_resamples * np.ones(parts.part.shape),
+        support=support,
         axes=axes,
         family=find_families(axes if profiles.whiten is None else axes @ np.linalg.pinv(profiles.whiten)),
         shared=whole.shift @ shared,
@@ -152,10 +155,11 @@ def find_programs(
 
 
 def _parts(clustering: Clustering, labels: Index) -> tuple[Directions, Parts]:
-    """A sum of programs bends its own program's direction, so the directions are found again without it."""
+    """A member that is a sum of programs, or nearer to another, bends the direction, and is then left out."""
     signatures, clear = clustering.signatures, clustering.clear
-    mixed = find_parts(Directions.of(signatures, labels, clear), labels).mixed
-    directions = Directions.of(signatures, labels, clear & ~mixed)
+    first, pure = Directions.of(signatures, labels, clear), clear & (labels >= 0)
+    pure[pure] = first.nearest(np.flatnonzero(pure))[0] == labels[pure]
+    directions = Directions.of(signatures, labels, pure & ~find_parts(first, labels).mixed)
     return directions, find_parts(directions, labels)
 
 

@@ -7,8 +7,7 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import adjusted_rand_score
 
-from crl_core.programs.clustering import cut_tree
-from crl_core.programs.profiles import SAME_PROGRAM
+from crl_core.programs.clustering import SAME_PROGRAM, cut_tree
 from crlflow.bench.runner import Bench, Figures, how_many, mean_and_error
 from crlflow.bench.stages import Stages, analysed
 from crlflow.data.simulated.screens import PRESETS, simulate_screen

@@ -69,7 +69,13 @@ def method(profiles: Profiles, found: Structure, asked: int | None, given: bool)
     learned = (
         f"the absolute cosines of their {compared}. Only shifts well beyond their noise could found a "
         f"program, if its cosine with every other was clearly below {profiles.threshold}"
+        f"{', or a lower bar between few rows' * (profiles.common < 1)}"
     ) + f"; {asked} programs were asked for" * bool(asked)
+    learned += (
+        ". One that surely acts in another way than by a shift stood alone"
+        if (found.grouping.labels(profiles.perturbations) >= 0)[profiles.sure].any()
+        else ""
+    )
     several = "Further programs of a perturbation were found by forward selection."
     if given:
         return (

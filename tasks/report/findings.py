@@ -128,7 +128,8 @@ def _programs(study: Study) -> Finding:
     broad = {program for member, program in study.program_of.items() if member not in alone}
     if narrow := len(names) - len(broad):
         statement += f" In {narrow} of them only the targeted gene moved."
-    if several := study.programs.memberships["perturbation"].loc[lambda each: each.duplicated()].nunique():
+    further = study.programs.memberships.loc[lambda table: table["perturbation"].duplicated()]
+    if several := study.by_context(further)["perturbation"].nunique():
         statement += (
             f" {counted(several, 'perturbation')} {'acts' if several == 1 else 'act'} on more than one."
         )

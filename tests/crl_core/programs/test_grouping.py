@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from crl_core.effects.checks import lopsided
-from crl_core.programs import clustering, directions, hierarchy
+from crl_core.programs import clustering, hierarchy
 from crl_core.programs.checks import guide_conflict
 from crl_core.programs.directions import Directions
 from crl_core.programs.grouping import name_programs
@@ -80,7 +80,7 @@ def test_a_barely_clear_one_needs_a_second_to_found_a_program():
     # Each has the squared length that its noise gives on average, and 55 variances more. 45 make it clear.
     shifts = np.sqrt([400 + D, 55 + D, 55 + D, 55 + D])[:, None] * AXES[[0, 1, 1, 2]]
     signatures = Signatures(shifts, np.full(4, D), np.zeros((4, 1)), np.ones(4, bool))
-    labels = clustering.Clustering.among(signatures, 1000, 0.75).labels()
+    labels = clustering.Clustering.among(signatures, 1000, 0.75, 1).labels()
     assert labels[3] == -1 and same_groups(labels[:3], [0, 1, 1])
 
 
@@ -94,8 +94,7 @@ def test_one_that_surely_acts_stands_alone_only_while_the_model_has_room():
 def test_many_uneven_programs_are_found_among_noise(monkeypatch, held):
     if held:
         monkeypatch.setattr(clustering, "MOST_COMPARED", 50)
-        monkeypatch.setattr(clustering, "HELD_COSINES", 500)
-        monkeypatch.setattr(directions, "HELD_COSINES", 5000)
+        monkeypatch.setattr("crl_core.tables.BLOCK_ENTRIES", 2000)
     rng, truth = np.random.default_rng(1), np.r_[np.arange(600) % 60, np.full(300, -1)]
     shifts = (
         np.eye(80)[truth] * (rng.uniform(0.25, 2.5, 900) * rng.choice([-1, 1], 900) * (truth >= 0))[:, None]
@@ -134,6 +133,30 @@ def test_a_sum_of_two_programs_is_a_member_of_both_and_is_not_modelled():
     assert own["weight"] == pytest.approx([4 / 7, 3 / 7], abs=3 * own["se"][0]) and own["se"][0] < 0.04
     assert table["weight"][table["perturbation"] != "P4"].tolist() == [1] * 4
     assert sorted(found.modelled.perturbations) == ["P0", "P1", "P2", "P3"]
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (2, 2, 2), (2, 2, 3)])
+@pytest.mark.parametrize("cells", [300, 3000])
+def test_the_sum_and_not_its_parts_is_mixed_in_a_small_screen(sizes, cells):
+    kind = np.repeat([0, 1, 2], sizes)
+    found, labels = structure(np.array([AXES[0], AXES[1], AXES[0] + AXES[1]])[kind] * 1.5, cells)
+    assert len(set(labels)) == 2 and same_groups(labels[kind < 2], kind[kind < 2])
+    assert found.parts.mixed.tolist() == (kind == 2).tolist()
+
+
+def test_a_misplaced_member_does_not_make_the_others_mixed():
+    given = {"P0": "a", "P1": "a", "P2": "a", "P3": "b", "P4": "b"}
+    found, _ = structure(2 * AXES[[0, 0, 1, 1, 1]], given=given)
+    assert not found.parts.mixed.any() and abs(found.axes[0, 1]) < 0.1
+    assert np.isnan(found.memberships(list(given))["support"]).all()
+
+
+def test_unreplicated_rows_that_are_faintly_alike_do_not_gather_around_their_mean():
+    shifts = 30 * (
+        np.eye(60)[1:41] + np.r_[[1.15] * 4, [0.8] * 36][:, None] * np.eye(60)[np.r_[[0] * 4, [59] * 36]]
+    )
+    labels = structure(shifts, common=0.5, measurements=True)[1]
+    assert len(set(labels[:4])) == 1 and len(set(labels[4:])) == 36
 
 
 def test_a_given_program_stays_the_strongest():
