@@ -26,9 +26,7 @@ class Verdict:
     method: str = ""
 
 
-NO_PROGRAM = Verdict(
-    Edges.of(np.zeros((0, 0), bool)), [], "No perturbation had a detectable effect, so there is no graph."
-)
+NO_PROGRAM = Verdict(Edges.of(np.zeros((0, 0), bool)), [], "There is no program, and so no graph.")
 
 
 def judge(fit: Fit, options: FitOptions, confirm: Callable[[], Checks], noisy: bool) -> Verdict:

@@ -22,7 +22,8 @@ class Genes:
     """The tables have `gene`, then a column for each.
 
     loadings: of a summary's programs all, as mean changes. Of cells those that are not modelled, in the unit
-    of the fold changes for one standard deviation. shared: the same for the shared responses.
+    of the fold changes for one standard deviation. shared: what each shared response does under a typical
+    active perturbation.
     readout: (components, programs), from a cell's components to its values on the former.
     """
 
@@ -34,10 +35,8 @@ class Genes:
 def of_cells(
     screen: Screen, prepared: Preparation, store: Store, profiles: Profiles, found: Structure
 ) -> Genes:
-    first, rows = (
-        len(found.modelled.names),
-        pd.Index(prepared.layout.singles).get_indexer(profiles.perturbations),
-    )
+    first = len(found.modelled.names)
+    rows = pd.Index(prepared.layout.singles).get_indexer(profiles.perturbations)
     program, further = found.parts.program[:, 0] - first, found.axes[first:]
     shaping = np.flatnonzero((program >= 0) & found.shaping)
     along = np.einsum("id,id->i", found.signatures.shift[shaping], further[program[shaping]])
@@ -48,10 +47,9 @@ def of_cells(
         regress_changes(prepared, store, sparse.csr_array(to_singles @ shifts))
         for shifts in (own, found.shared)
     )
-    loadings -= shared @ np.linalg.lstsq(own.toarray(), found.shared)[0].T if shared.size else 0
-    return Genes(
-        _table(genes, loadings, found.grouping.names[first:]), _shared(genes, shared), found.readout(profiles)
-    )
+    loadings -= shared @ (found.shared.T @ own) / np.maximum((own**2).sum(axis=0), np.finfo(float).tiny)
+    table = _table(genes, loadings, found.grouping.names[first:])
+    return Genes(table, _shared(genes, shared, found), found.readout(profiles))
 
 
 def of_changes(screen: Screen, changes: Matrix, rows: Index, profiles: Profiles, found: Structure) -> Genes:
@@ -61,12 +59,12 @@ def of_changes(screen: Screen, changes: Matrix, rows: Index, profiles: Profiles,
     members = pd.Index(profiles.perturbations).get_indexer(grouping.perturbations)
     signed = grouping.sign[:, None] * (own[members] - found.shared[members] @ shared)
     means = group_means(signed, grouping.program) if len(members) else signed
-    typical = np.sqrt(np.mean(found.shared**2, axis=0))[:, None] if len(rows) else 1
     table = _table(screen.genes, means.T.astype(changes.dtype), grouping.names)
-    return Genes(table, _shared(screen.genes, (typical * shared).T), np.empty((0, 0)))
+    return Genes(table, _shared(screen.genes, shared.T, found), np.empty((0, 0)))
 
 
-def _shared(genes: list[str], loadings: Matrix) -> pd.DataFrame:
+def _shared(genes: list[str], loadings: Matrix, found: Structure) -> pd.DataFrame:
+    loadings = loadings * np.linalg.norm(found.shared, axis=0) / np.sqrt(max(len(found.shared), 1))
     return _table(genes, loadings, [f"shared_{number + 1}" for number in range(loadings.shape[1])])
 
 
