@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 from scipy.special import ndtr, ndtri
@@ -28,6 +29,8 @@ class EffectTests:
     active: Mask
     redetection: Vector  # roughly the chance that resampled cells would make it active
     only_own: Mask  # the only gene that it changed is its target
+    moved_own: Mask  # its target is among the genes that it changed
+    downstream: Mask  # and among those that another active perturbation changed
 
     def among(self, singles: list[str]) -> "EffectTests":
         """Those of some of the perturbations, in that order."""
@@ -83,6 +86,8 @@ def call_perturbations(
     share = np.concatenate([np.full(len(part.perturbations), part.gene_share) for part in parts])
     q_value = q_values(np.minimum(np.fmin([each.least_q for each in calls] / share, others), 1))
     only_own = [each.genes.tolist() == [own] for each, own in zip(calls, own_gene, strict=True)]
+    moved_own = np.array([own in each.genes for each, own in zip(calls, own_gene, strict=True)], bool)
+    beside = (each.genes[each.genes != own] for each, own in zip(calls, own_gene, strict=True))
     return EffectTests(
         perturbations=[
             arm(name, context) for context, part in by_context.items() for name in part.perturbations
@@ -93,4 +98,7 @@ def call_perturbations(
         active=q_value <= fdr,
         redetection=ndtr(ndtri(fdr / 2) - ndtri(q_value / 2)),
         only_own=np.array(only_own, bool),
+        moved_own=moved_own,
+        downstream=moved_own
+        & np.isin(own_gene, np.concatenate([np.empty(0, int), *compress(beside, q_value <= fdr)])),
     )

@@ -47,7 +47,8 @@ class Profiles:
     strength: Vector  # the shift without its own gene, in standard deviations of the controls
     redetection: Vector
     only_own: Mask  # nothing but its own gene is seen to move
-    sure: Mask  # it acts, and not through a shift
+    sure: Mask  # it acts on its own gene, which the signature leaves out, or in another way than a shift
+    downstream: Mask  # it changes its own gene, and so does another
     tested: int  # the perturbations among which these are the active ones
     threshold: float = SAME_PROGRAM
     common: float = 1.0  # see `Clustering`
@@ -127,7 +128,8 @@ def profile_cells(
         ),
         redetection=tests.redetection[active],
         only_own=only_own,
-        sure=only_own | ((tests.q_value[active] < SURE_Q) & unshifted) | continuous,
+        sure=tests.moved_own[active] | ((tests.q_value[active] < SURE_Q) & unshifted) | continuous,
+        downstream=tests.downstream[active],
         tested=len(tests.active),
         threshold=SAME_NODE if continuous else SAME_PROGRAM,
         measurements=continuous,
@@ -175,7 +177,8 @@ def profile_changes(
         strength=np.linalg.norm(changes[active], axis=1).astype(float),
         redetection=tests.redetection[active],
         only_own=tests.only_own[active],
-        sure=tests.only_own[active],
+        sure=tests.moved_own[active],
+        downstream=tests.downstream[active],
         tested=len(tests.active),
         common=COMMON_UNREPLICATED if np.isnan(tests.q_value).all() else 1.0,
     )

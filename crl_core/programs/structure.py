@@ -171,10 +171,14 @@ def _alone(labels: Index, rows: Mask) -> Index:
 def _loners(labels: Index, profiles: Profiles) -> Mask:
     """Those that are a program of their own unless they join one: they surely act, and the model has room.
 
-    With measurements it always has, since the papers' interventions change nothing but a variance.
+    With measurements it always has, since the papers' interventions change nothing but a variance. Short of
+    room, only those whose gene another perturbation moves are worth a place, as the ends of edges.
     """
-    needed = labels.max(initial=-1) + 1 + np.sum((labels < 0) & profiles.sure)
-    return profiles.sure & (profiles.measurements or needed <= profiles.most)
+    room = profiles.most - labels.max(initial=-1) - 1
+    for chosen in (profiles.sure, profiles.downstream):
+        if profiles.measurements or np.sum(chosen & (labels < 0)) <= room:
+            return chosen
+    return np.zeros(len(labels), bool)
 
 
 def _exactly(clustering: Clustering, profiles: Profiles, asked: int) -> Index:

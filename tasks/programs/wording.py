@@ -72,7 +72,7 @@ def method(profiles: Profiles, found: Structure, asked: int | None, given: bool)
         f"{', or a lower bar between few rows' * (profiles.common < 1)}"
     ) + f"; {asked} programs were asked for" * bool(asked)
     learned += (
-        ". One that surely acts in another way than by a shift stood alone"
+        ". One that fitted none stood alone if it surely changed its own gene or a variance"
         if (found.grouping.labels(profiles.perturbations) >= 0)[profiles.sure].any()
         else ""
     )

@@ -84,7 +84,9 @@ def test_the_page_shows_the_findings_and_keeps_names_as_text(study, show):
 def test_two_thousand_perturbations_can_be_sorted_and_searched(study, show):
     order = np.random.default_rng(0).permutation(2000)
     ones, names = np.ones(2000), [f"K{i}" for i in order]
-    tests = EffectTests(names, 50 * ones, ones, 10.0 ** -(order / 10), ones > 0, ones, ones < 0)
+    tests = EffectTests(
+        names, 50 * ones, ones, 10.0 ** -(order / 10), ones > 0, ones, ones < 0, ones < 0, ones < 0
+    )
     larger = copy.copy(study)
     arms = pd.DataFrame({"perturbation": names, "context": "", "n_cells": 50.0}, names)
     larger.effects = dataclasses.replace(study.effects, tests=tests, arms=arms)

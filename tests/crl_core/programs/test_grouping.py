@@ -30,7 +30,13 @@ def structure(shifts, cells=300, asked=None, given=None, repeats=2, **fields):
     def resamples(axes):
         return (noisy(shifts, cells, seed=seed).without(axes) for seed in range(1, repeats + 1))
 
-    known = {"redetection": np.ones(n), "only_own": none, "sure": none, "tested": n} | fields
+    known = {
+        "redetection": np.ones(n),
+        "only_own": none,
+        "sure": none,
+        "downstream": none,
+        "tested": n,
+    } | fields
     found = find_programs(
         Profiles(names, signatures, resamples, repeats, signatures.energy**0.5, **known), asked, given
     )
@@ -88,6 +94,8 @@ def test_one_that_surely_acts_stands_alone_only_while_the_model_has_room():
     shifts, sure = [2 * AXES[0], *np.zeros((3, D))], np.array([True, True, True, False])
     assert sorted(structure(shifts, sure=sure)[1]) == [-1, 0, 1, 2]
     assert structure(shifts, sure=sure, most=2)[1].tolist() == [0, -1, -1, -1]
+    downstream = np.arange(4) == 2
+    assert structure(shifts, sure=sure, downstream=downstream, most=2)[1].tolist() == [0, -1, 1, -1]
 
 
 @pytest.mark.parametrize("held", [False, True], ids=["at once", "in parts"])
