@@ -27,6 +27,7 @@ def lift(network: Network, grouping: Grouping, arms: Sequence[str], genes: GeneT
     """
     program, nodes = grouping.labels(arms), network.totals.nodes
     signs = dict(zip(grouping.perturbations, grouping.sign, strict=True))
+    leading = {members[0] for members in grouping.members.values() if members}
     # Each gene's perturbation that has a program.
     anchor_row = np.full(len(nodes.names), -1)
     anchor_row[nodes.of[program >= 0]] = np.flatnonzero(program >= 0)
@@ -40,7 +41,7 @@ def lift(network: Network, grouping: Grouping, arms: Sequence[str], genes: GeneT
         for edge, a, b in anchors[:MOST_ANCHORS]:
             share = network.totals.change[a, network.target[edge]] / network.anchor[b]
             aimed = nodes.genes[[node for node in nodes.of[[a, b]] if node < len(nodes.genes)]]
-            if _follows(genes(np.array([a, b])), share, aimed, fdr):
+            if _follows(genes(np.array([a, b])), share, aimed, fdr, arms[b] in leading):
                 found.append(
                     (
                         *pair,
@@ -56,16 +57,16 @@ def lift(network: Network, grouping: Grouping, arms: Sequence[str], genes: GeneT
     return Edges(len(grouping.names), *ends, q_value <= fdr, weight, support, chance, q_value, "ancestral")
 
 
-def _follows(effects: GeneEffects, share: float, aimed: Index, fdr: float) -> bool:
+def _follows(effects: GeneEffects, share: float, aimed: Index, fdr: float, leads: bool) -> bool:
     """Whether the first perturbation also moves the other genes of the second, by about this `share`.
 
     An anchor is one gene, which may itself lie in the source's program. A program that is nothing but its
-    anchor has no others to show.
+    anchor has no others to show, but a later member without any cannot stand for the one that `leads`.
     """
     changed = np.setdiff1d(np.flatnonzero((effects.q_value[1] <= fdr) & (effects.error[0] > 0)), aimed)
     changed = changed[np.argsort(-np.abs(effects.z[1, changed]))[:MOST_GENES]]
     if not len(changed):
-        return True
+        return leads
     pattern, (error, own_error) = effects.change[1, changed], effects.error[:, changed]
     along = np.sign(share) * np.sign(pattern) * effects.change[0, changed]
     # Responses saturate, so the anchor promises less than the genes' own median does.

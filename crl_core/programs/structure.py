@@ -96,11 +96,13 @@ def find_programs(
     if not profiles.measurements:
         shared, clustering = shared_responses(clustering, profiles.tested)
     natural = clustering.labels()
-    loners = _loners(natural, profiles) & (not asked)
+    # All that is clear of these is a gene that others move, which says more than a faint likeness does.
+    apart = profiles.only_own & profiles.downstream
+    loners = _loners(np.where(apart, -1, natural), profiles) & (not asked)
 
     def regroup(again: Clustering) -> Index:
         labels = _exactly(again, profiles, asked) if asked else again.labels()
-        return renumbered(_alone(labels, (labels < 0) & loners)[leader])
+        return renumbered(_alone(labels, ((labels < 0) | apart) & loners)[leader])
 
     if given is None:
         names, labels = None, regroup(clustering)

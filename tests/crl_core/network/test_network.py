@@ -153,6 +153,16 @@ def test_an_edge_is_lifted_only_if_the_rest_of_the_program_follows(passed_on, ex
     assert found["weight"] == pytest.approx([-0.5] * len(expected), abs=0.05)
 
 
+@pytest.mark.parametrize(("members", "lifted"), [(["B", "C"], True), (["C", "B"], False)])
+def test_a_gene_that_changes_nothing_stands_only_for_a_program_that_it_leads(members, lifted):
+    change = np.pad(-0.9 * np.eye(3), [(0, 0), (0, 20)])
+    change[0, 1] = -0.5
+    table, genes = table_of(change), ["A", "B", "C", *(f"g{n}" for n in range(20))]
+    network = build_network(Totals.of(genes[:3], table.of, genes, np.ones(23)), 0.01)
+    grouping = Grouping(["P", "Q"], ["A", *members], np.array([0, 1, 1]), *np.ones((3, 3)))
+    assert lift(network, grouping, genes[:3], table.of, 0.01).called.any() == lifted
+
+
 def test_the_two_kinds_of_evidence_make_one_graph():
     fitted, lifted = np.zeros((2, 4, 4))
     fitted[0, 1] = fitted[1, 2] = 1
