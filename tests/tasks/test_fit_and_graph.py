@@ -126,7 +126,7 @@ def test_shifts_with_ambient_rna_give_an_empty_graph_and_the_reason(stages):
     assert "No edge is called" not in graph.verdict  # The report says that just before.
 
 
-@pytest.mark.parametrize(("active", "reason"), [(0, "No perturbation"), (1, "only one program")])
+@pytest.mark.parametrize(("active", "reason"), [(0, "There is no program"), (1, "only one program")])
 def test_no_program_or_one_is_a_valid_result(stages, active, reason):
     screen = simulate_screen(
         0, n_programs=1, n_active=active, n_inert=1, n_genes=60, n_cells=200, n_controls=300
