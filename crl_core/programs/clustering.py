@@ -33,6 +33,8 @@ ALONE = 1.5
 ROUNDS = 3
 # A group is a sum of programs if its cosine with that sum is not clearly below this.
 SUMMED = 0.9
+# Its parts must be twice as large, or half if it has no more members than this.
+FEW = 4
 
 
 def are_clear(signatures: Signatures, tested: int, alone: bool = False) -> Mask:
@@ -160,10 +162,18 @@ class Clustering:
         return renumbered(np.where(np.isin(labels, order[kept]), labels, -1))
 
     def _summed_from(self, groups: Signatures, sizes: Vector, rows: Index, kept: Mask) -> Index:
-        """For each of some groups the others, of at least half its size, whose sum it is. Padded with -1."""
+        """For each of some groups the others whose sum it is, padded with -1.
+
+        Counting noise can leave a program in the span of its relatives. But a sum's parts are nearly
+        orthogonal, and few perturbations hit the same ones in the same proportions.
+        """
         every, bar = np.arange(len(sizes)), max(SUMMED, self.threshold**0.5)
-        allowed = kept & (2 * sizes >= sizes[rows, None]) & (every != rows[:, None])
+        least = sizes[rows] * np.where(sizes[rows] > FEW, 2, 0.5)
+        allowed = kept & (sizes >= least[:, None]) & (every != rows[:, None])
         cosines = groups.cosines(rows, every) * allowed
         found = split(groups.take(rows), groups, cosines, np.abs(cosines).argmax(axis=1), allowed)
-        is_sum = self._reaches(np.sqrt(np.abs(found.explained)), bar, groups.error_at(bar)[rows])
+        plain = np.sum(np.take_along_axis(cosines, found.program, axis=1) ** 2 * (found.program >= 0), axis=1)
+        is_sum = self._reaches(
+            np.sqrt(np.abs(found.explained.clip(max=plain))), bar, groups.error_at(bar)[rows]
+        )
         return np.where(is_sum[:, None], found.program, -1)

@@ -152,6 +152,14 @@ def test_the_sum_and_not_its_parts_is_mixed_in_a_small_screen(sizes, cells):
     assert found.parts.mixed.tolist() == (kind == 2).tolist()
 
 
+@pytest.mark.parametrize(("members", "overlap"), [(20, 0.0), (1, -0.45)])
+def test_a_program_in_the_span_of_its_relatives_stays_a_program(members, overlap):
+    second = overlap * AXES[0] + np.sqrt(1 - overlap**2) * AXES[1]
+    between = (AXES[0] + second) / np.linalg.norm(AXES[0] + second) + 0.35 * AXES[2]
+    kind = np.repeat([0, 1, 2], members)
+    assert same_groups(structure(3 * np.array([AXES[0], second, between])[kind], 3000)[1], kind)
+
+
 def test_a_misplaced_member_does_not_make_the_others_mixed():
     given = {"P0": "a", "P1": "a", "P2": "a", "P3": "b", "P4": "b"}
     found, _ = structure(2 * AXES[[0, 0, 1, 1, 1]], given=given)
