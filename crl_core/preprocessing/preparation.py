@@ -219,7 +219,9 @@ class _Projection:
             self.blind = principal_axes(_within_units(values, layout.code[sampled], units), most)
         complete = continuous and principal.shape[1] < MOST_CONTINUOUS_COMPONENTS
         z, self.n_principal = scores.z[:, genes], principal.shape[1]
-        if room > most and not complete:
+        # Where the usual components hold all that varies, such a direction is mostly the bend that strong
+        # responses share, and would part a program's activators from its inhibitors.
+        if self.n_principal > most and not complete:
             principal = np.hstack([principal, common_directions(principal, z, room)])
         self.axes = np.hstack(
             [principal, perturbed_directions(principal, z, own, 0 if complete else MOST_ADDED)]

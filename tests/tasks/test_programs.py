@@ -249,3 +249,10 @@ def test_the_yeast_complexes_are_whole_and_apart(stages, shared):
     homes = [{group for group in groups if group & set(members)} for members in COMPLEXES.values()]
     assert [len(home) for home in homes] == [1, 1, 1] and len(set.union(*homes)) == 3
     assert max(map(len, set.union(*homes))) <= 12 and programs.shared
+
+
+def test_activators_and_inhibitors_stay_together_among_many_perturbations(stages):
+    screen = simulate_screen(
+        1, n_programs=4, edge_probability=0, n_active=160, n_cells=100, n_genes=300, opposite=0.3
+    )
+    assert len(learn(stages, screen).names) == 4
