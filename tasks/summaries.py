@@ -133,10 +133,14 @@ class Samples(Summary):
         design, values, size = self._samples(modelled, self.screen.scale == "counts")
         values = np.log1p(values / size[:, None]) if self.screen.scale == "counts" else values
         fit = least_squares(design, values, np.ones(values.shape))
-        variance = borrowed_variance(values - fit.fitted(design), design.freedom, values.mean(axis=0))[0]
+        residuals = values - fit.fitted(design)
+        variance, freedom = borrowed_variance(residuals, design.freedom, values.mean(axis=0))
         rows, sizes = pd.Index([CONTROL, *modelled]).get_indexer(labels), np.bincount(design.condition)
         cells = np.where(sizes > 0, sizes, UNSEEN_CONTROLS)[rows]
-        return Means(fit.levels[rows], np.tile(variance, (len(rows), 1)), cells)
+        variances, shared = np.tile(variance, (len(rows), 1)), residuals[residuals.any(axis=1)]
+        return Means(
+            fit.levels[rows], variances, cells, freedom=freedom, shared=shared / np.sqrt(design.freedom)
+        )
 
     def departures(self, genes: Index) -> tuple[Index, Matrix]:
         """Each sample's single, or -1, and how far some genes are from the controls of its block."""

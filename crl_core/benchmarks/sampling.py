@@ -30,7 +30,7 @@ def timings(seed: int, device: str) -> dict[str, Any]:
     assert predictor.responses is not None
     slopes, noise = predictor.responses.slopes, predictor.responses.noise
     decoder = count_decoder(slopes, noise, predictor.singles.control, np.full(GENES, 0.4), np.ones(1))
-    _, ranking = timed(rank_pairs, predictor, [], SINGLES**2)
+    _, ranking = timed(rank_pairs, predictor, [], SINGLES**2, 20)
     found, sampling = timed(forecast, predictor, pairs, rng, SAMPLED, device=device)
     cells = zip(found.means, found.latents, strict=True)
     decoding = sum(timed(decoder.draw, mean, latents.values, SAMPLED, rng)[1] for mean, latents in cells)

@@ -5,6 +5,7 @@ N(0, I). K holds the spikes of the singles' spectrum. All three priors are learn
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -27,6 +28,9 @@ PRIOR_SWEEPS = 50
 PRIOR_ENTRIES = 30_000
 # Well-measured genes show more signal, so genes of like noise get a prior of their own, this many at a time.
 GENES_IN_PRIOR = 500
+# Some singles move many genes and most move few, so they too get priors in groups: at most this many, of at
+# least so many entries.
+MOST_GROUPS, ENTRIES_IN_GROUP = 16, 1000
 # Singles are denoised this many at a time, which bounds time and memory on a genome-wide screen.
 BLOCK = 500
 # Blocks with this many entries are worked on in single precision, which halves their time and memory.
@@ -44,6 +48,7 @@ class Singles:
     changes, variances: (singles, genes), the change apart from the target's own, and its error variance.
     own_gene, own_change: (singles,), the target's column (-1 if it is not measured) and its change.
     gene_noise: (genes,), proportional to each gene's sampling variance; distances are divided by it.
+    saved: (1 + singles,), the squared error that denoising took out of the controls and out of each single.
     """
 
     control: Vector
@@ -53,6 +58,7 @@ class Singles:
     own_gene: Index
     own_change: Vector
     gene_noise: Vector
+    saved: Vector | None = None
 
     def whitened(self, rows: Index | slice = slice(None)) -> Matrix:
         """The changes in units of each gene's noise."""
@@ -61,6 +67,11 @@ class Singles:
     def sizes(self) -> Vector:
         """The length of each whitened change."""
         return np.sqrt(np.einsum("ig,ig,g->i", self.changes, self.changes, 1 / self.gene_noise))
+
+    @cached_property
+    def reach(self) -> float:
+        """The longest of them."""
+        return float(self.sizes().max()) + 1e-30
 
 
 def raw_singles(means: Means, own_gene: Index) -> Singles:
@@ -105,8 +116,11 @@ def denoise(raw: Singles) -> Singles:
     before, after = (np.einsum("i,ig->g", 1 / own, each) for each in (raw.changes, changes))
     baseline = raw.control + pooled * (before - after)
     baseline_variance = raw.gene_noise * (signal * control + (1 - signal) * pooled)
+    saved = np.r_[
+        (raw.control_variance - baseline_variance).sum(), raw.variances.sum(axis=1) - variances.sum(axis=1)
+    ]
     return Singles(
-        baseline, baseline_variance, changes, variances, raw.own_gene, raw.own_change, raw.gene_noise
+        baseline, baseline_variance, changes, variances, raw.own_gene, raw.own_change, raw.gene_noise, saved
     )
 
 
@@ -121,17 +135,23 @@ def _denoise_block(
     stretch = np.sqrt(1 + control * (common @ common))
     common /= np.linalg.norm(common)
     white = changes / np.sqrt(own)[:, None]
-    white -= (1 - 1 / stretch) * np.outer(common, common @ white)
     white = white.astype(np.float32 if white.size >= SINGLE_FROM else float, copy=False)
-    sparse = np.zeros_like(white)
-    for _ in range(ROUNDS):
-        shared, axes, kept = _shared_part(white - sparse, strata)
-        sparse = white - shared
-        sizes = np.abs(sparse)
-        shrinkage, spread = _sparse_part(sizes)
-        sparse *= _looked_up(shrinkage, sizes)
-    sparse_variance, mean = _looked_up(spread, sizes), shared + sparse
-    mean += (stretch - 1) * np.outer(common, common @ mean)
+    common = common.astype(white.dtype)
+
+    def stretched(values: Matrix, factor: float) -> Matrix:
+        return values + np.outer(common * white.dtype.type(factor - 1), common @ values)
+
+    # Whichever part is fitted first takes what both could explain, so the one that leaves less doubt is.
+    shared, axes, kept = _shared_part(stretched(white, 1 / stretch), strata)
+    sparse, sparse_variance = _sparse_part(stretched(white, 1 / stretch))
+    for number in range(ROUNDS):
+        if number or sparse_variance.mean() < kept.mean():
+            shared, axes, kept = _shared_part(stretched(white - sparse, 1 / stretch), strata)
+        else:
+            sparse[:] = 0
+        shared = stretched(shared, stretch)
+        sparse, sparse_variance = _sparse_part(sparse + stretched(white - shared - sparse, stretch**-2))
+    mean = shared + sparse
     variance = axes**2 @ kept
     return (
         mean * np.sqrt(own)[:, None],
@@ -166,18 +186,28 @@ def _shared_part(white: Matrix, strata: list[Index]) -> tuple[Matrix, Matrix, Ma
     return axes @ (kept * coefficients), axes, kept
 
 
-def _sparse_part(sizes: Matrix) -> tuple[Vector, Vector]:
-    """The share kept and the variance left at SIZES, under a scale mixture of normals (Stephens, 2017)."""
-    total = 1 + SPARSE_VARIANCES
+def _sparse_part(white: Matrix) -> tuple[Matrix, Matrix]:
+    """`_shrunk`, among singles of like energy."""
+    mean, variance = np.empty_like(white), np.empty_like(white)
+    groups = max(1, min(MOST_GROUPS, len(white), white.size // ENTRIES_IN_GROUP))
+    for rows in np.array_split(np.argsort(np.einsum("ig,ig->i", white, white)), groups):
+        mean[rows], variance[rows] = _shrunk(white[rows], PRIOR_ENTRIES // groups)
+    return mean, variance
+
+
+def _shrunk(white: Matrix, entries: int) -> tuple[Matrix, Matrix]:
+    """Each entry's posterior mean and variance under a scale mixture of normals (Stephens, 2017)."""
+    total, sizes = 1 + SPARSE_VARIANCES, np.abs(white)
 
     def likelihood(sizes: Vector) -> Matrix:
         return _relative(-(sizes[:, None] ** 2 / total + np.log(total)) / 2)
 
     # Evenly spaced order statistics stand for all entries, and always include the largest.
-    ranks = np.linspace(0, sizes.size - 1, min(sizes.size, PRIOR_ENTRIES)).astype(int)
+    ranks = np.linspace(0, sizes.size - 1, min(sizes.size, entries)).astype(int)
     posterior = _posterior(likelihood(SIZES), _prior(likelihood(np.sort(sizes, axis=None)[ranks])))
     kept = posterior @ (1 - 1 / total)
-    return kept, kept + SIZES**2 * (posterior @ (1 - 1 / total) ** 2 - kept**2)
+    spread = kept + SIZES**2 * (posterior @ (1 - 1 / total) ** 2 - kept**2)
+    return white * _looked_up(kept, sizes), _looked_up(spread, sizes)
 
 
 def _looked_up(known: Vector, sizes: Matrix) -> Matrix:

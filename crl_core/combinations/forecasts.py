@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtri
 
-from crl_core.arrays import Matrix, Vector
+from crl_core.arrays import Index, Matrix, Vector
 from crl_core.combinations.addition import add_gene_by_gene
+from crl_core.combinations.corrections import Correction, Sets
+from crl_core.combinations.denoising import Singles
 from crl_core.combinations.latents import LARGEST_R_HAT, Latents, Sampler, draw_latents
 from crl_core.combinations.predictor import Members, Plan, Predictor, interaction, plan
 from crl_core.wording import listed
@@ -25,18 +27,39 @@ CELLS_FOR_A_MEAN = 1024
 
 @dataclass(frozen=True)
 class Forecast:
-    """means, errors: (combinations, genes), the predicted means and their standard errors.
+    """means: (combinations, genes), as are the three variances.
 
+    noise: from the singles' sampling. doubts: from not knowing how they interact.
+    exposure: what an unforeseen interaction as large as the singles' changes would add.
     trust: (combinations,), the weight of score addition. repaired: its sum of scores was no density.
     latents: empty if no cell was drawn.
     """
 
     means: Matrix
-    errors: Matrix
+    noise: Matrix
+    doubts: Matrix
+    exposure: Matrix
     trust: Vector
     repaired: list[bool]
     latents: list[Latents]
     floor: float
+
+    @property
+    def errors(self) -> Matrix:
+        """The means' standard errors."""
+        return np.sqrt(self.noise + self.doubts)
+
+    def take(self, rows: Index) -> "Forecast":
+        """The means and variances of some of the combinations."""
+        tables = (each[rows] for each in (self.means, self.noise, self.doubts, self.exposure))
+        return Forecast(*tables, self.trust[rows], [self.repaired[row] for row in rows], [], self.floor)
+
+    def corrected(self, correction: Correction, singles: Singles, combinations: Sets) -> "Forecast":
+        """With what measured combinations have taught. A single stays as it is."""
+        joint = np.array([[len(members) > 1] for members in combinations])
+        means = self.means + joint * correction(singles, combinations, self.means - singles.control)
+        doubts = self.doubts if correction.surprise is None else correction.surprise**2 * self.exposure
+        return replace(self, means=np.maximum(means, self.floor), doubts=doubts)
 
     def interval(self) -> tuple[Matrix, Matrix]:
         """Lower and upper ends at `LEVEL`."""
@@ -88,20 +111,21 @@ def forecast(
         elif cells:
             latents = draw(plans, cells)
     changes = np.array([_change(predictor, each) for each in plans])
-    joint = [number for number, members in enumerate(combinations) if len(members) > 1]
-    if predictor.correction is not None and joint:
-        changes[joint] += predictor.correction(singles, [combinations[i] for i in joint], changes[joint])
     energy = np.einsum("ig,ig->g", singles.changes, singles.changes, dtype=float)
     profile = energy / ((energy / singles.gene_noise).sum() + 1e-30)
     floor = 0.0 if predictor.nonnegative else -np.inf
-    return Forecast(
+    noise, doubts, exposure = np.swapaxes([_variances(predictor, each, profile) for each in plans], 0, 1)
+    found = Forecast(
         means=np.maximum(singles.control + changes, floor),
-        errors=np.sqrt([_variance(predictor, each, profile) for each in plans]),
+        noise=noise,
+        doubts=doubts,
+        exposure=exposure,
         trust=np.array([each.trust for each in plans]),
         repaired=[each.repaired for each in latents] or [any(s.repaired for s in p.states) for p in plans],
         latents=latents,
         floor=floor,
     )
+    return found.corrected(predictor.correction, singles, combinations) if predictor.correction else found
 
 
 def _by_sampling(
@@ -136,20 +160,20 @@ def _change(predictor: Predictor, plan: Plan) -> Vector:
     return plan.weights @ changes + own.sum(axis=0) + interaction(predictor, plan)
 
 
-def _variance(predictor: Predictor, plan: Plan, profile: Vector) -> Vector:
-    """The singles' own uncertainty, and the interaction that they cannot reveal.
+def _variances(predictor: Predictor, plan: Plan, profile: Vector) -> tuple[Vector, Vector, Vector]:
+    """The `noise`, `doubts` and `exposure` of a `Forecast`.
 
-    That interaction falls on the genes that the members move, and on those that the screen moves anywhere
-    (`profile`, (genes,), of unit length in noise units). Score addition's own term is as large as its error.
+    An unforeseen interaction falls on the genes that the members move, and on those that the screen moves
+    anywhere (`profile`, (genes,), of unit length in noise units). A foreseen one is as large as its error.
     """
     singles, rows = predictor.singles, np.array(plan.members)
-    measured = (
-        plan.weights**2 @ singles.variances[rows] + (plan.weights.sum() - 1) ** 2 * singles.control_variance
-    )
+    noise = np.where(plan.tempering > 0, plan.weights**2, 1) @ singles.variances[rows]
+    noise += (plan.weights.sum() - 1) ** 2 * singles.control_variance
     if len(rows) == 1:
-        return measured
+        return noise, np.zeros(len(noise)), np.zeros(len(noise))
     sizes = np.linalg.norm(singles.whitened(rows), axis=1)
     moved = ((singles.changes[rows] + _own_changes(predictor, plan.members)) ** 2).sum(axis=0)
-    elsewhere = (sizes.sum() ** 2 - sizes @ sizes) / 2 * profile
+    exposure = moved + (sizes.sum() ** 2 - sizes @ sizes) / 2 * profile
+    foreseen = (plan.weights - 1) @ singles.changes[rows] + interaction(predictor, plan)
     doubt = 1.0 if predictor.published else 1 - plan.trust
-    return measured + doubt * SURPRISE**2 * (moved + elsewhere) + interaction(predictor, plan) ** 2
+    return noise, doubt * SURPRISE**2 * exposure + foreseen**2, exposure

@@ -1,70 +1,68 @@
-"""Learning from measured combinations what the singles alone get wrong, by kernel ridge regression."""
+"""Learning from measured combinations what the singles alone get wrong, and by how much they still miss."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
+from scipy.special import ndtri
 
-from crl_core.arrays import Matrix, Vector
+from crl_core.arrays import Matrix
+from crl_core.combinations.corrections import Correction, Sets, kernel, losses
 from crl_core.combinations.denoising import Singles
+from crl_core.combinations.forecasts import LEVEL, SURPRISE, Forecast
+from crl_core.combinations.means import Means
 
 # Leave-one-out chooses among these. The last is as good as learning nothing.
 RIDGES = np.r_[2.0 ** np.arange(-3, 7), 1e6]
 # With fewer, leave-one-out is a coin toss.
 FEWEST_COMBINATIONS = 5
+# What the singles alone say counts as this many measured combinations.
+PRIOR_COMBINATIONS = 1
 FOLDS = 10
 
-Sets = Sequence[Sequence[int]]
 
+def learn(singles: Singles, combinations: Sets, found: Forecast, measured: Means) -> Correction:
+    """found: from the singles alone. A gain and a saturation come first, then kernel ridge regression."""
+    count, residuals = len(combinations), measured.values - found.means
+    terms = np.array([found.means - singles.control, losses(singles, combinations)])
+    # Errors are scored by their length, so one wild combination must not count by its square.
+    weights = 1 / (np.linalg.norm(residuals, axis=1) + 1e-30)
+    gram = np.einsum("icg,jcg,c->ij", terms, terms, weights)
+    gram += np.diag(np.diag(gram) * PRIOR_COMBINATIONS / count + 1e-30)
+    gain, saturation = slopes = np.linalg.solve(gram, np.einsum("icg,cg,c->i", terms, residuals, weights))
+    rest, alike = residuals - np.tensordot(slopes, terms, 1), kernel(singles, combinations, combinations)
 
-@dataclass(frozen=True)
-class Correction:
-    """Adds gain * the predicted change + kernel(combination, members) @ coefficients.
+    def misses(inverse: Matrix) -> Matrix:
+        """Each combination's, had it been left out."""
+        return inverse @ rest / np.diag(inverse)[:, None]
 
-    members: the combinations that were learned from. coefficients: (combinations, genes).
-    """
-
-    members: list[list[int]]
-    gain: float
-    coefficients: Matrix
-
-    def __call__(self, singles: Singles, combinations: Sets, changes: Matrix) -> Matrix:
-        """What to add to the `changes` (combinations, genes) that the singles alone predict."""
-        return self.gain * changes + _kernel(singles, combinations, self.members) @ self.coefficients
-
-
-def learn(singles: Singles, combinations: Sets, predicted: Matrix, measured: Matrix) -> Correction:
-    """predicted, measured: the means (combinations, genes), the first from the singles alone."""
-    changes, residuals = predicted - singles.control, measured - predicted
-    gain = float((changes * residuals).sum() / ((changes**2).sum() + 1e-30))
-    rest, kernel = residuals - gain * changes, _kernel(singles, combinations, combinations)
-    inverses = [np.linalg.inv(kernel + ridge * np.eye(len(kernel))) for ridge in RIDGES]
-    best = min(
-        inverses, key=lambda inverse: (np.linalg.norm(inverse @ rest, axis=1) / np.diag(inverse)).mean()
-    )
-    return Correction([list(members) for members in combinations], gain, (best @ rest).astype(np.float32))
+    inverses = (np.linalg.inv(alike + ridge * np.eye(count)) for ridge in RIDGES)
+    best = min(inverses, key=lambda inverse: np.linalg.norm(misses(inverse), axis=1).mean())
+    members, surprise = list(map(list, combinations)), _surprise(singles, found, measured, misses(best))
+    return Correction(members, float(gain), (best @ rest).astype(np.float32), float(saturation), surprise)
 
 
 def cross_validate(
-    singles: Singles, combinations: Sets, predicted: Matrix, measured: Matrix, rng: np.random.Generator
-) -> Matrix:
-    """Each combination's correction from a fit, ridge and gain included, that never saw it."""
-    fold, corrections = rng.permutation(len(combinations)) % FOLDS, np.empty_like(predicted)
+    singles: Singles, combinations: Sets, found: Forecast, measured: Means, rng: np.random.Generator
+) -> Forecast:
+    """Each combination's mean and interval from a fit that never saw it."""
+    fold = rng.permutation(len(combinations)) % FOLDS
+    means, doubts = found.means.copy(), found.doubts.copy()
     for number in np.unique(fold):
-        seen, unseen = np.flatnonzero(fold != number).tolist(), np.flatnonzero(fold == number).tolist()
-        fitted = learn(singles, [combinations[i] for i in seen], predicted[seen], measured[seen])
-        changes = predicted[unseen] - singles.control
-        corrections[unseen] = fitted(singles, [combinations[i] for i in unseen], changes)
-    return corrections
+        seen, unseen = np.flatnonzero(fold != number), np.flatnonzero(fold == number)
+        fitted = learn(singles, [combinations[i] for i in seen], found.take(seen), measured.take(seen))
+        part = found.take(unseen).corrected(fitted, singles, [combinations[i] for i in unseen])
+        means[unseen], doubts[unseen] = part.means, part.doubts
+    return replace(found, means=means, doubts=doubts)
 
 
-def _kernel(singles: Singles, left: Sets, right: Sets) -> Matrix:
-    """A constant, the cosine of the summed changes and its square, and the share of members in common."""
+def _surprise(singles: Singles, found: Forecast, measured: Means, misses: Matrix) -> float:
+    """The least at which the intervals cover their share of the `misses`, which have noise of their own.
 
-    def direction(members: Sequence[int]) -> Vector:
-        summed = singles.whitened(np.array(members)).sum(axis=0, dtype=float)
-        return summed / (np.linalg.norm(summed) + 1e-30)
-
-    cosine = np.array([direction(each) for each in left]) @ np.array([direction(each) for each in right]).T
-    common = np.array([[len({*a} & {*b}) / np.sqrt(len(a) * len(b)) for b in right] for a in left])
-    return (1 + cosine + cosine**2 + common) / 4
+    Where that noise is unknown it counts as surprise.
+    """
+    noise = measured.errors(singles.gene_noise)
+    beyond = misses**2 / ndtri((1 + LEVEL) / 2) ** 2 - found.noise - (0 if noise is None else noise)
+    exposed = found.exposure > 0
+    needed = np.quantile(beyond[exposed] / found.exposure[exposed], LEVEL) if exposed.any() else 0
+    share = PRIOR_COMBINATIONS / (len(misses) + PRIOR_COMBINATIONS)
+    return float(np.sqrt(share * SURPRISE**2 + (1 - share) * max(needed, 0)))

@@ -1,11 +1,12 @@
 """Each condition's mean, gene by gene, and its sampling noise."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from crl_core.arrays import Matrix, Vector
+from crl_core.arrays import Index, Matrix, Vector
+from crl_core.preprocessing.reduction import leading_directions
 
 # Signal only raises singular values, so the weakest tenth is the nearest to pure noise.
 QUIET_SHARE = 0.1
@@ -17,6 +18,9 @@ BIN_WEIGHT = 32
 # Signal left in the weakest directions inflates the level by 1 + this / singles. Measured on subsets of the
 # singles of Wessels et al. (2023), whose variances are known; no pair was used.
 SIGNAL_EXCESS = 2
+# One pattern is taken out for this many rows. On the 127 rows of Wessels et al. (2023), what is left then
+# correlates at over 0.9 with their known noise. No row is taken to be further than this from the median.
+ROWS_IN_PATTERN, MOST_UNEVEN = 10, 20
 # The median of chi-squared on one degree of freedom.
 MEDIAN_SQUARE = 0.455
 
@@ -27,16 +31,29 @@ class Means:
 
     variances: between cells, of the same shape. cells: (conditions,). A summary may lack either.
     offsets: (batches, genes), the batch effects that were taken out. A summary has none.
+    freedom: (genes,), of variances that the conditions share, as those of bulk samples do.
+    shared: (directions, genes), whose Gram matrix is the covariance between such samples.
     """
 
     values: Matrix
     variances: Matrix | None = None
     cells: Vector | None = None
     offsets: Matrix = field(default_factory=lambda: np.empty((0, 0)))
+    freedom: Vector | None = None
+    shared: Matrix | None = None
 
-    def errors(self) -> Matrix | None:
-        """The sampling variance of each mean, where it is known."""
-        return None if self.variances is None or self.cells is None else self.variances / self.cells[:, None]
+    def errors(self, usual: Vector | float = 0.0) -> Matrix | None:
+        """The sampling variance of each mean, where it is known.
+
+        usual: the variance between cells for a rare gene that happens to be zero in all of a condition's.
+        """
+        if self.variances is None or self.cells is None:
+            return None
+        return np.where(self.variances > 0, self.variances, usual) / self.cells[:, None]
+
+    def take(self, rows: Index) -> "Means":
+        variances, cells = (None if each is None else each[rows] for each in (self.variances, self.cells))
+        return replace(self, values=self.values[rows], variances=variances, cells=cells)
 
     def added(self, combinations: Sequence[Sequence[int]]) -> Matrix:
         """Each combination's sum of its singles' changes, (combinations, genes). Single 0 is row 1."""
@@ -62,6 +79,22 @@ def sampling_noise(means: Means) -> tuple[Vector, Vector]:
     moving = changes.any(axis=0)
     level = _level(changes[:, moving] / np.sqrt(profile[moving])) if moving.any() else 0.0
     return conditions, _positive(profile * level / (1 + SIGNAL_EXCESS / len(changes)))
+
+
+def row_noise(changes: Matrix, control: Vector) -> Vector:
+    """The relative noise of rows (conditions, genes) whose numbers of cells are unknown.
+
+    It is the median square that the leading patterns leave of a row, corrected for its leverage on them.
+    """
+    noise, patterns = np.ones(len(changes)), min(len(changes) // ROWS_IN_PATTERN, changes.shape[1] // 2, 30)
+    for _ in range(3):
+        white = changes / np.sqrt(noise)[:, None]
+        white /= np.sqrt(_profile(white[:: 1 + len(white) // 500], control))
+        axes = leading_directions(white.T, patterns, 1e-9) if patterns else np.empty((len(white), 0))
+        left = np.median((white - axes @ (axes.T @ white)) ** 2, axis=1)
+        noise = _positive(noise * left / np.maximum(1 - np.sum(axes**2, axis=1), 0.1) ** 2)
+        noise = np.clip(noise / np.median(noise), 1 / MOST_UNEVEN, MOST_UNEVEN)
+    return noise
 
 
 def _profile(changes: Matrix, control: Vector) -> Vector:

@@ -1,30 +1,27 @@
 """The rule that turns singles into a combination.
 
 Score addition holds when the singles move different latent variables that also vary among the controls. So
-the rule trusts it as far as the singles show that, and otherwise adds their denoised changes, saturates
-where they share a program, and scales the sum down as real combinations do.
+the rule trusts it as far as the singles show that, and otherwise weighs their denoised changes by `sharing`.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress, product
 
 import numpy as np
 
-from crl_core.arrays import Index, Matrix, Stack, Vector
+from crl_core.arrays import Index, Mask, Matrix, Stack, Vector
 from crl_core.combinations.addition import Gaussian, add_gaussians
+from crl_core.combinations.corrections import Correction
 from crl_core.combinations.denoising import Singles
-from crl_core.combinations.learning import Correction
+from crl_core.combinations.sharing import Routes, affordable, counted_once, saturated
 
 # The rows of the singles that make up a combination.
 Members = tuple[int, ...]
 
-# What is left of the saturated sum. The best of 0.50, 0.55 ... 1.00 on the 126 pairs of Norman et al. (2019);
-# `crlflow bench pairs` learns it on each real screen and scores it on the other.
-GAIN = 0.8
 # Where two latents act on a third together, that one term shows in the covariance of both singles, and a sum
 # of Gaussian scores counts it twice. Half of its departure from the sum of the means is right for such a
-# term, and still mends three quarters of the squared error where one single cuts the other off.
+# term. All of it is right along a program that one single cuts off from the other.
 GAUSSIAN_CREDIT = 0.5
 # Each subset of responding perturbations is a state of its own, so the cost doubles with each member.
 MOST_MEMBERS = 8
@@ -61,16 +58,18 @@ class Predictor:
     nonnegative: whether no mean can be below zero. responses: None for a condition summary.
     cell_variances: (1 + singles, genes), only for the published rule on a summary that has them.
     correction: what was learned from measured combinations, if that was asked for.
+    routes: None if there is no network. gain: only in a stored model of format version 1.
     """
 
     singles: Singles
     program: Index
     published: bool
     nonnegative: bool
-    gain: float = GAIN
+    gain: float | None = None
     responses: Responses | None = None
     cell_variances: Matrix | None = None
     correction: Correction | None = None
+    routes: Routes | None = None
 
 
 @dataclass(frozen=True)
@@ -103,47 +102,99 @@ def overlap(gram: Matrix) -> Matrix:
     return np.where(np.eye(len(gram), dtype=bool), 1.0, shares)
 
 
-def saturation(gram: Matrix) -> float:
-    """The factor on a sum of changes with inner products `gram` (r, r), once they saturate.
-
-    The overlapping share of each cross term is dropped from the squared length. So two equal changes make
-    sqrt(2) times one of them, and changes at right angles or opposed are simply added.
-
-    >>> round(2 * saturation(np.ones((2, 2))), 3), saturation(np.eye(2))
-    (1.414, 1.0)
-    """
-    shared = (gram * overlap(gram)).sum() - np.trace(gram)
-    # With many members, opposed ones can cancel the sum down to less than what is shared.
-    return float(np.sqrt(max(1 - shared / (gram.sum() + 1e-30), 1 / len(gram))))
-
-
 def plan(predictor: Predictor, members: Members) -> Plan:
-    """Apply the rule in each state of responders, and average."""
+    """The plan of the members that are not inert. One that is left alone is predicted as that single."""
+    acting = ~inert(predictor, np.array(members))
+    if acting.all() or not acting.any():
+        return _plan(predictor, members)
+    found, (weights, tempering) = (
+        _plan(predictor, tuple(compress(members, acting))),
+        np.zeros((2, len(acting))),
+    )
+    weights[acting], tempering[acting] = found.weights, found.tempering
+    trust = found.trust if acting.sum() > 1 else 0.0
+    return replace(found, members=members, weights=weights, tempering=tempering, trust=trust)
+
+
+def inert(predictor: Predictor, rows: Index) -> Mask:
+    """The singles that have no program, and whose denoised change is smaller than its own error."""
+    singles = predictor.singles
+    unclear = (singles.changes[rows] ** 2 - singles.variances[rows]) @ (1 / singles.gene_noise) < 0
+    return unclear & (predictor.program[rows] < 0) & (singles.saved is not None)
+
+
+def _plan(predictor: Predictor, members: Members) -> Plan:
+    """Weigh the members, and add their scores in each state of responders."""
     rows, responses = np.array(members), predictor.responses
     fraction = np.ones(len(rows)) if responses is None else responses.fraction[rows]
-    changes = predictor.singles.whitened(rows).astype(float) / fraction[:, None]
+    changes = predictor.singles.whitened(rows).astype(float)
     gram, trust = changes @ changes.T, trust_in_scores(predictor, rows)
     sharing = np.maximum((1 - trust) * overlap(gram), np.eye(len(rows)))
-    weights, probabilities, states = np.zeros(len(rows)), [], []
-    departure = np.zeros(0 if responses is None else responses.shift.shape[1])
-    for responding in product(*([True, False] if share < 1 else [True] for share in fraction)):
-        chance = float(np.where(responding, fraction, 1 - fraction).prod())
+    subsets = product(*([True, False] if share < 1 else [True] for share in fraction))
+    chances = {each: float(np.where(each, fraction, 1 - fraction).prod()) for each in subsets}
+    if predictor.gain is not None:
+        kept = _by_gain(predictor.gain, gram / np.outer(fraction, fraction), chances) / fraction
+    else:
+        kept = weigh(predictor, rows, gram) if trust < 1 else np.ones(len(rows))
+    weights, tempering = trust + (1 - trust) * kept, 1 / sharing.sum(axis=1)
+    if responses is None:
+        return Plan(members, weights, trust, tempering, np.zeros(0), np.zeros(0), [])
+    departure, states = np.zeros(responses.shift.shape[1]), []
+    for responding, chance in chances.items():
         active = list(compress(range(len(rows)), responding))
-        inside = np.ix_(active, active)
-        factor = predictor.gain * saturation(gram[inside]) if active and len(rows) > 1 else 1.0
-        weights[active] += chance * factor / fraction[active]
-        if responses is not None:
-            shifts = responses.shift[rows[active]]
-            summed = add_gaussians(
-                shifts, responses.covariance[rows[active]], 1 / sharing[inside].sum(axis=1)
-            )
-            beyond = (summed.mean - shifts.sum(axis=0)) * (1 if predictor.published else GAUSSIAN_CREDIT)
-            mean = trust * beyond + (trust + (1 - trust) * factor) * shifts.sum(axis=0)
-            departure += chance * beyond
-            probabilities.append(chance)
-            states.append(Gaussian(mean, summed.precision, summed.repaired))
-    weights, tempering = trust + (1 - trust) * weights, 1 / sharing.sum(axis=1)
-    return Plan(members, weights, trust, tempering, departure, np.array(probabilities), states)
+        shifts, inside = responses.shift[rows[active]], np.ix_(active, active)
+        summed = add_gaussians(shifts, responses.covariance[rows[active]], 1 / sharing[inside].sum(axis=1))
+        beyond = _credited(predictor, rows[active], shifts, summed.mean - shifts.sum(axis=0))
+        mean = trust * beyond + (weights[active] @ shifts if len(active) > 1 else shifts.sum(axis=0))
+        departure += chance * beyond
+        states.append(Gaussian(mean, summed.precision, summed.repaired))
+    return Plan(members, weights, trust, tempering, departure, np.array(list(chances.values())), states)
+
+
+def weigh(predictor: Predictor, rows: Index, gram: Matrix) -> Vector:
+    """The members' weights where score addition is not trusted. gram: of their whitened changes."""
+    singles, once = predictor.singles, counted_once(gram, limits(predictor, rows))
+    lost = saturated(singles, rows, once) - once
+    return once + affordable(singles, rows, lost @ singles.changes[rows]) * lost
+
+
+def limits(predictor: Predictor, rows: Index) -> Matrix:
+    """`Routes.limits`, and within a program the share of its variance that the column's responders lack.
+
+    A perturbation that narrows its program holds it, and a second one then has that much less to move.
+    """
+    found = predictor.routes.limits(rows) if predictor.routes else np.zeros((len(rows), len(rows)))
+    program, responses = predictor.program[rows], predictor.responses
+    if responses is None:
+        return found
+    axes = responses.shift[rows] / (np.linalg.norm(responses.shift[rows], axis=1, keepdims=True) + 1e-30)
+    held = 1 - np.einsum("ri,rij,rj->r", axes, responses.covariance[rows], axes)
+    return np.maximum(found, held * ((program[:, None] == program) & (program >= 0)))
+
+
+def _credited(predictor: Predictor, rows: Index, shifts: Matrix, departure: Vector) -> Vector:
+    """What counts of a Gaussian sum's departure. The fitted graph says which members lie downstream."""
+    if predictor.published:
+        return departure
+    program, cut = predictor.program[rows], np.zeros(len(departure))
+    if predictor.routes and (known := program >= 0).any():
+        below = shifts[known][predictor.routes.upstream[np.ix_(program[known], program[known])].any(axis=0)]
+        cut = departure @ np.linalg.pinv(below) @ below
+    return cut + GAUSSIAN_CREDIT * (departure - cut)
+
+
+def _by_gain(gain: float, gram: Matrix, chances: dict[tuple[bool, ...], float]) -> Vector:
+    """The rule of format version 1, to which such a model's correction was fitted.
+
+    In each state, the overlapping share of each cross term leaves the squared length of the sum.
+    """
+    weights = np.zeros(len(gram))
+    for responding, chance in chances.items():
+        if any(responding):
+            inner = gram[np.ix_(responding, responding)]
+            shared = ((inner * overlap(inner)).sum() - np.trace(inner)) / (inner.sum() + 1e-30)
+            weights += chance * gain * np.sqrt(max(1 - shared, 1 / len(inner))) * np.array(responding)
+    return weights
 
 
 def interaction(predictor: Predictor, plan: Plan) -> Vector | float:

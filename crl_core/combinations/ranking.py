@@ -1,113 +1,109 @@
-"""Which pairs an experiment would teach most about.
-
-A pair teaches more the further it may lie from the sum of its singles, and less when a better pair probes the
-same two programs.
-"""
+"""Which pairs to measure next: those expected to interact most for their size, as a varied panel."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isqrt
 
 import numpy as np
 
 from crl_core.arrays import Index, Matrix, Vector
 from crl_core.combinations.forecasts import SURPRISE
-from crl_core.combinations.predictor import Members, Predictor, plan, trust_in_scores
+from crl_core.combinations.predictor import Members, Predictor, inert, limits, overlap, plan, trust_in_scores
 
-# Pairs are scored this many first members at a time, so that memory grows with the singles, not the pairs.
-BLOCK = 256
-# The most singles whose pairs are scored, so that the time does not grow with their square either.
+# The most singles whose pairs are scored, so that neither time nor memory grows with their square.
 MOST_SINGLES = 1500
+# Pairs of weak singles depart further for their size: departures grow about as this power of it.
+GROWTH = 0.75
 # Score addition's part goes with the square of the trust, so below this it is not worth computing.
 LEAST_TRUST = 0.1
 # Below this cosine, two changes have under a tenth of their variance in common.
 LEAST_COSINE = 0.3
 # A change this small against its partner's is unlikely to alter it.
 WEAK = 0.2
+# The cosine between the changes' absolute values. Those of two unrelated dense changes reach 2 / pi.
+SAME_GENES = 0.5
 
 
 @dataclass(frozen=True)
 class Ranking:
-    """pairs: (n, 2), best first. cosine: (n,), between the two changes.
+    """pairs: (n, 2), in the order in which a panel takes them. The vectors have an entry for each.
 
-    parts: (n, 3), the squared departure from the sum that is expected of two effects of this size, of
-    their acting on the same genes, and from score addition; in units of the genes' noise.
-    rivals: (n,), about how many pairs of the same two programs are at least as strong, this one included.
+    cosine, common: between the two changes, and between their absolute values.
+    parts: (n, 3), the squared departure from the sum, over the singles' squared lengths, that is expected of
+        their moving the same genes, of a route from one through the other, and from score addition.
+    score: the `interaction`, discounted for what the pairs before it have asked already.
     """
 
     pairs: Index
     cosine: Vector
+    common: Vector
     parts: Matrix
-    rivals: Vector
+    score: Vector
 
     @property
-    def departure(self) -> Vector:
+    def interaction(self) -> Vector:
         return np.sqrt(self.parts.sum(axis=1))
 
-    @property
-    def score(self) -> Vector:
-        """The n-th experiment on one question moves the answer by about 1 / n of its departure."""
-        return self.departure / self.rivals
 
-    def best(self, limit: int) -> "Ranking":
-        score = self.score
-        kept = (
-            np.sort(np.argpartition(-score, limit)[:limit]) if len(score) > limit else np.arange(len(score))
-        )
-        kept = kept[np.argsort(-score[kept], kind="stable")]
-        return Ranking(self.pairs[kept], self.cosine[kept], self.parts[kept], self.rivals[kept])
-
-
-def rank_pairs(predictor: Predictor, skip: Collection[Members], limit: int) -> Ranking:
-    """The best `limit` pairs apart from `skip`. Score addition's part only reorders those."""
-    sizes, every = predictor.singles.sizes(), len(predictor.program)
-    place, skipped = _places(sizes, predictor.program), [min(p) * every + max(p) for p in skip if len(p) == 2]
-    # A score is nearly a product of one factor for each single, so the best pairs are among these.
-    chosen = np.sort(
-        np.argsort(-np.sqrt(sizes) / place, kind="stable")[: max(MOST_SINGLES, isqrt(2 * limit) + 2)]
+def rank_pairs(predictor: Predictor, skip: Collection[Members], limit: int, budget: int) -> Ranking:
+    """The best `limit` pairs apart from `skip`. The first `budget` are chosen one after another."""
+    singles = predictor.singles
+    energy, errors = singles.sizes() ** 2, np.einsum("ig,g->i", singles.variances, 1 / singles.gene_noise)
+    promise = energy / (energy + errors + 1e-30) / np.sqrt(_places(energy, predictor.program))
+    chosen = np.sort(np.argsort(-promise, kind="stable")[: max(MOST_SINGLES, isqrt(2 * limit) + 2)])
+    changes, acting = singles.whitened(chosen), ~inert(predictor, chosen)
+    gram, sizes = changes @ changes.T, np.sqrt(energy[chosen])
+    both, either = np.outer(sizes, sizes) + 1e-30, np.add.outer(*[(energy + errors)[chosen] + 1e-30] * 2)
+    common, typical = (
+        np.abs(changes, out=changes) @ changes.T / both,
+        np.median(sizes[acting | ~acting.any()]),
     )
-    changes, sizes, place, m = predictor.singles.whitened(chosen), sizes[chosen], place[chosen], len(chosen)
-    ranking = Ranking(np.empty((0, 2), int), np.empty(0), np.empty((0, 3)), np.empty(0))
-    for first in range(0, m, BLOCK):
-        a, b = np.nonzero(np.arange(first, min(first + BLOCK, m))[:, None] < np.arange(m))
-        wanted = ~np.isin(chosen[a + first] * every + chosen[b], skipped)
-        a, b = a[wanted] + first, b[wanted]
-        inner = changes[first : first + BLOCK] @ changes[first:].T
-        cosine = inner[a - first, b - first] / (sizes[a] * sizes[b] + 1e-30)
-        ranking = Ranking(
-            np.r_[ranking.pairs, chosen[np.column_stack([a, b])]],
-            np.r_[ranking.cosine, cosine],
-            np.r_[ranking.parts, _expected(sizes[a], sizes[b], cosine)],
-            np.r_[ranking.rivals, place[a] * place[b]],
-        ).best(limit)
-    ranking.parts[:, 2] = _from_score_addition(predictor, ranking.pairs)
-    return ranking.best(limit)
+    # A change that is mostly error is no ground for an experiment.
+    clear = (energy / (energy + errors + 1e-30))[chosen] * np.where(acting, 1, WEAK**2)
+    by_genes = SURPRISE**2 * common * both**GROWTH * typical ** (2 - 2 * GROWTH) * np.outer(clear, clear)
+    through = np.clip(gram / (sizes**2 + 1e-30), 0, np.minimum(limits(predictor, chosen), 1)) * sizes
+    by_route = np.minimum(np.maximum(through, through.T), np.minimum.outer(sizes, sizes)) ** 2
+
+    a, b = _candidates((by_genes + by_route) / either, chosen, skip, limit)
+    pairs = chosen[np.column_stack([a, b])]
+    parts = np.column_stack([by_genes[a, b], by_route[a, b], _from_score_addition(predictor, pairs)])
+    found = Ranking(pairs, (gram / both)[a, b], common[a, b], parts / either[a, b, None], np.empty(0))
+    score = _in_panel(found.interaction, a, b, overlap(gram), budget)
+    order = np.argsort(-score, kind="stable")[:limit]
+    return Ranking(*(column[order] for column in vars(replace(found, score=score)).values()))
 
 
 def reasons(
     ranking: Ranking, predictor: Predictor, singles: Sequence[str], programs: Sequence[str]
 ) -> Iterator[str]:
-    """What an experiment on each ranked pair would test."""
-    sizes = predictor.singles.sizes()
-    for pair, cosine, parts in zip(ranking.pairs, ranking.cosine, ranking.parts, strict=True):
-        first, second = predictor.program[pair]
-        if first == second < 0:
-            yield "Neither belongs to a program: tests only whether each hides the other's effect."
-        elif first == second and cosine >= 0:
-            yield f"Both push the program {programs[first]} the same way: tests whether it saturates."
-        elif first == second:
+    """Why each ranked pair is there, and what an experiment on it would test."""
+    sizes, routes = predictor.singles.sizes(), predictor.routes
+    for pair, cosine, common, parts in zip(
+        ranking.pairs, ranking.cosine, ranking.common, ranking.parts, strict=True
+    ):
+        (first, second), leading = predictor.program[pair], parts.argmax()
+        if routes and leading == 1 and max(push := routes.pushes[pair, pair[::-1]]) > 0:
+            above, below = (singles[each] for each in (pair if push[0] >= push[1] else pair[::-1]))
+            yield f"The network has {above} act through {below}: tests whether one masks the other."
+        elif first == second >= 0 and cosine >= 0:
+            yield f"Both push the program {programs[first]} the same way: tests for redundancy or synergy."
+        elif first == second >= 0:
             yield f"They push the program {programs[first]} in opposite ways: tests which one prevails."
-        elif parts.argmax() == 2:
-            yield "Score addition predicts that one alters the other's effect: tests that interaction."
+        elif leading == 2:
+            yield "The fitted model has one alter the other's effect: tests that interaction."
         elif sizes[pair].min() <= WEAK * sizes[pair].max():
             weaker = singles[pair[sizes[pair].argmin()]]
             yield f"{weaker} does little beside its partner: tests whether it modifies the partner's effect."
+        elif first == second and cosine < LEAST_COSINE:
+            yield "Neither belongs to a program: tests only whether each hides the other's effect."
         elif cosine >= LEAST_COSINE:
             yield "They move the same genes the same way: tests for redundancy or synergy."
         elif cosine <= -LEAST_COSINE:
             yield "They move the same genes in opposite ways: tests whether one suppresses the other."
+        elif common >= SAME_GENES:
+            yield "They move many of the same genes, in unrelated ways: tests whether they are independent."
         else:
-            yield "They act in largely separate ways: tests whether they are independent."
+            yield "They move largely separate genes: tests whether they are independent."
 
 
 def _places(sizes: Vector, program: Index) -> Vector:
@@ -118,12 +114,35 @@ def _places(sizes: Vector, program: Index) -> Vector:
     return place
 
 
-def _expected(a: Vector, b: Vector, cosine: Vector) -> Matrix:
-    """The unforeseen part of `forecasts`, and what saturation takes from the sum or, if opposed, may add."""
-    cross = 2 * np.abs(cosine) * a * b
-    length = a**2 + b**2 + cross
-    lost = np.sqrt(length) - np.sqrt(np.maximum(length - cross * cosine**2, 0))
-    return np.column_stack([SURPRISE**2 * a * b, lost**2, np.zeros(len(a))])
+def _candidates(
+    expected: Matrix, chosen: Index, skip: Collection[Members], limit: int
+) -> tuple[Index, Index]:
+    """`limit` pairs: every single's best partner, then its next, so that no family crowds the others out."""
+    place = {single: number for number, single in enumerate(chosen.tolist())}
+    np.fill_diagonal(expected, -1)
+    for ends in (
+        [place[each] for each in pair] for pair in skip if len(pair) == 2 and place.keys() >= {*pair}
+    ):
+        expected[ends, ends[::-1]] = -1
+    partners = np.argsort(-expected, axis=1, kind="stable")[:, : 2 * limit // len(chosen) + 2].T.ravel()
+    ends = np.sort([np.arange(len(partners)) % len(chosen), partners], axis=0)
+    first = np.sort(np.unique(ends[0] * len(chosen) + ends[1], return_index=True)[1])
+    a, b = ends[:, first[expected[*ends[:, first]] >= 0][:limit]]
+    return a, b
+
+
+def _in_panel(expected: Vector, a: Index, b: Index, alike: Matrix, budget: int) -> Vector:
+    """Each pair's worth when it is taken, or else beside the full panel.
+
+    The n-th experiment on a single, or on one like it, is worth 1 / sqrt(n) of the first.
+    """
+    uses, score, left = np.ones(len(alike)), np.zeros(len(a)), expected.copy()
+    for _ in range(min(budget, len(a))):
+        worth = left / np.sqrt(uses[a] * uses[b])
+        best = worth.argmax()
+        score[best], left[best] = worth[best], -1
+        uses += alike[a[best]] + alike[b[best]]
+    return np.where(left < 0, score, left / np.sqrt(uses[a] * uses[b]))
 
 
 def _from_score_addition(predictor: Predictor, pairs: Index) -> Vector:
@@ -132,7 +151,7 @@ def _from_score_addition(predictor: Predictor, pairs: Index) -> Vector:
     slopes = predictor.responses.slopes / np.sqrt(predictor.singles.gene_noise)
     metric, parts = slopes @ slopes.T, np.zeros(len(pairs))
     for number, pair in enumerate(pairs):
-        if (trust := trust_in_scores(predictor, pair)) > LEAST_TRUST:
-            departure = trust * plan(predictor, tuple(pair)).departure
-            parts[number] = departure @ metric @ departure
+        if trust_in_scores(predictor, pair) > LEAST_TRUST:
+            found = plan(predictor, tuple(pair))
+            parts[number] = found.trust**2 * found.departure @ metric @ found.departure
     return parts

@@ -1,22 +1,19 @@
-"""Measured combinations against their predictions.
+"""Measured combinations against their predictions, beside the simple baselines that are hard to beat."""
 
-The predicted means are scored beside the simple baselines that are hard to beat. How far the measured ones
-lie from score addition is their genetic interaction.
-"""
-
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
-from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.arrays import Mask, Matrix, Vector
 from crl_core.combinations.addition import add_gene_by_gene
 from crl_core.combinations.forecasts import LEVEL, Forecast, forecast
 from crl_core.combinations.learning import cross_validate
 from crl_core.combinations.means import Means
-from crl_core.combinations.predictor import Members, Predictor, interaction, plan
+from crl_core.combinations.measured import Measured
+from crl_core.combinations.predictor import Members, Predictor
 
 # Method -> metric -> a value for each combination.
 Metrics = dict[str, dict[str, Vector]]
@@ -28,23 +25,6 @@ RESAMPLES = 2000
 CONFIDENCE = 0.95
 # A gene with less than this share of the largest variance is constant, and any interval would cover it.
 NO_VARIANCE = 1e-9
-# A measured change a fifth short of the predicted one, or a quarter beyond it, gets a name.
-BUFFERING, SYNERGY = 0.8, 1.25
-
-
-@dataclass(frozen=True)
-class Measured:
-    """Combinations as they were measured. singles: the controls, then the singles. means: the combinations.
-
-    Cells also give `halves`, the combinations' changes in each half of their cells, and `by_units`, which
-    is `unit_variances`.
-    """
-
-    members: Sequence[Members]
-    singles: Means
-    means: Means
-    halves: tuple[Matrix, Matrix] | None = None
-    by_units: Vector | None = None
 
 
 @dataclass(frozen=True)
@@ -71,17 +51,13 @@ def fair_forecast(
     found = forecast(replace(predictor, correction=None), measured.members, rng, **sampling)
     if predictor.correction is None:
         return found
-    corrections = cross_validate(predictor.singles, measured.members, found.means, measured.means.values, rng)
-    return replace(found, means=np.maximum(found.means + corrections, found.floor))
+    return cross_validate(predictor.singles, measured.members, found, measured.means, rng)
 
 
 def score_forecast(predictor: Predictor, measured: Measured, found: Forecast) -> Metrics:
     """The forecast, the baselines and, where the noise is known, the ceiling."""
     combinations, singles, means, halves = measured.members, measured.singles, measured.means, measured.halves
-    truth, untargeted = means.values - singles.values[0], np.ones(means.values.shape, bool)
-    for row, members in zip(untargeted, combinations, strict=True):
-        genes = predictor.singles.own_gene[list(members)]
-        row[genes[genes >= 0]] = False
+    truth, untargeted = means.values - singles.values[0], measured.untargeted(predictor.singles.own_gene)
     changes = {OURS: found.means - singles.values[0], **baselines(singles, combinations)}
     metrics = {name: score_changes(x, truth, changes[ADDITIVE], untargeted) for name, x in changes.items()}
     if (errors := means.errors()) is not None:
@@ -136,10 +112,7 @@ def score_changes(
 
 def _coverage(found: Forecast, means: Means, pooled: Vector) -> Vector:
     """The share of varying genes whose measured mean is in its interval, widened by that mean's own noise."""
-    assert means.variances is not None and means.cells is not None
-    # A rare gene that happens to be zero in all of a combination's cells is as noisy as it is elsewhere.
-    noise = np.where(means.variances > 0, means.variances, pooled) / means.cells[:, None]
-    variances = found.errors**2 + noise
+    variances = found.errors**2 + means.errors(pooled)
     varying = variances > NO_VARIANCE * variances.max(axis=1, keepdims=True)
     inside = (found.means - means.values) ** 2 <= ndtri((1 + LEVEL) / 2) ** 2 * variances
     return (inside & varying).sum(axis=1) / np.maximum(varying.sum(axis=1), 1)
@@ -190,66 +163,3 @@ def error_ratio(errors: Vector, rivals: Matrix, resamples: Resamples) -> Interva
     ends = np.quantile(resampled, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
     low, high = value * (ends / value) ** resamples.widening
     return Interval(float(value), float(low), float(high))
-
-
-@dataclass(frozen=True)
-class Interactions:
-    """One entry a combination, in the units of the prediction scale.
-
-    departure: the L2 distance from score addition, with the sampling noise taken out where it is known.
-    noise: the distance that sampling alone would give, or NaN.
-    scale: the measured change along the predicted one, as a multiple of it.
-    """
-
-    departure: Vector
-    noise: Vector
-    scale: Vector
-    kind: list[str]
-
-
-def find_interactions(predictor: Predictor, measured: Measured) -> Interactions:
-    """Score addition is applied to the singles as measured, so that its noise is known and it has no bias.
-
-    Its term beyond the sum of the means counts as far as the predictor trusts it.
-    """
-    singles, means, by_units = measured.singles, measured.means, measured.by_units
-    control, additive = singles.values[0], singles.added(measured.members)
-    own_errors, single_errors, found = means.errors(), singles.errors(), []
-    for number, members in enumerate(measured.members):
-        rows, change = np.array(members), means.values[number] - control
-        expected = additive[number] + interaction(predictor, plan(predictor, members))
-        noise = np.nan
-        if own_errors is not None and single_errors is not None:
-            noise = own_errors[number].sum() + single_errors[1 + rows].sum()
-            noise += (len(rows) - 1) ** 2 * single_errors[0].sum()
-            if by_units is not None and singles.variances is not None:
-                noise += by_units[number] * singles.variances[0].sum()
-        # Regressing on the noisy sum would bias the scale towards zero; the denoised one is an instrument.
-        probe = predictor.singles.changes[rows].sum(axis=0)
-        scale = probe @ change / (probe @ expected) if probe @ expected > 0 else np.nan
-        found.append((max(((change - expected) ** 2).sum() - np.nan_to_num(noise), 0), noise, scale))
-    departure, noises, scales = np.transpose(found)
-    return Interactions(np.sqrt(departure), np.sqrt(noises), scales, [_kind(*each) for each in found])
-
-
-def unit_variances(
-    units: Index, rhos: Collection[float], groups: Sequence[Index], combinations: Mapping[Members, Index]
-) -> Vector:
-    """What guides and wells add to each combination less its singles, in variances of a control cell.
-
-    units: (cells, kinds), each cell's unit or -1. rhos: the correlation within a unit of each kind.
-    groups: the rows of the controls, then of each single. combinations: the rows of each.
-    """
-    added = np.zeros(len(combinations))
-    for number, (members, rows) in enumerate(combinations.items()):
-        terms = [(rows, 1), (groups[0], len(members) - 1), *((groups[1 + single], -1) for single in members)]
-        weights = np.concatenate([np.full(len(part), sign / len(part)) for part, sign in terms])
-        for unit, rho in zip(units[np.concatenate([part for part, _ in terms])].T, rhos, strict=True):
-            added[number] += rho * np.sum(np.bincount(unit + 1, weights)[1:] ** 2)
-    return added
-
-
-def _kind(departure: float, noise: float, scale: float) -> str:
-    if departure <= noise:
-        return "within noise"
-    return "buffering" if scale < BUFFERING else "synergy" if scale > SYNERGY else "other"

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import sparse
 from scipy.special import bdtr, ndtr, ndtri
 
 from crl_core.arrays import Index, Mask, Vector
+from crl_core.layout import indicator
 from crl_core.network import guards
 from crl_core.network.calling import any_effect, null_chances, running_rate
 from crl_core.network.paths import DIRECT_Z, Paths
@@ -77,6 +79,21 @@ class Network:
         columns |= {"kind": np.where(self.direct, "direct", "ancestral"), "reason": self.reason}
         rows = (self.reason == "") == called
         return {name: column[rows] for name, column in columns.items() if name != "reason" or not called}
+
+    def pushes(self) -> sparse.csr_array:
+        """How far a perturbation moves another's gene, over a called edge, as a share of that one's own push.
+
+        Returns (perturbations, perturbations). An activated transcript has no upper end, so there the share
+        is one of logarithms.
+        """
+        totals, called = self.totals, self.reason == ""
+        members = indicator(totals.nodes.of, len(totals.nodes.names))
+        edges = (np.ones(called.sum()), (self.source[called], self.target[called]))
+        row, column = (members @ sparse.csr_array(edges, members.shape[1:] * 2) @ members.T).nonzero()
+        moves = np.array([np.nan_to_num(totals.change[row, totals.nodes.of[column]]), self.anchor[column]])
+        if totals.of_transcripts:
+            np.log1p(moves, out=moves, where=moves > 0)
+        return sparse.csr_array((moves[0] / moves[1], (row, column)), members.shape[:1] * 2)
 
 
 def build_network(

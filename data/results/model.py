@@ -16,7 +16,7 @@ from crl_core.preprocessing.normalisation import Scale
 from crlflow.data.cache.records import load_stored, save_file
 
 FILE_NAME = "model.zarr.zip"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)

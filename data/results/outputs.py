@@ -47,6 +47,7 @@ RESULT_FILES = (
     "pairs.csv",
     "evaluation.csv",
     "interactions.csv",
+    "interaction_genes.csv",
     "checks.csv",
     "enrichment.csv",
     "cell-eval-measured.h5ad",

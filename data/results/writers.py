@@ -31,6 +31,8 @@ NAME_COLUMNS = (
     "guide",
     "context",
     "genes",
+    "dominant",
+    *(f"single_{place}" for place in range(1, 9)),
 )
 # HDF5 would take a slash in a column's name for a path.
 SLASH = "\N{DIVISION SLASH}"

@@ -35,6 +35,7 @@ class Result:
     pairs = _table("pairs.csv")
     evaluation = _table("evaluation.csv")
     interactions = _table("interactions.csv")
+    interaction_genes = _table("interaction_genes.csv")
     checks = _table("checks.csv")
     guides = _table("guides.csv")
     contexts = _table("contexts.csv")

@@ -9,7 +9,6 @@ from scipy.stats import spearmanr
 
 from crl_core.benchmarks.sampling import DIMENSIONS, GENES, PAIRS, SAMPLED, SINGLES, efficiency, timings
 from crl_core.combinations.forecasts import forecast
-from crl_core.combinations.predictor import GAIN
 from crl_core.combinations.ranking import rank_pairs
 from crl_core.combinations.scoring import CEILING, OURS
 from crl_core.errors import InputError

@@ -1,6 +1,6 @@
 """The pipeline on a data set, inside a trial: in this process, and in a cache of its own."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -41,13 +41,12 @@ class Stages(dict[str, Ref]):
     graph = _record("graph", Graph)
     evaluation = _record("evaluate", Evaluation)
 
-    def __init__(self, settings: Settings, until: str, skipped: Collection[str] = ()) -> None:
+    def __init__(self, settings: Settings, until: str) -> None:
         self.settings = settings
         # The trials are what is spread over the workers, which need not share this cache.
         with spreading(1):
             for step in steps(settings, until):
-                if step.ref.stage not in skipped:
-                    self[step.ref.stage] = step().value
+                self[step.ref.stage] = step().value
 
     @cached_property
     def latents(self) -> Matrix:
@@ -82,7 +81,6 @@ def analysed(
     source: AnnData | Path,
     until: str = "graph",
     groups: Mapping[str, Any] | None = None,
-    skipped: Collection[str] = (),
     mapping: pd.DataFrame | None = None,
     **settings: Any,
 ) -> Iterator[Stages]:
@@ -97,12 +95,12 @@ def analysed(
         if mapping is not None:
             settings["mapping"] = Path(folder, "mapping.csv")
             mapping.to_csv(settings["mapping"], index=False)
-        yield Stages(Settings(inputs=(source,), cache=Path(folder, "cache"), **settings), until, skipped)
+        yield Stages(Settings(inputs=(source,), cache=Path(folder, "cache"), **settings), until)
 
 
 def evaluated(source: AnnData | Path, **settings: Any) -> AbstractContextManager[Stages]:
-    """The stages that predictions need. The predictor reads nothing of the causal graph."""
-    return analysed(source, "evaluate", skipped=("scores", "fit", "network", "graph", "umap"), **settings)
+    """The stages that predictions need."""
+    return analysed(source, "evaluate", no_umap=True, **settings)
 
 
 @lru_cache(maxsize=1)

@@ -168,6 +168,7 @@ class Prediction(Section):
     learn_from_pairs: bool = Field(
         False, description="Also learn from the measured combinations, and score by cross-validation."
     )
+    pair_budget: int = Field(20, ge=1, le=10_000, description="The number of pairs in the suggested panel.")
     cell_eval: bool = Field(False, description="Export measured and predicted combinations for cell-eval.")
     sampler: Sampler = Sampler()
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from crl_core.combinations.scoring import Measured, fair_forecast
+from crl_core.combinations.measured import Measured
+from crl_core.combinations.scoring import fair_forecast
 from crl_core.layout import arm
 from crl_core.neural.training import Training
 from crlflow.data.cache.store import Draft, Ref
@@ -32,6 +33,7 @@ def run(
     factors: Ref | None,
     extrapolate: Ref,
     cell_eval: bool,
+    fdr: float,
     device: str,
     seed: int,
 ) -> Evaluation:
@@ -43,9 +45,7 @@ def run(
         for context, source in sources(inputs, ingest, screen, preprocess, factors).items():
             model, singles, scored = models[context], fitted.singles[context], fitted.combinations[context]
             if isinstance(source, SingleCells):
-                with_cells = CellEvaluation(
-                    model, singles, source.cells, source.values, source.prepared, Training(seed, device)
-                )
+                with_cells = CellEvaluation(model, singles, screen, source, Training(seed, device), fdr)
                 found[context] = with_cells.run(scored, found[context], draft.files if cell_eval else None)
             elif scored.labels:
                 measured, rng = (
@@ -53,7 +53,7 @@ def run(
                     np.random.default_rng(seed),
                 )
                 predicted = fair_forecast(model.predictor, measured, rng)
-                found[context] = score_means(model.predictor, scored, measured, predicted, rng)
+                found[context] = score_means(model, screen, scored, measured, predicted, fdr, rng)
     evaluation = found.get("") or _joined(found)
     if cell_eval and not (draft.files / EXPORTS[0]).exists():
         return replace(evaluation, warnings=[*evaluation.warnings, NO_EXPORT])
@@ -61,7 +61,7 @@ def run(
 
 
 def _joined(found: dict[str, Evaluation]) -> Evaluation:
-    names = ("table", "interactions", "overview", "singles", "points", "sampler")
+    names = ("table", "interactions", "interaction_genes", "overview", "singles", "points", "sampler")
     tables = {
         name: stacked({context: getattr(each, name) for context, each in found.items()}) for name in names
     }

@@ -8,21 +8,22 @@ import pandas as pd
 
 from crl_core.combinations import scoring
 from crl_core.combinations.forecasts import Forecast
-from crl_core.combinations.predictor import Predictor
-from crl_core.combinations.scoring import ADDITIVE, CEILING, OURS, Measured, Metrics, find_interactions
+from crl_core.combinations.measured import Measured
+from crl_core.combinations.scoring import ADDITIVE, CEILING, OURS, Metrics
 from crl_core.wording import counted
+from crlflow.data.results.model import Model
 from crlflow.data.vocabulary import Screen
+from crlflow.tasks.evaluate import interactions
 from crlflow.tasks.extrapolate.conditions import FEWEST_CELLS, Scorable
 
 # A bootstrap over fewer combinations than this gives intervals that are far too narrow.
 FEWEST_FOR_A_VERDICT = 5
 EVALUATION_COLUMNS = ["combination", "method", "metric", "value"]
-INTERACTION_COLUMNS = ["combination", "n_cells", "departure", "noise", "scale", "kind"]
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """A table is empty where the screen cannot fill it. The two that become CSV files keep their columns.
+    """A table is empty where the screen cannot fill it. The three that become CSV files keep their columns.
 
     headline: `validated`, whether any measured combination was scored, and if so the verdict's figures.
     """
@@ -33,6 +34,7 @@ class Evaluation:
     method: str
     table: pd.DataFrame  # evaluation.csv
     interactions: pd.DataFrame  # interactions.csv
+    interaction_genes: pd.DataFrame  # interaction_genes.csv
     overview: pd.DataFrame = field(default_factory=pd.DataFrame)  # each method's averages
     singles: pd.DataFrame = field(default_factory=pd.DataFrame)  # generated cells against held-out ones
     points: pd.DataFrame = field(default_factory=pd.DataFrame)  # combination, source, x, y: cells to draw
@@ -44,7 +46,8 @@ def unvalidated(scored: Scorable | None, screen: Screen) -> Evaluation:
     cause = f"this screen has no combination{size} whose singles were measured too"
     if screen.crowded:
         cause = "with many guides a cell, every combination went into the estimates of the singles"
-    tables = (pd.DataFrame(columns=columns) for columns in (EVALUATION_COLUMNS, INTERACTION_COLUMNS))
+    headers = EVALUATION_COLUMNS, interactions.columns(screen), interactions.GENE_COLUMNS
+    tables = (pd.DataFrame(columns=columns) for columns in headers)
     left_out = scored.left_out if scored else []
     return Evaluation(
         f"The predictions are unvalidated: {cause}.", {"validated": False}, left_out, "", *tables
@@ -52,8 +55,15 @@ def unvalidated(scored: Scorable | None, screen: Screen) -> Evaluation:
 
 
 def score_means(
-    predictor: Predictor, scored: Scorable, measured: Measured, found: Forecast, rng: np.random.Generator
+    model: Model,
+    screen: Screen,
+    scored: Scorable,
+    measured: Measured,
+    found: Forecast,
+    fdr: float,
+    rng: np.random.Generator,
 ) -> Evaluation:
+    predictor = model.predictor
     metrics = scoring.score_forecast(predictor, measured, found)
     rivals = {name: own["l2"] for name, own in metrics.items() if name not in (OURS, CEILING)}
     resamples, count = scoring.resample_targets(measured.members, rng), len(scored.labels)
@@ -64,20 +74,20 @@ def score_means(
     headline["cross_validated"] = predictor.correction is not None
     if count < FEWEST_FOR_A_VERDICT:
         overview[["low", "high"]] = np.nan
-    columns = vars(find_interactions(predictor, measured))
-    cells = np.nan if measured.means.cells is None else measured.means.cells
-    interactions = pd.DataFrame({"combination": scored.labels, "n_cells": cells, **columns})
+    tested, genes = interactions.tables(model, scored.labels, measured, interactions.columns(screen), fdr)
     return Evaluation(
         verdict=_verdict(headline),
         headline=headline,
-        warnings=scored.left_out,
+        warnings=scored.left_out + [interactions.GUESSED] * (not measured.has_errors),
         method=(
             f"Predictions were scored on {counted(count, 'measured combination')}"
             f"{', by cross-validation,' if headline['cross_validated'] else ''} against {len(rivals)} simple "
-            "baselines, by the L2 error of the mean. Intervals come from a bootstrap over the targeted genes."
+            "baselines, by the L2 error of the mean. Intervals come from a bootstrap over the targeted genes. "
+            + interactions.METHOD
         ),
         table=long_table(scored.labels, metrics),
-        interactions=interactions.sort_values("departure", ascending=False, kind="stable", ignore_index=True),
+        interactions=tested,
+        interaction_genes=genes,
         overview=overview,
     )
 

@@ -10,29 +10,28 @@ import numpy as np
 import pandas as pd
 
 from crl_core.arrays import Index, Matrix
-from crl_core.blocks import Chunked, Held
+from crl_core.blocks import Held
 from crl_core.combinations.cells import ScreenCells
 from crl_core.combinations.distances import METRICS, Space
 from crl_core.combinations.fitting import Recipe, fit_predictor
 from crl_core.combinations.forecasts import Forecast, forecast, sampler_warnings
 from crl_core.combinations.means import Means
+from crl_core.combinations.measured import Measured, units_of
 from crl_core.combinations.predictor import Members
 from crl_core.combinations.scoring import (
     ADDITIVE,
     CEILING,
     OURS,
-    Measured,
     Metrics,
     fair_forecast,
-    unit_variances,
 )
 from crl_core.layout import CONTROL
 from crl_core.neural.training import Training
-from crl_core.preprocessing.preparation import Preparation
 from crlflow.data.results.model import Model
 from crlflow.data.results.predictions import Rows, write_h5ad
+from crlflow.data.vocabulary import Screen
 from crlflow.tasks.evaluate.scorecard import Evaluation, long_table, score_means
-from crlflow.tasks.extrapolate.conditions import Scorable, condition_sums, shuffled_rows
+from crlflow.tasks.extrapolate.conditions import Scorable, SingleCells, condition_sums, shuffled_rows
 from crlflow.tasks.parallel import fan_out
 
 # The principal components are fitted on this many controls and singles.
@@ -57,20 +56,21 @@ EXPORTED_CONTROLS = 2000
 class CellEvaluation:
     """Cells are compared in principal components of the selected genes, which no combination shapes.
 
-    singles: the means of the controls and the singles. cells: with all genes. values: of the selected genes.
+    singles: the means of the controls and the singles.
     """
 
     def __init__(
         self,
         model: Model,
         singles: Means,
-        cells: ScreenCells,
-        values: Chunked,
-        prepared: Preparation,
+        screen: Screen,
+        source: SingleCells,
         training: Training,
+        fdr: float,
     ) -> None:
-        self.model, self.singles, self.cells = model, singles, cells
-        self.prepared, self.training = prepared, training
+        cells, values, prepared = source.cells, source.values, source.prepared
+        self.model, self.singles, self.screen, self.cells = model, singles, screen, cells
+        self.prepared, self.training, self.fdr = prepared, training, fdr
         # Another stream than that of `extrapolate`, which shuffled the same cells.
         self.rng = np.random.default_rng([training.seed, 1])
         self.groups = shuffled_rows(prepared, [CONTROL, *model.singles], self.rng)
@@ -142,7 +142,7 @@ class CellEvaluation:
         rows = dict(zip(scored.labels, shuffled_rows(self.prepared, scored.labels, rng), strict=True))
         measured = self._measure(scored.members, list(rows.values()))
         found = fair_forecast(predictor, measured, rng, cells=PAIR_CELLS, sampler=sampler, device=device)
-        evaluation = score_means(predictor, scored, measured, found, rng)
+        evaluation = score_means(self.model, self.screen, scored, measured, found, self.fdr, rng)
         drawn = list(evaluation.interactions["combination"][:MOST_DRAWN])
         metrics, points = self._distances(found, self.singles.added(scored.members), rows, drawn)
         if exports and predictor.nonnegative:
@@ -163,13 +163,12 @@ class CellEvaluation:
 
         Both halves are taken from one mean of the controls, whose noise cancels in a prediction's error too.
         """
-        singles, prepared = self.singles, self.prepared
-        units, rhos = prepared.layout.unit_table, prepared.variation.rho.values()
+        singles, rows = self.singles, dict(zip(members, groups, strict=True))
         sums = condition_sums(self.cells, [half for rows in groups for half in np.array_split(rows, 2)])
         means = sums.joined().means(singles.offsets)
         halves = sums.means(singles.offsets).values - singles.values[0]
-        by_units = unit_variances(units, rhos, self.groups, dict(zip(members, groups, strict=True)))
-        return Measured(members, singles, means, (halves[0::2], halves[1::2]), by_units)
+        units = units_of(self.prepared, self.screen.varies, self.cells.coordinates, self.groups, rows)
+        return Measured(members, singles, means, (halves[0::2], halves[1::2]), units)
 
     def _distances(
         self, found: Forecast, additive: Matrix, rows: dict[str, Index], drawn: Sequence[str]

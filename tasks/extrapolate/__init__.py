@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from crl_core.arrays import Index
 from crl_core.combinations.denoising import Singles, denoise
 from crl_core.combinations.fitting import Recipe, fit_predictor
 from crl_core.combinations.forecasts import forecast
@@ -15,7 +16,10 @@ from crl_core.combinations.learning import FEWEST_COMBINATIONS, learn
 from crl_core.combinations.means import Means
 from crl_core.combinations.predictor import CLOSED_FORM, Members, Predictor, spell
 from crl_core.combinations.ranking import rank_pairs, reasons
+from crl_core.combinations.sharing import Routes
+from crl_core.graphs import closure
 from crl_core.layout import CONTROL, arm
+from crl_core.network.lifting import MEANS
 from crl_core.neural.training import Training
 from crl_core.wording import listed
 from crlflow.data.cache.store import Draft, Ref
@@ -30,11 +34,20 @@ from crlflow.tasks.extrapolate.conditions import (
     shuffled_rows,
     sources,
 )
+from crlflow.tasks.graph import Graph
+from crlflow.tasks.network import GeneNetwork
 from crlflow.tasks.parallel import fan_out
 from crlflow.tasks.programs import Programs
 
 MOST_PAIRS = 10_000
-PAIR_TYPES = {"combination": str, "score": float, "cosine": float, "reason": str}
+PAIR_TYPES = {
+    "combination": str,
+    "score": float,
+    "cosine": float,
+    "reason": str,
+    "interaction": float,
+    "in_panel": bool,
+}
 
 
 @dataclass(frozen=True)
@@ -56,9 +69,12 @@ def run(
     preprocess: Ref | None,
     programs: Ref,
     factors: Ref | None,
+    network: Ref,
+    graph: Ref,
     variant: str,
     chosen_scores: str | None,
     learn_from_pairs: bool,
+    pair_budget: int,
     sampler_steps: int,
     sampler_adjusted: bool,
     device: str,
@@ -85,6 +101,7 @@ def run(
         else:
             singles = source.measured
             predictor, decoder, refused = _of_summary(screen, singles, source.raw, recipe), None, []
+        predictor = replace(predictor, routes=_routes(network, graph, grouped, context, names, program))
         if learn_from_pairs and len(combinations.members) < FEWEST_COMBINATIONS:
             cautions.append(
                 f"--learn-from-pairs needs {FEWEST_COMBINATIONS} measured combinations with their singles, "
@@ -96,10 +113,9 @@ def run(
                 means = condition_sums(source.cells, rows).means(singles.offsets)
             else:
                 means = source.means(combinations.labels)
-            predicted = forecast(predictor, combinations.members, rng).means
-            predictor = replace(
-                predictor, correction=learn(predictor.singles, combinations.members, predicted, means.values)
-            )
+            predicted = forecast(predictor, combinations.members, rng)
+            correction = learn(predictor.singles, combinations.members, predicted, means)
+            predictor = replace(predictor, correction=correction)
         if refused:
             cautions.append(
                 f"The {estimator} scores of {listed(names[single] for single in refused)} do not reproduce "
@@ -107,10 +123,8 @@ def run(
             )
         sampler = Sampler(sampler_steps, sampler_adjusted)
         models.append(Model(screen.genes, names, screen.scale, predictor, decoder, sampler, context))
-        measured[context], pairs[context] = (
-            singles,
-            _pairs(predictor, names, grouped.names, combinations.members),
-        )
+        measured[context] = singles
+        pairs[context] = _pairs(predictor, names, grouped.names, combinations.members, pair_budget)
         warnings += in_context(context, cautions)
     save_model(draft.files, replace(models[0], others=models[1:]))
     method = said_of_each({model.context: _describe(model.predictor) for model in models})
@@ -128,15 +142,32 @@ def _of_summary(screen: Screen, means: Means, raw: Singles, recipe: Recipe) -> P
     )
 
 
+def _routes(
+    network: Ref, graph: Ref, grouped: Programs, context: str, singles: list[str], program: Index
+) -> Routes:
+    names, pushes = network.load(GeneNetwork).pushes[context]
+    rows, edges = pd.Index(names).get_indexer(singles), graph.load(Graph).edges
+    edges = edges[(edges["evidence"] != MEANS) & (edges.get("context", "") == context)]
+    fitted = np.zeros((len(grouped.names), len(grouped.names)), bool)
+    fitted[*(pd.Index(grouped.names).get_indexer(edges[end]) for end in ("source", "target"))] = True
+    return Routes.of(pushes[rows][:, rows], program, closure(fitted))
+
+
 def _pairs(
-    predictor: Predictor, singles: Sequence[str], programs: Sequence[str], measured: Sequence[Members]
+    predictor: Predictor,
+    singles: Sequence[str],
+    programs: Sequence[str],
+    measured: Sequence[Members],
+    budget: int,
 ) -> pd.DataFrame:
-    ranking = rank_pairs(predictor, measured, MOST_PAIRS)
+    ranking = rank_pairs(predictor, measured, MOST_PAIRS, budget)
     columns = {
         "combination": [spell(pair, singles) for pair in ranking.pairs],
         "score": ranking.score / (ranking.score.max(initial=0) or 1.0),
         "cosine": ranking.cosine,
         "reason": list(reasons(ranking, predictor, singles, programs)),
+        "interaction": ranking.interaction,
+        "in_panel": np.arange(len(ranking.pairs)) < budget,
     }
     return pd.DataFrame(columns).astype(PAIR_TYPES)
 
@@ -154,8 +185,8 @@ def _describe(predictor: Predictor) -> str:
     else:
         text = (
             "The singles' mean changes were denoised by empirical Bayes. For a combination they were added, "
-            f"saturated where they overlap, and scaled by {predictor.gain:g}, a constant learned on the "
-            "screen of Norman et al. (2019). "
+            "less what one does through the other in the network, and saturated where they move the same "
+            "genes, by no more than the error that denoising had removed. "
         )
         if responses is not None:
             text += (
@@ -173,4 +204,7 @@ def _describe(predictor: Predictor) -> str:
     if predictor.correction is None:
         return text + "No measured combination was used."
     learned = len(predictor.correction.members)
-    return text + f"Kernel ridge regression on {learned} measured combinations corrected the predictions."
+    return text + (
+        f"A gain, a saturation, a kernel ridge regression and the intervals' width were fitted to {learned} "
+        "measured combinations."
+    )

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from crl_core.edges import Edges
 from crl_core.effects.cells import gene_effects
@@ -33,6 +34,7 @@ class GeneNetwork:
     directions: dict[str, str]  # of each arm: down or up, unless it was only assumed
     lifted: dict[str, Edges]  # for each context, between the programs
     unlifted: dict[str, str]  # for each context, why the means would give no edge between programs
+    pushes: dict[str, tuple[list[str], sparse.csr_array]]  # for each context: singles, and `Network.pushes`
     calibration: dict[str, dict[str, float]]  # for each context: splits, failed, widening
     verdict: str  # why the network is empty, or how far to trust it
     checks: list[Check]
@@ -89,6 +91,7 @@ def run(
         },
         lifted={name: lift(own, grouping, arms_in[name], tables[name], fdr) for name, own in found.items()},
         unlifted={name: wording.why_unlifted(own, advice[name]) for name, own in found.items()},
+        pushes={name: (own.totals.perturbations, own.pushes()) for name, own in found.items()},
         calibration={name: vars(own.calibration) for name, own in found.items()},
         verdict=said_of_each({name: wording.verdict(own, advice[name], fdr) for name, own in found.items()}),
         checks=[check for name, own in found.items() for check in wording.checks(own, arms_in[name], screen)],

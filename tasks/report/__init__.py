@@ -50,6 +50,7 @@ def _write_tables(study: Study, folder: Path) -> None:
         "pairs": study.extrapolation.pairs,
         "evaluation": study.evaluation.table,
         "interactions": study.evaluation.interactions,
+        "interaction_genes": study.evaluation.interaction_genes,
         "checks": study.by_context(study.checks),
         "guides": study.effects.guides,
         "contexts": study.effects.contexts,

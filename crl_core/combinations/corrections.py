@@ -1,0 +1,50 @@
+"""What measured combinations have taught a predictor. `learning` fits it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from crl_core.arrays import Matrix, Vector
+from crl_core.combinations.denoising import Singles
+from crl_core.combinations.sharing import saturated
+
+Sets = Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Correction:
+    """Adds gain * the predicted change + saturation * `losses` + kernel(combination, members) @ coefficients.
+
+    members: the combinations that were learned from. coefficients: (combinations, genes).
+    surprise: the size of what is still unforeseen, in place of `forecasts.SURPRISE`.
+    """
+
+    members: list[list[int]]
+    gain: float
+    coefficients: Matrix
+    saturation: float = 0.0
+    surprise: float | None = None
+
+    def __call__(self, singles: Singles, combinations: Sets, changes: Matrix) -> Matrix:
+        """What to add to the `changes` (combinations, genes) that the singles alone predict."""
+        alike = kernel(singles, combinations, self.members) @ self.coefficients
+        return self.gain * changes + self.saturation * losses(singles, combinations) + alike
+
+
+def losses(singles: Singles, combinations: Sets) -> Matrix:
+    """What saturation without a limit does to each sum, (combinations, genes)."""
+    each = map(np.array, combinations)
+    return np.array([(saturated(singles, r, np.ones(len(r))) - 1) @ singles.changes[r] for r in each])
+
+
+def kernel(singles: Singles, left: Sets, right: Sets) -> Matrix:
+    """A constant, the cosine of the summed changes and its square, and the share of members in common."""
+
+    def direction(members: Sequence[int]) -> Vector:
+        summed = singles.whitened(np.array(members)).sum(axis=0, dtype=float)
+        return summed / (np.linalg.norm(summed) + 1e-30)
+
+    cosine = np.array([direction(each) for each in left]) @ np.array([direction(each) for each in right]).T
+    common = np.array([[len({*a} & {*b}) / np.sqrt(len(a) * len(b)) for b in right] for a in left])
+    return (1 + cosine + cosine**2 + common) / 4
