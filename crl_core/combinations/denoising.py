@@ -132,14 +132,14 @@ def _denoise_block(
     Returns the posterior mean, its variance over `own`, and the share kept of each gene's common change.
     """
     common = 1 / np.sqrt(own)
-    stretch = np.sqrt(1 + control * (common @ common))
+    stretch = float(np.sqrt(1 + control * (common @ common)))
     common /= np.linalg.norm(common)
     white = changes / np.sqrt(own)[:, None]
     white = white.astype(np.float32 if white.size >= SINGLE_FROM else float, copy=False)
     common = common.astype(white.dtype)
 
     def stretched(values: Matrix, factor: float) -> Matrix:
-        return values + np.outer(common * white.dtype.type(factor - 1), common @ values)
+        return values + np.outer(common * (factor - 1), common @ values)
 
     # Whichever part is fitted first takes what both could explain, so the one that leaves less doubt is.
     shared, axes, kept = _shared_part(stretched(white, 1 / stretch), strata)

@@ -51,8 +51,10 @@ class Forecast:
 
     def take(self, rows: Index) -> "Forecast":
         """The means and variances of some of the combinations."""
-        tables = (each[rows] for each in (self.means, self.noise, self.doubts, self.exposure))
-        return Forecast(*tables, self.trust[rows], [self.repaired[row] for row in rows], [], self.floor)
+        taken = {
+            name: getattr(self, name)[rows] for name in ("means", "noise", "doubts", "exposure", "trust")
+        }
+        return Forecast(**taken, repaired=[self.repaired[row] for row in rows], latents=[], floor=self.floor)
 
     def corrected(self, correction: Correction, singles: Singles, combinations: Sets) -> "Forecast":
         """With what measured combinations have taught. A single stays as it is."""

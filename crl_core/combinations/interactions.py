@@ -1,21 +1,23 @@
 """The genetic interaction of each measured combination: its test, its coefficients and its type.
 
-The combination's change is regressed on its singles', as by Norman et al. (2019), here with the sampling noise
+The combination's change is regressed on its singles', as by Norman et al. (2019). Here the sampling noise is
 taken out of the inner products, so that an additive pair has coefficients of 1 however noisy its singles are.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import scipy
 from scipy.special import stdtrit
 
 from crl_core.arrays import Index, Matrix, Vector
+from crl_core.combinations.contrasts import Contrast, Contrasts
 from crl_core.combinations.departures import departure
-from crl_core.combinations.measured import Contrast, Measured, contrasts
+from crl_core.combinations.measured import Measured
 from crl_core.combinations.predictor import Predictor, interaction, plan
 from crl_core.combinations.scoring import CONFIDENCE
 from crl_core.inference.rates import q_values
+from crl_core.network.unreplicated import FEWEST_ROWS
 
 ADDITIVE = "additive"
 # Sizes within a fifth of each other are about the same.
@@ -26,7 +28,7 @@ MOST = 0.5
 
 @dataclass(frozen=True)
 class Interaction:
-    """One combination. q_value: NaN, and type "", if it has no gene to test.
+    """One combination. q_value: NaN if nothing shows its noise. type: "" if it has too few genes to test.
 
     dominant: for epistasis, the place among the members of the one that masks the others.
     coefficients: (r, 3), each member's, with the ends of its interval at `CONFIDENCE`.
@@ -39,57 +41,66 @@ class Interaction:
     dominant: int | None
     coefficients: Matrix
     relative: float
-    genes: Index
-    gene_q: Vector
+    genes: Index = field(default_factory=lambda: np.empty(0, int))
+    gene_q: Vector = field(default_factory=lambda: np.empty(0))
 
 
 def find_interactions(predictor: Predictor, measured: Measured, fdr: float) -> list[Interaction]:
-    """The targets' own genes are left out: a gene cannot be knocked out twice, whatever the cell does."""
-    singles, (patterns, each) = predictor.singles, contrasts(predictor, measured)
-    # The dense tests need to know how genes vary together, and are guessed at only where nothing else is known.
-    is_dense, found, p_values = predictor.responses is not None or not measured.has_errors, [], []
-    for members, contrast in zip(measured.members, each, strict=True):
+    """The targets' own genes are left out: a gene cannot be knocked out twice, whatever the cell does.
+
+    Tests along directions need to know how genes vary together, which takes cells. Where even the variances
+    are guessed, so is that. Such a guess chooses which estimates get a name, and no q-value rests on it.
+    """
+    contrasts, singles, is_guessed = (
+        Contrasts(predictor, measured),
+        predictor.singles,
+        not measured.has_errors,
+    )
+    found, p_values = [], np.full((2, len(measured.members)), np.nan)
+    for number, members in enumerate(measured.members):
+        contrast = contrasts[number]
         if len(genes := contrast.genes) <= len(members):
-            found.append(None), p_values.append(np.nan)
+            found.append(Interaction(np.nan, "", None, np.full((len(members), 3), np.nan), np.nan))
             continue
         denoised = singles.control[genes] + np.pad(singles.changes[list(members)][:, genes], [(1, 0), (0, 0)])
-        test = departure(
-            contrast, denoised if predictor.nonnegative else None, patterns.without(members)[:, genes]
+        patterns = (
+            contrasts.patterns.without(members)[:, genes] if predictor.responses or is_guessed else None
         )
-        p_values.append(min(2 * test.by_genes, 2 * test.by_directions, 1) if is_dense else test.by_genes)
+        test = departure(contrast, denoised if predictor.nonnegative else None, patterns)
         order = np.argsort(test.q_value, kind="stable")[: np.sum(test.q_value <= fdr)]
-        found.append((*_regression(contrast), genes[order], test.q_value[order]))
-    none, interactions = (np.empty(0, int), np.empty(0)), []
-    for members, fit, q in zip(measured.members, found, q_values(np.array(p_values)), strict=True):
-        if fit is None:
-            interactions.append(Interaction(q, "", None, np.full((len(members), 3), np.nan), np.nan, *none))
-            continue
-        gram, coefficients, *genes = fit
-        kind = classify(gram, coefficients[:, 2]) if q <= fdr else (ADDITIVE, None)
-        interactions.append(
-            Interaction(q, *kind, coefficients, _relative(gram), *(genes if q <= fdr else none))
-        )
-    return interactions
+        (gram, coefficients), p_values[:, number] = _regression(contrast), (test.p_value, test.by_genes)
+        typed = *classify(gram, coefficients), coefficients, _relative(gram)
+        found.append(Interaction(np.nan, *typed, genes[order], test.q_value[order]))
+    departs, by_genes = q_values(p_values)
+    stated = departs if not is_guessed else by_genes if len(found) >= FEWEST_ROWS else np.nan * departs
+    for number, (each, q) in enumerate(zip(found, stated, strict=True)):
+        each = replace(each, type=ADDITIVE, dominant=None) if departs[number] > fdr else each
+        kept = slice(None if q <= fdr else 0)
+        found[number] = replace(each, q_value=q, genes=each.genes[kept], gene_q=each.gene_q[kept])
+    return found
 
 
-def classify(gram: Matrix, upper: Vector) -> tuple[str, int | None]:
+def classify(gram: Matrix, coefficients: Matrix) -> tuple[str, int | None]:
     """The type of a combination that departs, and for epistasis the member that prevails.
 
-    gram: the inner products of the members' changes and, last, of its own. upper: the coefficients' upper ends.
+    gram: the inner products of the members' changes and, last, of its own. coefficients: as in `Interaction`.
     """
-    among, along, energy = gram[:-1, :-1], gram[:-1, -1], gram[-1, -1]
-    sizes, size, summed = np.sqrt(np.diag(among)), np.sqrt(energy), np.sqrt(among.sum())
+    among, (values, low, high) = gram[:-1, :-1], coefficients.T
+    sizes, size, first = np.sqrt(np.diag(among)), np.sqrt(gram[-1, -1]), int(np.argmax(low))
     if _relative(gram) < 1 - SAME:
         return ADDITIVE, None
-    if along @ np.linalg.solve(among, along) < MOST * energy and size > MOST * sizes.max():
+    if values @ gram[:-1, -1] < MOST * size**2 and size > MOST * sizes.max():
         return "neomorphic", None
-    nearest, alike = int(np.argmax(along / sizes)), (among / np.outer(sizes, sizes)).min() > np.sqrt(MOST)
-    masked = (np.delete(upper, nearest) < 1).all() and along[nearest] / sizes[nearest] > along.sum() / summed
-    if masked and not alike and SAME * size < sizes[nearest]:
-        return "epistasis", nearest
-    if size > summed:
+    others = np.arange(len(values)) != first
+    masks = (values[others] < min(MOST * values[first], low[first])).all() and (high[others] < 1).all()
+    is_alike = (among / np.outer(sizes, sizes)).min() > np.sqrt(MOST)
+    if masks and not is_alike and SAME * size < sizes[first]:
+        return "epistasis", first
+    if size**2 > among.sum():
         return "synergy", None
-    return "redundancy" if alike and size > SAME * sizes.max() else "suppression", None
+    if is_alike and size > SAME * sizes.max():
+        return "redundancy", None
+    return ("epistasis", first) if masks else ("suppression", None)
 
 
 def _relative(gram: Matrix) -> float:
@@ -112,7 +123,7 @@ def _regression(contrast: Contrast) -> tuple[Matrix, Matrix]:
     slopes = np.r_[found.sum() - 1, -found, 1][:, None] * np.ones(len(weights))
     leak = (slopes[1:-1] * errors[1:-1] - slopes[0] * errors[0]) * weights
     covariance = inverse @ (contrast.covariance(changes[:-1] * weights, slopes) + leak @ leak.T) @ inverse
-    margin = stdtrit(1 / contrast.doubt.mean(), (1 + CONFIDENCE) / 2) * np.sqrt(np.diag(covariance))
+    margin = stdtrit(contrast.freedom, (1 + CONFIDENCE) / 2) * np.sqrt(np.diag(covariance))
     return gram, found[:, None] + np.outer(margin, [0, -1, 1])
 
 

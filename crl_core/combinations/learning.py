@@ -1,6 +1,7 @@
 """Learning from measured combinations what the singles alone get wrong, and by how much they still miss."""
 
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 from scipy.special import ndtri
@@ -49,8 +50,10 @@ def cross_validate(
     means, doubts = found.means.copy(), found.doubts.copy()
     for number in np.unique(fold):
         seen, unseen = np.flatnonzero(fold != number), np.flatnonzero(fold == number)
-        fitted = learn(singles, [combinations[i] for i in seen], found.take(seen), measured.take(seen))
-        part = found.take(unseen).corrected(fitted, singles, [combinations[i] for i in unseen])
+        fitted = learn(
+            singles, [*compress(combinations, fold != number)], found.take(seen), measured.take(seen)
+        )
+        part = found.take(unseen).corrected(fitted, singles, [*compress(combinations, fold == number)])
         means[unseen], doubts[unseen] = part.means, part.doubts
     return replace(found, means=means, doubts=doubts)
 

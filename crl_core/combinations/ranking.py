@@ -120,14 +120,12 @@ def _candidates(
     """`limit` pairs: every single's best partner, then its next, so that no family crowds the others out."""
     place = {single: number for number, single in enumerate(chosen.tolist())}
     np.fill_diagonal(expected, -1)
-    for ends in (
-        [place[each] for each in pair] for pair in skip if len(pair) == 2 and place.keys() >= {*pair}
-    ):
-        expected[ends, ends[::-1]] = -1
+    for first, second in (pair for pair in skip if len(pair) == 2 and place.keys() >= {*pair}):
+        expected[place[first], place[second]] = expected[place[second], place[first]] = -1
     partners = np.argsort(-expected, axis=1, kind="stable")[:, : 2 * limit // len(chosen) + 2].T.ravel()
     ends = np.sort([np.arange(len(partners)) % len(chosen), partners], axis=0)
-    first = np.sort(np.unique(ends[0] * len(chosen) + ends[1], return_index=True)[1])
-    a, b = ends[:, first[expected[*ends[:, first]] >= 0][:limit]]
+    once = np.sort(np.unique(ends[0] * len(chosen) + ends[1], return_index=True)[1])
+    a, b = ends[:, once[expected[*ends[:, once]] >= 0][:limit]]
     return a, b
 
 

@@ -15,6 +15,8 @@ from crl_core.combinations.denoising import Singles
 
 # Two singles that each contain nine tenths of the other have settled to 0.002 after this many sweeps.
 SWEEPS = 30
+# The saving is only an estimate, and too high where genes vary together. So this share of it is spent.
+SPENT = 0.5
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ def saturated(singles: Singles, rows: Index, weights: Vector) -> Vector:
 
 
 def affordable(singles: Singles, rows: Index, move: Vector) -> float:
-    """The share of a `move` (genes,) from the sum that costs no more than denoising has saved.
+    """The share of a `move` (genes,) from the sum that costs at most `SPENT` of what denoising has saved.
 
     Singles cannot show whether their pairs add. If they do, a prediction that keeps within this limit is
     still as good as the sum of the measured changes (compare Efron and Morris, 1971).
@@ -83,4 +85,4 @@ def affordable(singles: Singles, rows: Index, move: Vector) -> float:
     if singles.saved is None:
         return 0.0
     saved = singles.saved[1 + rows].sum() + (len(rows) - 1) ** 2 * singles.saved[0]
-    return float(min(np.sqrt(max(saved, 0) / (move @ move + 1e-30)), 1))
+    return float(min(np.sqrt(SPENT * max(saved, 0) / (move @ move + 1e-30)), 1))

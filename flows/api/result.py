@@ -47,7 +47,9 @@ class Result:
     def __repr__(self) -> str:
         trust = self.summary["trust"]
         lines = [
-            f"{statement} {trust[topic]}" if topic in ("network", "graph", "predictions") else statement
+            f"{statement} {trust[topic]}"
+            if topic in ("network", "graph", "interactions", "predictions")
+            else statement
             for topic, statement in self.summary["findings"].items()
         ]
         cautions = [f"Warning: {line}" for line in (*self.summary["misfit"], *self.summary["warnings"])]

@@ -2,29 +2,40 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import anndata
 import numpy as np
+import pandas as pd
 from scipy.stats import spearmanr
 
 from crl_core.benchmarks.sampling import DIMENSIONS, GENES, PAIRS, SAMPLED, SINGLES, efficiency, timings
 from crl_core.combinations.forecasts import forecast
+from crl_core.combinations.learning import FEWEST_COMBINATIONS, learn
+from crl_core.combinations.measured import Measured
+from crl_core.combinations.predictor import Predictor, inert
 from crl_core.combinations.ranking import rank_pairs
-from crl_core.combinations.scoring import CEILING, OURS
-from crl_core.errors import InputError
+from crl_core.combinations.scoring import ADDITIVE, CEILING, OURS
 from crl_core.layout import CONTROL
+from crlflow.bench.additive import DESIGNS, additive_screen
 from crlflow.bench.runner import FIRST_SEED, Bench, Figures, mean_and_error
-from crlflow.bench.stages import evaluated
-from crlflow.data.results.model import Model, load_model
+from crlflow.bench.stages import Stages, evaluated
+from crlflow.data.results.model import load_model
 from crlflow.data.simulated.screens import simulate_screen
-from crlflow.tasks.evaluate.scorecard import Evaluation
-from crlflow.tasks.extrapolate.conditions import scorable
+from crlflow.tasks.extrapolate import Extrapolation
 from crlflow.tasks.summaries import open_summary
 
-# File -> the target error ratio, and how many of the controls' most expressed genes are kept.
-SUMMARIES = {"norman2019_effects.h5ad": (0.85, None), "wessels2023_means.h5ad": (0.75, 1000)}
-CELLS, CELLS_WHERE = "formats/two_studies.h5ad", "dataset=norman19"
-GAINS = np.round(np.arange(0.5, 1.01, 0.05), 2).tolist()
+# Screen -> its file, the target error ratio, and the settings. Wessels' keeps its most expressed genes.
+REAL: dict[str, tuple[str, float | str, dict[str, Any]]] = {
+    "Norman": ("norman2019_effects.h5ad", 0.84, {}),
+    "Wessels": ("wessels2023_means.h5ad", 0.74, {}),
+    **{f"DREAM4 {n}": (f"networks/dream4_{n}.h5ad", 0.68, {"scale": "continuous"}) for n in (1, 2, 3)},
+    "Angeles": ("angeles2018.h5ad", "", {}),
+    "two studies": ("formats/two_studies.h5ad", "", {"where": ["dataset=norman19"]}),
+}
+WESSELS_GENES, PANEL = 1000, 20
+# A ranking is to find this share of the measured pairs. Learning from a few is tried on so many draws.
+TOP, DRAWS = 0.2, 20
 SEEDS = {"quick": 1, "default": 10, "full": 30}
 COMPARED = {"MMD": OURS, "shifted controls": "additive", "real against real": CEILING}
 # To check intervals, the pairs get ten times the singles' cells, so their measured means are near the truth.
@@ -34,6 +45,8 @@ FEW_CELLS, MANY_CELLS = 200, 2000
 def run(bench: Bench) -> None:
     if bench.wants("real"):
         _real(bench)
+    if bench.wants("additive"):
+        _additive(bench)
     if bench.wants("simulation"):
         _simulations(bench)
     if bench.wants("intervals"):
@@ -44,80 +57,164 @@ def run(bench: Bench) -> None:
 
 def _real(bench: Bench) -> None:
     if bench.path is None:
-        bench.note(f"For the real screens, name a folder that holds {' and '.join(SUMMARIES)}.")
+        bench.note("For the rows on other people's data, give the folder of the public screens.")
         return
-    if missing := [name for name in SUMMARIES if not (bench.path / name).is_file()]:
-        raise InputError(f"{bench.path} does not hold {' or '.join(missing)}. Name the folder that does.")
-    cases = [{"path": bench.path / name, "genes": genes} for name, (_, genes) in SUMMARIES.items()]
-    found, rows = bench.trials(real_summary, cases), []
-    for name, own, other in zip(SUMMARIES, found, found[::-1], strict=True):
-        bench.table(f"{name}: from singles alone", own["overview"])
-        borrowed = int(np.argmin(other["by_gain"]))
-        rows.append(
-            {
-                "screen": name,
-                "target": SUMMARIES[name][0],
-                "the other screen's gain": GAINS[borrowed],
-                "error ratio with it": own["by_gain"][borrowed],
-                f"with the default, {GAIN}": own["by_gain"][GAINS.index(GAIN)],
-                "learning from pairs, cross-validated": own["learned"],
-                "Spearman, expected and measured departure": own["ranking"],
-            }
-        )
-    bench.table("The gain, learned on one screen and scored on the other", rows)
-    if (bench.path / CELLS).is_file():
-        figures = bench.trial(real_cells, path=bench.path / CELLS)
-        bench.table(f"{CELLS}: single cells", figures["overview"])
-        bench.note(figures["verdict"])
+    found = dict(
+        zip(REAL, bench.trials(real, [{"folder": bench.path, "name": n} for n in REAL]), strict=True)
+    )
+    titles = {"errors": "Error ratios", "ranking": "Finding the pairs with the largest relative departure"}
+    for part, title in titles.items():
+        bench.table(title, [{"screen": name, **each[part]} for name, each in found.items() if part in each])
+    bench.table(
+        "Papalexi: predicted pairs, as multiples of the stronger single",
+        [bench.trial(pathway, folder=bench.path)],
+    )
 
 
-def most_expressed(path: Path, genes: int | None) -> anndata.AnnData:
-    """The summary with only that many genes, or with all."""
-    summary = anndata.read_h5ad(path)
+def source(folder: Path, name: str) -> anndata.AnnData | Path:
+    """The input of one of `REAL`."""
+    if name != "Wessels":
+        return folder / REAL[name][0]
+    summary = anndata.read_h5ad(folder / REAL[name][0])
     control = summary.X[(summary.obs["perturbation"] == CONTROL).to_numpy()][0]
-    return summary[:, np.sort(np.argsort(-control)[:genes])].copy()
+    return summary[:, np.sort(np.argsort(-control)[:WESSELS_GENES])].copy()
 
 
-def real_summary(path: Path, genes: int | None) -> Figures:
-    summary = most_expressed(path, genes)
-    with evaluated(summary, learn_from_pairs=True) as run:
-        learned = run.evaluation.headline["error_ratio"]
-    with evaluated(summary) as run:
-        evaluation, model = run.evaluation, load_model(run["extrapolate"].files)
-        summary = open_summary(run.settings.inputs, run["ingest"], run.screen)
-        measured = scorable(run.screen, model.singles, summary.cell_counts)
-        means = summary.means(measured.labels).values
-    additive, rng = run.metric("additive", "l2").mean(), np.random.default_rng(FIRST_SEED)
-    predicted = (forecast(replace(model.predictor, gain=gain), measured.members, rng).means for gain in GAINS)
-    departures = evaluation.interactions.set_index("combination")["departure"][measured.labels]
-    return {
-        "overview": _overview(evaluation),
-        "by_gain": [float(np.linalg.norm(each - means, axis=1).mean() / additive) for each in predicted],
-        "learned": learned,
-        "ranking": float(spearmanr(_expected_departures(model, measured.members), departures).statistic),
+def real(folder: Path, name: str) -> Figures:
+    _, target, settings = REAL[name]
+    with evaluated(source(folder, name), **settings) as run:
+        overview, headline = run.evaluation.overview.set_index("method"), run.evaluation.headline
+        ratios = overview["error_ratio"]
+        errors = {
+            "pairs": headline["combinations"],
+            "target": target,
+            OURS: ratios[OURS],
+            "interval": "{:.2f} to {:.2f}".format(*overview.loc[OURS, ["low", "high"]]),
+            "without targets": overview["without_targets"][OURS],
+            "best baseline": f"{ratios[headline['best_baseline']]:.3f}, {headline['best_baseline']}",
+            CEILING: ratios.get(CEILING, ""),
+            "covered": run.metric(OURS, "coverage").mean(),
+        }
+        if "preprocess" in run:
+            return {"errors": errors | {f"MMD, {each}": overview["mmd"][each] for each in COMPARED.values()}}
+        predictor, measured = _fitted(run)
+        errors["without the network"] = _ratio(replace(predictor, routes=None), measured)
+        unsaturated = replace(predictor.singles, saved=np.zeros(1 + len(predictor.program)))
+        errors["without saturation"] = _ratio(replace(predictor, singles=unsaturated), measured)
+        if len(measured.members) < 2 * FEWEST_COMBINATIONS:
+            return {"errors": errors}
+        ranking = _ranking(predictor, measured, run["extrapolate"].load(Extrapolation).pairs)
+    errors[f"learning from {FEWEST_COMBINATIONS}"] = _from_a_few(predictor, measured)
+    with evaluated(source(folder, name), learn_from_pairs=True, **settings) as run:
+        errors["learning from all"] = run.evaluation.headline["error_ratio"]
+        errors["covered then"] = run.metric(OURS, "coverage").mean()
+    return {"errors": errors, "ranking": ranking}
+
+
+def _fitted(run: Stages) -> tuple[Predictor, Measured]:
+    fitted, summary = (
+        run["extrapolate"].load(Extrapolation),
+        open_summary(run.settings.inputs, run["ingest"], run.screen),
+    )
+    scored = fitted.combinations[""]
+    measured = Measured(scored.members, fitted.singles[""], summary.means(scored.labels))
+    return load_model(run["extrapolate"].files).predictor, measured
+
+
+def _ratio(predictor: Predictor, measured: Measured) -> float:
+    singles, found = (
+        measured.singles,
+        forecast(predictor, measured.members, np.random.default_rng(FIRST_SEED)),
+    )
+    both = np.array([found.means, singles.values[0] + singles.added(measured.members)])
+    return float(np.divide(*np.linalg.norm(both - measured.means.values, axis=2).mean(axis=1)))
+
+
+def _from_a_few(predictor: Predictor, measured: Measured) -> float:
+    """The mean error ratio on the other pairs, after learning from a few."""
+    rng, ratios = np.random.default_rng(FIRST_SEED), []
+    for _ in range(DRAWS):
+        seen, rest = (
+            Measured([measured.members[row] for row in rows], measured.singles, measured.means.take(rows))
+            for rows in np.split(rng.permutation(len(measured.members)), [FEWEST_COMBINATIONS])
+        )
+        correction = learn(
+            predictor.singles, seen.members, forecast(predictor, seen.members, rng), seen.means
+        )
+        ratios.append(_ratio(replace(predictor, correction=correction), rest))
+    return float(np.mean(ratios))
+
+
+def _ranking(predictor: Predictor, measured: Measured, suggested: pd.DataFrame) -> Figures:
+    """Relative departure is the distance from the sum of the measured singles, over the length of that sum."""
+    added, pairs = measured.singles.added(measured.members), list(map(frozenset, measured.members))
+    departure = measured.means.values - measured.singles.values[0] - added
+    relative = np.linalg.norm(departure, axis=1) / np.linalg.norm(added, axis=1)
+    ranking, count = rank_pairs(predictor, [], len(predictor.program) ** 2, PANEL), round(TOP * len(pairs))
+    place = {frozenset(pair): number for number, pair in enumerate(ranking.pairs.tolist())}
+    rows, row = [place[pair] for pair in pairs], Figures()
+    orders = {
+        "interaction": ranking.interaction[rows],
+        "score": ranking.score[rows],
+        "effect size": np.linalg.norm(added, axis=1),
+    }
+    for name, values in orders.items():
+        hits = len(np.intersect1d(np.argsort(-values)[:count], np.argsort(-relative)[:count]))
+        row[name] = f"{hits} of {count}; Spearman {spearmanr(values, relative).statistic:.2f}"
+    uses = suggested["combination"][:PANEL].str.split("+").explode().value_counts()
+    return row | {
+        "random": f"{count**2 / len(pairs):.1f} of {count}",
+        f"most uses in {PANEL}": int(uses.max()),
     }
 
 
-def real_cells(path: Path) -> Figures:
-    with evaluated(path, where=[CELLS_WHERE]) as run:
-        return {"overview": _overview(run.evaluation), "verdict": run.evaluation.verdict}
+def pathway(folder: Path) -> Figures:
+    """Two knockouts of one pathway, and each single with a program beside each inert one."""
+    with evaluated(folder / "papalexi2021.h5ad") as run:
+        model, rng = load_model(run["extrapolate"].files), np.random.default_rng(FIRST_SEED)
+    predictor, row = model.predictor, Figures()
+
+    def multiple(*members: int) -> float:
+        means = forecast(predictor, [members, *((each,) for each in members)], rng).means
+        sizes = np.linalg.norm(means - predictor.singles.control, axis=1)
+        return float(sizes[0] / sizes[1:].max())
+
+    for pair in ("JAK2+STAT1", "IFNGR1+IFNGR2", "SMAD4+STAT1"):
+        row[pair] = multiple(*map(model.singles.index, pair.split("+")))
+    unmoving = np.flatnonzero(inert(predictor, np.arange(len(model.singles))))
+    beside = [
+        multiple(model.singles.index(name), each) for name in ("STAT1", "SMAD4", "BRD4") for each in unmoving
+    ]
+    return row | {f"beside {len(unmoving)} inert singles": f"{min(beside):.3f} to {max(beside):.3f}"}
 
 
-def _expected_departures(model: Model, pairs: list[tuple[int, ...]]) -> list[float]:
-    ranking = rank_pairs(model.predictor, [], len(model.singles) ** 2)
-    expected = dict(zip(map(frozenset, ranking.pairs.tolist()), ranking.departure, strict=True))
-    return [expected[frozenset(pair)] for pair in pairs]
+def _additive(bench: Bench) -> None:
+    rows = []
+    for design in DESIGNS:
+        ratios = bench.seeded(additive, (SEEDS[bench.size] + 1) // 2, design=design)[OURS]
+        rows.append(
+            {"input": design, "error ratio": mean_and_error(ratios), "worst (target 1.05)": ratios.max()}
+        )
+    bench.table(f"Simulated screens whose pairs add, against the baseline {ADDITIVE!r}", rows)
 
 
-def _overview(evaluation: Evaluation) -> list[Figures]:
-    return evaluation.overview.astype(object).where(evaluation.overview.notna(), "").to_dict("records")
+def additive(seed: int, design: str) -> Figures:
+    screen, settings = additive_screen(seed, design)
+    with evaluated(screen, **settings) as run:
+        return {OURS: run.evaluation.headline["error_ratio"]}
 
 
 def _simulations(bench: Bench) -> None:
     rows, count = [], SEEDS[bench.size]
-    for variant, seeds in (("refined", count), ("published", min(count, 3))):
-        trials = bench.seeded(simulation, seeds, variant=variant)
+    cases = (
+        ("quadratic", "refined", count),
+        ("quadratic", "published", min(count, 3)),
+        ("linear", "refined", count),
+    )
+    for mechanism, variant, seeds in cases:
+        trials = bench.seeded(simulation, seeds, variant=variant, mechanism=mechanism)
         row = {
+            "mechanisms": mechanism,
             "variant": variant,
             "seeds": seeds,
             **{column: mean_and_error(trials[method], 5) for column, method in COMPARED.items()},
@@ -125,11 +222,11 @@ def _simulations(bench: Bench) -> None:
             "error ratio of the mean": mean_and_error(trials["error_ratio"]),
         }
         rows.append(row)
-    bench.table("Ten pairs of the reference simulation with quadratic mechanisms", rows)
+    bench.table("Ten pairs of the reference simulation", rows)
 
 
-def simulation(seed: int, variant: str) -> Figures:
-    with evaluated(simulate_screen(seed, mechanism="quadratic", n_pairs=10), variant=variant) as run:
+def simulation(seed: int, variant: str, mechanism: str = "quadratic") -> Figures:
+    with evaluated(simulate_screen(seed, mechanism=mechanism, n_pairs=10), variant=variant) as run:
         distances = {method: float(run.metric(method, "mmd").mean()) for method in COMPARED.values()}
         return {**distances, "error_ratio": run.evaluation.headline["error_ratio"]}
 

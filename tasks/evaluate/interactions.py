@@ -4,8 +4,9 @@ import numpy as np
 import pandas as pd
 
 from crl_core.combinations.interactions import distances_from_sum, find_interactions
-from crl_core.combinations.measured import SHARED_VARIANCE, Measured
+from crl_core.combinations.measured import Measured
 from crl_core.combinations.predictor import MOST_MEMBERS
+from crl_core.network.unreplicated import FEWEST_ROWS
 from crlflow.data.results.model import Model
 from crlflow.data.vocabulary import Screen
 
@@ -19,9 +20,9 @@ METHOD = (
     "typed by a regression on them (Norman et al., 2019) that allows for their sampling noise."
 )
 GUESSED = (
-    "The summary lacks variances or cell counts, so the tests of interaction take the noise from the means, and "
-    f"assume that no program holds over {SHARED_VARIANCE:.0%} of the variance between cells. Where cells vary "
-    "more along one, the q-values are too small. Give the cells, or their variances and numbers."
+    "The summary lacks variances or cell counts, so the types of interaction rest on a guess at its noise, "
+    f"and are leads. Only a small q_value confirms one, and that takes {FEWEST_ROWS} measured combinations. "
+    "Give the cells for a stronger test."
 )
 
 

@@ -186,7 +186,7 @@ def _describe(predictor: Predictor) -> str:
         text = (
             "The singles' mean changes were denoised by empirical Bayes. For a combination they were added, "
             "less what one does through the other in the network, and saturated where they move the same "
-            "genes, by no more than the error that denoising had removed. "
+            "genes, by at most half of the squared error that denoising had removed. "
         )
         if responses is not None:
             text += (

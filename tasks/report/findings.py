@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from crl_core.combinations.interactions import ADDITIVE
 from crl_core.layout import CONTROL, arm
 from crl_core.wording import counted
 from crlflow.tasks.programs import UNSTABLE
@@ -29,7 +30,8 @@ def findings(study: Study) -> list[Finding]:
     stated = [_effects(study), *map(_contexts, [study] * study.has_contexts), _programs(study)]
     if not len(study.perturbations):
         return [*stated, _graph(study)]
-    return [*stated, _network(study), _graph(study), _predictions(study)]
+    measured = map(_interactions, [study] * (not study.evaluation.interactions.empty))
+    return [*stated, _network(study), _graph(study), *measured, _predictions(study)]
 
 
 def headline(study: Study) -> dict[str, Any]:
@@ -192,6 +194,29 @@ def _graph(study: Study) -> Finding:
     statement = f"{counted(len(edges), f'{kinds} edge')} between programs: {_listed(named)}."
     reading = "A program is the state that its strongest perturbation induces, not the gene of that name."
     return Finding("graph", statement, study.graph.verdict + f" {reading}" * (not study.from_observations))
+
+
+def _interactions(study: Study) -> Finding:
+    table = study.evaluation.interactions
+    named = table[~table["type"].isin([ADDITIVE, ""])].sort_values("q_value", kind="stable")
+    each = [
+        f"{arm(row.combination, getattr(row, 'context', ''))}, {row.type}"
+        + f" with {row.dominant} prevailing" * bool(row.dominant)
+        for row in named.itertuples()
+    ]
+    verb, unconfirmed = (
+        "interacts" if len(each) == 1 else "interact",
+        len(each) - sum(named["q_value"] <= study.fdr),
+    )
+    statement = f"{len(each):,} of {counted(len(table), 'measured combination')} {verb}"
+    trust = (
+        f"Tested against the sum of the singles, at a false-discovery rate of {study.fdr:g}. A departure under "
+        "a fifth of that sum counts as additive, and a larger one can be missed."
+    )
+    if unconfirmed:
+        statement = statement.replace(verb, "may interact")
+        trust = f"No test confirms {unconfirmed:,} of them, since the input does not give its noise. {trust}"
+    return Finding("interactions", statement + f": {_listed(each)}" * bool(each) + ".", trust)
 
 
 def _predictions(study: Study) -> Finding:
