@@ -90,7 +90,7 @@ class Contrasts:
         self.pooled, self.least = predictor.singles.gene_noise, np.zeros((len(measured.members), 1))
         if not measured.has_errors:
             measured, self.pooled, self.least = _guessed(measured)
-        self.measured = measured
+        self.measured, self.changes = measured, predictor.singles.changes
         self.patterns = Patterns(predictor.singles.sizes(), measured, np.sqrt(self.pooled))
         known = self.responses.slopes if self.responses else measured.means.shared
         self.shared, self.is_assumed = self.patterns.assumed() if known is None else known, known is None
@@ -108,13 +108,24 @@ class Contrasts:
         freedom = max(cells.min() - 1, 1) if measured.means.freedom is None else measured.means.freedom
         doubt = doubt + 1 / (factor**2 * freedom)
         spreads = _spreads(self.responses, members) if self.responses else np.eye(len(self.shared))
+        spreads, shared = spreads / cells[:, None] * (units.shared[number] if units else 1), self.shared
+        errors, widest = errors * factor, widest * factor
+        if units:
+            # Other guides than the singles' make the combination stronger or weaker along each member.
+            strength, changes = units.strength[number], self.changes[members]
+            shared, spreads = (
+                np.vstack([shared, changes]),
+                np.pad(spreads, [(0, 0), *[(0, len(members))] * 2]),
+            )
+            spreads[-1, -len(members) :, -len(members) :] = np.diag(strength)
+            widest[-1] += strength @ changes**2
         return Contrast(
             genes=genes,
             values=values[:, genes],
-            errors=(errors * factor)[:, genes],
-            shared=self.shared[:, genes],
-            spreads=spreads / cells[:, None] * (units.shared[number] if units else 1),
-            widest=(widest * factor)[:, genes],
+            errors=errors[:, genes],
+            shared=shared[:, genes],
+            spreads=spreads,
+            widest=widest[:, genes],
             doubt=doubt[genes],
             freedom=len(genes) if self.is_assumed else 1 / doubt.mean(),
         )

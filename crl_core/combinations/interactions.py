@@ -91,8 +91,9 @@ def classify(gram: Matrix, coefficients: Matrix) -> tuple[str, int | None]:
         return ADDITIVE, None
     if values @ gram[:-1, -1] < MOST * size**2 and size > MOST * sizes.max():
         return "neomorphic", None
-    others = np.arange(len(values)) != first
-    masks = (values[others] < min(MOST * values[first], low[first])).all() and (high[others] < 1).all()
+    # A member that does next to nothing cannot be seen to be masked.
+    others = (np.arange(len(values)) != first) & (sizes > (1 - SAME) * sizes.max())
+    masks = others.any() and ((values < min(MOST * values[first], low[first])) & (high < 1))[others].all()
     is_alike = (among / np.outer(sizes, sizes)).min() > np.sqrt(MOST)
     if masks and not is_alike and SAME * size < sizes[first]:
         return "epistasis", first
@@ -109,7 +110,7 @@ def _relative(gram: Matrix) -> float:
 
 
 def _regression(contrast: Contrast) -> tuple[Matrix, Matrix]:
-    """The inner products without their noise, and the coefficients with their intervals (Fuller, 1987)."""
+    """The inner products without their noise, and the coefficients with their intervals."""
     errors, changes = contrast.errors, contrast.values[1:] - contrast.values[0]
     # The median keeps a gene that is hardly ever seen from outweighing the others.
     weights = 1 / (errors.sum(axis=0) + np.median(errors.sum(axis=0)))

@@ -13,7 +13,7 @@ from crl_core.combinations.predictor import Members, Predictor, inert, limits, o
 # The most singles whose pairs are scored, so that neither time nor memory grows with their square.
 MOST_SINGLES = 1500
 # Pairs of weak singles depart further for their size: departures grow about as this power of it.
-GROWTH = 0.75
+GROWTH = 0.5
 # Score addition's part goes with the square of the trust, so below this it is not worth computing.
 LEAST_TRUST = 0.1
 # Below this cosine, two changes have under a tenth of their variance in common.

@@ -80,7 +80,7 @@ def affordable(singles: Singles, rows: Index, move: Vector) -> float:
     """The share of a `move` (genes,) from the sum that costs at most `SPENT` of what denoising has saved.
 
     Singles cannot show whether their pairs add. If they do, a prediction that keeps within this limit is
-    still as good as the sum of the measured changes (compare Efron and Morris, 1971).
+    still as good as the sum of the measured changes.
     """
     if singles.saved is None:
         return 0.0

@@ -68,7 +68,7 @@ def additive(seed: int, design: str) -> Figures:
 
 
 def dealt(seed: int, folder: Path, unit: str) -> Figures:
-    """Real noise: some controls become an inert partner, and half of each knockout becomes its pair with that.
+    """Real noise: half of the controls become an inert partner, and half of each knockout its pair.
 
     unit: whether cells or whole guides are dealt. Guides of one gene differ in strength.
     """

@@ -66,7 +66,7 @@ def _real(bench: Bench) -> None:
     for part, title in titles.items():
         bench.table(title, [{"screen": name, **each[part]} for name, each in found.items() if part in each])
     bench.table(
-        "Papalexi: predicted pairs, as multiples of the stronger single",
+        "Papalexi: predicted pairs, as multiples of their last and stronger single",
         [bench.trial(pathway, folder=bench.path)],
     )
 
@@ -146,7 +146,7 @@ def _from_a_few(predictor: Predictor, measured: Measured) -> float:
 
 
 def _ranking(predictor: Predictor, measured: Measured, suggested: pd.DataFrame) -> Figures:
-    """Relative departure is the distance from the sum of the measured singles, over the length of that sum."""
+    """Relative departure is the distance from the sum of the measured singles, over its length."""
     added, pairs = measured.singles.added(measured.members), list(map(frozenset, measured.members))
     departure = measured.means.values - measured.singles.values[0] - added
     relative = np.linalg.norm(departure, axis=1) / np.linalg.norm(added, axis=1)
@@ -169,21 +169,23 @@ def _ranking(predictor: Predictor, measured: Measured, suggested: pd.DataFrame) 
 
 
 def pathway(folder: Path) -> Figures:
-    """Two knockouts of one pathway, and each single with a program beside each inert one."""
+    """Two knockouts of one pathway, and three singles beside each inert one."""
     with evaluated(folder / "papalexi2021.h5ad") as run:
         model, rng = load_model(run["extrapolate"].files), np.random.default_rng(FIRST_SEED)
     predictor, row = model.predictor, Figures()
 
     def multiple(*members: int) -> float:
-        means = forecast(predictor, [members, *((each,) for each in members)], rng).means
+        means = forecast(predictor, [members, members[-1:]], rng).means
         sizes = np.linalg.norm(means - predictor.singles.control, axis=1)
-        return float(sizes[0] / sizes[1:].max())
+        return float(sizes[0] / sizes[1])
 
     for pair in ("JAK2+STAT1", "IFNGR1+IFNGR2", "SMAD4+STAT1"):
         row[pair] = multiple(*map(model.singles.index, pair.split("+")))
     unmoving = np.flatnonzero(inert(predictor, np.arange(len(model.singles))))
     beside = [
-        multiple(model.singles.index(name), each) for name in ("STAT1", "SMAD4", "BRD4") for each in unmoving
+        multiple(int(each), model.singles.index(name))
+        for name in ("STAT1", "SMAD4", "BRD4")
+        for each in unmoving
     ]
     return row | {f"beside {len(unmoving)} inert singles": f"{min(beside):.3f} to {max(beside):.3f}"}
 

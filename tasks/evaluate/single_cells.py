@@ -70,7 +70,7 @@ class CellEvaluation:
     ) -> None:
         cells, values, prepared = source.cells, source.values, source.prepared
         self.model, self.singles, self.screen, self.cells = model, singles, screen, cells
-        self.prepared, self.training, self.fdr = prepared, training, fdr
+        self.prepared, self.rows, self.training, self.fdr = prepared, source.rows, training, fdr
         # Another stream than that of `extrapolate`, which shuffled the same cells.
         self.rng = np.random.default_rng([training.seed, 1])
         self.groups = shuffled_rows(prepared, [CONTROL, *model.singles], self.rng)
@@ -167,7 +167,8 @@ class CellEvaluation:
         sums = condition_sums(self.cells, [half for rows in groups for half in np.array_split(rows, 2)])
         means = sums.joined().means(singles.offsets)
         halves = sums.means(singles.offsets).values - singles.values[0]
-        units = units_of(self.prepared, self.screen.varies, self.cells.coordinates, self.groups, rows)
+        guide = self.screen.cells["guide"].to_numpy()[self.rows]
+        units = units_of(self.prepared, self.screen.varies, self.cells.coordinates, guide, self.groups, rows)
         return Measured(members, singles, means, (halves[0::2], halves[1::2]), units)
 
     def _distances(

@@ -72,6 +72,7 @@ class SingleCells:
     prepared: Preparation
     cells: ScreenCells
     values: Chunked
+    rows: Index  # into the screen's cells
 
     @property
     def singles(self) -> list[str]:
@@ -143,7 +144,9 @@ def sources(
         )
         values = part.store(preprocess).matrix("values")
         found[part.context] = (
-            JointMeans.of(prepared, cells) if prepared.joint else SingleCells(prepared, cells, values)
+            JointMeans.of(prepared, cells)
+            if prepared.joint
+            else SingleCells(prepared, cells, values, part.rows)
         )
     return found
 

@@ -210,8 +210,8 @@ def _interactions(study: Study) -> Finding:
     )
     statement = f"{len(each):,} of {counted(len(table), 'measured combination')} {verb}"
     trust = (
-        f"Tested against the sum of the singles, at a false-discovery rate of {study.fdr:g}. A departure under "
-        "a fifth of that sum counts as additive, and a larger one can be missed."
+        f"Tested against the sum of the singles, at a false-discovery rate of {study.fdr:g}. A departure "
+        "under a fifth of that sum counts as additive, and a larger one can be missed."
     )
     if unconfirmed:
         statement = statement.replace(verb, "may interact")

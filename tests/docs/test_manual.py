@@ -18,6 +18,7 @@ import sys
 from pathlib import Path
 from pkgutil import resolve_name
 
+import numpy as np
 import pytest
 from typer.main import get_command
 
@@ -143,6 +144,10 @@ def test_the_worked_example_finds_what_it_says(follow, shared):
     assert set(result.edges["evidence"]) == {"means"} and result.evaluation.empty
     assert not {"CD274", "IRF1"} & set(result.programs["gene"])
     assert result.network.set_index(["source", "target"])["weight"]["STAT1", "JAK2"] > 0
+    means = (
+        result.predict(["STAT1", "JAK2+STAT1", "ATF2+STAT1"], cells=0).X - result.predict("ATF2", cells=0).X
+    )
+    np.testing.assert_allclose(np.linalg.norm(means, axis=1), np.linalg.norm(means[0]), rtol=0.1)
     reasons = result.pairs.set_index("combination")["reason"]
     assert "independent" in reasons["SMAD4+STAT1"] and "redundancy" in reasons["IRF1+STAT1"]
 

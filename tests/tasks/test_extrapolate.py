@@ -22,7 +22,7 @@ from crlflow.tasks.extrapolate import Extrapolation
 @pytest.fixture(scope="module")
 def screen():
     design = {"n_programs": 3, "n_active": 5, "n_pairs": 6, "n_genes": 120, "n_cells": 200, "n_controls": 400}
-    return simulate_screen(3, n_batches=2, knockdown=0.8, **design)
+    return simulate_screen(5, n_batches=2, knockdown=0.8, **design)
 
 
 @pytest.fixture(scope="module")
@@ -46,13 +46,17 @@ def test_predictions_beat_the_baselines_in_mean_and_in_distribution(refs):
 def test_the_strongest_interaction_is_a_pair_of_one_program(screen, refs):
     top = refs["evaluate"].load(Evaluation).interactions.iloc[0]
     assert screen.uns["perturbations"]["program"][top["combination"].split("+")].nunique() == 1
-    assert top["kind"] == "buffering"
+    assert top["kind"] == "buffering" and top["type"] == "redundancy" and top["q_value"] < 0.01
+    assert top["combination"] == f"{top['single_1']}+{top['single_2']}"
+    genes = refs.evaluation.interaction_genes.query("combination == @top.combination")
+    assert len(genes) == top["n_genes"] > 0 and top["genes"].split() == genes["gene"][:10].tolist()
 
 
 def test_only_unmeasured_pairs_are_suggested(screen, refs):
     pairs = refs["extrapolate"].load(Extrapolation).pairs
     assert len(pairs) == 10 - 6 and not pairs["combination"].isin(screen.obs["perturbation"]).any()
     assert pairs["score"].is_monotonic_decreasing and pairs["reason"].str.contains("tests").all()
+    assert pairs["in_panel"].all()
 
 
 @pytest.fixture(scope="module")
@@ -61,13 +65,14 @@ def lone(screen):
     labels, spoiled = screen.obs["perturbation"].astype(str), screen.copy()
     pair = labels.str.contains("+", regex=False)
     spoiled.obs["perturbation"] = labels.where(~pair, labels[pair].iloc[0])
-    with evaluated(spoiled, learn_from_pairs=True) as found:
+    with evaluated(spoiled, learn_from_pairs=True, pair_budget=3) as found:
         yield found
 
 
 def test_measured_pairs_do_not_reach_the_predictor_and_a_lone_pair_gets_no_verdict(refs, lone):
     first, second = (predict(r["extrapolate"].files, all_pairs=True, cells=0).X for r in (refs, lone))
     np.testing.assert_allclose(first, second, atol=1e-4)
+    assert lone["extrapolate"].load(Extrapolation).pairs["in_panel"].tolist() == [True] * 3 + [False] * 6
     assert "singles alone" in lone["extrapolate"].load(Extrapolation).warnings[0]
     evaluation = lone["evaluate"].load(Evaluation)
     assert "not shown to beat" in evaluation.verdict and not evaluation.headline["beats_baseline"]
@@ -122,7 +127,7 @@ def train_for(rounds, monkeypatch):
     monkeypatch.setattr(evaluate, "Training", partial(Training, rounds=0))
 
 
-@pytest.mark.parametrize("scores", ["exact", "ratio"])  # "exact" leaves the predictor its Gaussian scores
+@pytest.mark.parametrize("scores", ["gaussian", "ratio"])
 def test_the_published_rule_recovers_a_double_intervention_on_measurements(scores, monkeypatch):
     train_for(2, monkeypatch)
     screen = measurements({"control": 3000, "A": 3000, "B": 3000, "A+B": 1500})

@@ -226,4 +226,5 @@ def test_wells_make_no_interaction(tmp_path):
         cells = screen.obs["perturbation"].str.contains(f"T{single}").to_numpy()
         screen.X[cells, 10 * single : 10 * single + 10] += rng.poisson(3, (cells.sum(), 10))
     analyse(screen, out=tmp_path / "out", cache=tmp_path, no_track=True, no_umap=True, workers=1)
-    assert pd.read_csv(tmp_path / "out/interactions.csv")["kind"].tolist() == ["within noise"] * 2
+    table = pd.read_csv(tmp_path / "out/interactions.csv")
+    assert table["kind"].tolist() == ["within noise"] * 2 and table["q_value"].min() > 0.05

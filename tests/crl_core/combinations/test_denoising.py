@@ -52,6 +52,16 @@ def test_a_lone_gene_and_a_target_survive():
     assert singles.changes[1, 7] == 0
 
 
+def test_a_screen_of_sparse_effects_keeps_none_of_the_noise_beside_them():
+    rng = np.random.default_rng(6)
+    truth = rng.normal(0, 10, (101, 100)) * (rng.random((101, 100)) < 0.03) * (np.arange(101) > 0)[:, None]
+    cells = np.r_[10, np.ones(100)]
+    means = Means(rng.normal(truth, cells[:, None] ** -0.5), np.ones(truth.shape), cells)
+    singles = denoise(raw_singles(means, np.full(100, -1)))
+    assert np.mean((singles.control + singles.changes - truth[1:]) ** 2) < 0.1
+    assert 80 < singles.saved[1:].mean() < 100
+
+
 def test_the_noise_level_is_found_without_variances():
     _, means = screen(np.random.default_rng(3), controls=10**6)
     conditions, genes = sampling_noise(Means(means.values - means.values[0]))

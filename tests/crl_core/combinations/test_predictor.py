@@ -3,16 +3,17 @@ from itertools import combinations
 
 import numpy as np
 import pytest
+from scipy import sparse
 
 from crl_core.combinations import ranking
 from crl_core.combinations.addition import add_gaussians, add_gene_by_gene
-from crl_core.combinations.denoising import raw_singles
+from crl_core.combinations.denoising import denoise, raw_singles
 from crl_core.combinations.fitting import alignment, pool_escapers, vet_networks
 from crl_core.combinations.forecasts import forecast
 from crl_core.combinations.learning import cross_validate, learn
 from crl_core.combinations.means import Means
-from crl_core.combinations.predictor import GAIN, Predictor, Responses
-from crl_core.combinations.scoring import Measured, find_interactions
+from crl_core.combinations.predictor import Predictor, Responses
+from crl_core.combinations.sharing import Routes
 
 
 def summary(changes, program=None, own=None):
@@ -70,10 +71,78 @@ def test_an_indefinite_sum_is_repaired_along_the_broken_axis_only():
     assert found.repaired == [True] and np.isfinite(found.latents[0].values).all()
 
 
-def test_one_program_saturates_and_others_add():
+def saving(predictor, saved):
+    """As if denoising had taken this squared error out of each single."""
+    each = np.r_[0, np.full(len(predictor.program), saved)]
+    return replace(predictor, singles=replace(predictor.singles, saved=each))
+
+
+def routed(predictor, pushes, upstream=None):
+    upstream = np.zeros((len(pushes), len(pushes)), bool) if upstream is None else upstream
+    return replace(predictor, routes=Routes.of(sparse.csr_array(pushes), predictor.program, upstream))
+
+
+def test_singles_saturate_on_the_genes_that_they_share_and_only_as_far_as_noise_hides_it():
     predictor, _ = summary([[2, 0], [2, 0], [0, 2], [-1, 0]])
-    expected = [[2 * np.sqrt(2) * GAIN, 0], [2 * GAIN, 2 * GAIN], [GAIN, 0], [2, 0]]
-    np.testing.assert_allclose(means_of(predictor, (0, 1), (0, 2), (0, 3), (0,)), expected, atol=1e-6)
+    free = means_of(saving(predictor, 100), (0, 1), (0, 2), (0, 3), (0,))
+    np.testing.assert_allclose(free, [[2, 0], [2, 2], [2 / 1.5 - 1 / 2, 0], [2, 0]], atol=1e-6)
+    np.testing.assert_allclose(means_of(saving(predictor, 0.01), (0, 1)), [[3.9, 0]], atol=1e-6)
+    np.testing.assert_allclose(means_of(predictor, (0, 1)), [[4, 0]])
+
+
+@pytest.mark.parametrize("noise", [0.01, 0.2])
+def test_where_overlapping_pairs_add_the_prediction_is_no_worse_than_adding(noise):
+    rng, pairs = np.random.default_rng(0), list(combinations(range(10), 2))
+    truth = Means(np.vstack([np.zeros(300), rng.normal(size=(10, 3)) @ rng.normal(size=(3, 300))]))
+    means = Means(rng.normal(truth.values, noise), np.ones((11, 300)), np.full(11, noise**-2))
+    none = np.full(10, -1)
+    predicted = means_of(Predictor(denoise(raw_singles(means, none)), none, False, False), *pairs)
+    ours, added = (each - truth.added(pairs) for each in (predicted, means.values[0] + means.added(pairs)))
+    assert np.linalg.norm(ours, axis=1).mean() < np.linalg.norm(added, axis=1).mean()
+
+
+def test_a_single_beside_an_inert_partner_is_that_single_but_less_certain():
+    predictor = saving(summary([[2, 1, 0], [0.005, -0.005, 0.003], [1, 1, 0]])[0], 1)
+    found = forecast(predictor, [(0,), (0, 1), (0, 2), (0, 1, 2)], np.random.default_rng(0))
+    np.testing.assert_array_equal(found.means[[0, 2]], found.means[[1, 3]])
+    assert found.errors[1, 0] > 10 * found.errors[0, 0]
+
+
+def knocked_out(genes):
+    """Relative changes in a linear network: 0 -> 1 -> 2, 0 -> 2 and 0 -> 3, then 1 -> 4."""
+    weights = np.zeros((5, 5))
+    weights[[0, 1, 0, 0, 1], [1, 2, 2, 3, 4]] = 0.6, 0.5, 0.2, 0.4, 0.9
+    held = np.isin(np.arange(5), genes)
+    return -1.0 * held @ np.linalg.inv(np.eye(5) - weights * ~held)
+
+
+def test_what_a_knockout_does_through_another_is_counted_once():
+    predictor, _ = summary([knocked_out([0]), knocked_out([1])], own=[0, 1])
+    assert means_of(predictor, (0, 1))[0, 4] == pytest.approx(-1.44)
+    found = forecast(routed(predictor, [[0, 0.6], [0, 0]]), [(0, 1)], np.random.default_rng(0))
+    np.testing.assert_allclose(found.means[0, 2:], knocked_out([0, 1])[2:], atol=1e-6)
+    assert found.interval()[0][0, 4] < -1.44
+
+
+def test_an_edge_takes_nothing_that_its_source_does_not_do():
+    predictor = routed(summary([[1, 0], [0, 1]])[0], [[0, 1.0], [0, 0]])
+    np.testing.assert_allclose(means_of(predictor, (0, 1)), [[1, 1]])
+
+
+def test_two_knockouts_of_one_pathway_give_the_stronger():
+    predictor, _ = summary([[2, 0], [3, 0], [3, 0], [2, 0]], program=[0, 0, 0, 0])
+    pushes = np.zeros((4, 4))
+    pushes[:2, 2] = 0.7
+    np.testing.assert_allclose(
+        means_of(routed(predictor, pushes), (0, 1), (0, 3)), [[3, 0], [4, 0]], atol=1e-6
+    )
+
+
+def test_a_path_in_the_fitted_graph_brings_score_addition_nearer_the_truth():
+    predictor = cells(*zip(*(linear_model([node]) for node in range(3)), strict=True))
+    path, truth = np.triu(np.ones((3, 3), bool), 1), linear_model((0, 1))[0]
+    without, found = (means_of(each, (0, 1))[0] for each in (predictor, routed(predictor, 0 * path, path)))
+    assert np.linalg.norm(found - truth) < 0.3 * np.linalg.norm(without - truth)
 
 
 def test_targets_keep_their_own_change_and_no_mean_falls_below_zero():
@@ -81,10 +150,10 @@ def test_targets_keep_their_own_change_and_no_mean_falls_below_zero():
     np.testing.assert_allclose(means_of(replace(predictor, nonnegative=True), (0, 1)), [[3, 2, 0]])
 
 
-def test_scores_are_not_added_within_a_program():
+def test_within_a_program_a_single_that_narrows_it_holds_it():
     predictor = cells([[2, 0], [2, 0]], [np.diag([0.25, 1])] * 2, program=np.zeros(2, int))
     found = forecast(predictor, [(0, 1)], np.random.default_rng(0), cells=2000)
-    assert found.trust == [0] and found.means[0, 0] == pytest.approx(2 * np.sqrt(2) * GAIN)
+    assert found.trust == [0] and found.means[0, 0] == pytest.approx(4 / 1.75, rel=1e-4)
     assert found.latents[0].values[:, 0].var() == pytest.approx(0.25, rel=0.15)
 
 
@@ -140,46 +209,64 @@ def test_escapers_sharpen_the_controls_only_if_they_are_like_them():
     assert pool_escapers(controls - [0, 0, 0, 1], singles) is None
 
 
-def test_ranking_in_blocks_equals_ranking_at_once(monkeypatch):
+def ranked(predictor, skip=(), limit=1000, budget=20):
+    return ranking.rank_pairs(predictor, skip, limit, budget)
+
+
+def test_every_unmeasured_pair_is_ranked_once_and_a_smaller_panel_begins_a_larger():
     predictor, _ = summary(np.random.default_rng(0).normal(size=(12, 30)), program=np.arange(12) % 4)
-    whole = ranking.rank_pairs(predictor, [], 100)
-    assert sorted(map(tuple, whole.pairs)) == list(combinations(range(12), 2))
-    monkeypatch.setattr(ranking, "BLOCK", 5)
-    best = ranking.rank_pairs(predictor, [tuple(whole.pairs[0][::-1])], 10)
-    np.testing.assert_array_equal(best.pairs, whole.pairs[1:11])
+    whole = ranked(predictor, [(5, 2), (0, 1, 2)])
+    assert sorted(map(tuple, whole.pairs)) == [pair for pair in combinations(range(12), 2) if pair != (2, 5)]
+    assert (np.diff(whole.score) <= 0).all()
+    np.testing.assert_array_equal(ranked(predictor, [(5, 2)], budget=5).pairs[:5], whole.pairs[:5])
 
 
-def test_the_best_pairs_of_a_large_screen_are_found_among_its_leading_singles(monkeypatch):
-    rng = np.random.default_rng(0)
-    predictor, _ = summary(rng.lognormal(size=(60, 1)) * rng.normal(size=(60, 30)), program=np.arange(60) % 5)
-    whole = ranking.rank_pairs(predictor, [], 11).pairs
-    monkeypatch.setattr(ranking, "MOST_SINGLES", 15)
-    np.testing.assert_array_equal(ranking.rank_pairs(predictor, [tuple(whole[0])], 10).pairs, whole[1:])
+def test_shared_genes_rank_a_pair_and_not_the_size_of_its_singles():
+    predictor, _ = summary([[30, 0, 0], [0, 30, 0], [0, 0, 1], [0, 0, 1.1], [0, 0, 0]], [0, 1, 2, 2, -1])
+    found = ranked(predictor)
+    assert found.pairs[0].tolist() == [2, 3] and found.interaction[1] < 0.01
+    assert "redundancy or synergy" in next(ranking.reasons(found, predictor, "ABCDE", "xyz"))
 
 
-def test_one_program_does_not_fill_the_top_of_the_ranking():
-    predictor, _ = summary([[3, 0], [2.9, 0], [2.8, 0], [2.7, 0], [0, 2.9], [0, 0]], [0, 0, 0, 0, 1, -1])
-    pairs = ranking.rank_pairs(predictor, [], 100).pairs.tolist()
-    assert [0, 4] in pairs[:2] and all(5 in pair for pair in pairs[-5:])
+def test_a_route_in_the_network_is_a_reason():
+    predictor = routed(summary([[0, 1, 0], [1, 1, 0], [0, 1, 1]], [0, 1, 2])[0], np.diag([0.9, 0], -1))
+    assert next(ranking.reasons(ranked(predictor), predictor, "ABC", "xyz")).startswith(
+        "The network has B act through A"
+    )
 
 
-def test_interactions_are_named_and_freed_of_noise():
-    predictor, singles = summary([[1, 0, 0], [0, 1, 0]])
-    values = np.array([[1, 1, 0], [0.5, 0.5, 0], [2, 2, 0], [1, 1, 1]])
-    means = Means(values, np.ones((4, 3)), np.full(4, 1e4))
-    found = find_interactions(predictor, Measured([(0, 1)] * 4, singles, means))
-    assert found.kind == ["within noise", "buffering", "synergy", "other"]
-    np.testing.assert_allclose(found.departure**2, [0, *np.array([0.5, 2, 1]) - 12e-4], atol=1e-9)
+def test_one_family_fills_neither_the_panel_nor_a_short_list(monkeypatch):
+    rng, program = np.random.default_rng(0), np.r_[np.zeros(30, int), np.arange(20) // 2 + 1]
+    changes = np.eye(11).repeat(10, axis=1)[program] + rng.normal(0, 0.05, (50, 110)) * (
+        1 + (program[:, None] > 0)
+    )
+    predictor, _ = summary(changes, program)
+    monkeypatch.setattr(ranking, "MOST_SINGLES", 30)
+    panel = ranked(predictor, limit=40).pairs[:20]
+    assert np.bincount(panel.ravel()).max() <= 5 and len(set(program[panel.ravel()])) == 11
+
+
+def learned_screen(scale, surprise=0.0):
+    """Pairs that make `scale` of the sum, beside an error that they share and a `surprise` of their own."""
+    rng, pairs = np.random.default_rng(0), list(combinations(range(8), 2))
+    predictor = summary(rng.normal(size=(8, 200)))[0]
+    found = forecast(predictor, pairs, rng)
+    values = scale * found.means + rng.normal(size=200) + rng.normal(0, surprise * found.exposure**0.5 + 0.01)
+    return predictor.singles, pairs, found, Means(values, np.ones(values.shape), np.full(28, 1e4))
 
 
 def test_learning_finds_a_shared_error_and_cross_validation_never_sees_its_own_pair():
-    rng = np.random.default_rng(0)
-    predictor, pairs = summary(rng.normal(size=(8, 50)))[0], list(combinations(range(8), 2))
-    predicted = means_of(predictor, *pairs)
-    measured = 0.7 * predicted + rng.normal(size=50) + rng.normal(0, 0.2, predicted.shape)
-    assert learn(predictor.singles, pairs, predicted, measured).gain == pytest.approx(-0.3, abs=0.1)
-    held_out = cross_validate(predictor.singles, pairs, predicted, measured, np.random.default_rng(1))
-    assert 0.2 < np.std(measured - predicted - held_out) < 0.35
-    measured[0] += 100
-    again = cross_validate(predictor.singles, pairs, predicted, measured, np.random.default_rng(1))
-    np.testing.assert_allclose(again[0], held_out[0])
+    singles, pairs, found, measured = learned_screen(0.7)
+    held_out = cross_validate(singles, pairs, found, measured, np.random.default_rng(1))
+    assert np.std(measured.values - held_out.means) < 0.15 * np.std(measured.values - found.means)
+    measured.values[0] += 100
+    again = cross_validate(singles, pairs, found, measured, np.random.default_rng(1))
+    np.testing.assert_allclose([again.means[0], again.errors[0]], [held_out.means[0], held_out.errors[0]])
+
+
+@pytest.mark.parametrize("surprise", [0.25, 1.0])
+def test_measured_pairs_set_the_width_of_the_intervals(surprise):
+    singles, pairs, found, measured = learned_screen(1, surprise)
+    assert learn(singles, pairs, found, measured).surprise == pytest.approx(surprise, rel=0.25)
+    lower, upper = cross_validate(singles, pairs, found, measured, np.random.default_rng(1)).interval()
+    assert np.mean((lower < measured.values) & (measured.values < upper)) == pytest.approx(0.9, abs=0.03)

@@ -56,6 +56,13 @@ def test_a_loop_and_its_branches_are_recovered_with_signs_and_kinds():
     assert [kind for _, kind in found.values()] == sorted((kind for _, kind in found.values()), reverse=True)
 
 
+def test_a_push_is_a_share_of_the_targets_own_and_needs_a_called_edge():
+    change = -np.eye(6)
+    change[0, 1:3], change[1, 1] = (-0.4, 0.3), -0.8
+    pushes = build_network(totals_of(change), 0.01).pushes()
+    assert pushes.nnz == 2 and pushes.toarray()[0, 1:3] == pytest.approx([0.5, -0.3], abs=0.05)
+
+
 def test_the_error_rate_holds_with_and_without_real_effects():
     empty = [len(build_network(totals_of(-np.eye(20), seed=seed), 0.05).row) for seed in range(200)]
     assert np.count_nonzero(empty) <= 16

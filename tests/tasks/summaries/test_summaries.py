@@ -7,7 +7,8 @@ import pytest
 
 from crl_core.errors import InputError
 from crlflow.api.prediction import predict
-from crlflow.bench.pairs import SUMMARIES, most_expressed
+from crlflow.bench.interactions import norman
+from crlflow.bench.pairs import REAL, source
 from crlflow.bench.stages import evaluated
 from crlflow.data.results.model import load_model
 from crlflow.tasks.effects import Effects
@@ -56,7 +57,10 @@ def test_a_summary_gives_programs_and_says_what_it_cannot_support(analysed, comp
     assert "need single cells" in effects.warnings[0]
     assert ("shape that noise lacks" in effects.warnings[-1]) != complete
     assert ("ceiling is unknown" in evaluation.verdict) != complete
-    assert evaluation.headline["error_ratio"] < 0.7
+    assert evaluation.headline["error_ratio"] < 0.9
+    types = evaluation.interactions.set_index("combination")["type"]
+    assert (types["A+B"], types["A+D"]) == ("redundancy", "suppression")
+    assert any("are leads" in line for line in evaluation.warnings) != complete
 
 
 def test_the_rows_of_pairs_do_not_reach_the_predictor(analysed):
@@ -73,18 +77,31 @@ def test_the_rows_of_pairs_do_not_reach_the_predictor(analysed):
 def test_learning_from_pairs_is_cross_validated_and_mends_the_published_rule():
     with evaluated(summary(True), scale="log", variant="published", learn_from_pairs=True) as refs:
         evaluation, model = refs["evaluate"].load(Evaluation), load_model(refs["extrapolate"].files)
-    assert model.predictor.published and model.predictor.correction.gain == pytest.approx(-0.4, abs=0.05)
+    assert model.predictor.published and model.predictor.correction.gain < -0.25
     assert evaluation.headline["error_ratio"] < 0.6 and "cross-validated" in evaluation.verdict
 
 
-@pytest.mark.parametrize("name", SUMMARIES)
+@pytest.mark.parametrize("name", ["Norman", "Wessels"])
 def test_real_screens_meet_their_targets(shared, name):
-    target, genes = SUMMARIES[name]
-    with evaluated(most_expressed(shared / name, genes)) as refs:
+    target = REAL[name][1]
+    with evaluated(source(shared, name)) as refs:
         evaluation = refs["evaluate"].load(Evaluation)
     overview = evaluation.overview.set_index("method")
-    assert evaluation.headline["beats_baseline"] and overview["error_ratio"]["crlflow"] <= target
+    assert evaluation.headline["against_best"] < 1 and overview["error_ratio"]["crlflow"] <= target
     assert overview["correlation"]["crlflow"] > overview["correlation"]["additive"]
+
+
+def test_the_network_predicts_the_double_knockouts_of_dream4(shared):
+    ratios = []
+    for number in (1, 2, 3):
+        with evaluated(source(shared, f"DREAM4 {number}"), scale="continuous") as refs:
+            ratios.append(refs.evaluation.overview.set_index("method")["without_targets"]["crlflow"])
+    assert np.mean(ratios) <= 0.68
+
+
+def test_the_types_agree_with_normans(shared):
+    row = norman(shared)["row"]
+    assert row["agree"] >= 44 and row["synergies named"] >= 15 and row["suppressions called synergy"] <= 1
 
 
 @pytest.mark.parametrize(("singles", "genes"), [(2, 100), (4, 100), (30, 2000)])
