@@ -68,6 +68,10 @@ class Singles:
         """The length of each whitened change."""
         return np.sqrt(np.einsum("ig,ig,g->i", self.changes, self.changes, 1 / self.gene_noise))
 
+    def doubts(self) -> Vector:
+        """The expected squared length of each one's error."""
+        return np.einsum("ig,g->i", self.variances, 1 / self.gene_noise)
+
     @cached_property
     def reach(self) -> float:
         """The longest of them."""

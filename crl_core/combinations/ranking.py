@@ -20,6 +20,8 @@ LEAST_TRUST = 0.1
 LEAST_COSINE = 0.3
 # A change this small against its partner's is unlikely to alter it.
 WEAK = 0.2
+# What a change counts for that is no larger than its error.
+UNCLEAR = 0.01
 # The cosine between the changes' absolute values. Those of two unrelated dense changes reach 2 / pi.
 SAME_GENES = 0.5
 
@@ -48,7 +50,7 @@ class Ranking:
 def rank_pairs(predictor: Predictor, skip: Collection[Members], limit: int, budget: int) -> Ranking:
     """The best `limit` pairs apart from `skip`. The first `budget` are chosen one after another."""
     singles = predictor.singles
-    energy, errors = singles.sizes() ** 2, np.einsum("ig,g->i", singles.variances, 1 / singles.gene_noise)
+    energy, errors = singles.sizes() ** 2, singles.doubts()
     promise = energy / (energy + errors + 1e-30) / np.sqrt(_places(energy, predictor.program))
     chosen = np.sort(np.argsort(-promise, kind="stable")[: max(MOST_SINGLES, isqrt(2 * limit) + 2)])
     changes, acting = singles.whitened(chosen), ~inert(predictor, chosen)
@@ -59,7 +61,7 @@ def rank_pairs(predictor: Predictor, skip: Collection[Members], limit: int, budg
         np.median(sizes[acting | ~acting.any()]),
     )
     # A change that is mostly error is no ground for an experiment.
-    clear = (energy / (energy + errors + 1e-30))[chosen] * np.where(acting, 1, WEAK**2)
+    clear = np.maximum(1 - errors / (energy + 1e-30), UNCLEAR)[chosen]
     by_genes = SURPRISE**2 * common * both**GROWTH * typical ** (2 - 2 * GROWTH) * np.outer(clear, clear)
     through = np.clip(gram / (sizes**2 + 1e-30), 0, np.minimum(limits(predictor, chosen), 1)) * sizes
     by_route = np.minimum(np.maximum(through, through.T), np.minimum.outer(sizes, sizes)) ** 2
@@ -78,24 +80,26 @@ def reasons(
 ) -> Iterator[str]:
     """Why each ranked pair is there, and what an experiment on it would test."""
     sizes, routes = predictor.singles.sizes(), predictor.routes
+    unclear = sizes**2 <= predictor.singles.doubts()
     for pair, cosine, common, parts in zip(
         ranking.pairs, ranking.cosine, ranking.common, ranking.parts, strict=True
     ):
         (first, second), leading = predictor.program[pair], parts.argmax()
         if routes and leading == 1 and max(push := routes.pushes[pair, pair[::-1]]) > 0:
             above, below = (singles[each] for each in (pair if push[0] >= push[1] else pair[::-1]))
-            yield f"The network has {above} act through {below}: tests whether one masks the other."
+            route = f"{above} act through {below}" if min(push) <= 0 else "each act through the other"
+            yield f"The network has {route}: tests whether one masks the other."
         elif first == second >= 0 and cosine >= 0:
             yield f"Both push the program {programs[first]} the same way: tests for redundancy or synergy."
         elif first == second >= 0:
             yield f"They push the program {programs[first]} in opposite ways: tests which one prevails."
+        elif unclear[pair].all():
+            yield "Neither clearly moves other genes alone: tests only whether they do so together."
         elif leading == 2:
             yield "The fitted model has one alter the other's effect: tests that interaction."
-        elif sizes[pair].min() <= WEAK * sizes[pair].max():
-            weaker = singles[pair[sizes[pair].argmin()]]
+        elif unclear[pair].any() or sizes[pair].min() <= WEAK * sizes[pair].max():
+            weaker = singles[pair[(sizes[pair] * ~unclear[pair]).argmin()]]
             yield f"{weaker} does little beside its partner: tests whether it modifies the partner's effect."
-        elif first == second and cosine < LEAST_COSINE:
-            yield "Neither belongs to a program: tests only whether each hides the other's effect."
         elif cosine >= LEAST_COSINE:
             yield "They move the same genes the same way: tests for redundancy or synergy."
         elif cosine <= -LEAST_COSINE:
