@@ -24,6 +24,7 @@ from crl_core.effects.tables import Contrasts
 from crl_core.layout import CONTROL
 from crl_core.preprocessing.assay import own_genes
 from crl_core.preprocessing.normalisation import dense, group_means, group_sums
+from crl_core.preprocessing.reduction import leading_directions
 from crlflow.data.cache.store import Ref
 from crlflow.data.screen.samples import sample_design
 from crlflow.data.vocabulary import Screen
@@ -31,6 +32,8 @@ from crlflow.tasks.ingest import open_matrix
 
 # Controls that have no row are taken to be so many that their noise does not matter.
 UNSEEN_CONTROLS = 1e6
+# The directions along which samples vary together that are kept.
+MOST_SHARED = 30
 
 
 def open_summary(inputs: tuple[Path, ...], ingest: Ref, screen: Screen, context: str = "") -> "Summary":
@@ -74,6 +77,10 @@ class Summary:
             variances[~seen] = variances[seen].mean(axis=0)
         cells = np.where(seen, self.screen.cells["n_cells"].to_numpy(float)[rows], UNSEEN_CONTROLS)
         return Means(values, variances, cells if (cells > 0).all() else None)
+
+    def adrift(self, labels: Sequence[str], members: Sequence[Sequence[int]]) -> Vector | None:
+        """`Measured.adrift` for these combinations. A summary has no batches."""
+        return None
 
     @cached_property
     def measured(self) -> Means:
@@ -137,9 +144,17 @@ class Samples(Summary):
         variance, freedom = borrowed_variance(residuals, design.freedom, values.mean(axis=0))
         rows, sizes = pd.Index([CONTROL, *modelled]).get_indexer(labels), np.bincount(design.condition)
         cells = np.where(sizes > 0, sizes, UNSEEN_CONTROLS)[rows]
-        variances, shared = np.tile(variance, (len(rows), 1)), residuals[residuals.any(axis=1)]
-        return Means(
-            fit.levels[rows], variances, cells, freedom=freedom, shared=shared / np.sqrt(design.freedom)
+        variances, shared = np.tile(variance, (len(rows), 1)), residuals / np.sqrt(design.freedom)
+        if len(shared) > MOST_SHARED and shared.any():
+            shared = leading_directions(shared.T, MOST_SHARED, 0).T @ shared
+        return Means(fit.levels[rows], variances, cells, freedom=freedom, shared=shared)
+
+    def adrift(self, labels: Sequence[str], members: Sequence[Sequence[int]]) -> Vector:
+        # The design's nuisance columns are orthonormal within conditions, so their slopes have unit variance.
+        design = self._design([*self.singles, *labels])[2]
+        centres = Means(group_means(design.nuisance, design.condition))
+        return np.sum(
+            (centres.values[-len(labels) :] - centres.values[0] - centres.added(members)) ** 2, axis=1
         )
 
     def departures(self, genes: Index) -> tuple[Index, Matrix]:

@@ -92,6 +92,14 @@ def _by_group(values: Matrix, groups: Sequence[Index]) -> list[Matrix]:
     return np.split(values, np.cumsum([len(rows) for rows in groups])[:-1])
 
 
+def offset_covariance(cells: Matrix) -> Matrix:
+    """That of the batches' offsets, in variances of one cell. cells: (conditions, batches)."""
+    shares = cells / np.maximum(cells.sum(axis=1, keepdims=True), 1)
+    ties, axes = np.linalg.eigh(np.diag(cells.sum(axis=0)) - cells.T @ shares)
+    tied = ties > LEAST_TIE
+    return axes[:, tied] / ties[tied] @ axes[:, tied].T
+
+
 @dataclass(frozen=True)
 class ConditionSums:
     """cells: (conditions, batches). values, squares: (conditions, genes). batches: (batches, genes)."""
@@ -112,10 +120,8 @@ class ConditionSums:
         Every condition informs the offsets, so a batch needs no controls. Returns (batches, genes).
         """
         shares = self.cells / np.maximum(self.cells.sum(axis=1, keepdims=True), 1)
-        ties, axes = np.linalg.eigh(np.diag(self.cells.sum(axis=0)) - self.cells.T @ shares)
         unexplained = self.batches - sum(shares[rows].T @ self.values[rows] for rows in self._blocks())
-        tied = ties > LEAST_TIE
-        offsets = axes[:, tied] / ties[tied] @ (axes[:, tied].T @ unexplained)
+        offsets = offset_covariance(self.cells) @ unexplained
         return offsets - shares[0] @ offsets
 
     def means(self, offsets: Matrix | None = None) -> Means:

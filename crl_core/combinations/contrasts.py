@@ -100,13 +100,16 @@ class Contrasts:
         parts = measured.singles.take(np.r_[0, 1 + members]), measured.means.take(np.r_[number])
         values = np.vstack([part.values for part in parts]).astype(float)
         genes = np.flatnonzero(self.untargeted[number] & (np.ptp(values, axis=0) > 0))
-        cells = np.concatenate([part.cells for part in parts if part.cells is not None])[:, None]
+        cells = np.concatenate([part.cells for part in parts if part.cells is not None], dtype=float)[:, None]
         errors = np.vstack([each for part in parts if (each := part.errors(self.pooled)) is not None])
         # A rare gene's variance is often far too small in one group of cells.
         widest = np.maximum((errors * cells).max(axis=0), self.least[number]) / cells
         factor, doubt = (units.factor[number], units.doubt[number]) if units else (np.ones(len(values.T)), 0)
         freedom = max(cells.min() - 1, 1) if measured.means.freedom is None else measured.means.freedom
         doubt = doubt + 1 / (factor**2 * freedom)
+        if measured.adrift is not None:
+            more = 1 + measured.adrift[number] * cells[-1]
+            cells[-1], errors[-1], widest[-1] = cells[-1] / more, errors[-1] * more, widest[-1] * more
         spreads = _spreads(self.responses, members) if self.responses else np.eye(len(self.shared))
         spreads, shared = spreads / cells[:, None] * (units.shared[number] if units else 1), self.shared
         errors, widest = errors * factor, widest * factor

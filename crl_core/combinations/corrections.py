@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import sparse
 
 from crl_core.arrays import Matrix, Vector
 from crl_core.combinations.denoising import Singles
@@ -45,6 +46,11 @@ def kernel(singles: Singles, left: Sets, right: Sets) -> Matrix:
         summed = singles.whitened(np.array(members)).sum(axis=0, dtype=float)
         return summed / (np.linalg.norm(summed) + 1e-30)
 
+    def holds(sets: Sets) -> sparse.csr_array:
+        sizes = np.array(list(map(len, sets)))
+        entries = np.repeat(sizes**-0.5, sizes), np.concatenate(sets), np.r_[0, np.cumsum(sizes)]
+        return sparse.csr_array(entries, (len(sets), len(singles.changes)))
+
     cosine = np.array([direction(each) for each in left]) @ np.array([direction(each) for each in right]).T
-    common = np.array([[len({*a} & {*b}) / np.sqrt(len(a) * len(b)) for b in right] for a in left])
+    common = (holds(left) @ holds(right).T).toarray()
     return (1 + cosine + cosine**2 + common) / 4

@@ -10,9 +10,10 @@ from functools import cached_property
 import numpy as np
 
 from crl_core import progress
-from crl_core.arrays import Index, Matrix, Vector
+from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.blocks import in_pair, pieces
 from crl_core.combinations.means import Means, sampling_noise
+from crl_core.preprocessing.genes import beyond_chance
 from crl_core.tables import table
 
 # How responsive a gene may be, relative to the average gene.
@@ -72,9 +73,15 @@ class Singles:
         """The expected squared length of each one's error."""
         return np.einsum("ig,g->i", self.variances, 1 / self.gene_noise)
 
+    def unclear(self, rows: Index) -> Mask:
+        """The singles whose change is smaller than its own error, and in which no gene stands out."""
+        squares, variances = self.changes[rows] ** 2, self.variances[rows]
+        stands_out = (squares > beyond_chance(len(self.control)) ** 2 * variances).any(axis=1)
+        return ((squares - variances) @ (1 / self.gene_noise) < 0) & ~stands_out
+
     @cached_property
     def reach(self) -> float:
-        """The longest of them."""
+        """The greatest of the `sizes`."""
         return float(self.sizes().max()) + 1e-30
 
 

@@ -118,7 +118,7 @@ def forecast(
     floor = 0.0 if predictor.nonnegative else -np.inf
     noise, doubts, exposure = np.swapaxes([_variances(predictor, each, profile) for each in plans], 0, 1)
     found = Forecast(
-        means=np.maximum(singles.control + changes, floor),
+        means=singles.control + changes,
         noise=noise,
         doubts=doubts,
         exposure=exposure,
@@ -127,7 +127,9 @@ def forecast(
         latents=latents,
         floor=floor,
     )
-    return found.corrected(predictor.correction, singles, combinations) if predictor.correction else found
+    if predictor.correction:
+        return found.corrected(predictor.correction, singles, combinations)
+    return replace(found, means=np.maximum(found.means, floor))
 
 
 def _by_sampling(
@@ -176,6 +178,8 @@ def _variances(predictor: Predictor, plan: Plan, profile: Vector) -> tuple[Vecto
     sizes = np.linalg.norm(singles.whitened(rows), axis=1)
     moved = ((singles.changes[rows] + _own_changes(predictor, plan.members)) ** 2).sum(axis=0)
     exposure = moved + (sizes.sum() ** 2 - sizes @ sizes) / 2 * profile
-    foreseen = (plan.weights - 1) @ singles.changes[rows] + interaction(predictor, plan)
+    # The intervals of format version 1 were set with its gain.
+    lost = (plan.weights - 1) * (predictor.gain is None)
+    foreseen = lost @ singles.changes[rows] + interaction(predictor, plan)
     doubt = 1.0 if predictor.published else 1 - plan.trust
     return noise, doubt * SURPRISE**2 * exposure + foreseen**2, exposure

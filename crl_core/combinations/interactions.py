@@ -93,13 +93,14 @@ def classify(gram: Matrix, coefficients: Matrix) -> tuple[str, int | None]:
         return "neomorphic", None
     # A member that does next to nothing cannot be seen to be masked.
     others = (np.arange(len(values)) != first) & (sizes > (1 - SAME) * sizes.max())
-    masks = others.any() and ((values < min(MOST * values[first], low[first])) & (high < 1))[others].all()
+    masks = others.any() and low[first] > 0 and values[first] > 1 - SAME
+    masks = masks and ((values < min(MOST * values[first], low[first])) & (high < 1))[others].all()
     is_alike = (among / np.outer(sizes, sizes)).min() > np.sqrt(MOST)
     if masks and not is_alike and SAME * size < sizes[first]:
         return "epistasis", first
-    if size**2 > among.sum():
+    if size**2 > among.sum() and gram[:-1, -1].sum() > 0:
         return "synergy", None
-    if is_alike and size > SAME * sizes.max():
+    if is_alike and size > SAME * sizes.max() and gram[:-1, -1].sum() > 0:
         return "redundancy", None
     return ("epistasis", first) if masks else ("suppression", None)
 

@@ -32,14 +32,17 @@ def learn(singles: Singles, combinations: Sets, found: Forecast, measured: Means
     gain, saturation = slopes = np.linalg.solve(gram, np.einsum("icg,cg,c->i", terms, residuals, weights))
     rest, alike = residuals - np.tensordot(slopes, terms, 1), kernel(singles, combinations, combinations)
 
-    def misses(inverse: Matrix) -> Matrix:
-        """Each combination's, had it been left out."""
-        return inverse @ rest / np.diag(inverse)[:, None]
+    (spectrum, axes), inner = np.linalg.eigh(alike), rest @ rest.T
 
-    inverses = (np.linalg.inv(alike + ridge * np.eye(count)) for ridge in RIDGES)
-    best = min(inverses, key=lambda inverse: np.linalg.norm(misses(inverse), axis=1).mean())
-    members, surprise = list(map(list, combinations)), _surprise(singles, found, measured, misses(best))
-    return Correction(members, float(gain), (best @ rest).astype(np.float32), float(saturation), surprise)
+    def left_out(inverse: Matrix) -> float:
+        """The mean length of the combinations' misses, had each been left out."""
+        return float(np.mean(np.sqrt(np.abs(np.sum(inverse @ inner * inverse, axis=1))) / np.diag(inverse)))
+
+    best = min((axes / (spectrum + ridge) @ axes.T for ridge in RIDGES), key=left_out)
+    coefficients = best @ rest
+    surprise = _surprise(singles, found, measured, coefficients / np.diag(best)[:, None])
+    members = list(map(list, combinations))
+    return Correction(members, float(gain), coefficients.astype(np.float32), float(saturation), surprise)
 
 
 def cross_validate(

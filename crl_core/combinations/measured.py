@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.blocks import Chunked
-from crl_core.combinations.cells import take_groups
+from crl_core.combinations.cells import offset_covariance, take_groups
 from crl_core.combinations.fitting import MOST_CELLS
 from crl_core.combinations.means import Means
 from crl_core.combinations.predictor import Members
@@ -44,6 +44,7 @@ class Measured:
     """singles: the controls, then the singles. means: the combinations.
 
     Cells also give `halves`, the combinations' changes in each half of their cells, and `units`.
+    adrift: what the batches' offsets add to each combination less its singles, in variances of a cell.
     """
 
     members: Sequence[Members]
@@ -51,6 +52,7 @@ class Measured:
     means: Means
     halves: tuple[Matrix, Matrix] | None = None
     units: Units | None = None
+    adrift: Vector | None = None
 
     @property
     def has_errors(self) -> bool:
@@ -102,6 +104,17 @@ def units_of(
         for members, rows in combinations.items()
     ]
     return Units(by_kind @ list(variation.rho.values()), shared, factor, doubt, strength)
+
+
+def adrift(batch: Index, groups: Sequence[Index], combinations: Mapping[Members, Index]) -> Vector:
+    """`Measured.adrift`. It is large for a combination in other batches than its singles."""
+    alone, joined = (
+        np.array([np.bincount(batch[rows], minlength=batch.max() + 1) for rows in each], float)
+        for each in (groups, combinations.values())
+    )
+    shares = Means(alone / alone.sum(axis=1, keepdims=True))
+    net = joined / joined.sum(axis=1, keepdims=True) - shares.values[0] - shares.added(list(combinations))
+    return np.sum(net @ offset_covariance(alone) * net, axis=1)
 
 
 def _unevenness(coordinates: Chunked, guide: Labels, groups: Sequence[Index], singles: list[int]) -> float:

@@ -117,10 +117,10 @@ def plan(predictor: Predictor, members: Members) -> Plan:
 
 
 def inert(predictor: Predictor, rows: Index) -> Mask:
-    """The singles that have no program, and whose denoised change is smaller than its own error."""
-    singles = predictor.singles
-    unclear = (singles.changes[rows] ** 2 - singles.variances[rows]) @ (1 / singles.gene_noise) < 0
-    return unclear & (predictor.program[rows] < 0) & (singles.saved is not None)
+    """The unclear singles that have no program. The published rule and that of format version 1 know none."""
+    if predictor.published or predictor.gain is not None:
+        return np.zeros(len(rows), bool)
+    return predictor.singles.unclear(rows) & (predictor.program[rows] < 0)
 
 
 def _plan(predictor: Predictor, members: Members) -> Plan:

@@ -1,14 +1,14 @@
 """Which pairs to measure next: those expected to interact most for their size, as a varied panel."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import isqrt
 
 import numpy as np
 
 from crl_core.arrays import Index, Matrix, Vector
 from crl_core.combinations.forecasts import SURPRISE
-from crl_core.combinations.predictor import Members, Predictor, inert, limits, overlap, plan, trust_in_scores
+from crl_core.combinations.predictor import Members, Predictor, limits, overlap, plan, trust_in_scores
 
 # The most singles whose pairs are scored, so that neither time nor memory grows with their square.
 MOST_SINGLES = 1500
@@ -53,15 +53,15 @@ def rank_pairs(predictor: Predictor, skip: Collection[Members], limit: int, budg
     energy, errors = singles.sizes() ** 2, singles.doubts()
     promise = energy / (energy + errors + 1e-30) / np.sqrt(_places(energy, predictor.program))
     chosen = np.sort(np.argsort(-promise, kind="stable")[: max(MOST_SINGLES, isqrt(2 * limit) + 2)])
-    changes, acting = singles.whitened(chosen), ~inert(predictor, chosen)
+    changes, unclear = singles.whitened(chosen), singles.unclear(chosen)
     gram, sizes = changes @ changes.T, np.sqrt(energy[chosen])
     both, either = np.outer(sizes, sizes) + 1e-30, np.add.outer(*[(energy + errors)[chosen] + 1e-30] * 2)
     common, typical = (
         np.abs(changes, out=changes) @ changes.T / both,
-        np.median(sizes[acting | ~acting.any()]),
+        np.median(sizes if unclear.all() else sizes[~unclear]),
     )
     # A change that is mostly error is no ground for an experiment.
-    clear = np.maximum(1 - errors / (energy + 1e-30), UNCLEAR)[chosen]
+    clear = np.where(unclear, UNCLEAR, np.maximum(1 - errors / (energy + 1e-30), WEAK)[chosen])
     by_genes = SURPRISE**2 * common * both**GROWTH * typical ** (2 - 2 * GROWTH) * np.outer(clear, clear)
     through = np.clip(gram / (sizes**2 + 1e-30), 0, np.minimum(limits(predictor, chosen), 1)) * sizes
     by_route = np.minimum(np.maximum(through, through.T), np.minimum.outer(sizes, sizes)) ** 2
@@ -69,10 +69,11 @@ def rank_pairs(predictor: Predictor, skip: Collection[Members], limit: int, budg
     a, b = _candidates((by_genes + by_route) / either, chosen, skip, limit)
     pairs = chosen[np.column_stack([a, b])]
     parts = np.column_stack([by_genes[a, b], by_route[a, b], _from_score_addition(predictor, pairs)])
-    found = Ranking(pairs, (gram / both)[a, b], common[a, b], parts / either[a, b, None], np.empty(0))
-    score = _in_panel(found.interaction, a, b, overlap(gram), budget)
-    order = np.argsort(-score, kind="stable")[:limit]
-    return Ranking(*(column[order] for column in vars(replace(found, score=score)).values()))
+    parts /= either[a, b, None]
+    score = _in_panel(np.sqrt(parts.sum(axis=1)), a, b, overlap(gram), budget)
+    order = np.argsort(-score, kind="stable")
+    a, b = a[order], b[order]
+    return Ranking(pairs[order], gram[a, b] / both[a, b], common[a, b], parts[order], score[order])
 
 
 def reasons(
@@ -80,7 +81,8 @@ def reasons(
 ) -> Iterator[str]:
     """Why each ranked pair is there, and what an experiment on it would test."""
     sizes, routes = predictor.singles.sizes(), predictor.routes
-    unclear = sizes**2 <= predictor.singles.doubts()
+    unclear, used = np.zeros(len(sizes), bool), np.unique(ranking.pairs)
+    unclear[used] = predictor.singles.unclear(used)
     for pair, cosine, common, parts in zip(
         ranking.pairs, ranking.cosine, ranking.common, ranking.parts, strict=True
     ):

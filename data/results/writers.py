@@ -32,7 +32,7 @@ NAME_COLUMNS = (
     "context",
     "genes",
     "dominant",
-    *(f"single_{place}" for place in range(1, 9)),
+    *(f"single_{place}" for place in range(1, 9)),  # of up to eight members
 )
 # HDF5 would take a slash in a column's name for a path.
 SLASH = "\N{DIVISION SLASH}"

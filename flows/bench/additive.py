@@ -20,18 +20,29 @@ COUNTS: dict[str, dict[str, Any]] = {
 }
 # The first of those as a summary, and log values that add, with singles that mix three programs.
 SUMMARY, BARE, OVERLAPPING, BULK = "their summary", "their means alone", "overlapping means", "bulk samples"
-DESIGNS = (*COUNTS, SUMMARY, BARE, OVERLAPPING, BULK)
+APART = "counts, pairs in their own batch"
+DESIGNS = (*COUNTS, APART, SUMMARY, BARE, OVERLAPPING, BULK)
 
 
 def additive_screen(seed: int, design: str) -> tuple[AnnData, dict[str, Any]]:
     """The input of one of `DESIGNS`, and its settings."""
     if design in (OVERLAPPING, BULK):
         return _log_values(np.random.default_rng(seed), design == BULK), {"scale": "log"}
-    options = COUNTS.get(design, next(iter(COUNTS.values())))
+    options = (
+        {"n_cells": 300, "n_controls": 500}
+        if design == APART
+        else COUNTS.get(design, next(iter(COUNTS.values())))
+    )
     cells = simulate_screen(
         seed, intervention="shift", n_programs=SINGLES, n_pairs=PAIRS, n_genes=GENES, **options
     )
-    if design in COUNTS:
+    if design == APART:
+        labels = cells.obs["perturbation"].astype(str)
+        is_later = labels.str.contains("+", regex=False) | (
+            (labels == CONTROL) & (np.arange(len(labels)) % 5 == 0)
+        )
+        cells.obs["batch"] = np.where(is_later, "later", "first")
+    if design in (*COUNTS, APART):
         return cells, {}
     counts = cells.to_df().astype(float)
     depth = counts.sum(axis=1)

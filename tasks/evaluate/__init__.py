@@ -17,6 +17,7 @@ from crlflow.tasks.evaluate.scorecard import Evaluation, score_means, unvalidate
 from crlflow.tasks.evaluate.single_cells import EXPORTS, CellEvaluation
 from crlflow.tasks.extrapolate import Extrapolation
 from crlflow.tasks.extrapolate.conditions import SingleCells, sources
+from crlflow.tasks.summaries import Summary
 
 NO_EXPORT = (
     "Nothing was exported for cell-eval, which needs single cells of measured combinations, as counts or log "
@@ -47,9 +48,10 @@ def run(
             if isinstance(source, SingleCells):
                 with_cells = CellEvaluation(model, singles, screen, source, Training(seed, device), fdr)
                 found[context] = with_cells.run(scored, found[context], draft.files if cell_eval else None)
-            elif scored.labels:
+            elif isinstance(source, Summary) and scored.labels:
+                means, adrift = source.means(scored.labels), source.adrift(scored.labels, scored.members)
                 measured, rng = (
-                    Measured(scored.members, singles, source.means(scored.labels)),
+                    Measured(scored.members, singles, means, adrift=adrift),
                     np.random.default_rng(seed),
                 )
                 predicted = fair_forecast(model.predictor, measured, rng)

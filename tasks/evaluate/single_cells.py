@@ -16,7 +16,7 @@ from crl_core.combinations.distances import METRICS, Space
 from crl_core.combinations.fitting import Recipe, fit_predictor
 from crl_core.combinations.forecasts import Forecast, forecast, sampler_warnings
 from crl_core.combinations.means import Means
-from crl_core.combinations.measured import Measured, units_of
+from crl_core.combinations.measured import Measured, adrift, units_of
 from crl_core.combinations.predictor import Members
 from crl_core.combinations.scoring import (
     ADDITIVE,
@@ -169,7 +169,14 @@ class CellEvaluation:
         halves = sums.means(singles.offsets).values - singles.values[0]
         guide = self.screen.cells["guide"].to_numpy()[self.rows]
         units = units_of(self.prepared, self.screen.varies, self.cells.coordinates, guide, self.groups, rows)
-        return Measured(members, singles, means, (halves[0::2], halves[1::2]), units)
+        return Measured(
+            members,
+            singles,
+            means,
+            (halves[0::2], halves[1::2]),
+            units,
+            adrift(self.cells.batch, self.groups, rows),
+        )
 
     def _distances(
         self, found: Forecast, additive: Matrix, rows: dict[str, Index], drawn: Sequence[str]

@@ -148,9 +148,13 @@ def _routes(
     names, pushes = network.load(GeneNetwork).pushes[context]
     rows, edges = pd.Index(names).get_indexer(singles), graph.load(Graph).edges
     edges = edges[(edges["evidence"] != MEANS) & (edges.get("context", "") == context)]
-    fitted = np.zeros((len(grouped.names), len(grouped.names)), bool)
-    fitted[*(pd.Index(grouped.names).get_indexer(edges[end]) for end in ("source", "target"))] = True
-    return Routes.of(pushes[rows][:, rows], program, closure(fitted))
+    # A method that finds its own latents has edges between those, and not between the programs.
+    ends = np.array([pd.Index(grouped.names).get_indexer(edges[end]) for end in ("source", "target")])
+    ends, upstream = ends[:, (ends >= 0).all(axis=0)], np.zeros((len(grouped.names),) * 2, bool)
+    upstream[*ends] = True
+    joined = np.ix_(*[np.unique(ends)] * 2)
+    upstream[joined] = closure(upstream[joined])
+    return Routes.of(pushes[rows][:, rows], program, upstream)
 
 
 def _pairs(

@@ -17,6 +17,7 @@ def test_a_model_of_format_version_1_still_predicts():
     found = predict(VERSION_1, "P1+P2", cells=200, counts=True)
     assert found.shape == (200, 30) and load_model(VERSION_1).predictor.correction is not None
     np.testing.assert_allclose(found.uns["mean"][0, :4], [7.191, 5.539, 2.711, 4.749], atol=0.02)
+    np.testing.assert_allclose(found.uns["lower"][0, :4], [7.159, 5.497, 2.668, 4.697], atol=0.002)
 
 
 def test_a_missing_damaged_or_newer_model_is_explained(tmp_path):

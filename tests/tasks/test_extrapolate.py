@@ -1,10 +1,12 @@
 import shutil
 from functools import partial
+from types import SimpleNamespace
 
 import anndata
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 
 from crl_core.combinations.forecasts import sampler_warnings
 from crl_core.errors import InputError
@@ -61,10 +63,13 @@ def test_only_unmeasured_pairs_are_suggested(screen, refs):
 
 @pytest.fixture(scope="module")
 def lone(screen):
-    """The same screen with all its pairs under one label, analysed with --learn-from-pairs."""
+    """The same screen with its pairs under one label and their genes reversed, and --learn-from-pairs."""
     labels, spoiled = screen.obs["perturbation"].astype(str), screen.copy()
     pair = labels.str.contains("+", regex=False)
     spoiled.obs["perturbation"] = labels.where(~pair, labels[pair].iloc[0])
+    counts, rows = spoiled.X.toarray(), np.flatnonzero(pair)
+    counts[rows] = counts[rows, ::-1]
+    spoiled.X = sparse.csr_matrix(counts)
     with evaluated(spoiled, learn_from_pairs=True, pair_budget=3) as found:
         yield found
 
@@ -170,3 +175,34 @@ def test_the_five_real_pairs_are_scored_cell_by_cell(shared):
         table = refs["evaluate"].load(Evaluation).table
     mmd = table.query("metric == 'mmd'").groupby("method")["value"]
     assert mmd.size()["crlflow"] == 5 and mmd.mean()["crlflow"] < 0.5 * mmd.mean()["no change"]
+
+
+@pytest.mark.parametrize("rows", [3, 150])  # bulk samples, and cells
+def test_additive_pairs_in_a_batch_of_their_own_are_additive(rows):
+    rng = np.random.default_rng(0)
+    effects = dict(zip("ABCD", rng.normal(0, 0.5, (4, 200)), strict=True)) | {"control": np.zeros(200)}
+    groups = [(name, "first") for name in effects] + [
+        (name, "later") for name in ("A+B", "C+D", "A+C", "control")
+    ]
+    obs = pd.DataFrame(groups, columns=["perturbation", "batch"]).loc[
+        np.repeat(range(9), [rows] * 8 + [max(rows // 6, 1)])
+    ]
+    means = np.array([sum(effects[each] for each in name.split("+")) for name in obs["perturbation"]])
+    values = rng.normal(means + np.outer(obs["batch"] == "later", rng.normal(size=200)), 0.03 * rows**0.5)
+    with evaluated(
+        anndata.AnnData(values, obs=obs.reset_index(drop=True).rename(index=str)), scale="continuous"
+    ) as refs:
+        assert refs.screen.bulk == (rows == 3) and len(table := refs.evaluation.interactions) == 3
+    assert table["q_value"].min() > 0.05
+
+
+def test_edges_between_a_methods_own_latents_are_no_routes(refs):
+    edges = pd.DataFrame({"source": ["factor_1"], "target": ["factor_2"], "evidence": ["covariance"]})
+    graph, model = (
+        SimpleNamespace(load=lambda _: SimpleNamespace(edges=edges)),
+        load_model(refs["extrapolate"].files),
+    )
+    routes = extrapolate._routes(
+        refs["network"], graph, refs.programs, "", model.singles, model.predictor.program
+    )
+    assert not routes.upstream.any()

@@ -58,6 +58,9 @@ def test_each_type_is_named_by_its_definition():
         ((0, 3), 2 * a, "synergy", None),
         ((0, 3), 0.3 * a, "suppression", None),
         ((0, 1, 3), b, "epistasis", 1),
+        ((0, 1), -a, "suppression", None),
+        ((0, 1), 0.05 * a, "suppression", None),
+        ((0, 1), -1.3 * (a + b), "suppression", None),
         ((0, 1), 0.9 * (a + b), "additive", None),
     ]
     members, changes, types, dominant = map(list, zip(*planted, strict=True))
@@ -81,7 +84,8 @@ def test_additive_pairs_keep_the_error_rate_though_genes_vary_together(has_cells
         least.append(min(each.q_value for each in found))
         covered += [low < 1 < high for each in found for _, low, high in each.coefficients]
     assert np.sum(np.less(least, 0.05)) <= 2
-    assert np.mean(covered) > 0.9 or not has_cells
+    # A summary cannot show how its genes vary together, so its intervals are too narrow here.
+    assert (np.mean(covered) > 0.9) == has_cells
 
 
 def test_noisy_singles_do_not_shrink_the_coefficients():

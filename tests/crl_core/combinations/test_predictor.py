@@ -108,6 +108,11 @@ def test_a_single_beside_an_inert_partner_is_that_single_but_less_certain():
     assert found.errors[1, 0] > 10 * found.errors[0, 0]
 
 
+def test_a_single_with_one_clear_gene_among_thousands_is_not_inert():
+    predictor, _ = summary([np.linspace(0, 1, 5000), 0.08 * (np.arange(5000) == 0)])
+    assert means_of(predictor, (0, 1))[0, 0] == pytest.approx(0.08)
+
+
 def knocked_out(genes):
     """Relative changes in a linear network: 0 -> 1 -> 2, 0 -> 2 and 0 -> 3, then 1 -> 4."""
     weights = np.zeros((5, 5))
