@@ -1,6 +1,6 @@
 """The noise in each measured combination's contrast with its singles, for cells, samples and summaries."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,6 +19,8 @@ PATTERN_ROWS = 100
 SHARED_VARIANCE = 0.005
 # A variance from the median square is as steady as a plain one from this share of the values.
 MEDIAN_EFFICIENCY = 0.37
+# No mean is taken to be more exact than this share of the changes' size.
+PRECISION = 1e-3
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ class Contrasts:
     """Each measured combination's `Contrast`, by its number."""
 
     def __init__(self, predictor: Predictor, measured: Measured) -> None:
-        self.responses, self.untargeted = predictor.responses, measured.untargeted(predictor.singles.own_gene)
+        self.responses, self.untargeted = predictor.responses, measured.untargeted()
         self.pooled, self.least = predictor.singles.gene_noise, np.zeros((len(measured.members), 1))
         if not measured.has_errors:
             measured, self.pooled, self.least = _guessed(measured)
@@ -110,6 +112,8 @@ class Contrasts:
         if measured.adrift is not None:
             more = 1 + measured.adrift[number] * cells[-1]
             cells[-1], errors[-1], widest[-1] = cells[-1] / more, errors[-1] * more, widest[-1] * more
+        least = (PRECISION * np.std(values - values[0])) ** 2
+        errors, widest = errors + least, widest + least
         spreads = _spreads(self.responses, members) if self.responses else np.eye(len(self.shared))
         spreads, shared = spreads / cells[:, None] * (units.shared[number] if units else 1), self.shared
         errors, widest = errors * factor, widest * factor
@@ -168,4 +172,4 @@ def _guessed(measured: Measured) -> tuple[Measured, Vector, Matrix]:
         Means(each.values, np.broadcast_to(variance, each.values.shape), 1 / rows, freedom=freedom)
         for each, rows in ((singles, of_singles), (means, own))
     )
-    return Measured(measured.members, singles, means), variance, least
+    return replace(measured, singles=singles, means=means), variance, least

@@ -30,7 +30,10 @@ class Correction:
     def __call__(self, singles: Singles, combinations: Sets, changes: Matrix) -> Matrix:
         """What to add to the `changes` (combinations, genes) that the singles alone predict."""
         alike = kernel(singles, combinations, self.members) @ self.coefficients
-        return self.gain * changes + self.saturation * losses(singles, combinations) + alike
+        # Losses grow with the partners, so a larger combination than any learned from gets only that one's.
+        partners = np.array([[max(len(members) - 1, 1)] for members in combinations])
+        share = np.minimum((max(map(len, self.members)) - 1) / partners, 1)
+        return self.gain * changes + share * self.saturation * losses(singles, combinations) + alike
 
 
 def losses(singles: Singles, combinations: Sets) -> Matrix:

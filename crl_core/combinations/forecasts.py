@@ -31,6 +31,7 @@ class Forecast:
 
     noise: from the singles' sampling. doubts: from not knowing how they interact.
     exposure: what an unforeseen interaction as large as the singles' changes would add.
+    inert: the members of each that were left out as such.
     trust: (combinations,), the weight of score addition. repaired: its sum of scores was no density.
     latents: empty if no cell was drawn.
     """
@@ -41,6 +42,7 @@ class Forecast:
     exposure: Matrix
     trust: Vector
     repaired: list[bool]
+    inert: list[set[int]]
     latents: list[Latents]
     floor: float
 
@@ -54,11 +56,13 @@ class Forecast:
         taken = {
             name: getattr(self, name)[rows] for name in ("means", "noise", "doubts", "exposure", "trust")
         }
-        return Forecast(**taken, repaired=[self.repaired[row] for row in rows], latents=[], floor=self.floor)
+        taken |= {name: [getattr(self, name)[row] for row in rows] for name in ("repaired", "inert")}
+        return Forecast(**taken, latents=[], floor=self.floor)
 
     def corrected(self, correction: Correction, singles: Singles, combinations: Sets) -> "Forecast":
-        """With what measured combinations have taught. A single stays as it is."""
-        joint = np.array([[len(members) > 1] for members in combinations])
+        """With what combinations have taught. A single stays, also beside an inert one that was in none."""
+        seen, each = set().union(*correction.members), zip(combinations, self.inert, strict=True)
+        joint = np.array([[len({*members} - (inert - seen)) > 1] for members, inert in each])
         means = self.means + joint * correction(singles, combinations, self.means - singles.control)
         doubts = self.doubts if correction.surprise is None else correction.surprise**2 * self.exposure
         return replace(self, means=np.maximum(means, self.floor), doubts=doubts)
@@ -124,6 +128,7 @@ def forecast(
         exposure=exposure,
         trust=np.array([each.trust for each in plans]),
         repaired=[each.repaired for each in latents] or [any(s.repaired for s in p.states) for p in plans],
+        inert=[set(compress(each.members, each.tempering == 0)) for each in plans],
         latents=latents,
         floor=floor,
     )
@@ -156,12 +161,20 @@ def _own_changes(predictor: Predictor, members: Members) -> Matrix:
 
 
 def _change(predictor: Predictor, plan: Plan) -> Vector:
-    """A target's own change is the perturbation itself, so it neither saturates nor falls short."""
+    """A target's own change is the perturbation itself, so it does not saturate."""
     rows = np.array(plan.members)
     changes, own = predictor.singles.changes[rows], _own_changes(predictor, plan.members)
     if (variances := predictor.cell_variances) is not None:
         return add_gene_by_gene(changes + own, variances[1 + rows], variances[0])
-    return plan.weights @ changes + own.sum(axis=0) + interaction(predictor, plan)
+    beside, own = plan.weights @ changes + interaction(predictor, plan), own.sum(axis=0)
+    if predictor.nonnegative and not predictor.published and predictor.gain is None:
+        # A knockdown takes its share of what the partners leave of its gene.
+        lowered, control = np.flatnonzero(own < 0), predictor.singles.control[own < 0]
+        before, left, alone = (
+            np.expm1(np.clip(control + x, 0, 30)) for x in (0, beside[lowered], own[lowered])
+        )
+        own[lowered] = np.log1p(left * alone / np.maximum(before, 1e-12)) - control - beside[lowered]
+    return beside + own
 
 
 def _variances(predictor: Predictor, plan: Plan, profile: Vector) -> tuple[Vector, Vector, Vector]:

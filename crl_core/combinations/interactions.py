@@ -4,6 +4,7 @@ The combination's change is regressed on its singles', as by Norman et al. (2019
 taken out of the inner products, so that an additive pair has coefficients of 1 however noisy its singles are.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -117,7 +118,7 @@ def _regression(contrast: Contrast) -> tuple[Matrix, Matrix]:
     weights = 1 / (errors.sum(axis=0) + np.median(errors.sum(axis=0)))
     seen, noise = changes * weights @ changes.T, np.diag(errors[1:] @ weights) + errors[0] @ weights
     # No more noise can be taken out than the quietest direction holds.
-    seen += 1e-6 * noise
+    seen += 1e-3 * noise
     share = min(scipy.linalg.eigh(seen, noise, eigvals_only=True)[0], 1) * (1 - 1 / len(weights))
     gram = seen - share * noise
     inverse = np.linalg.inv(gram[:-1, :-1])
@@ -144,10 +145,11 @@ class Distances:
     kind: list[str]
 
 
-def distances_from_sum(predictor: Predictor, measured: Measured) -> Distances:
+def distances_from_sum(predictor: Predictor, measured: Measured, named: Sequence[bool]) -> Distances:
     """Score addition is applied to the singles as measured, so that its noise is known and it has no bias.
 
     Its term beyond the sum of the means counts as far as the predictor trusts it.
+    named: whether each has a type, and so is not within noise.
     """
     singles, means, units = measured.singles, measured.means, measured.units
     control, additive = singles.values[0], singles.added(measured.members)
@@ -166,10 +168,15 @@ def distances_from_sum(predictor: Predictor, measured: Measured) -> Distances:
         scale = probe @ change / (probe @ expected) if probe @ expected > 0 else np.nan
         found.append((max(((change - expected) ** 2).sum() - np.nan_to_num(noise), 0), noise, scale))
     departure, noises, scales = np.transpose(found)
-    return Distances(np.sqrt(departure), np.sqrt(noises), scales, [_kind(*each) for each in found])
+    return Distances(
+        np.sqrt(departure),
+        np.sqrt(noises),
+        scales,
+        list(map(_kind, np.greater(departure, noises) | named, scales)),
+    )
 
 
-def _kind(departure: float, noise: float, scale: float) -> str:
-    if departure <= noise:
+def _kind(is_clear: bool, scale: float) -> str:
+    if not is_clear:
         return "within noise"
     return "buffering" if scale < SAME else "synergy" if scale > 1 / SAME else "other"

@@ -41,7 +41,7 @@ class Units:
 
 @dataclass(frozen=True)
 class Measured:
-    """singles: the controls, then the singles. means: the combinations.
+    """singles: the controls, then the singles. means: the combinations. targets: each single's gene, or -1.
 
     Cells also give `halves`, the combinations' changes in each half of their cells, and `units`.
     adrift: what the batches' offsets add to each combination less its singles, in variances of a cell.
@@ -50,6 +50,7 @@ class Measured:
     members: Sequence[Members]
     singles: Means
     means: Means
+    targets: Index | None = None
     halves: tuple[Matrix, Matrix] | None = None
     units: Units | None = None
     adrift: Vector | None = None
@@ -60,11 +61,11 @@ class Measured:
             each.variances is not None and each.cells is not None for each in (self.singles, self.means)
         )
 
-    def untargeted(self, own_gene: Index) -> Mask:
+    def untargeted(self) -> Mask:
         """(combinations, genes)."""
         found = np.ones(self.means.values.shape, bool)
         for row, members in zip(found, self.members, strict=True):
-            genes = own_gene[list(members)]
+            genes = np.empty(0, int) if self.targets is None else self.targets[list(members)]
             row[genes[genes >= 0]] = False
         return found
 

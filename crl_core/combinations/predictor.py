@@ -128,14 +128,19 @@ def _plan(predictor: Predictor, members: Members) -> Plan:
     rows, responses = np.array(members), predictor.responses
     fraction = np.ones(len(rows)) if responses is None else responses.fraction[rows]
     changes = predictor.singles.whitened(rows).astype(float)
-    gram, trust = changes @ changes.T, trust_in_scores(predictor, rows)
+    gram = changes @ changes.T
+    once = counted_once(gram, limits(predictor, rows))
+    # Where the network shows a route, it explains the pair.
+    trust = trust_in_scores(predictor, rows) * (
+        once.min() if predictor.routes and not predictor.published else 1
+    )
     sharing = np.maximum((1 - trust) * overlap(gram), np.eye(len(rows)))
     subsets = product(*([True, False] if share < 1 else [True] for share in fraction))
     chances = {each: float(np.where(each, fraction, 1 - fraction).prod()) for each in subsets}
     if predictor.gain is not None:
         kept = _by_gain(predictor.gain, gram / np.outer(fraction, fraction), chances) / fraction
     else:
-        kept = weigh(predictor, rows, gram) if trust < 1 else np.ones(len(rows))
+        kept = once + _saturation(predictor.singles, rows, once) if trust < 1 else once
     weights, tempering = trust + (1 - trust) * kept, 1 / sharing.sum(axis=1)
     if responses is None:
         return Plan(members, weights, trust, tempering, np.zeros(0), np.zeros(0), [])
@@ -151,11 +156,9 @@ def _plan(predictor: Predictor, members: Members) -> Plan:
     return Plan(members, weights, trust, tempering, departure, np.array(list(chances.values())), states)
 
 
-def weigh(predictor: Predictor, rows: Index, gram: Matrix) -> Vector:
-    """The members' weights where score addition is not trusted. gram: of their whitened changes."""
-    singles, once = predictor.singles, counted_once(gram, limits(predictor, rows))
-    lost = saturated(singles, rows, once) - once
-    return once + affordable(singles, rows, lost @ singles.changes[rows]) * lost
+def _saturation(singles: Singles, rows: Index, weights: Vector) -> Vector:
+    lost = saturated(singles, rows, weights) - weights
+    return affordable(singles, rows, lost @ singles.changes[rows]) * lost
 
 
 def limits(predictor: Predictor, rows: Index) -> Matrix:

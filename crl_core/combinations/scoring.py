@@ -57,7 +57,7 @@ def fair_forecast(
 def score_forecast(predictor: Predictor, measured: Measured, found: Forecast) -> Metrics:
     """The forecast, the baselines and, where the noise is known, the ceiling."""
     combinations, singles, means, halves = measured.members, measured.singles, measured.means, measured.halves
-    truth, untargeted = means.values - singles.values[0], measured.untargeted(predictor.singles.own_gene)
+    truth, untargeted = means.values - singles.values[0], measured.untargeted()
     changes = {OURS: found.means - singles.values[0], **baselines(singles, combinations)}
     metrics = {name: score_changes(x, truth, changes[ADDITIVE], untargeted) for name, x in changes.items()}
     if (errors := means.errors()) is not None:

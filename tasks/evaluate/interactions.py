@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from crl_core.combinations.interactions import distances_from_sum, find_interactions
+from crl_core.combinations.interactions import ADDITIVE, distances_from_sum, find_interactions
 from crl_core.combinations.measured import Measured
 from crl_core.combinations.predictor import MOST_MEMBERS
 from crl_core.network.unreplicated import FEWEST_ROWS
@@ -11,7 +11,7 @@ from crlflow.data.results.model import Model
 from crlflow.data.vocabulary import Screen
 
 DESCRIBED = ["combination", "n_cells", "departure", "noise", "scale", "kind"]
-TESTED = ["q_value", "type", "dominant", "relative_departure", "n_genes", "genes"]
+TESTED = ["q_value", "type", "dominant", "relative_departure", "n_genes", "genes", "confirmed"]
 OF_MEMBER = ("single", "coefficient", "low", "high")
 GENE_COLUMNS = ["combination", "gene", "additive", "measured", "q_value"]
 NAMED_GENES = 10
@@ -53,10 +53,14 @@ def tables(
         members = [
             each for name, ends in zip(names, found.coefficients, strict=True) for each in (name, *ends)
         ]
-        rows.append(dict(zip(header[len(DESCRIBED) :], [*tested, *members], strict=False)))
+        rows.append(
+            dict(zip(header[len(DESCRIBED) :], [*tested, found.q_value <= fdr, *members], strict=False))
+        )
         values = labels[number], genes[own], additive[number, own], means.values[number, own], found.gene_q
         departing.append(pd.DataFrame(dict(zip(GENE_COLUMNS, values, strict=True))))
-    described = vars(distances_from_sum(model.predictor, measured))
+    described = vars(
+        distances_from_sum(model.predictor, measured, [row["type"] not in (ADDITIVE, "") for row in rows])
+    )
     cells = np.nan if means.cells is None else means.cells
     table = pd.DataFrame(rows).assign(combination=labels, n_cells=cells, **described).reindex(columns=header)
     table = table.sort_values("departure", ascending=False, kind="stable")

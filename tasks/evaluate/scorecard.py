@@ -1,6 +1,6 @@
 """The record of an evaluation, and its tables and verdict on the predicted means."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from crl_core.combinations import scoring
 from crl_core.combinations.forecasts import Forecast
 from crl_core.combinations.measured import Measured
 from crl_core.combinations.scoring import ADDITIVE, CEILING, OURS, Metrics
+from crl_core.preprocessing.assay import own_genes
 from crl_core.wording import counted
 from crlflow.data.results.model import Model
 from crlflow.data.vocabulary import Screen
@@ -63,7 +64,7 @@ def score_means(
     fdr: float,
     rng: np.random.Generator,
 ) -> Evaluation:
-    predictor = model.predictor
+    predictor, measured = model.predictor, replace(measured, targets=own_genes(model.genes, model.singles))
     metrics = scoring.score_forecast(predictor, measured, found)
     rivals = {name: own["l2"] for name, own in metrics.items() if name not in (OURS, CEILING)}
     resamples, count = scoring.resample_targets(measured.members, rng), len(scored.labels)
@@ -72,6 +73,9 @@ def score_means(
     against = scoring.error_ratio(metrics[OURS]["l2"], np.array(list(rivals.values())), resamples)
     headline = _headline(count, overview.set_index("method"), best, against)
     headline["cross_validated"] = predictor.correction is not None
+    if best == ADDITIVE:
+        # The verdict then gives the same ratio, and its interval also allows for the choice of the baseline.
+        overview.loc[overview["method"] == OURS, ["low", "high"]] = against.low, against.high
     if count < FEWEST_FOR_A_VERDICT:
         overview[["low", "high"]] = np.nan
     tested, genes = interactions.tables(model, scored.labels, measured, interactions.columns(screen), fdr)

@@ -169,14 +169,8 @@ class CellEvaluation:
         halves = sums.means(singles.offsets).values - singles.values[0]
         guide = self.screen.cells["guide"].to_numpy()[self.rows]
         units = units_of(self.prepared, self.screen.varies, self.cells.coordinates, guide, self.groups, rows)
-        return Measured(
-            members,
-            singles,
-            means,
-            (halves[0::2], halves[1::2]),
-            units,
-            adrift(self.cells.batch, self.groups, rows),
-        )
+        offsets = adrift(self.cells.batch, self.groups, rows)
+        return Measured(members, singles, means, None, (halves[0::2], halves[1::2]), units, offsets)
 
     def _distances(
         self, found: Forecast, additive: Matrix, rows: dict[str, Index], drawn: Sequence[str]

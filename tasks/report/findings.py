@@ -198,24 +198,29 @@ def _graph(study: Study) -> Finding:
 
 def _interactions(study: Study) -> Finding:
     table = study.evaluation.interactions
-    named = table[~table["type"].isin([ADDITIVE, ""])].sort_values("q_value", kind="stable")
+    if (tested := table[table["type"] != ""]).empty:
+        return Finding(
+            "interactions", "No combination could be tested.", "That takes three genes beside the targets."
+        )
+    named = tested[tested["type"] != ADDITIVE].sort_values("q_value", kind="stable")
     each = [
         f"{arm(row.combination, getattr(row, 'context', ''))}, {row.type}"
         + f" with {row.dominant} prevailing" * bool(row.dominant)
         for row in named.itertuples()
     ]
-    verb, unconfirmed = (
-        "interacts" if len(each) == 1 else "interact",
-        len(each) - sum(named["q_value"] <= study.fdr),
-    )
-    statement = f"{len(each):,} of {counted(len(table), 'measured combination')} {verb}"
+    sure, among = int(named["confirmed"].sum()), counted(len(tested), "measured combination")
+    statement = f"An interaction was found in {sure:,} of {among}"
     trust = (
         f"Tested against the sum of the singles, at a false-discovery rate of {study.fdr:g}. A departure "
         "under a fifth of that sum counts as additive, and a larger one can be missed."
     )
-    if unconfirmed:
-        statement = statement.replace(verb, "may interact")
-        trust = f"No test confirms {unconfirmed:,} of them, since the input does not give its noise. {trust}"
+    if leads := len(each) - sure:
+        statement += f", and {leads:,} more may have one"
+        trust = (
+            f"No test confirms the {counted(leads, 'lead')}, since the input does not give its noise. {trust}"
+        )
+    if study.screen.summary:
+        trust += " Without cells, a thinly spread departure is missed, and intervals may be too narrow."
     return Finding("interactions", statement + f": {_listed(each)}" * bool(each) + ".", trust)
 
 

@@ -35,7 +35,7 @@ def observed(rng, truth, members, cells=200, loadings=None, own=None, nonnegativ
     )
     fitted = denoise(raw_singles(singles, none if own is None else own))
     predictor = Predictor(fitted, none, False, nonnegative, responses=None if loadings is None else responses)
-    return predictor, Measured(members, singles, means.take(np.arange(1 + m, len(truth))))
+    return predictor, Measured(members, singles, means.take(np.arange(1 + m, len(truth))), own)
 
 
 def additive(rng, m=8, size=0.3):
@@ -142,6 +142,16 @@ def test_a_pair_with_no_gene_but_its_targets_is_not_tested():
     assert found.type == "" and np.isnan(found.q_value)
 
 
+def test_exact_means_with_inert_and_parallel_singles_are_typed():
+    a = np.random.default_rng(7).normal(size=GENES) * (np.arange(GENES) < 50)
+    singles, members = Means(np.array([0 * a, a, 2 * a, -a, 0 * a])), list(combinations(range(4), 2))
+    predictor = Predictor(denoise(raw_singles(singles, np.full(4, -1))), np.full(4, -1), False, False)
+    means = singles.added(members)
+    means[0] = 2 * a
+    found = find_interactions(predictor, Measured(members, singles, Means(means)), 0.01)
+    assert [each.type for each in found] == ["redundancy"] + ["additive"] * 5
+
+
 def test_the_noise_of_rows_is_told_from_their_signal():
     rng = np.random.default_rng(8)
     noise, signal = rng.lognormal(0, 0.7, 60), rng.normal(0, 2, (60, 3)) @ rng.normal(size=(3, 500))
@@ -171,6 +181,6 @@ def test_distances_from_the_sum_are_freed_of_noise():
     means = Means(
         np.array([[1, 1, 0], [0.5, 0.5, 0], [2, 2, 0], [1, 1, 1]]), np.ones((4, 3)), np.full(4, 1e4)
     )
-    found = distances_from_sum(predictor, Measured([(0, 1)] * 4, singles, means))
+    found = distances_from_sum(predictor, Measured([(0, 1)] * 4, singles, means), [False] * 4)
     assert found.kind == ["within noise", "buffering", "synergy", "other"]
     np.testing.assert_allclose(found.departure**2, [0, *np.array([0.5, 2, 1]) - 12e-4], atol=1e-9)

@@ -129,6 +129,17 @@ def test_what_a_knockout_does_through_another_is_counted_once():
     assert found.interval()[0][0, 4] < -1.44
 
 
+def test_a_route_counts_where_scores_would_be_trusted_too():
+    predictor = routed(cells([[1, 1], [0, 1]], [np.eye(2)] * 2), [[0, 1.0], [0, 0]])
+    np.testing.assert_allclose(means_of(predictor, (0, 1)), [[1, 1]], atol=1e-6)
+
+
+def test_a_knockdown_takes_its_share_of_what_a_partner_leaves():
+    means = Means(np.log1p([[10, 5], [2, 5], [1, 5.0]]), np.ones((3, 2)), np.full(3, 1e4))
+    predictor = Predictor(raw_singles(means, np.array([-1, 0])), np.full(2, -1), False, True)
+    np.testing.assert_allclose(np.expm1(means_of(predictor, (0, 1), (1,))), [[0.2, 5], [1, 5]], rtol=1e-5)
+
+
 def test_an_edge_takes_nothing_that_its_source_does_not_do():
     predictor = routed(summary([[1, 0], [0, 1]])[0], [[0, 1.0], [0, 0]])
     np.testing.assert_allclose(means_of(predictor, (0, 1)), [[1, 1]])
@@ -275,3 +286,15 @@ def test_measured_pairs_set_the_width_of_the_intervals(surprise):
     assert learn(singles, pairs, found, measured).surprise == pytest.approx(surprise, rel=0.25)
     lower, upper = cross_validate(singles, pairs, found, measured, np.random.default_rng(1)).interval()
     assert np.mean((lower < measured.values) & (measured.values < upper)) == pytest.approx(0.9, abs=0.03)
+
+
+def test_what_pairs_teach_reverses_no_larger_combination_and_spares_an_inert_partner():
+    rng, pairs = np.random.default_rng(0), list(combinations(range(5), 2))
+    predictor, means = summary([*rng.normal(size=(5, 200)), np.zeros(200)])
+    halved = Means(means.added(pairs) / 2)
+    taught = replace(
+        predictor, correction=learn(predictor.singles, pairs, forecast(predictor, pairs, rng), halved)
+    )
+    five, beside = means_of(taught, tuple(range(5)), (0, 5))
+    assert np.linalg.lstsq(means.values[1:6].T, five)[0].min() > 0.2
+    np.testing.assert_allclose(beside, means.values[1], atol=1e-6)

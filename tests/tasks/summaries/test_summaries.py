@@ -95,6 +95,9 @@ def test_the_network_predicts_the_double_knockouts_of_dream4(shared):
     ratios = []
     for number in (1, 2, 3):
         with evaluated(source(shared, f"DREAM4 {number}"), scale="continuous") as refs:
+            assert (
+                refs.metric("additive", "l2_without_targets").values < refs.metric("additive", "l2").values
+            ).all()
             ratios.append(refs.evaluation.overview.set_index("method")["without_targets"]["crlflow"])
     assert np.mean(ratios) <= 0.68
 
