@@ -78,9 +78,9 @@ def source_digest(module: str) -> str:
 
 @cache
 def _file_digest(path: Path) -> str:
-    """A template counts as source of the module whose name it shares."""
-    files = (path, *(path.with_suffix(suffix) for suffix in ASSETS))
-    return xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files if file.exists()))
+    """A template counts as source of the module whose name begins its own."""
+    assets = sorted(file for file in path.parent.glob(f"{path.stem}.*") if file.suffix in ASSETS)
+    return xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in (path, *assets)))
 
 
 @cache

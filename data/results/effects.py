@@ -1,4 +1,4 @@
-"""effects.h5ad: every perturbation by every gene, written a few rows at a time."""
+"""effects.h5ad: every perturbation by every gene, written and read a few rows at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,9 +7,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pandas as pd
-from anndata.io import write_elem
+from anndata.io import read_elem, write_elem
 
-from crl_core.arrays import Index
+from crl_core.arrays import Index, Matrix
 from crl_core.effects.tables import GeneEffects
 
 FILE_NAME = "effects.h5ad"
@@ -39,3 +39,20 @@ def writing_effects(
 def label_effects(path: Path, obs: pd.DataFrame) -> None:
     with h5py.File(path, "r+") as file:
         write_elem(file, "obs", obs)
+
+
+class StoredEffects:
+    """obs: the file's, with a row for each perturbation in each context. genes: its columns."""
+
+    def __init__(self, path: Path) -> None:
+        with h5py.File(path, "r") as file:
+            self.path, self.obs, self.genes = path, read_elem(file["obs"]), read_elem(file["var"]).index
+
+    def rows(self, rows: Index | Sequence[int], layer: str = "q_value") -> tuple[Matrix, Matrix]:
+        """Their changes, and their values in a layer."""
+        ascending, place = np.unique(rows, return_inverse=True)
+        is_run = len(ascending) and np.ptp(ascending) + 1 == len(ascending)
+        with h5py.File(self.path, "r") as file:
+            # HDF5 reads a range far quicker than a list.
+            wanted = slice(ascending[0], ascending[-1] + 1) if is_run else ascending
+            return file["X"][wanted][place], file["layers"][layer][wanted][place]

@@ -49,6 +49,8 @@ RESULT_FILES = (
     "interactions.csv",
     "interaction_genes.csv",
     "checks.csv",
+    "results.xlsx",
+    "figures.json",
     "enrichment.csv",
     "cell-eval-measured.h5ad",
     "cell-eval-predicted.h5ad",

@@ -30,7 +30,7 @@ from crlflow.data.results.sharing import recall_settings
 from crlflow.data.vocabulary import Request, Screen
 from crlflow.settings.sections import Reading
 from crlflow.tasks import ingest
-from crlflow.tasks.figures import drawn
+from crlflow.tasks.figures.panels import drawn
 from crlflow.tasks.fit.climb import (
     COLUMNS,
     FILE_NAME,

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -54,6 +55,21 @@ class Result:
         ]
         cautions = [f"Warning: {line}" for line in (*self.summary["misfit"], *self.summary["warnings"])]
         return "\n".join([*lines, *cautions, f"Report: {self.report}"])
+
+    def _repr_html_(self) -> str:
+        """The summary that Jupyter shows. Its class keeps dollars from being read as mathematics."""
+        summary, cell = self.summary, '<td style="text-align:left;vertical-align:top">'
+        rows = [
+            f"<tr>{cell}<b>{topic.capitalize()}</b></td>{cell}{escape(statement)}<br>"
+            f"<small>{escape(summary['trust'][topic])}</small></td></tr>"
+            for topic, statement in summary["findings"].items()
+        ]
+        rows += [
+            f"<tr>{cell}<b>Warning</b></td>{cell}{escape(line)}</td></tr>"
+            for line in (*summary["misfit"], *summary["warnings"])
+        ]
+        report = f"<p>Report: <code>{escape(str(self.report))}</code></p>"
+        return f'<div class="tex2jax_ignore mathjax_ignore"><table>{"".join(rows)}</table>{report}</div>'
 
     @property
     def report(self) -> Path:

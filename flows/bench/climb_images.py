@@ -12,7 +12,7 @@ from crl_core.simulation.pendulum import pendulum
 from crlflow.bench.climb import model_row, wanted_models
 from crlflow.bench.runner import Bench, Figures, seeds
 from crlflow.data.readers.mnist import read_digits
-from crlflow.tasks.figures import drawn, picture_grid
+from crlflow.tasks.figures.panels import drawn, picture_grid
 
 
 @dataclass(frozen=True)

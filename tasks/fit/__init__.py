@@ -27,7 +27,7 @@ from crlflow.data.simulated.oracle import exact_scores
 from crlflow.data.vocabulary import Screen
 from crlflow.tasks.effects import Check, Effects
 from crlflow.tasks.factors import Factors
-from crlflow.tasks.figures import Panel
+from crlflow.tasks.figures.panels import Panel
 from crlflow.tasks.fit import own_latents, samples
 from crlflow.tasks.fit.samples import Assignment, Sample
 from crlflow.tasks.ingest import open_matrix

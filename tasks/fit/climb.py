@@ -20,7 +20,7 @@ from crl_core.methods.climb.images.first_factors import FEWEST
 from crl_core.wording import listed
 from crlflow.data.cache.records import save_file
 from crlflow.data.vocabulary import ImageShape, PixelRange, Screen
-from crlflow.tasks.figures import Panel, picture_grid
+from crlflow.tasks.figures.panels import Panel, picture_grid
 from crlflow.tasks.fit import Fitted, Work
 from crlflow.tasks.fit.samples import Features
 from crlflow.tasks.programs import Programs

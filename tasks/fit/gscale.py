@@ -15,7 +15,7 @@ from crl_core.methods.gscale.checks import discrepant
 from crl_core.methods.gscale.published import COLLAPSED
 from crl_core.neural.training import Training
 from crl_core.wording import listed
-from crlflow.tasks.figures import Panel, picture_grid
+from crlflow.tasks.figures.panels import Panel, picture_grid
 from crlflow.tasks.fit import Fitted, Work, of_programs
 from crlflow.tasks.fit.samples import Assignment, of_coordinates
 

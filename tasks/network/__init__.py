@@ -35,6 +35,7 @@ class GeneNetwork:
     lifted: dict[str, Edges]  # for each context, between the programs
     unlifted: dict[str, str]  # for each context, why the means would give no edge between programs
     pushes: dict[str, tuple[list[str], sparse.csr_array]]  # for each context: singles, and `Network.pushes`
+    advice: dict[str, str]  # for each context, the experiment that would give edges
     calibration: dict[str, dict[str, float]]  # for each context: splits, failed, widening
     verdict: str  # why the network is empty, or how far to trust it
     checks: list[Check]
@@ -92,6 +93,7 @@ def run(
         lifted={name: lift(own, grouping, arms_in[name], tables[name], fdr) for name, own in found.items()},
         unlifted={name: wording.why_unlifted(own, advice[name]) for name, own in found.items()},
         pushes={name: (own.totals.perturbations, own.pushes()) for name, own in found.items()},
+        advice=advice,
         calibration={name: vars(own.calibration) for name, own in found.items()},
         verdict=said_of_each({name: wording.verdict(own, advice[name], fdr) for name, own in found.items()}),
         checks=[check for name, own in found.items() for check in wording.checks(own, arms_in[name], screen)],

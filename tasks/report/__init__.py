@@ -11,11 +11,16 @@ import pandas as pd
 
 from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.results.activities import add_activities
+from crlflow.data.results.effects import FILE_NAME as EFFECTS
+from crlflow.data.results.effects import StoredEffects
 from crlflow.data.results.outputs import SUMMARY
+from crlflow.data.results.workbook import FILE_NAME as WORKBOOK
+from crlflow.data.results.workbook import write_workbook
 from crlflow.data.results.writers import storable, write_csv, write_h5ad
 from crlflow.tasks.activities import Activities
+from crlflow.tasks.figures.catalogue import Catalogue, keep_figures
 from crlflow.tasks.report.findings import findings, headline
-from crlflow.tasks.report.page import write_page
+from crlflow.tasks.report.page import cell_figures, write_page
 from crlflow.tasks.report.study import Study
 
 
@@ -31,14 +36,18 @@ def run(
 ) -> None:
     """Its whole output is its folder of files."""
     study = Study(stages, title, version, fdr, seed, gene_sets)
-    _write_tables(study, draft.files)
+    tables = _write_tables(study, draft.files)
     _write_cells(study, stages.get("fit"), stages["activities"], draft.files / "cells.h5ad")
-    write_page(study, draft.files / "report.html")
+    catalogue = Catalogue(
+        tables.get, StoredEffects(stages["effects"].files / EFFECTS), study.screen.scale, fdr
+    )
+    keep_figures(draft.files, kept := cell_figures(study))
+    write_page(study, catalogue, kept, draft.files / "report.html")
 
 
-def _write_tables(study: Study, folder: Path) -> None:
-    """The CSV files, the graph, and the part of the summary that the results determine."""
-    tables = {
+def _write_tables(study: Study, folder: Path) -> dict[str, pd.DataFrame]:
+    """The CSV files, the workbook, the graph, and the part of the summary that the results determine."""
+    offered = {
         "perturbations": study.by_context(study.perturbations),
         "genes": study.by_context(study.effects.genes),
         "programs": study.loadings,
@@ -56,9 +65,10 @@ def _write_tables(study: Study, folder: Path) -> None:
         "contexts": study.effects.contexts,
         "enrichment": study.enrichment if study.gene_sets else None,
     }
+    tables = {name: table for name, table in offered.items() if table is not None}
     for name, table in tables.items():
-        if table is not None:
-            write_csv(table, folder / f"{name}.csv")
+        write_csv(table, folder / f"{name}.csv")
+    write_workbook(tables, folder / WORKBOOK)
     nx.write_graphml(_graph(study), folder / "graph.graphml")
     stated = findings(study)
     summary = {
@@ -74,6 +84,7 @@ def _write_tables(study: Study, folder: Path) -> None:
     }
     # JSON has no NaN or infinity, so they become null.
     (folder / SUMMARY).write_text(json.dumps(json.loads(json.dumps(summary), parse_constant=lambda _: None)))
+    return tables
 
 
 def _write_cells(study: Study, fit: Ref | None, activities: Ref, path: Path) -> None:

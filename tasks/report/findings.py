@@ -55,6 +55,8 @@ def _tested(study: Study) -> pd.DataFrame:
 
 
 def _listed(names: list[str]) -> str:
+    """One that holds the list's own separator is quoted."""
+    names = [f"“{name}”" if ";" in name else name for name in names]
     return "; ".join(names[:NAMED]) + (f"; and {len(names) - NAMED} more" if len(names) > NAMED else "")
 
 

@@ -1,73 +1,71 @@
-"use strict";
+// Starts the page, and shows the view that its address names.
 
-const PAGE_ROWS = 30;
-const collator = new Intl.Collator(undefined, { numeric: true });
+const [view, overview] = ["view", "overview"].map((id) => document.getElementById(id));
+const pageTitle = document.title;
 
-function element(tag, properties) {
-  return Object.assign(document.createElement(tag), properties);
+function partsAt(hash) {
+  const [, kind, names] = hash.match(/^#([a-z-]+)=(.*)$/s) ?? [];
+  if (!VIEWS.has(kind)) return null;
+  // The names are encoded as in a query, which is forgiving of an address that was cut short.
+  const decoded = names.split("&").map((name) => new URLSearchParams(`name=${name.replaceAll("+", "%2B")}`).get("name"));
+  return VIEWS.get(kind)(...decoded) ?? ["Not in this report", paragraph(`It has no ${kind.replace("-", " ")} ${decoded.join(", ")}. Try the search.`)];
 }
 
-// Missing values go last in either direction.
-function compare(first, second, direction) {
-  const [a, b] = [first, second].map((cell) => ("value" in cell.dataset ? Number(cell.dataset.value) : cell.textContent));
-  const [aMissing, bMissing] = [a, b].map((value) => value === "" || Number.isNaN(value));
-  if (aMissing || bMissing) return aMissing - bMissing;
-  return direction * (typeof a === "number" ? a - b : collator.compare(a, b));
-}
-
-// Sorting for every table, and a filter and pages for a long one.
-function enhance(holder) {
-  const body = holder.querySelector("tbody");
-  const rows = [...body.rows];
-  const filter = element("input", { type: "search", placeholder: `Filter ${holder.dataset.label}` });
-  const [back, next] = ["Previous", "Next"].map((textContent) => element("button", { textContent }));
-  const position = element("span", { className: "note" });
-  let start = 0;
-
-  function show(from) {
-    const wanted = filter.value.trim().toLowerCase();
-    const matches = rows.filter((row) => [...row.cells].some((cell) => cell.textContent.toLowerCase().includes(wanted)));
-    const end = Math.min(from + PAGE_ROWS, matches.length);
-    start = from;
-    body.replaceChildren(...matches.slice(start, end));
-    back.disabled = start === 0;
-    next.disabled = end === matches.length;
-    position.textContent = matches.length ? `${start + 1} to ${end} of ${matches.length}` : "Nothing matches";
+async function route() {
+  const [title, ...parts] = partsAt(location.hash) ?? [];
+  const wasAway = overview.hidden;
+  view.querySelectorAll(".drawn").forEach((holder) => Plotly.purge(holder));
+  [view.hidden, overview.hidden] = [!title, Boolean(title)];
+  document.title = title ? `${title} · ${pageTitle}` : pageTitle;
+  if (title) {
+    const top = element("h1", { tabIndex: -1 }, title);
+    view.replaceChildren(element("div", {}, element("p", { className: "back" }, element("a", { href: "#findings" }, "Back to the findings")), top, parts));
+    top.focus({ preventScroll: true });
+    scrollTo(0, 0);
+  } else {
+    view.replaceChildren();
+    const section = document.getElementById(location.hash.slice(1));
+    // Going back returns to the place that was left. A link leads to its section.
+    if (wasAway && history.state?.left !== undefined) scrollTo(0, history.state.left);
+    else if (wasAway) section?.scrollIntoView();
   }
-
-  const headers = holder.querySelectorAll("th");
-  headers.forEach((header, column) => {
-    header.replaceChildren(element("button", { textContent: header.textContent }));
-    header.addEventListener("click", () => {
-      const direction = header.ariaSort === "ascending" ? -1 : 1;
-      headers.forEach((other) => other.removeAttribute("aria-sort"));
-      header.ariaSort = direction > 0 ? "ascending" : "descending";
-      rows.sort((a, b) => compare(a.cells[column], b.cells[column], direction));
-      show(0);
-    });
-  });
-  if (rows.length <= PAGE_ROWS) return;
-  filter.ariaLabel = filter.placeholder;
-  filter.addEventListener("input", () => show(0));
-  back.addEventListener("click", () => show(start - PAGE_ROWS));
-  next.addEventListener("click", () => show(start + PAGE_ROWS));
-  const tools = element("div", { className: "tools" });
-  tools.append(filter, back, next, position);
-  holder.before(tools);
-  addEventListener("beforeprint", () => body.replaceChildren(...rows));
-  addEventListener("afterprint", () => show(start));
-  show(0);
+  document.body.ariaBusy = "true";
+  await plotlyLoaded;
+  await drawFigures(title ? view : overview);
+  document.body.ariaBusy = "false";
 }
 
-document.querySelectorAll(".table").forEach(enhance);
+function startTheme() {
+  const toggle = document.getElementById("theme");
+  const set = (isDark) => {
+    toggle.ariaPressed = String(isDark);
+    document.documentElement.dataset.theme = isDark ? "dark" : "light";
+  };
+  const system = matchMedia("(prefers-color-scheme: dark)");
+  system.addEventListener("change", () => set(system.matches));
+  toggle.addEventListener("click", () => set(toggle.ariaPressed !== "true"));
+  set(system.matches);
+}
 
-const groups = document.querySelectorAll(".umap button");
-groups.forEach((button) =>
-  button.addEventListener("click", () => {
-    const chosen = button.ariaPressed === "true" ? null : button.dataset.group;
-    groups.forEach((other) => (other.ariaPressed = String(other.dataset.group === chosen)));
-    for (const dots of document.querySelectorAll(".umap path")) {
-      dots.classList.toggle("faded", chosen !== null && dots.dataset.group !== chosen);
-    }
-  }),
-);
+// Paper has no folds and no pages to turn.
+let unfolded = [];
+function printing(isOn) {
+  if (isOn) unfolded = [...document.querySelectorAll("details:not([open])")];
+  unfolded.forEach((each) => (each.open = isOn));
+  document.querySelectorAll(".table").forEach((table) => table.printing(isOn));
+  scaleFigures(isOn);
+}
+
+for (const place of overview.querySelectorAll("[data-table]")) place.replaceWith(tableView(tables.get(place.dataset.table)));
+for (const place of overview.querySelectorAll("[data-figure]")) place.replaceWith(figureView(data.figures[place.dataset.figure]));
+startTheme();
+startSearch();
+document.body.ariaBusy = "true";
+const plotlyLoaded = loadPlotly();
+loadEntries().then(() => {
+  addEventListener("hashchange", route);
+  route();
+});
+addEventListener("click", () => overview.hidden || history.replaceState({ left: scrollY }, ""), true);
+addEventListener("beforeprint", () => printing(true));
+addEventListener("afterprint", () => printing(false));

@@ -1,113 +1,191 @@
 """The report: one page that needs no other file and no network."""
 
-import colorsys
 import math
+from collections.abc import Mapping
+from functools import cache
+from importlib import util
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from markupsafe import Markup
+from pydantic_core import to_json
 
 from crl_core.layout import CONTROL, arm
-from crl_core.programs.profiles import MOST_MODELLED
+from crl_core.network.totals import Nodes
 from crl_core.wording import counted
 from crlflow.data.results.writers import open_templates
-from crlflow.tasks.figures import data_address
-from crlflow.tasks.report import drawings
+from crlflow.tasks.evaluate.interactions import DESCRIBED
+from crlflow.tasks.figures import cells, graphs, spec
+from crlflow.tasks.figures.catalogue import Catalogue
+from crlflow.tasks.figures.panels import Panel, picture_grid
+from crlflow.tasks.figures.spec import Figure
+from crlflow.tasks.report import advice, lookup, words
 from crlflow.tasks.report.findings import findings, headline
 from crlflow.tasks.report.study import Study
 
-# The page shows the top of each list. The CSV files hold the rest.
-PROGRAM_GENES, CHANGED_GENES, SCATTERS = 8, 12, 6
-# The Okabe-Ito colours, which colour-blind readers can tell apart.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5195", "#8c6d31")
-GOLDEN_TURN = 0.381966
+CARD_GENES, NEIGHBOURS, PREDICTED = 8, 8, 6
 
 
-def write_page(study: Study, path: Path) -> None:
-    templates = open_templates(Path(__file__).parent)
-    templates.filters |= {"figure": _figure, "count": counted, "picture": data_address}
+def cell_figures(study: Study) -> list[Figure]:
+    """Those that the results keep, since no table has what they show."""
+    figures, points = [], study.evaluation.points
+    if study.embedding:
+        rows, place = study.embedding.rows, {name: i for i, name in enumerate(study.programs.names)}
+        arms = map(arm, study.conditions[rows], study.screen.cells["context"].to_numpy()[rows])
+        program = np.array([place.get(study.program_of.get(name, ""), -1) for name in arms])
+        marks = study.conditions[rows] == CONTROL, program, study.programs.names
+        figures.append(cells.cell_map(study.embedding.points, *marks, study.embedding.given))
+    if len(points):
+        groups = list(points.groupby("combination", sort=False, observed=True))[:PREDICTED]
+        figures += [cells.predicted_cells(name, own) for name, own in groups]
+    panels = [*(study.fitted.panels if study.fitted else []), *_pixel_maps(study)]
+    return figures + [cells.pictures(panel) for panel in panels if panel.pictures is not None]
+
+
+def write_page(study: Study, catalogue: Catalogue, kept: list[Figure], path: Path) -> None:
+    figures, effects = {figure.name: figure for figure in (*catalogue.overview(), *kept)}, catalogue.effects
+    arms, is_whole, entries = (
+        lookup.entries(effects) if effects and len(effects.effects.obs) else ([], True, "")
+    )
     programs, families = [_program(study, i) for i in range(len(study.programs.names))], dict[str, list]()
     for program, family in zip(programs, study.hierarchy["family"], strict=True):
         families.setdefault(family * study.has_many_programs, []).append(program)
-    colours = {name: _colour(i) for i, name in enumerate(study.programs.names)}
+    tables = _tables(study, catalogue, arms)
+    data = {
+        "unit": catalogue.unit,
+        "fdr": study.fdr,
+        "genes": [] if study.screen.image else study.screen.genes,
+        "arms": _arms(study, catalogue, arms),
+        "whole": is_whole,
+        "located": study.screen.loci is not None or study.screen.scale == "continuous",
+        "tables": {name: lookup.table(table) for name, table in tables.items()},
+        "words": {"": words.COLUMNS, **words.IN_TABLE},
+        "figures": figures,
+        "programs": [[name, figure] for name, figure in catalogue.programs().items()],
+        "style": {"up": spec.UP, "down": spec.DOWN, "grey": spec.GREY, "key": graphs.KEY},
+    }
+    templates = open_templates(Path(__file__).parent)
+    templates.filters |= {"figure": _figure, "count": counted}
     page = templates.get_template("page.html").render(
         study=study,
         findings={finding.topic: finding for finding in findings(study)},
         headline=headline(study),
-        colours=colours,
-        node_colours={family: colours[kin[0]["name"]] for family, kin in families.items()} | colours,
-        perturbations=_perturbations(study),
-        programs=programs,
+        steps=advice.next_steps(study),
+        empty_graph=advice.empty_graph(study) if study.edges.empty else None,
         families=families,
-        diagrams={
-            name: _diagram(study, edges)
-            for name, edges in study.edges.groupby(study.edges.get("context", lambda _: ""))
-        },
-        node=(drawings.NODE_WIDTH, drawings.NODE_HEIGHT),
-        panels=study.fitted.panels if study.fitted else [],
-        umap=_umap(study),
-        scatters={} if study.evaluation.points.empty else _scatters(study.evaluation.points),
+        figures=figures,
+        tables=tables,
+        # No name can end the script, or open a comment in it.
+        data=Markup(to_json(data, inf_nan_mode="null").decode().replace("<", "\\u003c")),
+        entries=entries,
+        plotly=_plotly(),
     )
     path.write_text(page, encoding="utf-8")
 
 
-def _diagram(study: Study, edges: pd.DataFrame) -> tuple[drawings.Diagram | None, bool]:
-    """Of the programs, or of their families if that is too many. Also whether it is of the families.
-
-    Two families are joined by the surest edge between their programs, and those edges choose the families.
-    """
-    if len(pd.unique(edges[["source", "target"]].to_numpy().ravel())) <= MOST_MODELLED:
-        return drawings.diagram(edges), False
-    family = study.hierarchy.set_index("program")["family"]
-    edges = edges.assign(source=edges["source"].map(family), target=edges["target"].map(family))
-    edges = edges[edges["source"] != edges["target"]].sort_values("q_value", kind="stable")
-    edges = edges.drop_duplicates(["source", "target"])
-    shown = pd.unique(edges[["source", "target"]].to_numpy().ravel())[:MOST_MODELLED]
-    edges = edges[edges["source"].isin(shown) & edges["target"].isin(shown)]
-    return None if edges.empty else drawings.diagram(edges), True
+@cache
+def _plotly() -> str:
+    """plotly.js, from its Python package, which itself is slow to import and not needed."""
+    found = util.find_spec("plotly")
+    assert found and found.origin
+    return lookup.packed(Path(found.origin).with_name("package_data").joinpath("plotly.min.js").read_bytes())
 
 
-def _figure(value: Any) -> str:
-    """A number to three digits, or nothing for a missing one."""
-    if isinstance(value, bool | np.bool_):
-        return "yes" if value else "no"
-    if isinstance(value, int | np.integer):
-        return f"{value:,}"
-    if not isinstance(value, float | np.floating):
-        return "" if value is None else str(value)
-    size = abs(float(value))
-    if math.isnan(size):
-        return ""
-    return f"{value:,.0f}" if size >= 100 else f"{value:.1e}" if 0 < size < 1e-3 else f"{value:.3g}"
-
-
-def _colour(index: int) -> str:
-    if index < len(COLOURS):
-        return COLOURS[index]
-    return "#" + bytes(round(255 * c) for c in colorsys.hls_to_rgb(index * GOLDEN_TURN % 1, 0.42, 0.55)).hex()
-
-
-def _perturbations(study: Study) -> list[dict[str, Any]]:
-    genes = study.effects.genes
-    strongest = genes.iloc[np.argsort(-genes["log2_fold_change"].abs().to_numpy(float), kind="stable")]
-    changed: dict[str, list[tuple[str, float]]] = {}
-    for row in strongest.groupby("perturbation", observed=True).head(CHANGED_GENES).itertuples():
-        changed.setdefault(row.perturbation, []).append((row.gene, row.log2_fold_change))
-    names = study.perturbations["perturbation"]
-    table = study.perturbations.assign(
-        active=names.isin(study.effects.perturbations.query("active")["perturbation"]),
-        genes=[changed.get(name, []) for name in names],
-        n_genes=genes["perturbation"].value_counts().reindex(names, fill_value=0).to_numpy(),
-        checks=names.map(study.checks.groupby("perturbation")["check"].agg("; ".join)).fillna(""),
+def _tables(study: Study, catalogue: Catalogue, arms: list[Mapping[str, Any]]) -> dict[str, pd.DataFrame]:
+    receipt, evaluation, table = study.screen.receipt, study.evaluation, study.perturbations
+    names, found = (
+        table["perturbation"],
+        pd.DataFrame(arms, study.effects.arms.index[: len(arms)], ["changed", "tested"]),
     )
-    return table.sort_values(["active", "effect"], ascending=False, kind="stable").to_dict("records")
+    active = names.isin(study.effects.perturbations.query("active")["perturbation"])
+    doubts = (
+        study.checks["check"]
+        .str.capitalize()
+        .groupby(study.checks["perturbation"])
+        .agg(lambda own: ". ".join(own.unique()))
+    )
+    detected = (
+        ("detected", "none detected") if study.tested else ("stands out, not tested", "does not stand out")
+    )
+    table = table.assign(
+        verdict=np.where(table["effect"].isna(), "not tested", np.where(active, *detected)),
+        n_genes=names.map(found["changed"].where(found["tested"] > 0)).astype("Int64"),
+        checks=names.map(doubts).fillna(""),
+    )
+    table = table.loc[
+        table.assign(active=active).sort_values(["active", "effect"], ascending=False, kind="stable").index
+    ]
+    labels = pd.DataFrame(receipt.labels.items(), columns=["label", "condition"])
+    labels["n_cells"] = (
+        labels["condition"].map(receipt.dropped_conditions | receipt.conditions).astype("Int64")
+    )
+    labels["left_out"] = np.where(
+        labels["condition"] == "",
+        "no call",
+        np.where(labels["condition"].isin(receipt.dropped_conditions), "too few cells", ""),
+    )
+    files = (
+        "guides",
+        "memberships",
+        "network",
+        "edges",
+        "checks",
+        "pairs",
+        "interaction_genes",
+        "contexts",
+        "enrichment",
+    )
+    tables = {name: own for name in files if (own := catalogue.table(name)) is not None}
+    if "contexts" in tables:
+        tables["contexts"] = tables["contexts"].sort_values("q_value", kind="stable")
+    tables |= {
+        "perturbations": study.by_context(table),
+        "withheld": study.network.withheld,
+        "candidates": study.graph.rejected,
+        "interactions": evaluation.interactions.drop(columns=DESCRIBED[2:]).sort_values(
+            "q_value", kind="stable"
+        ),
+        "errors": evaluation.table[evaluation.table["metric"] == "l2"].drop(columns="metric"),
+        "methods": evaluation.overview,
+        "singles": evaluation.singles,
+        "sampler": evaluation.sampler,
+        "labels": labels,
+    }
+    panels = study.fitted.panels if study.fitted else []
+    return tables | {panel.title: panel.table for panel in panels if panel.table is not None}
+
+
+def _arms(study: Study, catalogue: Catalogue, counts: list[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """The rows of effects.h5ad, each with its node in the network and its nearest other rows."""
+    if not counts or not catalogue.effects:
+        return []
+    arms, near = study.effects.arms, catalogue.effects.neighbours(NEIGHBOURS)
+    nodes = Nodes.among(study.screen.genes, arms["perturbation"].tolist())
+    columns = arms.index, arms["perturbation"], arms["context"], nodes.of, counts
+    return [
+        {
+            "name": name,
+            "perturbation": target,
+            "context": context,
+            "node": nodes.names[node],
+            "near": near.get(row, []),
+            **own,
+        }
+        for row, (name, target, context, node, own) in enumerate(zip(*columns, strict=True))
+    ]
+
+
+def _figure(value: float) -> str:
+    """A number to three digits, or nothing for a missing one."""
+    return "" if math.isnan(value) else f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
 def _program(study: Study, index: int) -> dict[str, Any]:
     name, members = study.programs.names[index], study.programs.members
     loadings = study.loadings.iloc[:, index + 1].set_axis(study.loadings.iloc[:, 0])
-    up, down = loadings[loadings > 0].nlargest(PROGRAM_GENES), loadings[loadings < 0].nsmallest(PROGRAM_GENES)
+    up, down = loadings[loadings > 0].nlargest(CARD_GENES), loadings[loadings < 0].nsmallest(CARD_GENES)
     members = members[members["program"] == name]
     checks = study.checks[study.checks["perturbation"].isin(members["perturbation"])]
     return {
@@ -115,36 +193,25 @@ def _program(study: Study, index: int) -> dict[str, Any]:
         "changed": set().union(*study.changed_genes.get(name, {}).values()),
         "checks": checks["check"].value_counts().to_dict(),
         "stability": study.programs.stability.get(name, math.nan),
-        "members": members.to_dict("records"),
+        "members": members.assign(target=study.by_context(members)["perturbation"]).to_dict("records"),
         "up": list(up.items()),
         "down": list(down.items()),
-        "picture": _pixel_map(study, loadings) if study.screen.image else None,
         "largest": loadings.abs().max(),
         "sets": study.enrichment[study.enrichment["program"] == name].to_dict("records"),
     }
 
 
-def _pixel_map(study: Study, loadings: pd.Series) -> np.ndarray:
-    """A program's loadings as a picture, in which mid-grey is no change."""
-    assert study.screen.image
-    values = loadings.reindex(study.screen.genes, fill_value=0).to_numpy(float)
-    grey = np.rint(127.5 * (1 + values / (np.abs(values).max() or 1)))
-    return grey.astype(np.uint8).reshape(study.screen.image)
-
-
-def _umap(study: Study) -> dict[str, str] | None:
-    """Dots by group: "control", "other", or "=" and the name of a program."""
-    if study.embedding is None:
-        return None
-    group = {CONTROL: "control"} | {name: f"={program}" for name, program in study.program_of.items()}
-    rows = study.embedding.rows
-    arms = map(arm, study.conditions[rows], study.screen.cells["context"].to_numpy()[rows])
-    groups = np.array([group.get(name, "other") for name in arms])
-    return drawings.scatter(study.embedding.points, groups)
-
-
-def _scatters(points: pd.DataFrame) -> dict[str, dict[str, str]]:
-    return {
-        name: drawings.scatter(part[["x", "y"]].to_numpy(float), part["source"].to_numpy(str))
-        for name, part in list(points.groupby("combination", sort=False, observed=True))[:SCATTERS]
-    }
+def _pixel_maps(study: Study) -> list[Panel]:
+    """The programs of images, as pictures in which mid-grey is no change."""
+    if not study.screen.image or not study.programs.names:
+        return []
+    values = (
+        study.loadings.iloc[:, 1:]
+        .set_axis(study.loadings.iloc[:, 0])
+        .reindex(study.screen.genes, fill_value=0)
+        .to_numpy(float)
+        .T
+    )
+    grey = (1 + values / np.maximum(np.abs(values).max(axis=1, keepdims=True), 1e-30)) / 2
+    caption = "How each pixel moves with each program. Light pixels rise with it, and dark ones fall."
+    return [picture_grid("Programs", caption, grey[None], study.screen.image, [""], study.programs.names)]

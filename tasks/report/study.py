@@ -12,7 +12,6 @@ from crlflow.data.cache.store import Record, Ref
 from crlflow.data.readers.tables import read_gene_sets
 from crlflow.data.vocabulary import Screen
 from crlflow.tasks.effects import Effects
-from crlflow.tasks.evaluate.interactions import DESCRIBED
 from crlflow.tasks.evaluate.scorecard import Evaluation
 from crlflow.tasks.extrapolate import Extrapolation
 from crlflow.tasks.factors import Factors
@@ -144,12 +143,6 @@ class Study:
     def has_many_programs(self) -> bool:
         """Whether they are too many to show without their families."""
         return len(self.programs.names) > MOST_MODELLED
-
-    @cached_property
-    def interactions(self) -> pd.DataFrame:
-        """The tests' columns of interactions.csv, the clearest first."""
-        table = self.evaluation.interactions.drop(columns=DESCRIBED[2:])
-        return table.sort_values("q_value", kind="stable")
 
     @cached_property
     def hierarchy(self) -> pd.DataFrame:

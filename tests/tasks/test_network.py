@@ -10,7 +10,6 @@ from crlflow.bench import networks
 from crlflow.data.vocabulary import Screen
 from crlflow.tasks.network import GeneNetwork
 from crlflow.tasks.programs import Programs
-from crlflow.tasks.report.drawings import diagram
 
 RUN = {"no_track": True, "no_umap": True, "workers": 1, "progress": False}
 TARGETS = ["TOP", "MID", "END", "LONE", "NEXT", "RARE", "SIDE"]
@@ -105,13 +104,6 @@ def test_each_context_has_its_own_network(cache, tmp_path):
     found = crlflow.analyse(screen, tmp_path, context="signal", cache=cache, **RUN)
     assert found.network["context"].tolist() == ["on"] * 3
     assert list(found.edges.columns)[-2:] == ["evidence", "context"] and set(found.edges["context"]) <= {"on"}
-
-
-def test_a_graph_with_feedback_is_drawn():
-    drawn = diagram(pd.DataFrame({"source": list("ABCB"), "target": list("BCAA")}))
-    starts = [int(edge["path"][1:].split()[0]) for edge in drawn.edges]
-    left = {box.name: box.x for box in drawn.boxes}
-    assert left["A"] < left["B"] < left["C"] and starts[2:] == [left["C"], left["B"]]
 
 
 def test_the_interferon_pathway_and_a_network_of_other_people_are_found(shared):

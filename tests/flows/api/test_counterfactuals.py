@@ -1,5 +1,6 @@
 """CLIMB from the input file to counterfactuals. The fits are cut short: crl_core tests their quality."""
 
+import json
 import shutil
 from functools import partial
 
@@ -184,9 +185,11 @@ def test_labels_name_the_components_and_combinations_are_not_fitted(run, tmp_pat
     )
     result = run(screen, programs=2)
     singles = result.perturbations["perturbation"][result.perturbations["q_value"] < 0.01]
-    components = result.report.read_text().split("Mixture components")[1].split("</table>")[0]
-    assert len(singles) and all(f"<td>{name}</td>" in components for name in ["control", *singles])
-    assert "+" not in components
+    data = json.loads(result.report.read_text().partition('id="data">')[2].partition("</script>")[0])
+    components = {str(each) for column in data["tables"]["Mixture components"]["values"] for each in column}
+    assert (
+        len(singles) and components >= {"control", *singles} and not any("+" in each for each in components)
+    )
     every = result.counterfactual({"factor_1": 3})
     assert (every.X >= 0).all()
     screen[:1].copy().write_h5ad(tmp_path / "one.h5ad")
