@@ -112,16 +112,18 @@ def _profile(changes: Matrix, control: Vector) -> Vector:
 def _level(changes: Matrix) -> float:
     """The variance at which a low quantile of the spectrum meets the Marchenko-Pastur law's.
 
-    With few singles even the weakest direction is signal, so the median entry bounds the answer too.
+    With few singles even the weakest direction is signal, which unlike noise rests on some genes. So the
+    median entry bounds the answer too, both that of the changes and that of this direction.
     """
     short, long = sorted(changes.shape)
-    spectrum = np.linalg.svd(changes, compute_uv=False)[::-1] ** 2 / long
+    _, values, axes = np.linalg.svd(changes, full_matrices=False)
     rank = int(QUIET_SHARE * short)
+    even = min(np.median(axes[-1 - rank] ** 2) * changes.shape[1] / MEDIAN_SQUARE, 1)
     root = np.sqrt(short / long)
     grid = np.linspace((1 - root) ** 2, (1 + root) ** 2, 2001)[1:-1]
     mass = np.cumsum(np.sqrt(((1 + root) ** 2 - grid) * (grid - (1 - root) ** 2)) / grid)
     expected = np.interp((rank + 0.5) / short, mass / mass[-1], grid)
-    return float(min(spectrum[rank] / expected, np.median(changes**2) / MEDIAN_SQUARE))
+    return float(min(even * values[-1 - rank] ** 2 / long / expected, np.median(changes**2) / MEDIAN_SQUARE))
 
 
 def _positive(variances: Vector) -> Vector:

@@ -1,5 +1,6 @@
 """A graph with its causes on top, and one node's neighbourhood."""
 
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -90,6 +91,9 @@ def neighbourhood(edges: pd.DataFrame, kind: str, node: str, context: str = "") 
         ]
         for x, column in zip((0.12, 0.5, 0.88), names, strict=True)
     ]
+    # The node is tall enough for the heads that meet it.
+    tall = max(tall, 2.4 * HEAD * (1 + len(sides[0])))
+    columns[1] = [replace(columns[1][0], height=tall)]
     for side, boxes, way in zip(sides, columns[::2], (1, -1), strict=True):
         for i, (edge, box) in enumerate(zip(side, boxes, strict=True)):
             centre = 0.5 - way * WIDTH / 2, height / 2 + tall * ((i + 1) / (len(side) + 1) - 0.5)

@@ -85,11 +85,12 @@ function neighbourhood(edges, kind, node, context) {
   const columns = names.map((column, n) =>
     column.map((name, i) => ({ lines: wrapped(name), x: 0.12 + 0.38 * n, y: height / 2 + (tall + BOX.gap) * (i - (column.length - 1) / 2), width: BOX.width, height: tall, link: [kind, name] })),
   );
+  const middle = Object.assign(columns[1][0], { height: Math.max(tall, 12 * (1 + sides[0].length)) }).height;
   const steps = Array.from({ length: 13 }, (_, i) => i / 12);
   const eased = steps.map((t) => Math.min(Math.max(1.3 * t - 0.1, 0), 1)).map((t) => t * t * (3 - 2 * t));
   const series = sides.flatMap((side, n) =>
     side.map((edge, i) => {
-      const heights = [columns[2 * n][i].y, height / 2 + tall * ((i + 1) / (side.length + 1) - 0.5)];
+      const heights = [columns[2 * n][i].y, height / 2 + middle * ((i + 1) / (side.length + 1) - 0.5)];
       const [[from, to], raises] = [n ? heights.reverse() : heights, edge.weight > 0];
       return {
         kind: "line", x: steps.map((t) => 0.23 + 0.38 * n + 0.15 * t), y: eased.map((t) => from + t * (to - from)), size: 11, dashed: edge.kind !== "direct",

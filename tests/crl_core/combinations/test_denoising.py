@@ -68,6 +68,14 @@ def test_the_noise_level_is_found_without_variances():
     assert conditions[1] * genes.mean() == pytest.approx(means.errors()[1].mean(), rel=0.2)
 
 
+def test_a_few_singles_that_share_nothing_do_not_pass_for_noise():
+    rng = np.random.default_rng(7)
+    own = rng.normal(size=(6, GENES)) * (rng.random((6, GENES)) < 0.04)
+    changes = own + rng.normal(size=(6, 1)) * rng.normal(0, 0.3, GENES) + rng.normal(0, 0.01, own.shape)
+    conditions, genes = sampling_noise(Means(np.vstack([np.zeros(GENES), changes])))
+    assert conditions[1] * np.median(genes) < 4 * 0.01**2
+
+
 def add_up(values, condition, batch):
     cells = ScreenCells(Held(values), "log", np.ones(len(batch)), batch, np.empty(0, int), None, None)
     return cells.sums(cells_by(condition))
