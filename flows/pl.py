@@ -217,7 +217,8 @@ def _finish(
             Path(text).expanduser() if is_whole else Path("figures", plotting.file_name(figure.name) + text)
         )
         path.parent.mkdir(parents=True, exist_ok=True)
-        plotting.save(ax.figure.figure, path if path.suffix else path.with_suffix(".pdf"))
+        has_format = path.suffix[1:].lower() in ax.figure.canvas.get_supported_filetypes()
+        plotting.save(ax.figure.figure, path if has_format else path.with_name(f"{path.name}.pdf"))
     if show:
         plt.show()
     return None if show else ax

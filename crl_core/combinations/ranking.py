@@ -6,7 +6,7 @@ from math import isqrt
 
 import numpy as np
 
-from crl_core.arrays import Index, Matrix, Vector
+from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.combinations.forecasts import SURPRISE
 from crl_core.combinations.predictor import Members, Predictor, limits, overlap, plan, trust_in_scores
 
@@ -34,6 +34,7 @@ class Ranking:
     parts: (n, 3), the squared departure from the sum, over the singles' squared lengths, that is expected of
         their moving the same genes, of a route from one through the other, and from score addition.
     score: the `interaction`, discounted for what the pairs before it have asked already.
+    is_blind: neither single clearly does anything, so nothing speaks for the pair.
     """
 
     pairs: Index
@@ -41,6 +42,7 @@ class Ranking:
     common: Vector
     parts: Matrix
     score: Vector
+    is_blind: Mask
 
     @property
     def interaction(self) -> Vector:
@@ -73,7 +75,14 @@ def rank_pairs(predictor: Predictor, skip: Collection[Members], limit: int, budg
     score = _in_panel(np.sqrt(parts.sum(axis=1)), a, b, overlap(gram), budget)
     order = np.argsort(-score, kind="stable")
     a, b = a[order], b[order]
-    return Ranking(pairs[order], gram[a, b] / both[a, b], common[a, b], parts[order], score[order])
+    return Ranking(
+        pairs[order],
+        gram[a, b] / both[a, b],
+        common[a, b],
+        parts[order],
+        score[order],
+        unclear[a] & unclear[b],
+    )
 
 
 def reasons(
@@ -98,7 +107,7 @@ def reasons(
         elif unclear[pair].all():
             yield "Neither clearly moves other genes alone: tests only whether they do so together."
         elif leading == 2:
-            yield "The fitted model has one alter the other's effect: tests that interaction."
+            yield "Their spread from cell to cell hints that one alters the other's effect: tests that."
         elif unclear[pair].any() or sizes[pair].min() <= WEAK * sizes[pair].max():
             weaker = singles[pair[(sizes[pair] * ~unclear[pair]).argmin()]]
             yield f"{weaker} does little beside its partner: tests whether it modifies the partner's effect."

@@ -8,9 +8,11 @@ import numpy as np
 import pandas as pd
 from xlsxwriter import Workbook
 
+from crl_core import progress
+
 FILE_NAME = "results.xlsx"
 # A larger table takes seconds to write, and is left to its CSV file if Excel reads that rightly.
-QUICK_CELLS = 100_000
+QUICK_CELLS = 50_000
 MOST_ROWS, MOST_COLUMNS = 2**20 - 1, 2**14
 
 
@@ -38,6 +40,7 @@ def write_workbook(tables: Mapping[str, pd.DataFrame], path: Path) -> None:
         }.items():
             sheet = book.add_worksheet(name)
             sheet.freeze_panes(1, 0)
+            progress.report("sheets written", len(book.worksheets()) - 1, len(sheets) + 1)
             sheet.set_column(0, max(table.shape[1] - 1, 0), 18)
             for column, heading in enumerate(table):
                 sheet.write_string(0, column, heading, bold)

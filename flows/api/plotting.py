@@ -1,6 +1,7 @@
 """The figures of a finished run, for `crlflow.pl` and `crlflow plot`."""
 
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
@@ -13,7 +14,7 @@ from matplotlib.figure import Figure as Canvas
 from crl_core import progress
 from crl_core.arrays import Index
 from crl_core.errors import InputError
-from crl_core.wording import listed, suggestion
+from crl_core.wording import counted, listed, suggestion
 from crlflow.api.result import Result
 from crlflow.data.results.effects import FILE_NAME as EFFECTS
 from crlflow.data.results.effects import StoredEffects
@@ -76,8 +77,9 @@ class Plots:
     def every(self, perturbations: Sequence[str]) -> Iterator[Figure]:
         """The report's figures of the whole screen, and those of some perturbations and programs."""
         rows = [row for name in perturbations for row in self.measured(name)]
-        yield from [*self.catalogue.overview(), *self.kept().values()]
-        yield from list(self.catalogue.programs().values())[:MOST_OF_A_KIND]
+        yield from [*self.catalogue.overview(), *(kept := self.kept()).values()]
+        if "pictures-programs" not in kept:
+            yield from list(self.catalogue.programs().values())[:MOST_OF_A_KIND]
         if effects := self.catalogue.effects:
             yield from map(effects.volcano, rows or effects.ranked[:MOST_OF_A_KIND])
 
@@ -105,8 +107,8 @@ def save(canvas: Canvas, path: Path) -> None:
 
 def write_figures(
     directory: Path, out: Path | None, formats: Sequence[str], perturbations: Sequence[str], overwrite: bool
-) -> list[Path]:
-    """Nothing is written if any file is in the way."""
+) -> list[str]:
+    """Returns what to tell the user. Nothing is written if any file is in the way."""
     if unknown := [each for each in formats if each not in FORMATS]:
         raise InputError(f"There is no format {listed(unknown)}. Choose from {listed(FORMATS)}.")
     plots = Plots(directory)
@@ -122,11 +124,22 @@ def write_figures(
         )
     for target in (target for _, targets in jobs for target in targets):
         target.check()
-    for number, (figure, targets) in enumerate(jobs):
-        canvas = Canvas(inches(figure))
-        draw(figure, canvas.subplots())
-        for target in targets:
-            with target.writing() as draft:
-                save(canvas, draft)
-        progress.report("figures drawn", number + 1, len(jobs))
-    return [target.path for _, targets in jobs for target in targets]
+    with warnings.catch_warnings(record=True) as raised:
+        warnings.simplefilter("always")
+        for number, (figure, targets) in enumerate(jobs):
+            canvas = Canvas(inches(figure))
+            draw(figure, canvas.subplots())
+            for target in targets:
+                with target.writing() as draft:
+                    save(canvas, draft)
+            progress.report("figures drawn", number + 1, len(jobs))
+    cautions = {
+        f"Without {EFFECTS} there are no heat maps or volcano plots. Run the analysis again.": not plots.has(
+            EFFECTS
+        ),
+        "The font lacks letters of some names, which are boxes in PNG and PDF. SVG keeps them.": any(
+            "Glyph" in str(each.message) for each in raised
+        ),
+    }
+    written = f"{counted(len(jobs) * len(formats), 'file')} in {folder}"
+    return [*(f"Warning: {line}" for line, holds in cautions.items() if holds), written]

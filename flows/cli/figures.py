@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from crl_core.progress import listening
-from crl_core.wording import counted
 from crlflow.cli.flags import Overwrite
 from crlflow.cli.predictions import Directory
 from crlflow.execution.work import watching
@@ -32,5 +31,5 @@ def plot(
     kinds = list(dict.fromkeys(each.strip(" .").lower() for each in formats.split(",")))
     with watching() as watcher, listening(watcher.advanced):
         watcher.started("plot")
-        paths = write_figures(directory, out, kinds, perturbations or [], overwrite)
-    print(f"{counted(len(paths), 'file')} in {paths[0].parent}" if paths else "This run has nothing to draw.")
+        lines = write_figures(directory, out, kinds, perturbations or [], overwrite)
+    print("\n".join(lines))

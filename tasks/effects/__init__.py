@@ -28,6 +28,7 @@ __all__ = ["Check", "Effects", "run"]
 
 # contexts.csv names this many of a perturbation's genes.
 NAMED_GENES = 20
+UNMOVED = "own gene did not move"
 CONTEXT_COLUMNS = {"perturbation": str, "effect": float, "q_value": float, "n_genes": "Int64", "genes": str}
 
 
@@ -156,7 +157,7 @@ def _unmoved_targets(singles: list[str], calls: list[GeneCalls]) -> Iterator[Che
                 "may have failed, the gene may be too rare to measure, or a knockout may have left the "
                 "transcript."
             )
-            yield name, "own gene did not move", detail
+            yield name, UNMOVED, detail
 
 
 def _gene_table(screen: Screen, tests: EffectTests, calls: list[GeneCalls]) -> pd.DataFrame:

@@ -171,7 +171,7 @@ def _pairs(
         "cosine": ranking.cosine,
         "reason": list(reasons(ranking, predictor, singles, programs)),
         "interaction": ranking.interaction,
-        "in_panel": np.arange(len(ranking.pairs)) < budget,
+        "in_panel": (np.arange(len(ranking.pairs)) < budget) & ~ranking.is_blind,
     }
     return pd.DataFrame(columns).astype(PAIR_TYPES)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 import pandas as pd
 from pydantic import TypeAdapter
@@ -14,7 +15,7 @@ from crlflow.tasks.figures import graphs
 from crlflow.tasks.figures.effects import EffectFigures, signed_bars
 from crlflow.tasks.figures.spec import DOWN, GREY, UP, Figure, Series, apart, rounded
 
-FILE_NAME, FORMAT_VERSION = "figures.json", 1
+FILE_NAME = "figures.json"
 PROGRAM_GENES = 12
 # The two graphs: the table of each, what its nodes are, and its title.
 GRAPHS = {
@@ -27,24 +28,19 @@ GRAPHS = {
 class Kept:
     """The content of figures.json: the figures that no table can give again."""
 
-    format_version: int
+    format_version: Literal[1]
     figures: list[Figure]
 
 
 def keep_figures(folder: Path, figures: list[Figure]) -> None:
-    (folder / FILE_NAME).write_bytes(
-        TypeAdapter(Kept).dump_json(Kept(FORMAT_VERSION, figures), exclude_defaults=True)
-    )
+    (folder / FILE_NAME).write_bytes(TypeAdapter(Kept).dump_json(Kept(1, figures), exclude_defaults=True))
 
 
 def kept_figures(path: Path) -> list[Figure]:
     try:
-        kept = TypeAdapter(Kept).validate_json(path.read_bytes())
+        return TypeAdapter(Kept).validate_json(path.read_bytes()).figures
     except ValueError as error:
-        raise InputError(
-            f"{path} is damaged, or from a newer crlflow. Upgrade, or repeat the run."
-        ) from error
-    return kept.figures
+        raise InputError(f"{path} is damaged, or from a newer crlflow. Upgrade, or run again.") from error
 
 
 @dataclass(frozen=True)
@@ -83,19 +79,31 @@ class Catalogue:
             return {}
         edges, found = edges if node is None else edges[(edges[["source", "target"]] == node).any(axis=1)], {}
         for context, own in edges.groupby(edges.get("context", lambda _: ""), sort=False):
-            # Indirect edges between genes are many, and mostly repeat the paths.
-            direct = own[own["kind"] == "direct"]
-            is_thinned = name == "network" and 0 < len(direct) < len(own)
-            named = (
-                f"{name}-{context}".removesuffix("-"),
-                title + ", direct edges" * is_thinned + f", in {context}" * bool(context),
-            )
-            found[context] = (
-                graphs.graph(direct if is_thinned else own, kind, *named, context)
-                if node is None
-                else graphs.neighbourhood(own, kind, node, context)
-            )
+            if node is not None:
+                found[context] = graphs.neighbourhood(own, kind, node, context)
+            else:
+                shown, which = self._simplified(own, kind)
+                named = (
+                    (f"{name}-{context}", f"{title}{which}, in {context}")
+                    if context
+                    else (name, title + which)
+                )
+                found[context] = graphs.graph(shown, kind, *named, context)
         return found
+
+    def _simplified(self, edges: pd.DataFrame, kind: str) -> tuple[pd.DataFrame, str]:
+        """The edges to draw, and what the title says of them."""
+        if kind == "gene":
+            # Indirect edges between genes are many, and mostly repeat the paths.
+            direct = edges[edges["kind"] == "direct"]
+            return (direct, ", direct edges") if 0 < len(direct) < len(edges) else (edges, "")
+        if (
+            len({*edges["source"], *edges["target"]}) > graphs.MOST_NODES
+            and (families := self.table("hierarchy")) is not None
+        ):
+            joined = graphs.between_families(edges, families.set_index("program")["family"])
+            return (joined, ", by families") if len(joined) else (edges, "")
+        return edges, ""
 
     def programs(self) -> dict[str, Figure]:
         loadings, found = self.table("programs"), {}
@@ -123,7 +131,9 @@ class Catalogue:
             Series("bars", rounded([x]), [name], UP if name == "crlflow" else GREY, labels=[name])
             for name, x in ratios.items()
         ]
-        caption = "Shorter is better. A noise ceiling is what a perfect prediction would score."
+        caption = "Shorter is better." + " The noise ceiling is a perfect prediction's score." * (
+            "noise ceiling" in ratios
+        )
         axis = "Error, over that of adding the singles"
         return Figure(
             "errors",
@@ -163,12 +173,15 @@ class Catalogue:
                 rounded(own["coefficient_1"]),
                 rounded(own["coefficient_2"]),
                 *styles[kind],  # type: ignore[arg-type]
-                name=kind.capitalize(),
+                name=kind.capitalize() + ", not confirmed" * bool(is_lead),
+                hollow=bool(is_lead),
                 labels=own["combination"].tolist(),
                 named=[place for place, row in enumerate(own.index) if row in named],
                 links=[["pair", *pair] for pair in own[["single_1", "single_2"]].to_numpy().tolist()],
             )
-            for kind, own in table.groupby("type")
+            for (kind, is_lead), own in table.groupby(
+                ["type", (table["type"] != "additive") & ~table["confirmed"]]
+            )
         ]
         caption = (
             "Each point is a measured pair. One that adds lies at 1 and 1. "

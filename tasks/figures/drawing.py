@@ -2,6 +2,7 @@
 
 import base64
 import io
+import textwrap
 
 import matplotlib as mpl
 import numpy as np
@@ -19,7 +20,7 @@ MARKERS = {
 # Users' names are neither mathematics nor TeX, and stay text in a file.
 AS_TEXT = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none", "pdf.fonttype": 42}
 PIXELS_AN_INCH, POINTS_A_PIXEL = 90, 0.75
-SMALL = 8
+SMALL, LINE_LENGTH = 8, 60
 
 
 def inches(figure: Figure) -> tuple[float, float]:
@@ -43,7 +44,21 @@ def draw(figure: Figure, ax: Axes) -> None:
                 frameon=False,
                 fontsize=SMALL,
             )
-        ax.set(title=figure.title, xlabel=figure.x, ylabel=figure.y)
+        # These texts are as old as the axes, and so take no notice of the settings.
+        for label, text in (
+            (ax.set_title, figure.title),
+            (ax.set_xlabel, figure.x),
+            (ax.set_ylabel, figure.y),
+        ):
+            label("\n".join(textwrap.wrap(text, LINE_LENGTH)), parse_math=False, usetex=False)
+        if figure.keyed:
+            key, below = (
+                textwrap.fill(figure.caption, 4 * LINE_LENGTH // 3),
+                ax.xaxis.label if figure.x or figure.heat else ax,
+            )
+            ax.annotate(
+                key, (0.5, 0), (0, -6), below, "offset points", ha="center", va="top", fontsize=SMALL - 1
+            )
         if figure.heat:
             _heat(figure.heat, ax)
         elif bars := [str(name) for series in figure.series if series.kind == "bars" for name in series.y]:
@@ -95,7 +110,16 @@ def _series(series: Series, ax: Axes) -> object:
         ax.annotate(
             series.labels[point], place, (0, 4), textcoords="offset points", ha="center", fontsize=SMALL
         )
-    return ax.scatter(series.x, series.y, size**2, series.colour, marker=marker, linewidths=0)
+    face = "none" if series.hollow else series.colour
+    return ax.scatter(
+        series.x,
+        series.y,
+        size**2,
+        marker=marker,
+        facecolors=face,
+        edgecolors=series.colour,
+        linewidths=0.7 * series.hollow,
+    )
 
 
 def _heat(heat: Heat, ax: Axes) -> None:

@@ -1,5 +1,6 @@
 """Figures of what the perturbations do to the genes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -80,7 +81,12 @@ class EffectFigures:
         }
         order = np.lexsort((-np.abs(change), q))[: is_changed.sum()]
         caption = "Each point is a gene. The higher it is, the surer its change, up to 38."
-        series = _genes(genes, change, height, groups, order)
+        ends, bar = (
+            [float(end(np.nan_to_num(change), initial=0)) for end in (np.min, np.max)],
+            -math.log10(self.fdr),
+        )
+        series = [Series("line", ends, [bar, bar], symbol=None, name=f"q = {self.fdr:g}", dashed=True)]
+        series += _genes(genes, change, height, groups, order)
         return Figure(
             f"volcano-{name}", f"What {name} changes", caption, x=self.unit, y=CHANCE, series=series
         )
@@ -89,6 +95,7 @@ class EffectFigures:
         """Two perturbations, or one in two contexts, gene by gene."""
         names, (change, q) = self.effects.obs.index[[first, second]], self.effects.rows([first, second])
         a, b = self.changed(np.r_[first, second], q)
+        change = np.where(np.isfinite(q) | np.isnan(q).all(), change, np.nan)
         groups: dict[tuple[str, str, Symbol], Mask] = {
             ("Changed in neither" if np.isfinite(q).any() else "Not tested", GREY, "circle"): ~a & ~b,
             (f"Only in {names[0]}", DOWN, "square"): a & ~b,
@@ -130,9 +137,9 @@ class EffectFigures:
             change[table], marked[table], rows[down], self.effects.genes[genes[across]], self.unit, limit
         )
         caption = (
-            f"{self._among(rows)} Like rows and like columns stand together. {signs} A gap was not measured."
+            f"{self._among(rows)}Like rows and like columns stand together. {signs} A gap was not measured."
         )
-        return Figure("heatmap", "Perturbations by genes", caption, _height(len(rows)), heat=heat)
+        return Figure("heatmap", "Perturbations by genes", caption, _height(heat), heat=heat, keyed=True)
 
     def similarity(self, rows: Index | None = None) -> Figure | None:
         if len(rows := self.ranked[:MOST_ROWS] if rows is None else rows) < 2:
@@ -142,12 +149,14 @@ class EffectFigures:
         alike = profiles @ profiles.T
         heat = self._heat(alike, np.abs(alike) >= ALIKE, rows, self.effects.obs.index[rows], "Similarity", 1)
         caption = (
-            f"{self._among(rows)} Similarity is the cosine of two perturbations' changes in the "
+            f"{self._among(rows)}Similarity is the cosine of two perturbations' changes in the "
             f"{profiles.shape[1]:,} "
             "clearest genes: 1 if alike and -1 if opposite. Noise draws it towards 0. "
             f"A sign marks a size of {ALIKE} or more."
         )
-        return Figure("similarity", "Which perturbations act alike", caption, _height(len(rows)), heat=heat)
+        return Figure(
+            "similarity", "Which perturbations act alike", caption, _height(heat), heat=heat, keyed=True
+        )
 
     def neighbours(self, count: int) -> dict[int, list[tuple[int, float]]]:
         """For each `ranked` row, the most alike or opposed of its own context, with the similarity."""
@@ -189,14 +198,16 @@ class EffectFigures:
             unit="Size of effect",
             limit=float(np.nan_to_num(sizes.max(axis=None))) or 1.0,
         )
-        caption = (
-            "A sign marks a detectable effect, and a star a perturbation that acts differently "
-            "between contexts. "
-            f"A gap was not tested. The {len(names)} clearest differences of {len(differences):,} come first."
-        )
-        return Figure(
-            "contexts", "Each perturbation in each context", caption, _height(len(names)), heat=heat
-        )
+        caption = "The input holds no measure of noise, so no difference was tested."
+        if q.notna().any(axis=None):
+            caption = (
+                "A sign marks a detectable effect, and a star a perturbation that acts differently between "
+                "contexts. A gap was not tested. "
+                f"These are the {len(names)} of {len(differences):,} that come "
+                "nearest to differing."
+            )
+        title = "Each perturbation in each context"
+        return Figure("contexts", title, caption, _height(heat), heat=heat, keyed=True)
 
     @cached_property
     def _compared(self) -> tuple[Index, Vector]:
@@ -218,10 +229,14 @@ class EffectFigures:
         return change / (np.linalg.norm(change, axis=1, keepdims=True) + 1e-30)
 
     def _among(self, rows: Index) -> str:
-        which = "with a detectable effect" if self.effects.obs["tested"].any() else "that were measured"
-        return (
-            f"{len(rows):,} of the {len(self.ranked):,} perturbations {which}, the strongest unless chosen."
-        )
+        """Said only of the strongest, and not of chosen ones."""
+        obs = self.effects.obs
+        if set(rows) != set(self.ranked[: len(rows)]):
+            return ""
+        noun = "pairings of a perturbation and a context" if "context" in obs else "perturbations"
+        which = "with a detectable effect" if obs["tested"].any() else "that were measured"
+        part = f"The {len(rows):,} strongest of the" if len(rows) < len(self.ranked) else "All"
+        return f"{part} {len(self.ranked):,} {noun} {which}. "
 
     def _heat(
         self, values: Matrix, marked: Mask, rows: Index, columns: Sequence[str], unit: str, limit: float
@@ -295,5 +310,5 @@ def _clustered(values: Matrix) -> Index:
     return hierarchy.leaves_list(hierarchy.linkage(directions, "average", optimal_ordering=True))
 
 
-def _height(rows: int) -> float:
-    return 190 + 15 * rows
+def _height(heat: Heat) -> float:
+    return 120 + 7 * max(map(len, heat.ticks[1])) + 15 * len(heat.rows)

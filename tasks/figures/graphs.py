@@ -1,5 +1,6 @@
 """A graph with its causes on top, and one node's neighbourhood."""
 
+from collections import Counter
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -13,8 +14,11 @@ from crlflow.tasks.figures.spec import DOWN, UP, Box, Figure, Series, Symbol, wr
 
 # So many boxes fit a row on a phone, and so many edges can still be followed.
 IN_ROW, MOST_NODES, MOST_EDGES, MOST_NEIGHBOURS = 4, 20, 30, 15
+# They are chosen among this many.
+FIRST_EDGES = 300
 # A box's share of the width; then in pixels a line of its text, its padding, the gap between rows, a head.
 WIDTH, LINE, PADDING, GAP, HEAD = 0.22, 14, 14, 52, 5
+LANES = (0, 0.006, -0.006)
 KEY = (
     "An arrowhead means that the source raises its target, and a bar that it lowers it. "
     "A solid line is direct, "
@@ -25,7 +29,7 @@ KEY = (
 def graph(edges: pd.DataFrame, kind: str, name: str, title: str, context: str = "") -> Figure:
     """edges: as in edges.csv, the most important first. kind: whether a node is a "gene" or a "program"."""
     order, drawn = nx.DiGraph(), list[dict[str, Any]]()
-    for edge in edges.head(10 * MOST_EDGES).to_dict("records"):
+    for edge in edges.head(FIRST_EDGES).to_dict("records"):
         pair = edge["source"], edge["target"]
         if len(drawn) < MOST_EDGES and len({*order, *pair}) <= MOST_NODES:
             order.add_nodes_from(pair)
@@ -47,25 +51,38 @@ def graph(edges: pd.DataFrame, kind: str, name: str, title: str, context: str = 
         rank = [is_this for *_, is_this in sorted(beside)].index(True)
         return box.x + WIDTH * ((rank + 1) / (len(beside) + 1) - 0.5)
 
-    series = []
-    for number, edge in enumerate(drawn):
+    series, lanes = [], Counter[tuple[int, float]]()
+    for edge in drawn:
         (first, source), (last, target) = place[edge["source"]], place[edge["target"]]
         way, ends = np.sign(last - first), (port(edge, "source", "target"), port(edge, "target", "source"))
         points = [(ends[0], source.y + way * source.height / 2)]
         for row in range(first + way, last, way):
             x, box = ends[0] + (ends[1] - ends[0]) * (row - first) / (last - first), rows[row][0]
-            nearest, clear = (
-                min((each.x for each in rows[row]), key=lambda at: abs(at - x)),
-                WIDTH / 2 + 0.006 * (1 + number % 4),
-            )
-            x = x if abs(x - nearest) > clear else nearest + np.copysign(clear, x - nearest)
+            nearest = min((each.x for each in rows[row]), key=lambda at: abs(at - x))
+            if abs(x - nearest) < 0.5 / IN_ROW:
+                # Each edge that passes between two boxes gets a lane of its own.
+                gap = round(nearest + np.copysign(0.5 / IN_ROW, x - nearest), 3)
+                x, lanes[row, gap] = (
+                    np.clip(gap, 0.008, 0.992) + LANES[lanes[row, gap] % len(LANES)],
+                    lanes[row, gap] + 1,
+                )
             points += [(x, box.y - way * box.height / 2), (x, box.y + way * box.height / 2)]
         points.append((ends[1], target.y - way * (target.height / 2 + HEAD)))
         heads: tuple[Symbol, Symbol] = "triangle-down" if way > 0 else "triangle-up", "line-ew"
         series.append(_line(edge, kind, context, _smooth(points), heads))
-    part = f" These are the first {len(drawn)} of {counted(len(edges), 'edge')}." * (len(drawn) < len(edges))
+    part = f" These are {len(drawn)} of {counted(len(edges), 'edge')}." * (len(drawn) < len(edges))
     height = rows[-1][0].y + rows[-1][0].height / 2 + HEAD
-    return Figure(name, title, KEY + part, height, series=series, boxes=[box for _, box in place.values()])
+    return Figure(
+        name, title, KEY + part, height, series=series, boxes=[box for _, box in place.values()], keyed=True
+    )
+
+
+def between_families(edges: pd.DataFrame, family: pd.Series) -> pd.DataFrame:
+    """The surest edge from each family of programs to another, with its own programs as `ends`."""
+    edges = edges.assign(ends=list(zip(edges["source"], edges["target"], strict=True)))
+    edges = edges.assign(source=edges["source"].map(family), target=edges["target"].map(family))
+    edges = edges[edges["source"] != edges["target"]].sort_values("q_value", kind="stable")
+    return edges.drop_duplicates(["source", "target"])
 
 
 def neighbourhood(edges: pd.DataFrame, kind: str, node: str, context: str = "") -> Figure:
@@ -92,7 +109,7 @@ def neighbourhood(edges: pd.DataFrame, kind: str, node: str, context: str = "") 
         for x, column in zip((0.12, 0.5, 0.88), names, strict=True)
     ]
     # The node is tall enough for the heads that meet it.
-    tall = max(tall, 2.4 * HEAD * (1 + len(sides[0])))
+    tall = max(tall, 12 * (1 + len(sides[0])))
     columns[1] = [replace(columns[1][0], height=tall)]
     for side, boxes, way in zip(sides, columns[::2], (1, -1), strict=True):
         for i, (edge, box) in enumerate(zip(side, boxes, strict=True)):
@@ -101,13 +118,15 @@ def neighbourhood(edges: pd.DataFrame, kind: str, node: str, context: str = "") 
             points = _smooth([start[::-1], (end[1], end[0] - 0.01)])[:, ::-1]
             series.append(_line(edge, kind, context, points, ("triangle-right", "line-ns")))
     boxes = [box for column in columns for box in column]
-    return Figure(f"around-{node}", f"Around {node}", KEY, height, series=series, boxes=boxes)
+    part = f" These are {len(series)} of its {counted(len(edges), 'edge')}." * (len(series) < len(edges))
+    title = f"Around {node}" + f", in {context}" * bool(context)
+    return Figure(f"around-{node}", title, KEY + part, height, series=series, boxes=boxes, keyed=True)
 
 
 def _rows(order: nx.DiGraph, kind: str) -> list[list[Box]]:
     """Each node in the first row below its parents that has room, near the mean of their places."""
     names, depth = list[list[str]](), dict[str, int]()
-    for node in nx.topological_sort(order):
+    for node in nx.lexicographical_topological_sort(order, list(order).index):
         row = max((depth[parent] + 1 for parent in order.predecessors(node)), default=0)
         depth[node] = next((n for n in range(row, len(names)) if len(names[n]) < IN_ROW), len(names))
         names += [[]] * (depth[node] == len(names))
@@ -136,7 +155,7 @@ def _line(
 ) -> Series:
     is_raising, (x, y) = edge["weight"] > 0, points.round(3).T.tolist()
     label = f"{edge['source']} {'raises' if is_raising else 'lowers'} {edge['target']}"
-    link = [f"{kind}-edge", edge["source"], edge["target"], *[context] * bool(context)]
+    link = [f"{kind}-edge", *edge.get("ends", (edge["source"], edge["target"])), *[context] * bool(context)]
     colour, head = (UP, heads[0]) if is_raising else (DOWN, heads[1])
     return Series(
         "line", x, y, colour, head, size=11, dashed=edge["kind"] != "direct", labels=[label], links=[link]

@@ -38,6 +38,7 @@ class Series:
     name: str = ""
     size: float = 7
     dashed: bool = False
+    hollow: bool = False
     labels: list[str] = field(default_factory=list)
     named: list[int] = field(default_factory=list)
     links: list[Link] = field(default_factory=list)
@@ -78,6 +79,7 @@ class Figure:
     """name: for its file. height: in pixels. x, y: the axes' titles. An axis without one has no ticks.
 
     picture: a PNG as a data address, in place of everything else.
+    keyed: whether the caption is needed to read it, and so is drawn in a saved figure too.
     """
 
     name: str
@@ -90,6 +92,7 @@ class Figure:
     heat: Heat | None = None
     boxes: list[Box] = field(default_factory=list)
     picture: str = ""
+    keyed: bool = False
 
 
 def rounded(values: Any) -> Any:
@@ -101,14 +104,21 @@ def rounded(values: Any) -> Any:
 
 
 def shortened(names: Sequence[str]) -> list[str]:
-    """Long names without their middles, unless two would then look the same.
+    """Long names without their middles. Those that would then look the same keep the place where they differ.
 
-    >>> [len(name) for name in shortened(["b" * 41, *("a" * 20 + n + "a" * 20 for n in "12")])]
-    [29, 41, 41]
+    >>> shortened(["b" * 40, *("a" * 20 + n + "z" * 20 for n in "12")])[1:]
+    ['aaaaaaa…aaaaaaa1zzzzzz…zzzzzzz', 'aaaaaaa…aaaaaaa2zzzzzz…zzzzzzz']
     """
-    half = TICK_LENGTH // 2
+    half, part = TICK_LENGTH // 2, TICK_LENGTH // 4
     cut = [name if len(name) <= TICK_LENGTH else f"{name[:half]}…{name[-half:]}" for name in names]
-    return [short if cut.count(short) == 1 else name for name, short in zip(names, cut, strict=True)]
+    found = []
+    for name, short in zip(names, cut, strict=True):
+        twins = [other for other, same in zip(names, cut, strict=True) if same == short]
+        at = next((i for i, letters in enumerate(zip(*twins, strict=False)) if len(set(letters)) > 1), half)
+        found.append(
+            short if len(twins) == 1 else f"{name[:part]}…{name[at - part : at + part]}…{name[-part:]}"
+        )
+    return [short if found.count(short) == 1 else name for name, short in zip(names, found, strict=True)]
 
 
 def wrapped(name: str) -> list[str]:

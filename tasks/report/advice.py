@@ -13,6 +13,8 @@ MORE_CELLS = "Full knockouts with several hundred cells each can also show an or
 def empty_graph(study: Study) -> tuple[str, str]:
     """Why no edge joins the programs, and what would change that."""
     advice = said_of_each(study.network.advice)
+    if study.fit and study.fit.why_empty and study.from_observations:
+        return NOT_INDEPENDENT, study.fit.why_empty
     if study.from_observations:
         return (
             NOT_INDEPENDENT,

@@ -227,7 +227,7 @@ def _interactions(study: Study) -> Finding:
 
 
 def _predictions(study: Study) -> Finding:
-    pairs = study.extrapolation.pairs
+    pairs = study.extrapolation.pairs.query("in_panel")
     names = pairs["combination"].head(3)
     if study.has_contexts:
         names = [arm(*row) for row in pairs.drop_duplicates("context")[["combination", "context"]].to_numpy()]

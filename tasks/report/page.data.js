@@ -36,13 +36,14 @@ const chance = (q) => (q === null ? "not tested" : q < 1e-37 ? "<1e-37" : figure
 const tables = new Map(
   Object.entries(data.tables).map(([name, { columns, values, total }]) => {
     const row = (_, place) => Object.fromEntries(columns.map((column, i) => [column, values[i][place]]));
-    return [name, { name, columns, total, rows: (values[0] ?? []).map(row) }];
+    const rows = (values[0] ?? []).map(row);
+    return [name, { name, columns, rows, isCut: rows.length < total, filtered: name === "perturbations" }];
   }),
 );
 
 function where(name, holds) {
   const table = tables.get(name) ?? { name, columns: [], rows: [] };
-  return { ...table, rows: table.rows.filter(holds), total: 0 };
+  return { ...table, rows: table.rows.filter(holds) };
 }
 
 const inContext = (row, context) => (row.context ?? "") === context;
@@ -61,9 +62,11 @@ async function unpacked(id) {
 async function loadEntries() {
   if (!data.arms.length) return;
   const buffer = await (await unpacked("entries")).arrayBuffer();
-  const total = buffer.byteLength / 12;
-  let start = 0;
-  for (const arm of data.arms) {
+  const sizes = new Uint32Array(buffer, 0, data.arms.length);
+  const total = (buffer.byteLength / 4 - sizes.length) / 3;
+  let start = sizes.length;
+  for (const [row, arm] of data.arms.entries()) {
+    arm.size = sizes[row];
     arm.genes = new Uint32Array(buffer, 4 * start, arm.size);
     [arm.changes, arm.evidence] = [1, 2].map((part) => new Float32Array(buffer, 4 * (part * total + start), arm.size));
     start += arm.size;
@@ -85,7 +88,7 @@ function entry(arm, place) {
 const entriesOf = (arm) => Array.from(arm.genes, (_, place) => entry(arm, place));
 
 function entryFor(arm, gene) {
-  const place = genePlace.has(gene) ? arm.genes.indexOf(genePlace.get(gene)) : -1;
+  const place = arm.genes && genePlace.has(gene) ? arm.genes.indexOf(genePlace.get(gene)) : -1;
   return place < 0 ? null : entry(arm, place);
 }
 

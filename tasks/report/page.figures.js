@@ -28,7 +28,7 @@ function tracesOf(series, firstBar) {
   const text = labels.map((label, i) => (named.includes(i) ? literal(label) : ""));
   const marks = { mode: named.length ? "markers+text" : "markers", text, textposition: "top center", textfont: { size: 11 } };
   const leads = links.length ? links : labels.map((label) => genePlace.has(label) && ["gene", label]);
-  return [{ ...common, ...marks, links: leads, marker: { color, symbol, size }, cliponaxis: false, hoverinfo: labels.length ? "text+x+y" : "name" }];
+  return [{ ...common, ...marks, links: leads, marker: { color, symbol: series.hollow ? `${symbol}-open` : symbol, size }, cliponaxis: false, hoverinfo: labels.length ? "text+x+y" : "name" }];
 }
 
 function heatTrace({ values, marks, rows, columns, unit, limit, links }) {
@@ -75,7 +75,7 @@ function plotOf(figure) {
   return { data: traces, layout };
 }
 
-const leastWidth = ({ heat }) => (heat ? 260 + 12 * heat.columns.length : 0);
+const leastWidth = ({ heat }) => (heat ? 170 + 7 * Math.max(...heat.ticks[0].map((name) => name.length)) + 12 * Math.max(heat.columns.length, 10) : 0);
 
 async function pictureAsSvg(source) {
   const image = element("img", { src: source });
@@ -87,10 +87,15 @@ async function pictureAsSvg(source) {
 // On white and with its title, whatever the theme and the window.
 async function saveFigure(figure, format) {
   if (figure.picture) return download(figure.name, format, format === "png" ? figure.picture : await pictureAsSvg(figure.picture));
+  await plotlyLoaded;
   const plot = plotOf(figure);
+  const key = figure.keyed ? figure.caption.match(/\S.{0,110}(?=\s|$)/g) : [];
+  const below = { text: key.map(literal).join("<br>"), xref: "paper", yref: "paper", x: 0.5, y: 0, yanchor: "top", yshift: -6, showarrow: false, font: { size: 10 } };
+  plot.layout.annotations = [...(plot.layout.annotations ?? []), ...(key.length ? [below] : [])];
+  plot.layout.margin.b += 16 * key.length;
   Object.assign(plot.layout, { title: { text: literal(figure.title), font: { size: 14 }, yref: "container", y: 1, yanchor: "top", pad: { t: 10 }, automargin: true } });
   plot.layout.margin.t += 36;
-  const size = { width: Math.max(SAVED_WIDTH, leastWidth(figure)), height: figure.height + 36, scale: format === "png" ? 3 : 1 };
+  const size = { width: Math.max(SAVED_WIDTH, leastWidth(figure)), height: figure.height + 36 + 16 * key.length, scale: format === "png" ? 3 : 1 };
   download(figure.name, format, await Plotly.toImage(plot, { format, ...size }));
 }
 
@@ -138,7 +143,7 @@ function figureView(figure) {
 async function drawFigures(within) {
   for (const holder of within.querySelectorAll(".plot")) {
     if (!holder.offsetWidth) continue;
-    await (holder.layout ? Plotly.relayout(holder, { width: null }) : drawInto(holder, holder.figure));
+    await (holder.layout ? Plotly.relayout(holder, { width: null }) : drawInto(holder, holder.figure)).catch(reportError);
     // Typing and clicks are served between figures.
     await new Promise(setTimeout);
   }

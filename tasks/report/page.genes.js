@@ -4,7 +4,8 @@
 const LARGEST_CHANGES = 20;
 const MOST_NEIGHBOURS = 15;
 const BOX = { width: 0.22, line: 14, padding: 14, gap: 10, letters: 12 };
-const THINNED = data.whole ? "" : " Only a sample of the unchanged genes is drawn.";
+const thinned = (...arms) => (arms.some((arm) => arm.changed > arm.size) ? " Only the clearest genes are drawn." : data.whole ? "" : " Only a sample of the unchanged genes is drawn.");
+const reach = (values) => [Math.min, Math.max].map((end) => values.reduce((found, value) => end(found, value), 0));
 
 // points: with `gene`, `x` and `y`. groups: each a name, a colour, a symbol and a test. order: those to label first.
 function geneSeries(points, groups, order) {
@@ -41,17 +42,18 @@ function volcano(arm) {
     ["Up", data.style.up, "triangle-up", (point) => point.changed && point.x > 0],
     ["Down", data.style.down, "triangle-down", (point) => point.changed && point.x <= 0],
   ];
-  const caption = `Each point is a gene. The higher it is, the surer its change, up to 38.${THINNED}`;
-  const series = geneSeries(points, groups, points.filter((point) => point.changed));
+  const caption = `Each point is a gene. The higher it is, the surer its change, up to 38.${thinned(arm)}`;
+  const bar = { kind: "line", name: `q = ${data.fdr}`, x: reach(points.map((point) => point.x)), y: Array(2).fill(-Math.log10(data.fdr)), colour: data.style.grey, dashed: true };
+  const series = [bar, ...geneSeries(points, groups, points.filter((point) => point.changed))];
   return { name, title: `What ${arm.name} changes`, caption, height: 420, x: data.unit, y: "Evidence (-log10 q-value)", series };
 }
 
 function comparison(first, second) {
+  const isTested = first.tested || second.tested;
   const others = new Map(entriesOf(second).map((row) => [row.gene, row]));
   const points = entriesOf(first).flatMap(({ gene, log2_fold_change: x, changed: a }) =>
     others.has(gene) ? [{ gene, x, y: others.get(gene).log2_fold_change, a, b: others.get(gene).changed }] : [],
-  );
-  const isTested = first.tested || second.tested;
+  ).filter(({ a, b }) => !isTested || (a !== null && b !== null));
   const groups = [
     [isTested ? "Changed in neither" : "Not tested", data.style.grey, "circle", ({ a, b }) => !a && !b],
     [`Only in ${first.name}`, data.style.down, "square", ({ a, b }) => a && !b],
@@ -59,8 +61,8 @@ function comparison(first, second) {
     ["In both", "#009e73", "cross", ({ a, b }) => a && b],
   ];
   const order = points.filter(({ a, b }) => a || b || !isTested).sort((p, q) => Math.hypot(q.x, q.y) - Math.hypot(p.x, p.y));
-  const caption = `Each point is a gene. One on the diagonal changes alike in both.${THINNED}`;
-  const ends = [Math.min, Math.max].map((end) => points.reduce((found, point) => end(found, point.x, point.y), 0));
+  const caption = `Each point is a gene. One on the diagonal changes alike in both.${thinned(first, second)}`;
+  const ends = reach(points.flatMap((point) => [point.x, point.y]));
   const diagonal = { kind: "line", x: ends, y: ends, colour: data.style.grey, dashed: true };
   const [x, y] = [first, second].map((arm) => `${data.unit} under ${arm.name}`);
   return { name: `${first.name}-against-${second.name}`, title: `${first.name} against ${second.name}`, caption, height: 420, x, y, series: [diagonal, ...geneSeries(points, groups, order)] };
@@ -100,5 +102,5 @@ function neighbourhood(edges, kind, node, context) {
     }),
   );
   const drawn = series.length < edges.length ? ` These are ${series.length} of its ${count(edges.length, "edge")}.` : "";
-  return { name: `around-${node}`, title: `Around ${node}${context && `, in ${context}`}`, caption: data.style.key + drawn, height, series, boxes: columns.flat() };
+  return { name: `around-${node}`, title: `Around ${node}${context && `, in ${context}`}`, caption: data.style.key + drawn, height, series, boxes: columns.flat(), keyed: true };
 }

@@ -11,28 +11,43 @@ function partsAt(hash) {
   return VIEWS.get(kind)(...decoded) ?? ["Not in this report", paragraph(`It has no ${kind.replace("-", " ")} ${decoded.join(", ")}. Try the search.`)];
 }
 
+// The last views are kept as they were left, so that going back finds their filters.
+const KEPT_VIEWS = 12;
+const visited = new Map();
+const leftBy = new Map();
+let turn = 0;
+
+function viewAt(hash) {
+  const [title, ...parts] = visited.has(hash) ? [] : (partsAt(hash) ?? []);
+  const back = element("p", { className: "back" }, element("a", { href: "#findings" }, "Back to the findings"));
+  if (title) visited.set(hash, element("div", {}, back, element("h1", { tabIndex: -1 }, title), parts));
+  const [[oldest, dropped] = []] = visited;
+  if (visited.size > KEPT_VIEWS && visited.delete(oldest)) dropped.querySelectorAll(".drawn").forEach((holder) => Plotly.purge(holder));
+  return visited.get(hash);
+}
+
 async function route() {
-  const [title, ...parts] = partsAt(location.hash) ?? [];
-  const wasAway = overview.hidden;
-  view.querySelectorAll(".drawn").forEach((holder) => Plotly.purge(holder));
-  [view.hidden, overview.hidden] = [!title, Boolean(title)];
-  document.title = title ? `${title} · ${pageTitle}` : pageTitle;
-  if (title) {
-    const top = element("h1", { tabIndex: -1 }, title);
-    view.replaceChildren(element("div", {}, element("p", { className: "back" }, element("a", { href: "#findings" }, "Back to the findings")), top, parts));
+  const [own, shown, wasAway] = [++turn, viewAt(location.hash), overview.hidden];
+  const top = shown?.querySelector("h1");
+  [view.hidden, overview.hidden] = [!shown, Boolean(shown)];
+  view.replaceChildren(...(shown ? [shown] : []));
+  document.title = top ? `${top.textContent} · ${pageTitle}` : pageTitle;
+  if (history.state && (shown || wasAway)) {
+    scrollTo(0, history.state.left);
+    (leftBy.get(location.hash) ?? top)?.focus({ preventScroll: true });
+  } else if (shown) {
     top.focus({ preventScroll: true });
     scrollTo(0, 0);
-  } else {
-    view.replaceChildren();
-    const section = document.getElementById(location.hash.slice(1));
-    // Going back returns to the place that was left. A link leads to its section.
-    if (wasAway && history.state?.left !== undefined) scrollTo(0, history.state.left);
-    else if (wasAway) section?.scrollIntoView();
-  }
+  } else if (wasAway) document.getElementById(location.hash.slice(1))?.scrollIntoView();
   document.body.ariaBusy = "true";
   await plotlyLoaded;
-  await drawFigures(title ? view : overview);
-  document.body.ariaBusy = "false";
+  await drawFigures(shown ?? overview);
+  if (own === turn) document.body.ariaBusy = "false";
+}
+
+function remember({ target }) {
+  history.replaceState({ left: scrollY }, "");
+  leftBy.set(location.hash, target.closest?.("main a"));
 }
 
 function startTheme() {
@@ -50,7 +65,7 @@ function startTheme() {
 // Paper has no folds and no pages to turn.
 let unfolded = [];
 function printing(isOn) {
-  if (isOn) unfolded = [...document.querySelectorAll("details:not([open])")];
+  if (isOn) unfolded = [...document.querySelectorAll("details:not([open], :has(table))")];
   unfolded.forEach((each) => (each.open = isOn));
   document.querySelectorAll(".table").forEach((table) => table.printing(isOn));
   scaleFigures(isOn);
@@ -66,6 +81,6 @@ loadEntries().then(() => {
   addEventListener("hashchange", route);
   route();
 });
-addEventListener("click", () => overview.hidden || history.replaceState({ left: scrollY }, ""), true);
+addEventListener("click", remember, true);
 addEventListener("beforeprint", () => printing(true));
 addEventListener("afterprint", () => printing(false));

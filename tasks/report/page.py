@@ -1,7 +1,6 @@
 """The report: one page that needs no other file and no network."""
 
 import math
-from collections.abc import Mapping
 from functools import cache
 from importlib import util
 from pathlib import Path
@@ -14,11 +13,14 @@ from pydantic_core import to_json
 
 from crl_core.layout import CONTROL, arm
 from crl_core.network.totals import Nodes
+from crl_core.preprocessing.assay import own_genes
 from crl_core.wording import counted
 from crlflow.data.results.writers import open_templates
+from crlflow.tasks.effects import UNMOVED
 from crlflow.tasks.evaluate.interactions import DESCRIBED
 from crlflow.tasks.figures import cells, graphs, spec
 from crlflow.tasks.figures.catalogue import Catalogue
+from crlflow.tasks.figures.effects import EffectFigures
 from crlflow.tasks.figures.panels import Panel, picture_grid
 from crlflow.tasks.figures.spec import Figure
 from crlflow.tasks.report import advice, lookup, words
@@ -46,19 +48,25 @@ def cell_figures(study: Study) -> list[Figure]:
 
 def write_page(study: Study, catalogue: Catalogue, kept: list[Figure], path: Path) -> None:
     figures, effects = {figure.name: figure for figure in (*catalogue.overview(), *kept)}, catalogue.effects
-    arms, is_whole, entries = (
-        lookup.entries(effects) if effects and len(effects.effects.obs) else ([], True, "")
+    assert effects
+    entries = lookup.Entries(
+        effects, own_genes(study.screen.genes, study.effects.arms["perturbation"].tolist())
     )
     programs, families = [_program(study, i) for i in range(len(study.programs.names))], dict[str, list]()
     for program, family in zip(programs, study.hierarchy["family"], strict=True):
         families.setdefault(family * study.has_many_programs, []).append(program)
-    tables = _tables(study, catalogue, arms)
+    tables = _tables(study, catalogue, entries.counts)
     data = {
         "unit": catalogue.unit,
         "fdr": study.fdr,
         "genes": [] if study.screen.image else study.screen.genes,
-        "arms": _arms(study, catalogue, arms),
-        "whole": is_whole,
+        "arms": _arms(study, effects, entries.counts),
+        "whole": entries.is_whole,
+        "untested": np.flatnonzero(~entries.is_tested).tolist() if study.tested else [],
+        "rows": study.screen.receipt.rows if study.screen.bulk else "cells",
+        "factors": study.from_observations,
+        "unmoved": UNMOVED,
+        "measured": {} if study.screen.crowded else study.screen.combinations,
         "located": study.screen.loci is not None or study.screen.scale == "continuous",
         "tables": {name: lookup.table(table) for name, table in tables.items()},
         "words": {"": words.COLUMNS, **words.IN_TABLE},
@@ -66,6 +74,8 @@ def write_page(study: Study, catalogue: Catalogue, kept: list[Figure], path: Pat
         "programs": [[name, figure] for name, figure in catalogue.programs().items()],
         "style": {"up": spec.UP, "down": spec.DOWN, "grey": spec.GREY, "key": graphs.KEY},
     }
+    # No name can end the script, or open a comment in it.
+    text = to_json(data, inf_nan_mode="null").replace(b"<", rb"\u003c")
     templates = open_templates(Path(__file__).parent)
     templates.filters |= {"figure": _figure, "count": counted}
     page = templates.get_template("page.html").render(
@@ -77,9 +87,8 @@ def write_page(study: Study, catalogue: Catalogue, kept: list[Figure], path: Pat
         families=families,
         figures=figures,
         tables=tables,
-        # No name can end the script, or open a comment in it.
-        data=Markup(to_json(data, inf_nan_mode="null").decode().replace("<", "\\u003c")),
-        entries=entries,
+        data=Markup(text.decode()),
+        entries=entries.packed(lookup.PAGE_BYTES - len(text) - len(_plotly())),
         plotly=_plotly(),
     )
     path.write_text(page, encoding="utf-8")
@@ -93,7 +102,7 @@ def _plotly() -> str:
     return lookup.packed(Path(found.origin).with_name("package_data").joinpath("plotly.min.js").read_bytes())
 
 
-def _tables(study: Study, catalogue: Catalogue, arms: list[Mapping[str, Any]]) -> dict[str, pd.DataFrame]:
+def _tables(study: Study, catalogue: Catalogue, arms: list[dict[str, Any]]) -> dict[str, pd.DataFrame]:
     receipt, evaluation, table = study.screen.receipt, study.evaluation, study.perturbations
     names, found = (
         table["perturbation"],
@@ -126,18 +135,8 @@ def _tables(study: Study, catalogue: Catalogue, arms: list[Mapping[str, Any]]) -
         "no call",
         np.where(labels["condition"].isin(receipt.dropped_conditions), "too few cells", ""),
     )
-    files = (
-        "guides",
-        "memberships",
-        "network",
-        "edges",
-        "checks",
-        "pairs",
-        "interaction_genes",
-        "contexts",
-        "enrichment",
-    )
-    tables = {name: own for name in files if (own := catalogue.table(name)) is not None}
+    files = "guides memberships hierarchy network edges checks pairs interaction_genes contexts enrichment"
+    tables = {name: own for name in files.split() if (own := catalogue.table(name)) is not None}
     if "contexts" in tables:
         tables["contexts"] = tables["contexts"].sort_values("q_value", kind="stable")
     tables |= {
@@ -157,11 +156,9 @@ def _tables(study: Study, catalogue: Catalogue, arms: list[Mapping[str, Any]]) -
     return tables | {panel.title: panel.table for panel in panels if panel.table is not None}
 
 
-def _arms(study: Study, catalogue: Catalogue, counts: list[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def _arms(study: Study, effects: EffectFigures, counts: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The rows of effects.h5ad, each with its node in the network and its nearest other rows."""
-    if not counts or not catalogue.effects:
-        return []
-    arms, near = study.effects.arms, catalogue.effects.neighbours(NEIGHBOURS)
+    arms, near = study.effects.arms, effects.neighbours(NEIGHBOURS)
     nodes = Nodes.among(study.screen.genes, arms["perturbation"].tolist())
     columns = arms.index, arms["perturbation"], arms["context"], nodes.of, counts
     return [

@@ -8,6 +8,13 @@ const index = [
   ...[...programs.keys()].map((name) => ["program", name]),
   ...data.genes.map((name) => ["gene", name]),
 ].map((view) => ({ view, folded: fold(view[1]) }));
+// These lead to another's view: a guide to its perturbation's, and a measured pair without its singles to its own.
+for (const { guide, perturbation } of tables.get("guides").rows) {
+  if (armsOf.has(perturbation)) index.push({ view: ["perturbation", perturbation], folded: fold(guide) });
+}
+for (const names of Object.values(data.measured).filter((each) => !each.every((name) => armsOf.has(name)))) {
+  index.push(...[names, names.toReversed()].map((each) => ({ view: ["pair", ...names], folded: fold(each.join("+")) })));
+}
 
 // The perturbations that a text joins, or null. A name may itself hold a plus or a space.
 function membersOf(text, joint = /\+/g, room = MOST_MEMBERS) {
@@ -23,7 +30,7 @@ function membersOf(text, joint = /\+/g, room = MOST_MEMBERS) {
 
 // Pairs of a whole name and the beginning of another, in either order.
 function pairsFor(text) {
-  const joint = /\s*[+,&]\s*|\s+(?:and\s+|x\s+)?/gi;
+  const joint = /\s*[+,&_]\s*|\s+(?:and\s+|x\s+)?/gi;
   const whole = membersOf(text, joint);
   if (whole?.length > 1) return new Set(whole).size === whole.length ? [whole] : [];
   return [...text.matchAll(joint)].flatMap(({ index: at, 0: sign }) => {
@@ -38,9 +45,10 @@ function search(text) {
   const wanted = fold(text);
   const groups = Map.groupBy(index, ({ folded }) => (folded === wanted ? 0 : folded.startsWith(wanted) ? 1 : folded.includes(wanted) ? 2 : 3));
   const [exact, ...near] = [0, 1, 2].map((rank) => (groups.get(rank) ?? []).map(({ view }) => view));
-  const pairs = new Map(pairsFor(text).map((names) => [names.toSorted().join("+"), ["pair", ...names.toSorted()]]));
+  const pairs = pairsFor(text).map((names) => ["pair", ...names.toSorted()]);
   // Of names that differ only in case, the one that was typed comes first.
-  return [...exact.toSorted((a, b) => (b[1] === text) - (a[1] === text)), ...pairs.values(), ...near.flat()];
+  const found = [...exact.toSorted((a, b) => (b[1] === text) - (a[1] === text)), ...pairs, ...near.flat()];
+  return [...new Map(found.map((view) => [view.join("\n"), view])).values()];
 }
 
 function startSearch() {

@@ -13,7 +13,7 @@ const LEADING = { perturbations: ["perturbation", "context", "verdict", "n_genes
 const NODES = { network: "gene", withheld: "gene", edges: "program", candidates: "program" };
 
 function wordsFor(table, column) {
-  const own = { log2_fold_change: [data.unit, "Against the controls."], changed: ["Changed", `Whether it is significant at a rate of ${data.fdr}.`], ...data.words[""], ...data.words[table.name] };
+  const own = { ...data.words[""], n_cells: [data.rows[0].toUpperCase() + data.rows.slice(1), `The ${data.rows} that were used.`], log2_fold_change: [data.unit, "Against the controls."], changed: ["Changed", `Whether it is significant at a rate of ${data.fdr}.`], ...data.words[table.name] };
   return Object.hasOwn(own, column) ? own[column] : [column[0].toUpperCase() + column.slice(1).replaceAll("_", " ")];
 }
 
@@ -28,8 +28,10 @@ function cellContent(table, row, column) {
   if (column === "gene" && genePlace.has(value)) return link(["gene", value]);
   if (column === "program") return link(["program", value]);
   if (column === "source" || column === "target") return link([NODES[table.name], value]);
-  return column === "kind" && value === "ancestral" ? "may be indirect" : value;
+  return textOf(row, column);
 }
+
+const textOf = (row, column) => (column === "kind" && row.kind === "ancestral" ? "may be indirect" : typeof row[column] === "string" ? row[column] : "");
 
 // Missing values go last in either direction.
 function compare(a, b, direction) {
@@ -44,7 +46,7 @@ function matching(table, rows, text) {
   if (!words.length) return rows;
   const gene = table.name === "perturbations" && data.genes.find((name) => fold(name) === fold(text.trim()));
   const rank = (row) => {
-    const whole = fold(table.columns.map((column) => (typeof row[column] === "string" ? row[column] : "")).join(" "));
+    const whole = fold(table.columns.map((column) => textOf(row, column)).join(" "));
     if (words.every((word) => whole.includes(word))) {
       const names = fold(Object.values(row)[0]).split(/[\s+,]+/);
       return words.every((word) => names.includes(word)) ? 0 : 1;
@@ -72,7 +74,7 @@ function tableView(table, file = table.name) {
   let [start, matches] = [0, rows];
 
   function line(row) {
-    const cells = shown.map((column, i) => element("td", { className: String(row[column]).length > 40 ? "long" : classes[i] }, cellContent(table, row, column)));
+    const cells = shown.map((column, i) => element("td", { className: String(row[column]).length > 30 ? "long" : classes[i] }, cellContent(table, row, column)));
     const edge = NODES[table.name] && [`${NODES[table.name]}-edge`, row.source, row.target, row.context].filter(Boolean);
     const evidence = edge && Object.assign(link(edge, "Evidence"), { ariaLabel: `Evidence for ${row.source} to ${row.target}` });
     return element("tr", {}, cells.slice(0, 2), edge && element("td", { className: "action" }, evidence), cells.slice(2));
@@ -111,11 +113,13 @@ function tableView(table, file = table.name) {
     { className: "table" },
     element("div", { className: "tools" }, (isLong || table.filtered) && filter, isLong && [back, next], (isLong || table.filtered) && position, save),
     element("div", { className: "scroll", tabIndex: 0, role: "region", ariaLabel: label }, element("table", {}, element("thead", {}, head), body)),
-    table.total > rows.length && note(`The page holds the first ${figureOf(rows.length)} of ${count(table.total, "row")}. The results folder has the rest.`),
+    table.isCut && note("The page holds only the leading rows of this table, here and in what it saves. The results folder has them all."),
     meanings.length > 0 && element("details", { className: "terms" }, element("summary", {}, "What the columns mean"), element("dl", {}, meanings)),
   );
   view.dataset.table = file;
-  view.printing = (isOn) => show(0, isOn && table.name !== "pairs" ? PRINTED_ROWS : PAGE_ROWS);
+  const printed = table.name === "pairs" ? Math.max(rows.findLastIndex((row) => row.in_panel && !row.context) + 1, PAGE_ROWS) : PRINTED_ROWS;
+  let left = 0;
+  view.printing = (isOn) => (isOn ? ((left = start), show(0, printed)) : show(left));
   show(0);
   return view;
 }

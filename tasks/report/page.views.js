@@ -4,6 +4,7 @@ const MOST_COMPARED = 6;
 // Below these, an edge is said to repeat badly and a guide to disagree.
 const WEAK_SUPPORT = 0.75;
 const WEAK_AGREEMENT = 0.5;
+const PROGRAM = "A program is what its strongest perturbation does to the cell, not the gene of its name. After a knockout, it is the loss of that gene.";
 const GRAPHS = { gene: ["network", "withheld"], program: ["edges", "candidates"] };
 
 const contextHeading = (context) => context && element("h3", { className: "context" }, `In ${context}`);
@@ -18,24 +19,28 @@ function geneTable(rows, hidden) {
 function edgesAround(kind, node, context) {
   const [called, others] = GRAPHS[kind].map((name) => where(name, (edge) => (edge.source === node || edge.target === node) && (context === undefined || inContext(edge, context))));
   const figures = [...Map.groupBy(called.rows, (edge) => edge.context ?? "")].map(([name, edges]) => figureView(neighbourhood(edges, kind, node, name)));
-  const whole = tables.get(called.name);
+  const none = called.isCut ? `The page holds no edge of it. ${called.name}.csv has them all.` : "No edge is called to or from it. That does not show that there is none.";
   return [
     heading("Its edges"),
-    whole.total > whole.rows.length && note(`The page holds only the clearest edges. ${called.name}.csv has them all.`),
-    called.rows.length ? [figures, tableView(called, `edges-${node}`)] : paragraph("No edge is called to or from it. That does not show that there is none."),
+    called.rows.length ? [figures, tableView(called, `edges-${node}`)] : paragraph(none),
     tableIf("Edges that did not hold up", others, `withheld-${node}`),
   ];
 }
 
+function ownChange(arm) {
+  if (arm.own === null) return genePlace.has(arm.node) ? "not tested" : "not known, since its own gene is not measured";
+  const isChance = ofArm("checks", arm).rows.some(({ check }) => check === data.unmoved);
+  const lost = data.unit === "Log2 fold change" && arm.own < 0 ? `down by ${percent(1 - 2 ** arm.own)}, ` : "";
+  return `${isChance ? "within chance: " : lost}${data.unit.toLowerCase()} ${figureOf(arm.own)} in ${arm.node}`;
+}
+
 function armFacts(arm, row) {
-  const own = entryFor(arm, arm.node);
-  const isChance = ofArm("checks", arm).rows.some(({ check }) => check === "own gene did not move");
-  const lost = isChance ? "within chance: " : own && data.unit === "Log2 fold change" && own.log2_fold_change < 0 ? `down by ${percent(1 - 2 ** own.log2_fold_change)}, ` : "";
+  const isSpread = row.verdict === "detected" && !arm.changed;
   const facts = [
     ["Effect", row.verdict + (row.q_value === null ? "" : ` (false-call rate ${chance(row.q_value)})`)],
-    ["Cells", figureOf(row.n_cells) || "not given"],
-    ["Knockdown", own ? `${lost}${data.unit.toLowerCase()} ${figureOf(own.log2_fold_change)} in ${arm.node}` : genePlace.has(arm.node) ? `no clear change in ${arm.node}` : "not known, since its own gene is not measured"],
-    ["Genes changed", arm.tested ? `${figureOf(arm.changed)} of ${figureOf(arm.tested)} tested` : "not tested"],
+    [wordsFor({}, "n_cells")[0], figureOf(row.n_cells) || "not given"],
+    [row.direction === "up" ? "Activation" : row.direction ? "Knockdown" : "Its own gene", ownChange(arm)],
+    ["Genes changed", arm.tested ? `${figureOf(arm.changed)} of ${figureOf(arm.tested)} tested${isSpread ? ". Its effect shows only in many genes together" : ""}` : "not tested"],
     ["Program", row.program ? link(["program", row.program]) : "none"],
     row.responder_fraction !== null && ["Cells that respond", percent(row.responder_fraction) + (row.responder_low === null ? "" : ` (${percent(row.responder_low)} to ${percent(row.responder_high)})`)],
   ];
@@ -89,7 +94,8 @@ function geneView(gene) {
   const movers = new Set(rows.filter((row) => row.changed).map((row) => row.perturbation)).size;
   const leading = [...programs].filter(([, figure]) => figure.series.some((each) => each.labels.includes(gene))).map(([name]) => link(["program", name]));
   const answer = !genePlace.has(gene) ? "It was not measured, so nothing shows what moves it."
-    : !isTested || (rows.length && rows.every((row) => row.changed === null)) ? "No change was tested. The largest come first."
+    : data.untested.includes(genePlace.get(gene)) ? "It was not tested: it is hardly seen, or does not vary."
+    : !isTested ? "No change was tested. The largest come first."
     : movers ? `${count(movers, "perturbation")} ${movers === 1 ? "changes" : "change"} it.` : "No perturbation was found to change it.";
   return [
     `The gene ${gene}`,
@@ -104,11 +110,13 @@ function geneView(gene) {
 }
 
 function programView(name) {
-  if (!programs.has(name)) return null;
+  const kin = where("hierarchy", (row) => row.family === name);
+  if (!programs.has(name)) return kin.rows.length ? [`The family ${name}`, tableIf("Its programs, whose effects are alike", kin, `family-${name}`, ["family"])] : null;
   const own = (table) => where(table, (row) => row.program === name);
   return [
     `The program ${name}`,
-    data.genes.length > 0 && figureView(programs.get(name)),
+    !data.factors && paragraph(PROGRAM),
+    figureView(data.figures["pictures-programs"] ?? programs.get(name)),
     tableIf("The perturbations that act on it", own("memberships"), `members-${name}`, ["program"]),
     tableIf("Its gene sets", own("enrichment"), `sets-${name}`, ["program"]),
     edgesAround("program", name),
@@ -128,11 +136,11 @@ function interactionView(row, own) {
   const places = [1, 2, 3, 4, 5, 6, 7, 8].filter((place) => row[`single_${place}`]);
   const columns = ["single", "coefficient", "low", "high"];
   const rows = places.map((place) => Object.fromEntries(columns.map((column) => [column, row[`${column}_${place}`]])));
-  const isConfirmed = row.q_value !== null && row.q_value <= data.fdr;
+  const isLead = row.type && row.type !== "additive" && !row.confirmed;
   const here = (table) => ({ ...own(table), rows: own(table).rows.filter((each) => inContext(each, row.context ?? "")) });
   return [
     contextHeading(row.context),
-    paragraph(element("strong", {}, TYPES[row.type] ?? "It has too few genes to test."), row.dominant && ` ${row.dominant} prevails.`, row.type in TYPES && row.type !== "additive" && !isConfirmed && " No test confirms this, so take it as a lead."),
+    paragraph(isLead && [element("strong", {}, "No test confirms an interaction."), " Take this as a lead. "], element(isLead ? "span" : "strong", {}, TYPES[row.type] ?? "It has too few genes to test."), row.dominant && ` ${row.dominant} prevails.`),
     paragraph(row.q_value === null ? "It has no q-value." : `False-call rate: ${chance(row.q_value)}.`, row.relative_departure !== null && ` It departs from the sum by ${percent(row.relative_departure)} of its size.`),
     tableIf("How much of each single it holds (1 if they add)", { name: "coefficients", columns, rows }, `coefficients-${row.combination}`),
     tableIf("The genes that depart from the sum", here("interaction_genes"), `departing-${row.combination}`, ["combination", "context"]),
@@ -141,8 +149,9 @@ function interactionView(row, own) {
 }
 
 function pairView(...names) {
-  if (names.length < 2 || !names.every((name) => armsOf.has(name))) return null;
-  const label = names.toSorted().join("+");
+  const [label, lacking] = [names.toSorted().join("+"), names.filter((name) => !armsOf.has(name))];
+  if (names.length < 2 || new Set(names).size < names.length) return null;
+  if (lacking.length) return Object.hasOwn(data.measured, label) ? [label, paragraph(`It was measured, but not ${lacking.join(" or ")} alone, so it has no sum to be compared with.`)] : null;
   const own = (table) => where(table, (row) => row.combination === label);
   const [measured, suggested] = [own("interactions").rows, own("pairs").rows];
   const rank = (row) => tables.get("pairs").rows.filter((each) => inContext(each, row.context ?? "")).indexOf(row) + 1;
@@ -183,6 +192,8 @@ function edgeView(kind, source, target, context = "") {
   const repeats = edge.support !== null && `It holds up at ${percent(edge.support)}. ${wordsFor({ name: GRAPHS[kind][0] }, "support")[1]}`;
   const against = [
     edge.reason && `It is not called: ${edge.reason}.`,
+    sources.some((arm) => arm.size && !arm.tested) && "The input gives no measure of noise. The test takes it from how the other perturbations scatter.",
+    tables.get(GRAPHS[kind][0]).isCut && "The page lacks some edges, so other paths and feedback may be missing from this list.",
     edge.kind !== "direct" && `It may pass through other ${kind}s.`,
     through.length > 0 && ["Another path leads there, through ", commas(through), "."],
     called.some(joins(target, source)) && ["There is also ", link([`${kind}-edge`, target, source, context].filter(Boolean), "an edge the other way"), ", so this may be feedback."],
@@ -201,9 +212,9 @@ function edgeView(kind, source, target, context = "") {
   ];
   return [
     `${source} ${edge.reason ? "may " + (edge.weight > 0 ? "raise" : "lower") : edge.weight > 0 ? "raises" : "lowers"} ${target}${context && `, in ${context}`}`,
-    paragraph("From ", to(source), " to ", to(target), "."),
+    paragraph("Less of ", to(source), ` gives ${edge.weight > 0 ? "less" : "more"} of `, to(target), ", and the reverse for more. ", kind === "program" && !data.factors && PROGRAM),
     element("div", { className: "findings" }, element("article", { id: "for" }, heading("What speaks for it"), list(supporting)), element("article", { id: "against" }, heading("What speaks against it"), list(against))),
-    changes.length > 0 && [heading("What perturbing the source does to the target"), tableView({ ...geneTable(changes, ["context"]), filtered: false }, `evidence-${source}-${target}`)],
+    changes.length > 0 && [heading("What perturbing the source does to the target"), tableView({ ...geneTable(changes, changes.some((row) => row.q_value !== null) ? ["context"] : ["context", "q_value"]), filtered: false }, `evidence-${source}-${target}`)],
     tableIf("The source's guides", ofSource("guides"), `guides-${source}`, ["context"]),
   ];
 }

@@ -3,7 +3,6 @@
 Words = dict[str, tuple[str, str]]
 
 COLUMNS: Words = {
-    "n_cells": ("Cells", "The cells or samples that were used."),
     "effect": ("Size of effect", "The distance from the controls, over all genes."),
     "q_value": ("False-call rate", "The share of false calls to expect among those at least this clear."),
     "responder_fraction": ("Share that responds", "The estimated share of its cells that responded."),
@@ -76,7 +75,10 @@ COLUMNS: Words = {
 GENE_EDGES: Words = {
     "weight": (
         "Strength",
-        ("The share by which the target changes in responding cells. Positive if the source activates it."),
+        (
+            "The share by which the target changes, allowing for escapers. "
+            "Positive if the source activates it."
+        ),
     ),
     "support": (
         "Holds up",

@@ -148,8 +148,8 @@ def test_the_worked_example_finds_what_it_says(follow, shared):
         result.predict(["STAT1", "JAK2+STAT1", "ATF2+STAT1"], cells=0).X - result.predict("ATF2", cells=0).X
     )
     np.testing.assert_allclose(np.linalg.norm(means, axis=1), np.linalg.norm(means[0]), rtol=0.1)
-    reasons = result.pairs.set_index("combination")["reason"]
-    assert "independent" in reasons["SMAD4+STAT1"] and "redundancy" in reasons["IRF1+STAT1"]
+    reasons = result.pairs.set_index("combination")["reason"][:10]
+    assert "independent" in reasons["IRF1+SMAD4"] and "masks" in reasons["JAK2+STAT1"]
 
 
 def test_commands_within_sentences_and_tables_parse():

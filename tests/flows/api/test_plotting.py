@@ -12,10 +12,13 @@ import pytest
 from PIL import Image
 
 import crlflow
-from crlflow.api.plotting import file_name, write_figures
+from crlflow.api.plotting import file_name, save, write_figures
 from crlflow.cli.commands import main
 from crlflow.data.results import workbook
+from crlflow.tasks.figures.catalogue import Catalogue
+from crlflow.tasks.figures.drawing import draw
 from crlflow.tasks.figures.graphs import graph
+from crlflow.tasks.figures.spec import Figure
 
 mpl.use("agg")
 ODD = "$\\é$/<b>_1"
@@ -73,6 +76,14 @@ def test_show_and_save_are_scanpys(result, tmp_path, monkeypatch):
     ).width > 500
     assert ODD in texts(tmp_path / "figures/heatmap_v2.svg") and dict(mpl.rcParams) == before
     ax.figure.savefig("later.png")
+    crlflow.pl.errors(result, show=False, save="_fdr0.05")
+    assert (tmp_path / "figures/errors_fdr0.05.pdf").exists()
+
+
+def test_a_title_is_no_mathematics(tmp_path):
+    draw(Figure("", ODD, "", x=ODD + "x", y=ODD + "y"), ax := plt.subplots()[1])
+    save(ax.figure, tmp_path / "title.svg")
+    assert {ODD, ODD + "x", ODD + "y"} <= set(texts(tmp_path / "title.svg"))
 
 
 def test_every_function_draws_or_says_what_the_run_lacks(result):
@@ -149,3 +160,17 @@ def test_causes_are_drawn_above_their_effects_and_no_edge_crosses_a_box():
     assert all(
         one.y != other.y or abs(one.x - other.x) > one.width for one, other in combinations(figure.boxes, 2)
     )
+
+
+def test_a_graph_of_many_programs_is_drawn_between_their_families():
+    names = [f"p{n}" for n in range(30)]
+    edges = pd.DataFrame(
+        {"source": names[:-1], "target": names[1:], "weight": 1, "kind": "direct", "q_value": 0.001}
+    )
+    tables = {
+        "edges": edges,
+        "hierarchy": pd.DataFrame({"program": names, "family": np.repeat(list("abc"), 10)}),
+    }
+    figure = Catalogue(tables.get, None, "counts", 0.01).graphs("graph")[""]
+    assert [box.name for box in figure.boxes] == list("abc") and "by families" in figure.title
+    assert [line.links[0][1:] for line in figure.series] == [["p9", "p10"], ["p19", "p20"]]

@@ -1,5 +1,7 @@
 """The page in a real browser, on screens that are made to be awkward."""
 
+import base64
+import gzip
 from xml.etree import ElementTree
 
 import anndata
@@ -8,6 +10,9 @@ import pandas as pd
 import pytest
 
 import crlflow
+from crlflow.api.plotting import Plots
+from crlflow.data.results.effects import StoredEffects
+from crlflow.tasks.figures.effects import EffectFigures
 from crlflow.tasks.report import lookup
 
 MARKUP = "</script><img src=x onerror=alert(1)><b>$a$ &amp;"
@@ -34,14 +39,23 @@ def awkward(cache, tmp_path_factory):
     loadings, names = screen.varm["loadings"][:, 0], screen.var_names.to_numpy(object)
     names[np.argsort(-np.abs(loadings))[:4]] = MARKUP, "a;b", *LONG
     screen.var_names, screen.obsm["X_umap"] = names, screen.obsm["latents"][:, :2]
+    screen.obs["dose/ml"] = 1
+    screen.write_h5ad(folder / "<b>screen.h5ad")
     (folder / "sets.gmt").write_text("\t".join([MARKUP, "", *names[loadings < -0.2]]))
     groups = pd.DataFrame({"perturbation": list(ODD.values()), "program": ["x;y", *LONG]})
     groups.to_csv(folder / "groups.csv", index=False)
-    return analysed(screen, cache, gene_sets=folder / "sets.gmt", groups=folder / "groups.csv", no_umap=False)
+    return analysed(
+        folder / "<b>screen.h5ad",
+        cache,
+        gene_sets=folder / "sets.gmt",
+        groups=folder / "groups.csv",
+        no_umap=False,
+    )
 
 
 def test_names_stay_text_in_the_page_its_links_and_its_downloads(awkward, reader):
     page = reader.open(awkward.report)
+    assert page.inner_text("h1") == "<b>screen.h5ad" and "dose\N{DIVISION SLASH}ml" in awkward.cells.obs
     assert MARKUP in page.inner_text("#programs .sets:has(li[title])")
     for name in ODD.values():
         reader.search(name.upper(), name)
@@ -63,7 +77,10 @@ def test_names_stay_text_in_the_page_its_links_and_its_downloads(awkward, reader
 
 def test_long_names_stay_apart_and_a_semicolon_splits_none(awkward, reader):
     page = reader.open(awkward.report)
-    assert {*LONG, "a;b", "<i>P1"} <= set(reader.labels("Perturbations by genes"))
+    labels = reader.labels("Perturbations by genes")
+    assert {"a;b", "<i>P1"} <= set(labels) and all(
+        any(f"name_{n}_of" in each for each in labels) for n in (1, 2)
+    )
     assert {*awkward.edges["source"], *awkward.edges["target"]} == set(reader.labels("The graph of programs"))
     assert "“x;y”" in page.inner_text(".findings")
     reader.search("X;Y", "The program x;y")
@@ -104,6 +121,7 @@ def test_two_thousand_perturbations_fit_the_page_and_can_be_searched(cache, read
     screen = anndata.AnnData(3 + changes, obs=obs, layers={"variance": np.ones(changes.shape)})
     screen.var_names = [f"g{n}" for n in range(150)]
     result = analysed(screen, cache, scale="log", programs=10)
+    assert result.report.stat().st_size < 25e6
     page = reader.open(result.report)
     page.click("#perturbations th button:text-is('Perturbation')")
     page.get_by_label("Next perturbations").click()
@@ -115,8 +133,58 @@ def test_two_thousand_perturbations_fit_the_page_and_can_be_searched(cache, read
     assert all(row[0].endswith("4") for row in reader.rows("neighbours-K1234"))
 
 
-def test_rows_share_the_room_fairly(monkeypatch):
-    monkeypatch.setattr(lookup, "MOST_ENTRIES", 100)
-    assert (
-        lookup._fair_share(np.array([10, 500, 60, 10])) == 40 and lookup._fair_share(np.array([10, 80])) >= 80
+def test_what_does_not_fit_is_cut_fairly(monkeypatch, tmp_path):
+    rng, obs = (
+        np.random.default_rng(0),
+        pd.DataFrame({"perturbation": list("ABC"), "q_value": 0.0}, list("ABC")),
     )
+    q = np.where(np.arange(20_000) < np.c_[[50, 15_000, 20_000]], 10 ** rng.uniform(-30, -3, 20_000), np.nan)
+    table = anndata.AnnData(
+        np.float32(rng.normal(size=q.shape) + 0 * q), obs=obs, layers={"q_value": np.float32(q)}
+    )
+    table.write_h5ad(tmp_path / "effects.h5ad")
+    monkeypatch.setattr(lookup, "TABLE_BYTES", 20_000)
+    text = lookup.Entries(
+        EffectFigures(StoredEffects(tmp_path / "effects.h5ad"), "", 0.01), np.full(3, -1)
+    ).packed(110_550)
+    assert len(text) <= 110_550
+    assert np.frombuffer(gzip.decompress(base64.b64decode(text)), "<u4")[:3].tolist() == [50, 5000, 5000]
+
+    edges = pd.DataFrame(
+        {"source": "hub", "target": np.arange(5000) % 50, "context": np.repeat(["a", "b"], 2500)}
+    )
+    edges.loc[4999, "source"] = "last"
+    source, _, context = lookup.table(edges)["values"]
+    assert len(source) < 2000 and "last" in source and abs(context.count("a") - context.count("b")) < 60
+
+
+def test_the_page_describes_its_figures_as_python_does(awkward, reader):
+    page, plots, node = reader.open(awkward.report), Plots(awkward), awkward.edges["source"][0]
+    twins = {
+        "volcano(data.arms[0])": plots.effects.volcano(0),
+        "comparison(data.arms[0], data.arms[1])": plots.effects.comparison(0, 1),
+        (
+            "neighbourhood(where('edges', (e) => [e.source, e.target].includes(node)).rows, "
+            "'program', node, '')"
+        ): plots.catalogue.graphs("graph", node)[""],
+    }
+    for call, ours in twins.items():
+        theirs = page.evaluate(f"(node) => {call}", node)
+        assert [theirs[key] for key in ("name", "title", "caption", "height")] == [
+            ours.name,
+            ours.title,
+            ours.caption,
+            ours.height,
+        ]
+        for first, second in zip(theirs["series"], ours.series, strict=True):
+            assert (first.get("symbol"), set(first.get("labels", ()))) == (second.symbol, set(second.labels))
+            for axis in "xy":
+                np.testing.assert_allclose(
+                    sorted(first[axis]), sorted(getattr(second, axis)), rtol=0.002, atol=0.002
+                )
+
+
+def test_a_screen_without_effects_is_not_sent_to_measure_pairs(cache, reader):
+    screen = crlflow.simulate("screen", n_active=0, n_inert=4, n_genes=100, n_cells=100, n_controls=400)
+    text = reader.open(analysed(screen, cache).report).inner_text("main")
+    assert "Check that the guides work" in text and "the panel of" not in text and "Pairs to try" not in text

@@ -43,7 +43,13 @@ def test_a_perturbation_shows_all_that_is_known_of_it(papalexi, reader):
     assert reader.figure("What IFNGR1 changes").locator(".scatterlayer .point").count() == 299
     assert [row[0] for row in reader.rows("guides-IFNGR1")] == [f"IFNGR1g{n}" for n in (1, 2, 3, 4)]
     assert {row[0] for row in reader.rows("neighbours-IFNGR1")[:3]} == {"IFNGR2", "JAK2", "STAT1"}
-    assert "down by 7" in reader.search("STAT1", "STAT1")
+    reader.table("genes-IFNGR1").get_by_role("link").first.click()
+    reader.page.locator("#view h1", has_text="The gene").wait_for()
+    reader.page.go_back()
+    reader.arrive("IFNGR1")
+    assert reader.table("genes-IFNGR1").locator("input").input_value() == weakest["gene"].lower()
+    assert reader.page.evaluate("document.activeElement.tagName") == "A"
+    assert "down by 7" in reader.search("stat1g2", "STAT1")
     reader.open(papalexi.report)
     assert "IFNGR1" in [row[0] for row in reader.rows("perturbations", weakest["gene"])]
 
@@ -99,6 +105,7 @@ def test_every_figure_and_table_can_be_saved(papalexi, reader):
     for title in titles:
         assert title in reader.save(title, "SVG").path().read_text()
         assert Image.open(reader.save(title, "PNG").path()).width > 2000
+    assert "An arrowhead means" in reader.save("The graph of programs", "SVG").path().read_text()
     saved = pd.read_csv(reader.save("network", "CSV").path())
     pd.testing.assert_frame_equal(saved, papalexi.network, check_dtype=False, rtol=1e-4)
     assert page.locator(".table").count() == page.locator(".table button:text-is('CSV')").count() > 5
@@ -155,8 +162,9 @@ def test_a_pair_is_found_in_either_order_however_low_it_ranks(norman, reader):
     assert "It is suggestion 3,001" in reader.search(f"{second.lower()} + {first}", label)
     text = reader.search("cnn1 cbl", "CBL+CNN1")
     assert (
-        "Synergy" in text and "take it as a lead" in text and len(reader.rows("coefficients-CBL+CNN1")) == 2
+        "Synergy" in text and "Take this as a lead" in text and len(reader.rows("coefficients-CBL+CNN1")) == 2
     )
+    assert "but not ZBTB10 alone" in reader.search("zbtb10+dlx2", "DLX2+ZBTB10")
     reader.search("CEBPE+CEBPB", "CEBPB+CEBPE")
     genes = norman.interaction_genes.query("combination == 'CEBPB+CEBPE'")["gene"]
     assert [row[0] for row in reader.rows("departing-CEBPB+CEBPE")] == genes.head(20).tolist() != []
@@ -165,8 +173,9 @@ def test_a_pair_is_found_in_either_order_however_low_it_ranks(norman, reader):
 def test_what_was_not_tested_is_not_called_unchanged(norman, reader):
     page = reader.open(norman.report)
     assert {row[2] for row in reader.rows("perturbations")} == {"not tested"}
-    assert "noise taken out" not in page.inner_text("#combinations")
-    assert "Synergy" in reader.labels("What each pair keeps of its singles")
+    assert "the input does not give its noise" in page.inner_text("#combinations")
+    assert "ceiling" not in reader.figure("Predicted against measured combinations").inner_text()
+    assert "Synergy, not confirmed" in reader.labels("What each pair keeps of its singles")
     text = reader.search("klf1", "KLF1")
     assert "Genes changed\nnot tested" in text and "These changes were not tested" in text
     assert "No change was tested" in reader.search("hbz", "The gene HBZ")
