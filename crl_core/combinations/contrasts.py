@@ -21,6 +21,8 @@ SHARED_VARIANCE = 0.005
 MEDIAN_EFFICIENCY = 0.37
 # No mean is taken to be more exact than this share of the changes' size.
 PRECISION = 1e-3
+# The batches' offsets matter once their error is this share of a combination's own.
+MOST_ADRIFT = 0.02
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,13 @@ class Contrasts:
         self.patterns = Patterns(predictor.singles.sizes(), measured, np.sqrt(self.pooled))
         known = self.responses.slopes if self.responses else measured.means.shared
         self.shared, self.is_assumed = self.patterns.assumed() if known is None else known, known is None
+
+    def directions(self, number: int) -> Matrix:
+        """The patterns to test a combination along. There are none if they may hold its batches' error."""
+        adrift, cells = self.measured.adrift, self.measured.means.cells
+        if adrift is not None and cells is not None and adrift[number] * cells[number] > MOST_ADRIFT:
+            return self.patterns.rows[:0]
+        return self.patterns.without(self.measured.members[number])
 
     def __getitem__(self, number: int) -> Contrast:
         measured, units, members = self.measured, self.measured.units, np.array(self.measured.members[number])

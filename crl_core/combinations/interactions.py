@@ -65,7 +65,7 @@ def find_interactions(predictor: Predictor, measured: Measured, fdr: float) -> l
             continue
         denoised = singles.control[genes] + np.pad(singles.changes[list(members)][:, genes], [(1, 0), (0, 0)])
         patterns = (
-            contrasts.patterns.without(members)[:, genes] if predictor.responses or is_guessed else None
+            contrasts.directions(number)[:, genes] if predictor.responses or is_guessed else None
         )
         test = departure(contrast, denoised if predictor.nonnegative else None, patterns)
         order = np.argsort(test.q_value, kind="stable")[: np.sum(test.q_value <= fdr)]

@@ -1,5 +1,6 @@
 import shutil
 from functools import partial
+from itertools import combinations
 from types import SimpleNamespace
 
 import anndata
@@ -181,18 +182,16 @@ def test_the_five_real_pairs_are_scored_cell_by_cell(shared):
 def test_additive_pairs_in_a_batch_of_their_own_are_additive(rows):
     rng = np.random.default_rng(0)
     effects = dict(zip("ABCD", rng.normal(0, 0.5, (4, 200)), strict=True)) | {"control": np.zeros(200)}
-    groups = [(name, "first") for name in effects] + [
-        (name, "later") for name in ("A+B", "C+D", "A+C", "control")
-    ]
-    obs = pd.DataFrame(groups, columns=["perturbation", "batch"]).loc[
-        np.repeat(range(9), [rows] * 8 + [max(rows // 6, 1)])
-    ]
+    later = [*map("+".join, combinations("ABCD", 2)), "control"]
+    groups = [(name, "first") for name in effects] + [(name, "later") for name in later]
+    obs = pd.DataFrame(groups, columns=["perturbation", "batch"])
+    obs = obs.loc[obs.index.repeat([rows] * 11 + [max(rows // 6, 1)])]
     means = np.array([sum(effects[each] for each in name.split("+")) for name in obs["perturbation"]])
     values = rng.normal(means + np.outer(obs["batch"] == "later", rng.normal(size=200)), 0.03 * rows**0.5)
     with evaluated(
         anndata.AnnData(values, obs=obs.reset_index(drop=True).rename(index=str)), scale="continuous"
     ) as refs:
-        assert refs.screen.bulk == (rows == 3) and len(table := refs.evaluation.interactions) == 3
+        assert refs.screen.bulk == (rows == 3) and len(table := refs.evaluation.interactions) == 6
     assert table["q_value"].min() > 0.05
 
 
