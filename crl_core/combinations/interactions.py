@@ -64,9 +64,7 @@ def find_interactions(predictor: Predictor, measured: Measured, fdr: float) -> l
             found.append(Interaction(np.nan, "", None, np.full((len(members), 3), np.nan), np.nan))
             continue
         denoised = singles.control[genes] + np.pad(singles.changes[list(members)][:, genes], [(1, 0), (0, 0)])
-        patterns = (
-            contrasts.directions(number)[:, genes] if predictor.responses or is_guessed else None
-        )
+        patterns = contrasts.directions(number)[:, genes] if predictor.responses or is_guessed else None
         test = departure(contrast, denoised if predictor.nonnegative else None, patterns)
         order = np.argsort(test.q_value, kind="stable")[: np.sum(test.q_value <= fdr)]
         (gram, coefficients), p_values[:, number] = _regression(contrast), (test.p_value, test.by_genes)

@@ -77,7 +77,7 @@ class Entries:
                     compared = np.isin(parts[1], elsewhere.get(targets[row], ()))
                     parts[1:] = parts[1][compared], _thinned(x, y, parts[1][~compared])
                 genes = np.concatenate([each[np.lexsort((-np.abs(x[each]), -y[each]))] for each in parts])
-                numbers = np.array([x[genes], y[genes]]).view(np.uint32) & PRECISION
+                numbers = (np.array([x[genes], y[genes]]).view(np.uint32) + ~PRECISION // 2) & PRECISION
                 self._rows.append(np.vstack([genes.astype(np.uint32), numbers]))
                 own = float(x[own_gene[row]]) if own_gene[row] >= 0 else None
                 self.counts.append(

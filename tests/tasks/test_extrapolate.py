@@ -13,6 +13,7 @@ from crl_core.combinations.forecasts import sampler_warnings
 from crl_core.errors import InputError
 from crl_core.neural.training import Training
 from crlflow.api.prediction import predict
+from crlflow.bench.additive import APART, additive_screen
 from crlflow.bench.stages import evaluated
 from crlflow.data.results.model import load_model
 from crlflow.data.simulated.screens import simulate_screen
@@ -205,3 +206,9 @@ def test_edges_between_a_methods_own_latents_are_no_routes(refs):
         refs["network"], graph, refs.programs, "", model.singles, model.predictor.program
     )
     assert not routes.upstream.any()
+
+
+def test_a_later_batch_gives_its_error_to_no_pattern():
+    screen, _ = additive_screen(0, APART)
+    with evaluated(screen) as refs:
+        assert refs.evaluation.interactions["q_value"].min() > 0.05
