@@ -6,7 +6,7 @@ from math import isqrt
 
 import numpy as np
 
-from crl_core.arrays import Index, Mask, Matrix, Vector
+from crl_core.arrays import Index, Matrix, Vector
 from crl_core.combinations.forecasts import SURPRISE
 from crl_core.combinations.predictor import Members, Predictor, limits, overlap, plan, trust_in_scores
 
@@ -34,7 +34,6 @@ class Ranking:
     parts: (n, 3), the squared departure from the sum, over the singles' squared lengths, that is expected of
         their moving the same genes, of a route from one through the other, and from score addition.
     score: the `interaction`, discounted for what the pairs before it have asked already.
-    is_blind: neither single clearly does anything, so nothing speaks for the pair.
     """
 
     pairs: Index
@@ -42,7 +41,6 @@ class Ranking:
     common: Vector
     parts: Matrix
     score: Vector
-    is_blind: Mask
 
     @property
     def interaction(self) -> Vector:
@@ -81,7 +79,6 @@ def rank_pairs(predictor: Predictor, skip: Collection[Members], limit: int, budg
         common[a, b],
         parts[order],
         score[order],
-        unclear[a] & unclear[b],
     )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from crl_core.arrays import Index
+from crl_core.arrays import Index, Mask
 from crl_core.combinations.denoising import Singles, denoise
 from crl_core.combinations.fitting import Recipe, fit_predictor
 from crl_core.combinations.forecasts import forecast
@@ -26,6 +26,7 @@ from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.results.model import Model, save_model
 from crlflow.data.vocabulary import Screen
 from crlflow.tasks.contexts import in_context, said_of_each, stacked
+from crlflow.tasks.effects import Effects
 from crlflow.tasks.extrapolate.conditions import (
     Scorable,
     SingleCells,
@@ -67,6 +68,7 @@ def run(
     inputs: tuple[Path, ...],
     ingest: Ref,
     preprocess: Ref | None,
+    effects: Ref,
     programs: Ref,
     factors: Ref | None,
     network: Ref,
@@ -124,7 +126,8 @@ def run(
         sampler = Sampler(sampler_steps, sampler_adjusted)
         models.append(Model(screen.genes, names, screen.scale, predictor, decoder, sampler, context))
         measured[context] = singles
-        pairs[context] = _pairs(predictor, names, grouped.names, combinations.members, pair_budget)
+        active = effects.load(Effects).tests.among([arm(name, context) for name in names]).active
+        pairs[context] = _pairs(predictor, names, grouped.names, combinations.members, pair_budget, active)
         warnings += in_context(context, cautions)
     save_model(draft.files, replace(models[0], others=models[1:]))
     method = said_of_each({model.context: _describe(model.predictor) for model in models})
@@ -163,6 +166,7 @@ def _pairs(
     programs: Sequence[str],
     measured: Sequence[Members],
     budget: int,
+    active: Mask,
 ) -> pd.DataFrame:
     ranking = rank_pairs(predictor, measured, MOST_PAIRS, budget)
     columns = {
@@ -171,7 +175,7 @@ def _pairs(
         "cosine": ranking.cosine,
         "reason": list(reasons(ranking, predictor, singles, programs)),
         "interaction": ranking.interaction,
-        "in_panel": (np.arange(len(ranking.pairs)) < budget) & ~ranking.is_blind,
+        "in_panel": (np.arange(len(ranking.pairs)) < budget) & active[ranking.pairs].any(axis=1),
     }
     return pd.DataFrame(columns).astype(PAIR_TYPES)
 
