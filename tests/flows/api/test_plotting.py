@@ -45,6 +45,7 @@ def result(cache, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def closing():
+    plt.close("all")
     yield
     plt.close("all")
 
