@@ -52,11 +52,8 @@ def find_interactions(predictor: Predictor, measured: Measured, fdr: float) -> l
     Tests along directions need to know how genes vary together, which takes cells. Where even the variances
     are guessed, so is that. Such a guess chooses which estimates get a name, and no q-value rests on it.
     """
-    contrasts, singles, is_guessed = (
-        Contrasts(predictor, measured),
-        predictor.singles,
-        not measured.has_errors,
-    )
+    contrasts = Contrasts(predictor, measured)
+    singles, is_guessed = predictor.singles, not measured.has_errors
     found, p_values = [], np.full((2, len(measured.members)), np.nan)
     for number, members in enumerate(measured.members):
         contrast = contrasts[number]

@@ -107,10 +107,8 @@ def plan(predictor: Predictor, members: Members) -> Plan:
     acting = ~inert(predictor, np.array(members))
     if acting.all() or not acting.any():
         return _plan(predictor, members)
-    found, (weights, tempering) = (
-        _plan(predictor, tuple(compress(members, acting))),
-        np.zeros((2, len(acting))),
-    )
+    found = _plan(predictor, tuple(compress(members, acting)))
+    weights, tempering = np.zeros((2, len(acting)))
     weights[acting], tempering[acting] = found.weights, found.tempering
     trust = found.trust if acting.sum() > 1 else 0.0
     return replace(found, members=members, weights=weights, tempering=tempering, trust=trust)

@@ -56,10 +56,8 @@ def rank_pairs(predictor: Predictor, skip: Collection[Members], limit: int, budg
     changes, unclear = singles.whitened(chosen), singles.unclear(chosen)
     gram, sizes = changes @ changes.T, np.sqrt(energy[chosen])
     both, either = np.outer(sizes, sizes) + 1e-30, np.add.outer(*[(energy + errors)[chosen] + 1e-30] * 2)
-    common, typical = (
-        np.abs(changes, out=changes) @ changes.T / both,
-        np.median(sizes if unclear.all() else sizes[~unclear]),
-    )
+    common = np.abs(changes, out=changes) @ changes.T / both
+    typical = np.median(sizes if unclear.all() else sizes[~unclear])
     # A change that is mostly error is no ground for an experiment.
     clear = np.where(unclear, UNCLEAR, np.maximum(1 - errors / (energy + 1e-30), WEAK)[chosen])
     by_genes = SURPRISE**2 * common * both**GROWTH * typical ** (2 - 2 * GROWTH) * np.outer(clear, clear)

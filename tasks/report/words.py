@@ -14,11 +14,11 @@ COLUMNS: Words = {
     "checks": ("Doubts", "The checks that it failed."),
     "knockdown": (
         "Knockdown",
-        ("The share of the target's RNA that the guide's cells lack. Empty if that is not measured."),
+        "The share of the target's RNA that the guide's cells lack. Empty if that is not measured.",
     ),
     "agreement": (
         "Agrees with siblings",
-        ("1 if it does what the other guides do, 0 if either does nothing or something else."),
+        "1 if it does what the other guides do, 0 if either does nothing or something else.",
     ),
     "source": ("From", "The one that acts."),
     "target": ("To", "The one that is acted on."),
@@ -27,7 +27,7 @@ COLUMNS: Words = {
     "kind": ("Route", "Direct, or ancestral: it may pass through others."),
     "evidence": (
         "Seen in",
-        ("Shifts of the means, or in how the programs vary together from cell to cell (covariance)."),
+        "Shifts of the means, or in how the programs vary together from cell to cell (covariance).",
     ),
     "reason": ("Why", "The reason, in words."),
     "combination": ("Combination", "Several perturbations in one cell."),
@@ -43,7 +43,7 @@ COLUMNS: Words = {
     "dominant": ("Prevails", "In epistasis, the single that masks the other."),
     "relative_departure": (
         "Departure",
-        ("How far it lies from the sum of its singles, as a share of that sum."),
+        "How far it lies from the sum of its singles, as a share of that sum.",
     ),
     "additive": ("If they added", "The gene's mean if the singles' changes added."),
     "measured": ("Measured", "Its mean in the combination."),
@@ -53,7 +53,7 @@ COLUMNS: Words = {
     "in_panel": ("In the panel", "Whether it is among the first --pair-budget pairs."),
     "error_ratio": (
         "Error",
-        ("The error of the predicted means, over that of adding the singles. Lower is better."),
+        "The error of the predicted means, over that of adding the singles. Lower is better.",
     ),
     "low": ("At least", "The lower end of the 95% interval."),
     "high": ("At most", "Its upper end."),
@@ -61,7 +61,7 @@ COLUMNS: Words = {
     "correlation": ("Correlation", "Between the predicted and the measured changes."),
     "residual_correlation": (
         "Beyond the sum",
-        ("The same correlation, after subtracting the sum of the singles."),
+        "The same correlation, after subtracting the sum of the singles.",
     ),
     "mmd": ("Distance of cells", "The maximum mean discrepancy between predicted and measured cells."),
     "energy": ("Energy distance", "Another distance between those cells."),
