@@ -1,0 +1,50 @@
+"""matched_programs.csv: each program of either run, with its match in the other."""
+
+import numpy as np
+import pandas as pd
+
+from crl_core.programs.matching import match_programs
+from crlflow.tasks.comparison.names import paired
+from crlflow.tasks.comparison.perturbations import Screens
+
+COLUMNS = ["first", "second", "match", "similarity", "sign", "q_value", "basis", "perturbations", "nearest"]
+
+
+def program_table(screens: Screens) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """With the signed cosine of every pair."""
+    a, b = (run.loadings for run in screens.runs)
+    genes, names = paired(list(a.index), list(b.index)), (list(a), list(b))
+    if not (genes.size and all(names)):
+        rows = [
+            {side: name, "match": "none"} for side, own in zip(COLUMNS, names, strict=False) for name in own
+        ]
+        return pd.DataFrame(rows, columns=COLUMNS), pd.DataFrame()
+
+    first, second = screens.sides
+    members = first["perturbation"].groupby([first["program"], second["program"]]).unique().to_dict()
+    shared = np.array([[(one, other) in members for other in b] for one in a])
+    own_only = np.outer(*(run.loadings.columns.isin(run.own_gene_programs) for run in screens.runs))
+    found = match_programs(a.to_numpy()[genes[0]], b.to_numpy()[genes[1]], shared, own_only, screens.fdr)
+    size, rows = np.abs(found.similarity), []
+    for match, pairs in (("matched", found.pairs), ("part", found.parts)):
+        for at in map(tuple, pairs):
+            pair = names[0][at[0]], names[1][at[1]]
+            basis = "own gene" if own_only[at] else "genes" if found.by_genes[at] else "perturbations"
+            figures = size[at], np.copysign(1, found.similarity[at]), found.q_value[at]
+            rows.append((*pair, match, *figures, basis, " ".join(members.get(pair, ())), None))
+    table = pd.DataFrame(rows, columns=COLUMNS).to_dict("records")
+    for side, sizes in enumerate((size, size.T)):
+        taken = {row[side] for row in rows}
+        table += [
+            {
+                COLUMNS[side]: name,
+                "match": "none",
+                "similarity": own.max(),
+                "nearest": names[1 - side][own.argmax()],
+            }
+            for name, own in zip(names[side], sizes, strict=True)
+            if name not in taken
+        ]
+    return pd.DataFrame(table, columns=COLUMNS).astype({"sign": "Int64"}), pd.DataFrame(
+        found.similarity, *names
+    )
