@@ -170,7 +170,7 @@ def _analysed(
     prepared = prepare(
         Held(counts), _testable(layout.without(assay.molecules == 0)), assay, grouped, store, seed
     )
-    contrasts = compare_cells(prepared, store, assay, seed)
+    contrasts, _ = compare_cells(prepared, store, assay, seed)
     tables = in_rows(contrasts, counts.shape[1])
     calls = [
         each for rows, table in tables for each in call_genes(table, prepared.own_gene[rows], options.fdr)

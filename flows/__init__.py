@@ -11,13 +11,14 @@ from crl_core.errors import InputError
 if TYPE_CHECKING:
     from crlflow import pl
     from crlflow.api.analysis import analyse
+    from crlflow.api.comparison import compare
     from crlflow.api.result import Result
     from crlflow.api.simulation import simulate
 
-__all__ = ["InputError", "Result", "analyse", "pl", "simulate"]
+__all__ = ["InputError", "Result", "analyse", "compare", "pl", "simulate"]
 
 # Loaded on first use, so that the command line and the workers import only what they need.
-_HOMES = {"Result": "result", "analyse": "analysis", "simulate": "simulation"}
+_HOMES = {"Result": "result", "analyse": "analysis", "compare": "comparison", "simulate": "simulation"}
 
 
 def __getattr__(name: str) -> Any:

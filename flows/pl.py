@@ -19,7 +19,8 @@ from crl_core.arrays import Index
 from crl_core.errors import InputError
 from crl_core.wording import listed
 from crlflow.api import plotting
-from crlflow.api.plotting import Plots, named
+from crlflow.api.names import named
+from crlflow.api.plotting import Plots
 from crlflow.api.result import Result
 from crlflow.tasks.figures.drawing import draw, inches
 from crlflow.tasks.figures.effects import MOST_ROWS

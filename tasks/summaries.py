@@ -11,6 +11,7 @@ import pandas as pd
 from crl_core.arrays import Index, Matrix, Vector
 from crl_core.combinations.denoising import Singles, denoise, raw_singles
 from crl_core.combinations.means import Means
+from crl_core.effects.noise import Noise, noise_of_rows
 from crl_core.effects.samples import (
     SampleDesign,
     borrowed_variance,
@@ -34,6 +35,8 @@ from crlflow.tasks.ingest import open_matrix
 UNSEEN_CONTROLS = 1e6
 # The directions along which samples vary together that are kept.
 MOST_SHARED = 30
+# A gene's typical noise is read from at most this many singles.
+NOISE_ROWS = 100
 
 
 def open_summary(inputs: tuple[Path, ...], ingest: Ref, screen: Screen, context: str = "") -> "Summary":
@@ -111,6 +114,26 @@ class Summary:
             self.singles, n_cells, self._effects, self.raw.own_gene, genes, np.full(len(n_cells), np.nan)
         )
 
+    def noise(self, contrasts: Contrasts) -> Noise | None:
+        """None if the input does not give it."""
+        cells, rows = self.measured.cells, np.arange(len(self.singles))
+        if cells is None or not len(rows):
+            return None
+        rows, controls = (
+            rows[:: 1 + len(rows) // NOISE_ROWS],
+            np.nan if cells[0] == UNSEEN_CONTROLS else cells[0],
+        )
+        level = self.measured.values[0]
+        # The errors of bulk expression and of bare ratios are relative already.
+        if (self.screen.bulk and self.screen.scale != "continuous") or not level.any():
+            level = np.ones(len(level))
+        return noise_of_rows(contrasts.genes(rows), rows, 1.0 * cells[1:], controls, level, self._freedom)
+
+    @property
+    def _freedom(self) -> int:
+        """What the conditions pool to learn a gene's variance."""
+        return 0
+
     @property
     def _effects(self) -> Vector:
         return np.hypot(np.linalg.norm(self.denoised.changes, axis=1), self.denoised.own_change)
@@ -177,6 +200,10 @@ class Samples(Summary):
         return Contrasts(
             self.singles, n_samples, self._effects, self.raw.own_gene, table.of, n_samples * np.nan
         )
+
+    @property
+    def _freedom(self) -> int:
+        return self._design(self.singles)[2].freedom
 
     def _design(self, labels: Sequence[str]) -> tuple[Index, Index, SampleDesign]:
         """The rows of the controls and these conditions, the sample that each measures, and their design."""

@@ -16,6 +16,8 @@ from crl_core.tables import row_blocks
 
 # A targeted gene is one test, named in advance, so it needs only the usual 5% level.
 OWN_GENE_Z = 1.96
+# Whether a perturbation would be found again rests on its clearest genes. More would add next to nothing.
+LEADING = 20
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ class GeneCalls:
     least_q: float  # among all genes
     own_change: float  # that of its own gene, or NaN
     unmoved: bool  # that gene is measured, and its change is within chance
+    leading: Index  # the genes with the largest scores, whether or not they are called
+    scores: Vector  # theirs, or NaN
 
 
 def in_rows(contrasts: Contrasts, n_genes: int) -> Iterator[tuple[Index, GeneEffects]]:
@@ -68,9 +72,9 @@ def call_genes(effects: GeneEffects, own_gene: Index, fdr: float) -> list[GeneCa
         genes, z, change = np.flatnonzero(q <= fdr), np.abs(effects.z[row]), effects.change[row]
         genes = genes[np.argsort(-z[genes], kind="stable")]
         own_change, unmoved = (change[own], z[own] < OWN_GENE_Z) if own >= 0 else (np.nan, False)
-        calls.append(
-            GeneCalls(genes, change[genes], q[genes], float(least), float(own_change), bool(unmoved))
-        )
+        leading = np.argpartition(-z, min(LEADING, len(z)) - 1)[:LEADING].copy()
+        own_gene_figures, clearest = (float(own_change), bool(unmoved)), (leading, effects.z[row, leading])
+        calls.append(GeneCalls(genes, change[genes], q[genes], float(least), *own_gene_figures, *clearest))
     return calls
 
 

@@ -64,6 +64,8 @@ class Baseline:
 class Comparison:
     p_value: float
     distance: float  # squared Mahalanobis distance from the controls, less what chance gives
+    strength: Vector  # each cell's place along the group's shift, with a mean of 1
+    spread: float  # their variance along it, over that of the controls
     inflation: float = 1.0  # of the mean's variance, by the units
 
 
@@ -94,20 +96,19 @@ def hotelling(
     # Few cells give a singular covariance, so theirs is always filled up with 2k cells' worth of controls'.
     weight = (n - 1) / freedom if pooled else (n - 1) / (n - 1 + 2 * k) / (n * spread)
     covariance = weight * centred.T @ centred / (n - 1) + (1 - weight) * baseline.scatter / baseline.freedom
-    statistic = _quadratic(covariance, mean) / spread
+    statistic = mean @ np.linalg.solve(_ridged(covariance), mean) / spread
     remaining = max(freedom - k + 1, 1)
-    excess = _quadratic(baseline.scatter / baseline.freedom, mean) * max(1 - (k + 1) / baseline.freedom, 0)
+    along = np.linalg.solve(_ridged(baseline.scatter / baseline.freedom), mean)
+    squared = max(float(mean @ along), float(np.finfo(np.float32).tiny))
+    excess, strength = squared * max(1 - (k + 1) / baseline.freedom, 0), residuals @ along / squared
+    shape = strength, float(strength.var() * squared)
     ratio = statistic * remaining / (k * freedom)
     if load is None or not baseline.excesses:
-        return Comparison(float(fdtrc(k, remaining, ratio)), float(excess - k * spread))
+        return Comparison(float(fdtrc(k, remaining, ratio)), float(excess - k * spread), *shape)
     stands, terms, known = deflate_together(mean @ baseline.whiten / np.sqrt(spread), baseline.excesses, load)
     factor = float(inflation(baseline.excesses, load[None])[0].mean())
     p_value = fdtrc(terms, 1 / (1 / remaining + 1 / known), ratio * stands)
-    return Comparison(float(p_value), float(excess - k * spread * factor), factor)
-
-
-def _quadratic(covariance: Matrix, vector: Vector) -> float:
-    return float(vector @ np.linalg.solve(_ridged(covariance), vector))
+    return Comparison(float(p_value), float(excess - k * spread * factor), *shape, factor)
 
 
 def _ridged(covariance: Matrix) -> Matrix:

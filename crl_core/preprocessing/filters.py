@@ -131,7 +131,6 @@ def _only_shares_change(values: Matrix, group: Index, kind: Index) -> bool:
 class Filtering:
     """What the filters did."""
 
-    rules: list[str]  # of quality, in words
     dropped: dict[str, int]  # reason -> cells
     unmatched: dict[str, int]  # those of them that had no controls like them
     thinned: list[str]  # the conditions that lost heavily to the rules, the worst first
@@ -194,7 +193,7 @@ def filter_cells(
         # A kind of unit may have left with its cells.
         sieve.layout = replace(sieve.layout, units=find_units(sieve.layout, groups))
     scarce = conditions[few].tolist()
-    return sieve.layout, Filtering([*rules], sieve.dropped, unmatched, thinned, scarce, strata, [*types])
+    return sieve.layout, Filtering(sieve.dropped, unmatched, thinned, scarce, strata, [*types])
 
 
 def filter_crowded(layout: Layout, passed: Layout, filtering: Filtering) -> tuple[Layout, Filtering]:

@@ -13,7 +13,7 @@ from crl_core.layout import MIN_CELLS, Layout, cells_by, crossed
 from crl_core.preprocessing.assay import Assay, Undo, own_genes
 from crl_core.preprocessing.filters import Filtering, cluster_types, filter_cells, filter_crowded
 from crl_core.preprocessing.gene_scores import GeneScores, score_genes
-from crl_core.preprocessing.genes import add_sums, select_genes
+from crl_core.preprocessing.genes import GeneNoise, add_sums, select_genes
 from crl_core.preprocessing.joint import Entries, Joint, find_entries, guides_a_cell
 from crl_core.preprocessing.normalisation import Transform, dense, group_means
 from crl_core.preprocessing.nuisance import Regressors, orthonormal, plain_design
@@ -65,7 +65,9 @@ class Preparation:
     size: Vector  # (cells,): counts / size is expression at the median depth; 1 unless the input is counts
     design: Regressors
     depth_removed: bool  # the first of the design's terms is then log depth
+    noise: GeneNoise
     variation: Variation
+    n_sampled: int  # the cells from which the components were learned
     n_principal: int  # the leading components; the rest were added for perturbations
     own_gene: Index  # (singles,): the gene of the same name, into Assay.genes, or -1
     own_loadings: Matrix  # (singles, components): how that gene enters the components
@@ -168,7 +170,9 @@ def prepare(
         size=size,
         design=design,
         depth_removed=design.terms.shape[1] > n_covariates,
+        noise=scores.noise,
         variation=scores.variation,
+        n_sampled=len(sampled),
         n_principal=projection.n_principal,
         own_gene=own_gene,
         own_loadings=projection.axes[own_column] * (own_column >= 0)[:, None],

@@ -187,12 +187,20 @@ def normal_scores(z: Matrix, factor: Matrix, doubt: Matrix) -> Matrix:
 
 def deflate_together(z: Vector, excesses: list[Excess], load: Vector) -> tuple[float, float, float]:
     """For a sum of squares of `z`: the share of it that stands, and its two degrees of freedom (Box 1954)."""
-    shares = [float(share.mean()) for share in inflation(excesses, load[None])[1]]
-    kinds = list(zip(shares, excesses, strict=True))
-    terms = len(z) / (1 + max((share**2 * excess.overlap for share, excess in kinds), default=0))
-    doubt = sum(share**2 / excess.n_probes for share, excess in kinds) / terms + 1e-12
+    terms, doubt = joint_freedom(len(z), excesses, load[None])
     stands = np.sum(deflate(z[None], excesses, load[None]) ** 2) / max(z @ z, np.finfo(np.float32).tiny)
-    return float(stands), terms, 1 / doubt
+    return float(stands), float(terms[0]), float(1 / doubt[0])
+
+
+def joint_freedom(n_features: int, excesses: list[Excess], load: Matrix) -> tuple[Vector, Vector]:
+    """For each group's sum of squares: its independent terms, and one over the freedom of its scale."""
+    kinds = [
+        (share.mean(axis=1) ** 2, excess)
+        for share, excess in zip(inflation(excesses, load)[1], excesses, strict=True)
+    ]
+    none = np.zeros(len(load))
+    terms = n_features / (1 + np.max([none, *(share * excess.overlap for share, excess in kinds)], axis=0))
+    return terms, sum((share / excess.n_probes for share, excess in kinds), none) / terms + 1e-12
 
 
 @dataclass(frozen=True)

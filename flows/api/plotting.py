@@ -8,15 +8,14 @@ from pathlib import Path
 
 import matplotlib as mpl
 import numpy as np
-import pandas as pd
 from matplotlib.figure import Figure as Canvas
 
 from crl_core import progress
 from crl_core.arrays import Index
 from crl_core.errors import InputError
-from crl_core.wording import counted, listed, suggestion
+from crl_core.wording import counted, listed
+from crlflow.api.names import named
 from crlflow.api.result import Result
-from crlflow.data.readers.text import clean
 from crlflow.data.results.effects import FILE_NAME as EFFECTS
 from crlflow.data.results.effects import StoredEffects
 from crlflow.data.results.ownership import Target, mark, origin_of
@@ -83,17 +82,6 @@ class Plots:
             yield from list(self.catalogue.programs().values())[:MOST_OF_A_KIND]
         if effects := self.catalogue.effects:
             yield from map(effects.volcano, rows or effects.ranked[:MOST_OF_A_KIND])
-
-
-def named(name: str, known: Iterable[str], what: str) -> str:
-    """The known name that was meant, in any letter case that leaves no doubt."""
-    known = list(pd.unique(pd.Series(list(known), dtype=object)))
-    name = name if name in known else clean(str(name))
-    alike = [name] if name in known else [each for each in known if each.casefold() == name.casefold()]
-    if len(alike) != 1:
-        hint = suggestion(name, known) or (f" It has {listed(known)}." if known else "")
-        raise InputError(f"This run has no {what} {name!r}.{hint}")
-    return alike[0]
 
 
 def file_name(name: str) -> str:

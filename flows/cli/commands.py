@@ -21,6 +21,8 @@ COMMANDS = {
     "run": ("analysis", "Find a screen's programs, graph and pairs to try."),
     "predict": ("predictions", "Predict combinations from a finished run."),
     "score": ("predictions", "Place new cells on the programs of a finished run."),
+    "power": ("planning", "Say how many cells, guides and replicates the next screen needs."),
+    "compare": ("comparison", "Say whether two finished runs found the same."),
     "plot": ("figures", "Write the figures of a finished run as files."),
     "counterfactual": ("predictions", "Show cells or images under an intervention."),
     "simulate": ("benchmarks", "Write a data set with its ground truth."),

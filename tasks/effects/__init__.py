@@ -10,12 +10,15 @@ import pandas as pd
 from crl_core.effects.calling import EffectTests, GeneCalls, call_genes, call_perturbations, in_rows
 from crl_core.effects.cells import compare_cells, few_controls
 from crl_core.effects.contexts import compare_contexts
+from crl_core.effects.noise import Noise
 from crl_core.effects.summaries import stand_out
 from crl_core.effects.tables import Contrasts
 from crl_core.layout import arm
+from crl_core.power.chances import Pilot
 from crl_core.wording import listed
 from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.results.effects import FILE_NAME, label_effects, writing_effects
+from crlflow.data.results.pilot import StoredPilot
 from crlflow.data.vocabulary import Screen
 from crlflow.tasks.contexts import in_context, stacked
 from crlflow.tasks.effects.checks import MIXED, Check, check_cells
@@ -43,6 +46,7 @@ class Effects:
     genes: pd.DataFrame  # perturbation, gene, log2_fold_change, q_value; active perturbations only
     guides: pd.DataFrame
     contexts: pd.DataFrame | None
+    pilot: StoredPilot
     checks: list[Check]
     warnings: list[str]
     method: str
@@ -64,10 +68,11 @@ def run(
         name: open_summary(inputs, ingest, screen, name) for name in screen.contexts if not preprocess
     }
     contrasts = {name: summary.contrasts() for name, summary in summaries.items()}
-    if preprocess:
-        contrasts = {
-            part.context: compare_cells(part.prepared, part.store(preprocess), assay, seed) for part in parts
-        }
+    noises = {name: summary.noise(contrasts[name]) for name, summary in summaries.items()}
+    for part in parts:
+        assert preprocess
+        compared = compare_cells(part.prepared, part.store(preprocess), assay, seed)
+        contrasts[part.context], noises[part.context] = compared
     arms = _arms(screen)
     calls = _write_table(draft.files / FILE_NAME, screen, arms.index, contrasts, fdr)
     every = [each for own in calls.values() for each in own]
@@ -96,16 +101,31 @@ def run(
         ]
         guides = dict.fromkeys(summaries, pd.DataFrame(columns=list(GUIDE_COLUMNS)).astype(GUIDE_COLUMNS))
     kinds = list(dict.fromkeys(kind for part in parts for kind in part.prepared.variation.names))
+    pilots = {
+        name: _pilot(contrasts[name], noise, calls[name])
+        for name, noise in noises.items()
+        if noise and calls[name]
+    }
+    budgets = {
+        name: each.noise.n_cells.sum() + np.nan_to_num(each.noise.n_controls) for name, each in pilots.items()
+    }
+    budgets |= {part.context: part.prepared.layout.kept.sum() for part in parts if screen.crowded}
     return Effects(
         tests=tests,
         arms=arms,
         genes=_gene_table(screen, tests, every),
         guides=stacked(guides),
         contexts=_context_table(screen, list(contrasts.values()), fdr) if any(screen.contexts) else None,
+        pilot=StoredPilot(pilots, budgets, screen.scale == "continuous", fdr),
         checks=checks,
         warnings=warnings,
         method=describe(screen, kinds, tested, fdr) if tests.perturbations else "",
     )
+
+
+def _pilot(contrasts: Contrasts, noise: Noise, calls: list[GeneCalls]) -> Pilot:
+    leading, scores = (np.array([getattr(each, name) for each in calls]) for name in ("leading", "scores"))
+    return Pilot(contrasts.perturbations, noise, leading, scores)
 
 
 def _arms(screen: Screen) -> pd.DataFrame:

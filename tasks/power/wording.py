@@ -1,0 +1,178 @@
+"""A plan for the next screen, in words."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from crl_core.effects.noise import Noise
+from crl_core.layout import arm
+from crl_core.power.planning import CELLS, SAMPLES, Choice
+from crl_core.wording import counted, joined
+from crlflow.tasks.power.plans import EDGE, PERTURBATION, Planner, has_too_few
+
+# The terminal spells out this many rows, and beyond that shows a table of at most this many.
+SPELT, TABLED = 5, 40
+# Advice names this many perturbations.
+NAMED = 5
+ASSUMPTIONS = (
+    "This assumes the same kind of cells, depth and gene panel. Cells count once they have passed the "
+    "filters and have a guide, so capture more."
+)
+FLAGS = {
+    "guides": "several guides for a target or for the controls, in --guide",
+    "replicates": "a --replicate column",
+}
+
+
+def unlearned(kind: str) -> str:
+    return (
+        f"This screen does not show how {kind} vary, so it cannot say what more would bring. "
+        f"That takes {FLAGS[kind]}."
+    )
+
+
+def of_plan(planner: Planner, table: pd.DataFrame, is_assumed: bool) -> list[str]:
+    """is_assumed: the chances are for a size that was given."""
+    noise, lines = planner.pilot.noise, [f"In {planner.context}:"] * bool(planner.context)
+    lines.append(f"{'This design' if planner.choice == Choice() else 'The next screen'}: {_design(planner)}.")
+    if len(table) <= SPELT:
+        lines += [_of_row(planner, row, is_assumed) for row in table.itertuples()]
+    else:
+        lines += [_yield(planner, table, is_assumed), *_tabled(planner, table)]
+    kinds = {"guides": noise.guides, "replicates": noise.replicates if noise.borrowed is None else 0}
+    return lines + [unlearned(kind) for kind, count in kinds.items() if count is None and noise.tests]
+
+
+def of_nulls(each: list[Planner], table: pd.DataFrame) -> str:
+    """What it means that some perturbations have no detectable effect. table: of all of them."""
+    missed = table[~table["detected"] & table["detectable"].notna()]
+    if missed.empty:
+        return ""
+    few, planner = has_too_few(missed), each[0]
+    sizes = missed["detectable"].abs()
+    span = " to ".join(dict.fromkeys(f"{size:.2g}" for size in (sizes.min(), sizes.max())))
+    text = f"Where none was detected, {_size(planner, span)} had a chance of {planner.power:.0%}."
+    return text + f" Too few {_rows(planner.pilot.noise)} to call a null: {_named(missed[few])}." * bool(
+        few.any()
+    )
+
+
+def advice(each: list[Planner], table: pd.DataFrame) -> list[str]:
+    """The steps that would settle what is open, and keep what is frail."""
+    planner, steps = each[0], []
+    rows = _rows(planner.pilot.noise)
+    if len(few := table[has_too_few(table)]):
+        sought = _size(planner, f"{abs(few['sought'].iloc[0]):.2g}")
+        steps.append(
+            f"Get more {rows} before you take these for inert: {_named(few, True)}. That would show {sought}."
+        )
+    if len(frail := table[table["detected"] & (table["chance"] < planner.power)]):
+        steps.append(
+            f"The same screen again might miss these, which need more {rows}: {_named(frail, True)}."
+        )
+    return steps
+
+
+def _rows(noise: Noise) -> str:
+    return "cells" if noise.borrowed is None else "samples"
+
+
+def _size(planner: Planner, size: str, of_gene: bool = False) -> str:
+    if planner.pilot.noise.tests and not of_gene:
+        return f"an effect of {size} standard deviations"
+    change = f"a change of {size}" if planner.stored.continuous else f"a log2 fold change of {size}"
+    return change + " in a well-measured gene" * (not of_gene)
+
+
+def _named(table: pd.DataFrame, with_needs: bool = False) -> str:
+    names = []
+    for row in table.sort_values("n_cells", kind="stable").head(NAMED).itertuples():
+        needed = row.replicates_needed if pd.isna(row.cells_needed) else row.cells_needed
+        more = f", needs {needed:,}" if with_needs and not pd.isna(needed) else ""
+        names.append(f"{arm(row.perturbation, getattr(row, 'context', ''))} (has {row.n_cells:,}{more})")
+    return "; ".join(names) + f"; and {len(table) - NAMED:,} more" * (len(table) > NAMED)
+
+
+def _design(planner: Planner) -> str:
+    design, rows = planner.design, _rows(planner.pilot.noise)
+    span = " to ".join(dict.fromkeys(f"{n:,.0f}" for n in (design.n_cells.min(), design.n_cells.max())))
+    counts = {"guide": design.guides, "replicate": design.replicates}
+    parts = [f"{span} {rows} a perturbation"]
+    parts += [counted(round(np.median(each)), noun) for noun, each in counts.items() if each is not None]
+    return joined(parts + [f"{design.n_controls:,.0f} controls"] * bool(design.n_controls > 0), "and")
+
+
+def _of_row(planner: Planner, row: Any, is_assumed: bool) -> str:
+    of_gene, noise = row.question != PERTURBATION, planner.pilot.noise
+    name = " ".join(
+        filter(
+            None,
+            [
+                row.perturbation,
+                "to" if row.question == EDGE else "on" * bool(row.perturbation and of_gene),
+                row.gene,
+            ],
+        )
+    )
+    is_found = row.detected and not is_assumed
+    aim = "To find it again" if is_found else f"To find {_size(planner, f'{row.sought:.2g}', of_gene)}"
+    counts = {"cell": row.cells_needed, "guide": row.guides_needed, "replicate": row.replicates_needed}
+    parts = [counted(count, noun) for noun, count in counts.items() if not pd.isna(count)]
+    most = (CELLS if noise.borrowed is None else SAMPLES)[-1]
+    needed = f"more than {most:,.0f} {_rows(noise)}, or more guides, replicates or controls"
+    if parts:
+        needed = joined(parts, "and") + (
+            "" if pd.isna(row.controls_needed) else f", beside {row.controls_needed:,} controls"
+        )
+    state = f"{name} was {'' if row.detected else 'not '}detected." if row.perturbation else f"{name}:"
+    text = f"{state} {aim} with a chance of {planner.power:.0%} takes {needed}."
+    if not np.isnan(row.chance):
+        basis = (
+            "for that size" if is_assumed or not row.perturbation else "going by what this screen shows of it"
+        )
+        text += f" With {row.planned_cells:,} {_rows(noise)} the chance is {_percent(row.chance)}, {basis}."
+    if not np.isnan(row.detectable):
+        text += f" They would show {_size(planner, f'{row.detectable:.2g}', of_gene)}."
+    return text
+
+
+def _percent(chance: float) -> str:
+    return "over 99%" if chance > 0.99 else "under 1%" if chance < 0.01 else f"{chance:.0%}"
+
+
+def _yield(planner: Planner, table: pd.DataFrame, is_assumed: bool) -> str:
+    chance, found = table["chance"], table["detected"]
+    if is_assumed:
+        text = f"It would find {_percent(chance.mean())} of effects of the size given."
+    elif targets := planner.choice.targets:
+        text = f"Of {targets:,} perturbations like these it would find about {chance.mean() * targets:,.0f}."
+    else:
+        text = (
+            f"It would find about {chance[found].sum():,.0f} of the {found.sum():,} that were detected, and "
+            f"{chance[~found].sum():,.0f} of the other {(~found).sum():,}."
+        )
+    typical = table["detectable"].abs().fillna(np.inf).median()
+    if np.isfinite(typical) and (table["question"] == PERTURBATION).all():
+        text += f" A typical one would show {_size(planner, f'{typical:.2g}')}."
+    return text
+
+
+def _tabled(planner: Planner, table: pd.DataFrame) -> list[str]:
+    """Those that fall shortest of their needs come first."""
+    needed = table["cells_needed"].fillna(table["replicates_needed"]).astype(float).fillna(np.inf)
+    shown = table.iloc[
+        np.argsort((table["n_cells"].astype(float) / needed).to_numpy(), kind="stable")[:TABLED]
+    ]
+    shown = shown.drop(columns=["question", "observed"]).replace("", np.nan).dropna(axis=1, how="all")
+    if planner.choice == Choice():
+        shown = shown.drop(columns="planned_cells", errors="ignore")
+    cells = shown.astype(object).map(
+        lambda v: "" if pd.isna(v) else f"{v:.2f}" if isinstance(v, float) else str(v)
+    )
+    text = cells.rename(columns=lambda name: name.removesuffix("_needed")).to_string(index=False)
+    lines = [
+        f"What each needs for a chance of {planner.power:.0%}; then its chance, and the least it would show:",
+        text,
+    ]
+    return lines + [f"--out FILE.csv has all {len(table):,} rows."] * (len(table) > TABLED)
