@@ -12,14 +12,14 @@ import numpy as np
 
 from crl_core import progress
 from crl_core.arrays import Index, Mask, Matrix, Vector
-from crl_core.effects.paired import FEWEST_PROBES, Design, Pair, Side
+from crl_core.effects.paired import CHANGED, FEWEST_PROBES, Design, Pair, Side, as_probes
 from crl_core.effects.tables import simes, two_sided
 from crl_core.inference.rates import q_values
 from crl_core.preprocessing.units import normal_scores
 from crl_core.tables import row_blocks
 
-# More probes would change no test.
-MOST_PROBES = 200
+# More probes from a screen would change no test.
+MOST_PROBES = 100
 # The degrees of freedom that are tried, and the q-values that tell between them.
 FREEDOMS, TELLING = (1e4, 100, 48, 24, 16, 12, 8, 6, 4, 3, 2, 1), (1e-6, 0.2)
 
@@ -49,12 +49,10 @@ def compare_effects(
 ) -> Agreement:
     """read: from the places of some perturbations to their effects in the two screens, on the same genes.
 
-    own_gene: of each perturbation, or -1. quiet: it was tested in both screens, and is active in neither.
+    own_gene: of each perturbation, or -1. quiet: (2, perturbations), tested in a screen and not active.
     """
     n = len(own_gene)
-    pool = np.flatnonzero(quiet) if quiet.sum() >= FEWEST_PROBES else np.arange(n)
-    pool = pool[:: 1 + len(pool) // MOST_PROBES]
-    probes = Pair.of(*read(pool), own_gene[pool], design).probes()
+    probes = _probes(lambda rows: Pair.of(*read(rows), own_gene[rows], design), quiet)
     correlation, strength, p_differs, p_same = np.full((4, n), np.nan)
     n_changed, only_own, genes = np.zeros(n, int), np.zeros(n, bool), []
     for part in row_blocks((n, n_genes, 2)):
@@ -74,6 +72,22 @@ def compare_effects(
     genes = [each[: len(each) * keep] for each, keep in zip(genes, differs, strict=True)]
     same = (same_q_value <= fdr) & ~differs
     return Agreement(correlation, strength, q_value, same_q_value, n_changed, only_own, genes, differs, same)
+
+
+def _probes(pair_of: Callable[[Index], Pair], quiet: Mask) -> Matrix:
+    def spread(rows: Index) -> Pair:
+        return pair_of(rows[:: 1 + len(rows) // MOST_PROBES])
+
+    probes = []
+    for number in np.flatnonzero(quiet.sum(axis=1) > 1):
+        pair = spread(np.flatnonzero(quiet[number]))
+        side = (pair.first, pair.second)[number]
+        probes.append(as_probes(side.change / side.error, pair.weight > 0))
+    if sum(map(len, probes)) < 2 * FEWEST_PROBES:
+        pair = spread(np.flatnonzero(~quiet.all(axis=0) | (not probes)))
+        alike = simes(q_values(two_sided(pair.scores()))) > CHANGED
+        probes.append(as_probes(np.subtract(*pair.standardised)[alike], pair.weight[alike] > 0))
+    return np.concatenate(probes)
 
 
 def fitted_freedom(change: Matrix, error: Matrix, q_value: Matrix) -> float:

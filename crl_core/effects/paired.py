@@ -1,7 +1,7 @@
 """The tests of a perturbation's effects in one screen against those in another.
 
-The tables hold no covariances. How the genes' noise goes together is read from *probes*: the gaps between
-the two screens under other perturbations.
+The tables hold no covariances. How the genes' noise goes together is read from *probes*: the scores of
+perturbations that do nothing, and if those are few, the gaps between the screens under others.
 """
 
 from dataclasses import dataclass, replace
@@ -106,7 +106,7 @@ class Pair:
         Elsewhere it is left out: a knockdown that worked twice would hide what followed from it.
         """
         changed = (np.fmin(self.first.q_value, self.second.q_value) <= CHANGED) & (self.weight > 0)
-        only_own = changed.any(axis=1) & ~(changed & ~self.is_own).any(axis=1)
+        only_own = (changed.sum(axis=1) == 1) & (np.sum(changed & self.is_own, axis=1) == 1)
         return changed & (only_own[:, None] | ~self.is_own), only_own
 
     def correlation(self, changed: Mask, only_own: Mask) -> Vector:
@@ -168,19 +168,21 @@ class Pair:
     def spread_thinly(self, z: Matrix, probes: Matrix) -> Vector:
         """The p-value of the sum of squared scores, or NaN where nothing shows how the genes go together.
 
-        All that they share is taken to be one factor, which gives the sum the longest tail that it can have.
+        The sum has the variance that the probes show, and the tail that their strongest factor gives it.
         """
-        if len(probes) < FEWEST_PROBES or self.design.bulk:
-            return np.full(len(z), np.nan)
         used = self.weight > self.design.ratios / RARE**2
+        common = (2 * used.sum(axis=0) >= used.any(axis=1).sum()) & probes.any(axis=0)
+        if len(probes) < FEWEST_PROBES or self.design.bulk or not common.any():
+            return np.full(len(z), np.nan)
+        used &= common
         ratio = self.first.error / self.second.error
         angle = np.arctan(ratio * TOLERATED) - np.arctan(ratio / TOLERATED)
         # The mean squared score of a gene that changes in neither screen.
         mean = np.sum(1 - (angle + np.sin(angle)) / np.pi, axis=1, where=used)
-        seen, n = probes[:, probes.any(axis=0)], len(probes) - 1
-        overlap = gene_overlap(seen, n) * used.sum(axis=1) / max(seen.shape[1], 1) if seen.size else 0
-        top = 1 + np.sqrt(mean * overlap)
-        terms = np.maximum(mean * (1 + overlap) / top**2, 1)
+        seen, n = probes[:, common], len(probes) - 1
+        shared = common.sum() * gene_overlap(seen, n)
+        top = 1 + min(np.sqrt(shared), np.linalg.norm(seen, 2) ** 2 / n)
+        terms = np.maximum((mean + shared) / top**2, 1)
         excess = (np.sum(z**2, axis=1, where=used) - mean) / (top * terms)
         return np.where(used.any(axis=1), fdtrc(terms, terms * n, np.maximum(1 + excess, 0)), np.nan)
 
@@ -203,13 +205,13 @@ class Pair:
         room = np.sqrt(MARGIN**2 * squared + k - together) - gap
         return np.where(changed.any(axis=1), ndtr(-normal_scores(room, variance, doubt)), np.nan)
 
-    def probes(self) -> Matrix:
-        """The gaps as a sample of the noise, with unit variance and without what the controls add to all."""
-        known = self.weight > 0
-        gaps = np.clip(np.subtract(*self.standardised), -CLIPPED, CLIPPED)
-        gaps = ((gaps - _over(gaps.sum(axis=0), known.sum(axis=0))) * known)[known.any(axis=1)]
-        freedom = known.sum() - known.any(axis=0).sum()
-        return _over(gaps, np.sqrt(np.sum(gaps**2) / max(freedom, 1)))
+
+def as_probes(scores: Matrix, known: Mask) -> Matrix:
+    """Rows of noise with unit variance, and without what their controls add to all. That uses up one."""
+    scores = np.clip(scores, -CLIPPED, CLIPPED) * known
+    scores = ((scores - _over(scores.sum(axis=0), known.sum(axis=0))) * known)[known.any(axis=1)]
+    freedom = known.sum() - known.any(axis=0).sum()
+    return _over(scores, np.sqrt(np.sum(scores**2) / max(freedom, 1)))
 
 
 def _along(vectors: Matrix, probes: Matrix) -> tuple[Matrix, Vector, Vector]:

@@ -27,7 +27,7 @@ SEEDS = {"quick": 1, "default": 4, "full": 20}
 RANDOM, FEW, UNEVEN, PANELS = "at random", "20 to 50 cells", "4 to 1, at 30% depth", "two panels"
 GUIDE, REPLICATE, SAMPLE, DILUTED, THIN = "by guide", "by replicate", "by sample", "diluted", "thin"
 SIMULATED = "Simulated, 5,000 genes"
-SIMULATION: dict[str, Any] = {"n_genes": 5000, "n_active": 15, "n_inert": 15, "n_cells": 200, "depth": 2500.0}
+SIMULATION: dict[str, Any] = {"n_genes": 5000, "n_active": 15, "n_inert": 15, "n_cells": 300, "depth": 2500.0}
 # Each screen's file, its controls' label, and the ways in which it is cut.
 SCREENS = {
     "Papalexi": (PAPALEXI, "non-targeting", (RANDOM, FEW, UNEVEN, PANELS, GUIDE, REPLICATE, DILUTED, THIN)),
@@ -40,7 +40,7 @@ SCREENS = {
 }
 DEPTH_COLUMNS, REPLICATE_COLUMNS = ["total_umi", "total_counts"], ["bio_rep", "gemgroup"]
 # A thin difference: under so many perturbations, this share of the genes keep this share of their molecules.
-THIN_PERTURBATIONS, THIN_GENES, THIN_KEPT = 3, 0.5, 0.8
+THIN_PERTURBATIONS, THIN_GENES, THIN_KEPT = 3, 0.5, 0.6
 # The plain rule for "the same": the fold changes of all genes correlate this well.
 CORRELATED = 0.5
 
@@ -103,7 +103,8 @@ def papalexi_halves(folder: Path, seed: int) -> Figures:
         "interferon programs matched, cosine": float(interferon["similarity"].max()),
         "matches": len(programs),
         "of them without a common member": int((programs["perturbations"] == "").sum()),
-        "edges in both, contradicted, all": f"{sum(edges == 'both')}, {sum(edges == 'contradicted')}, {len(edges)}",
+        "edges in both": f"{sum(edges == 'both')} of {len(edges)}",
+        "contradicted": sum(edges == "contradicted"),
     }
 
 

@@ -51,8 +51,9 @@ def render(
 
 
 def _shown(name: str, table: pd.DataFrame) -> dict[str, Any]:
-    def cell(value: Any) -> str:
-        return "" if pd.isna(value) else f"{value:.2g}" if isinstance(value, float) else str(value)
+    def cell(column: str, value: Any) -> str:
+        digits = ".2g" if column.endswith("q_value") else ".2f"
+        return "" if pd.isna(value) else format(value, digits) if isinstance(value, float) else str(value)
 
     head = table.head(MOST_ROWS).replace("", None).dropna(axis=1, how="all")
     columns = sorted((each for each in head if each not in HIDDEN), key=lambda each: each != "context")
@@ -61,7 +62,7 @@ def _shown(name: str, table: pd.DataFrame) -> dict[str, Any]:
         "left_out": len(table) - len(head),
         "columns": {each: COLUMNS[name][each] for each in columns},
         "numeric": [pd.api.types.is_numeric_dtype(table[each]) for each in columns],
-        "rows": [list(map(cell, row)) for row in head[columns].astype(object).to_numpy()],
+        "rows": [list(map(cell, columns, row)) for row in head[columns].astype(object).to_numpy()],
     }
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,7 @@ from crlflow.tasks.comparison.runs import EFFECTS, FOLD_CHANGES, Run
 
 SIDES = ("first", "second")
 VERDICTS = ("differs", "same", "undecided")
+QUIET = "neither run detects an effect"
 # comparison.csv names this many of the genes that differ.
 NAMED_GENES = 20
 FIGURES = ["correlation", "q_value", "same_q_value", "strength", "n_changed"]
@@ -108,7 +110,7 @@ class Screens:
         first, second = (side.iloc[self.shared] for side in self.sides)
         scale = self.runs[0].input.get("scale", "counts")
         own_gene = own_genes(self.gene_names, list(first["perturbation"]), scale)
-        quiet = ((first["q_value"] > self.fdr) & (second["q_value"] > self.fdr)).to_numpy()
+        quiet = np.array([first["q_value"], second["q_value"]]) > self.fdr
         return compare_effects(
             lambda at: self.read(self.shared[at]),
             len(self.gene_names),
@@ -153,7 +155,7 @@ def perturbation_table(screens: Screens) -> pd.DataFrame:
     return table[COLUMNS if any(screens.contexts) else COLUMNS[:-1]]
 
 
-def _reason(row: pd.Series, screens: Screens) -> str:
+def _reason(row: Any, screens: Screens) -> str:
     if min(row.first, row.second) < 0:
         return f"only in the {SIDES[row.first < 0]} run"
     if screens.limit:
@@ -170,5 +172,7 @@ def _reason(row: pd.Series, screens: Screens) -> str:
         changed = f"over {counted(row.n_changed, 'changed gene')}"
         return ("in its own gene, the only one that changed" if row.only_own else changed) + opposed
     if min(q_values) > screens.fdr:
-        return "no effect was detected in either run" + opposed
-    return ("too noisy to tell" if row.n_changed else "no shared gene changed clearly") + opposed
+        return QUIET + opposed
+    return (
+        "neither clearly alike nor clearly apart" if row.n_changed else "no shared gene changed clearly"
+    ) + opposed

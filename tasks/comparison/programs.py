@@ -15,10 +15,8 @@ def program_table(screens: Screens) -> tuple[pd.DataFrame, pd.DataFrame]:
     a, b = (run.loadings for run in screens.runs)
     genes, names = paired(list(a.index), list(b.index)), (list(a), list(b))
     if not (genes.size and all(names)):
-        rows = [
-            {side: name, "match": "none"} for side, own in zip(COLUMNS, names, strict=False) for name in own
-        ]
-        return pd.DataFrame(rows, columns=COLUMNS), pd.DataFrame()
+        alone = [{COLUMNS[side]: name, "match": "none"} for side in (0, 1) for name in names[side]]
+        return pd.DataFrame(alone, columns=COLUMNS), pd.DataFrame()
 
     first, second = screens.sides
     members = first["perturbation"].groupby([first["program"], second["program"]]).unique().to_dict()

@@ -7,7 +7,7 @@ import pandas as pd
 from crl_core.effects.paired import FEWEST_CENTRED, FEWEST_CORRELATED, TOLERATED
 from crl_core.layout import arm
 from crl_core.wording import counted, listed
-from crlflow.tasks.comparison.perturbations import SIDES, Screens
+from crlflow.tasks.comparison.perturbations import QUIET, SIDES, Screens
 
 _EDGE = {
     "found_in": ("", "The run that calls the edge: first, second or both."),
@@ -100,18 +100,23 @@ def findings(screens: Screens, tables: dict[str, pd.DataFrame]) -> dict[str, str
     table, programs = tables["perturbations"], tables["programs"]
     differ, same = (arm_names(table[table["verdict"] == each]) for each in ("differs", "same"))
     shared = len(screens.shared)
+    by_context = " (counted in each context)" * any(screens.contexts)
     effects = (
-        f"Of {counted(shared, 'perturbation')} in both runs, on {counted(len(screens.gene_names), 'gene')}: "
+        f"Of {counted(shared, 'perturbation')} in both runs{by_context}, "
+        f"on {counted(len(screens.gene_names), 'gene')}: "
         f"{len(same):,} same, {len(differ):,} differing and {shared - len(same) - len(differ):,} undecided, "
         f"at a false-discovery rate of {screens.fdr:g} for either claim."
         if shared
         else "No perturbation is in both runs."
     )
     effects += f" Differing: {listed(differ, 8)}." * bool(differ)
+    if quiet := table["reason"].str.startswith(QUIET).sum():
+        effects += f" For {quiet:,} of the undecided, {QUIET}."
     effects += f" {len(table) - shared:,} more in one run only." * (len(table) > shared > 0)
     sizes = [len(run.loadings.columns) for run in screens.runs]
     matches = programs["match"].value_counts()
-    matched = f"{matches.get('matched', 0):,} matched, of the first run's {sizes[0]:,} and the second's {sizes[1]:,}."
+    n_matched = matches.get("matched", 0)
+    matched = f"{n_matched:,} matched, of the first run's {sizes[0]:,} and the second's {sizes[1]:,}."
     if own := ((programs["basis"] == "own gene") & (programs["match"] == "matched")).sum():
         matched += f" In {own:,} of the matches only the targeted gene moved."
     if parts := matches.get("part", 0):
@@ -156,7 +161,7 @@ def warnings(screens: Screens, table: pd.DataFrame) -> Iterator[str]:
     if all(labels) and not len(screens.shared):
         yield (
             f"Only programs are compared. The first run has the perturbations {listed(labels[0], 3)}, and "
-            f"the second {listed(labels[1], 3)}. If they are the same, give them one name with --mapping."
+            f"the second {listed(labels[1], 3)}. If they are the same, name them alike."
         )
     for side, run in zip(SIDES, screens.runs, strict=True):
         if (shared := len(screens.gene_names)) < len(run.genes) / 2:
