@@ -115,6 +115,7 @@ class Receipt:
     crowded: bool = False  # `labels` then has the guides, and `conditions` the cells that carry each target
     design: str = ""  # in a sentence
     contexts: dict[str, dict[str, int]] = field(default_factory=dict)  # each one's `conditions`
+    where: str = ""  # what --where took, in words
 
     @property
     def n_read(self) -> int:

@@ -24,6 +24,7 @@ STAGES = (
     "ingest",
     "preprocess",
     "effects",
+    "quality",
     "programs",
     "factors",
     "scores",

@@ -13,7 +13,7 @@ from crlflow.tasks.preprocess import Prepared
 # Exact neighbours of this many cells take a moment, and the drawing stays light.
 CELLS, COMPONENTS = 4000, 50
 GIVEN = 'The map is the input\'s own UMAP, from obsm["X_umap"].'
-COMPUTED = "The map is a UMAP that crlflow computed from the principal components."
+COMPUTED = "The map is a UMAP (McInnes et al. 2018) that crlflow computed from the principal components."
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,10 @@ RESULT_FILES = (
     "model.zarr.zip",
     "climb.zarr.zip",
     "activities.zarr.zip",
+    "quality.csv",
+    "cell_programs.csv",
+    "columns.csv",
+    "methods.txt",
     SUMMARY,
 )
 # New results wait in a folder of this name. While they are swapped in, a file in it records old and new.

@@ -1,6 +1,6 @@
 """results.xlsx: the tables as sheets, since Excel garbles a CSV file's letters outside ASCII."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from datetime import datetime
 from pathlib import Path
 
@@ -16,10 +16,18 @@ QUICK_CELLS = 50_000
 MOST_ROWS, MOST_COLUMNS = 2**20 - 1, 2**14
 
 
-def write_workbook(tables: Mapping[str, pd.DataFrame], path: Path) -> None:
-    """Text is written as text, whatever it looks like. The first sheet says what each of the others holds."""
+def write_workbook(tables: Mapping[str, pd.DataFrame], path: Path, long: Collection[str] = ()) -> None:
+    """Text is written as text, whatever it looks like. The first sheet says what each of the others holds.
+
+    long: the tables that have a row a cell, which could take minutes whatever their letters.
+    """
     notes, sheets = [], {}
     for name, table in tables.items():
+        if table.size > QUICK_CELLS and name in long:
+            note = f"Large: import {name}.csv as UTF-8, with names as text."
+            cut = f" Excel shows only its first {MOST_ROWS:,} rows." * (len(table) > MOST_ROWS)
+            notes.append((name, len(table), note + cut))
+            continue
         if table.size > QUICK_CELLS and _is_ascii(table):
             notes.append(
                 (name, len(table), f"Large, and all in plain letters: import {name}.csv, with names as text.")

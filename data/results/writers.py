@@ -1,7 +1,7 @@
 """The formats of results: CSV that no spreadsheet takes for formulas, h5ad, and HTML."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -35,10 +35,14 @@ NAME_COLUMNS = (
     "context",
     "genes",
     "dominant",
+    "pathway",
+    "column",
     *(f"single_{place}" for place in range(1, 9)),  # of up to eight members
 )
 # HDF5 would take a slash in a column's name for a path.
 SLASH = "\N{DIVISION SLASH}"
+# Values of a long table that are turned into text at a time.
+WRITTEN_VALUES = 2**21
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:
@@ -46,9 +50,29 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
     guarded.to_csv(path, index=False, float_format="%.6g", lineterminator="\n")
 
 
-def read_csv(path: Path) -> pd.DataFrame:
+def write_long_csv(table: pd.DataFrame, path: Path) -> None:
+    """The same for a row a cell, many times quicker. Text is always quoted, and numbers keep their digits."""
+    import pyarrow
+    from pyarrow import csv
+
+    def arrow(column: pd.Series) -> pyarrow.Array:
+        if is_numeric_dtype(column):
+            return pyarrow.array(column, from_pandas=True)
+        code, texts = pd.factorize(column)
+        return pyarrow.array([FORMULA.sub("'", text) for text in texts], pyarrow.string()).take(code)
+
+    names, step = [FORMULA.sub("'", name) for name in table], 1 + WRITTEN_VALUES // table.shape[1]
+    with path.open("wb") as file:
+        for start in range(0, max(len(table), 1), step):
+            part = pyarrow.table(
+                [arrow(column) for _, column in table.iloc[start : start + step].items()], names
+            )
+            csv.write_csv(part, file, csv.WriteOptions(include_header=not start))
+
+
+def read_csv(path: Path, names: Sequence[str] = NAME_COLUMNS) -> pd.DataFrame:
     """What `write_csv` wrote. Only an empty field is missing: a gene may be called `nan`."""
-    table = pd.read_csv(path, dtype=dict.fromkeys(NAME_COLUMNS, str), keep_default_na=False, na_values=[""])
+    table = pd.read_csv(path, dtype=dict.fromkeys(names, str), keep_default_na=False, na_values=[""])
     return _map_text(table, lambda text: GUARD.sub("", text))
 
 

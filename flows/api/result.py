@@ -15,11 +15,20 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 
-def _table(name: str) -> "cached_property[DataFrame]":
-    def read(result: "Result") -> "DataFrame":
-        from crlflow.data.results.writers import read_csv
+# Why a run of this release may lack a file.
+LACKING = {
+    "contexts.csv": "Run the analysis with --context.",
+    "enrichment.csv": "Run the analysis with --gene-sets.",
+}
 
-        return read_csv(result._file(name))
+
+def _table(name: str, *names: str) -> "cached_property[DataFrame]":
+    """names: its only columns of text, if the others are named by the user."""
+
+    def read(result: "Result") -> "DataFrame":
+        from crlflow.data.results.writers import NAME_COLUMNS, read_csv
+
+        return read_csv(result._file(name), names or NAME_COLUMNS)
 
     return cached_property(read)
 
@@ -29,7 +38,7 @@ class Result:
 
     perturbations = _table("perturbations.csv")
     genes = _table("genes.csv")
-    programs = _table("programs.csv")
+    programs = _table("programs.csv", "gene")
     memberships = _table("memberships.csv")
     hierarchy = _table("hierarchy.csv")
     edges = _table("edges.csv")
@@ -41,6 +50,10 @@ class Result:
     checks = _table("checks.csv")
     guides = _table("guides.csv")
     contexts = _table("contexts.csv")
+    enrichment = _table("enrichment.csv")
+    quality = _table("quality.csv")
+    cell_programs = _table("cell_programs.csv", "cell", "condition", "context")
+    columns = _table("columns.csv")
 
     def __init__(self, directory: Path | str) -> None:
         self.directory = Path(directory).expanduser().absolute()
@@ -50,7 +63,7 @@ class Result:
         trust = self.summary["trust"]
         lines = [
             f"{statement} {trust[topic]}"
-            if topic in ("network", "graph", "interactions", "predictions")
+            if topic in ("quality", "network", "graph", "interactions", "predictions")
             else statement
             for topic, statement in self.summary["findings"].items()
         ]
@@ -75,6 +88,11 @@ class Result:
     @property
     def report(self) -> Path:
         return self.directory / "report.html"
+
+    @property
+    def methods(self) -> str:
+        """The paragraph for a paper, and its references."""
+        return self.summary["methods"]
 
     @cached_property
     def cells(self) -> "AnnData":
@@ -151,12 +169,11 @@ class Result:
 
     def _file(self, name: str) -> Path:
         self._check_unchanged()
-        if not (self.directory / name).exists():
-            remedy = (
-                "Run the analysis with --context."
-                if name == "contexts.csv"
-                else "Run the analysis again to write it."
-            )
+        # A file of the user's own may have the name of one that this run did not write.
+        if name not in self.summary["files"] or not (self.directory / name).exists():
+            remedy = LACKING.get(name, "Run the analysis again to write it.")
+            if name == "cell_programs.csv" and self.summary["input"]["summary"]:
+                remedy = "A condition summary has no cells."
             raise InputError(f"{self.directory} has no {name}. {remedy}")
         return self.directory / name
 

@@ -21,11 +21,7 @@ def guide_table(
     is_tested = (target >= 0) | (np.array(guides.targets) == CONTROL)
     read = (screen.cells["context"] == part.context).to_numpy() @ screen.guides.carried
     n_cells = np.where(is_tested, prepared.layout.kept @ guides.carried, read)
-    guide = (
-        prepared.entries.guide
-        if prepared.entries
-        else (guides.carried @ np.arange(1, len(target) + 1)).astype(int) - 1
-    )
+    guide = guide_codes(screen, part)
     columns = (
         guides.names,
         guides.targets,
@@ -34,3 +30,11 @@ def guide_table(
         agreement(*prepared.compared(part.store(preprocess)), guide, len(target), active, seed),
     )
     return pd.DataFrame(dict(zip(GUIDE_COLUMNS, columns, strict=True))).astype(GUIDE_COLUMNS)[read > 0]
+
+
+def guide_codes(screen: Screen, part: Part) -> np.ndarray:
+    """For each cell of the part, or each entry, its place among the screen's guides, or -1."""
+    if part.prepared.entries:
+        return part.prepared.entries.guide
+    carried = screen.guides.carried[part.rows]
+    return (carried @ np.arange(1, carried.shape[1] + 1)).astype(int) - 1

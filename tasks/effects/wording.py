@@ -19,12 +19,14 @@ def describe(screen: Screen, kinds: list[str], tested: bool, fdr: float) -> str:
         f"perturbations were called at a Benjamini-Hochberg false-discovery rate of {fdr:g}, as were the "
         "genes within each."
     )
-    sizes = "A perturbation's effect is the length of its denoised change, in the input's own units. "
+    unit = "log1p of normalised counts" if screen.scale == "counts" else "the input's own units"
+    sizes = f"A perturbation's effect is the length of its denoised change, in {unit}. "
     if screen.summary:
-        text = (
-            sizes
-            + tested
-            * f"Genes were compared with the controls by t tests, combined by Simes' rule, and {called}"
+        text = sizes + (
+            f"Genes were compared with the controls by t tests, combined by Simes' rule, and {called}"
+            if tested
+            else "Without a measure of noise it was not tested, and counted as active if its change had a "
+            "shape that noise lacks."
         )
     elif screen.bulk:
         text = f"{sizes}{_samples(screen)} The genes were combined by Simes' rule, and {called}"
@@ -59,7 +61,8 @@ def _cells(screen: Screen, kinds: list[str], called: str) -> str:
     )
     units = (
         f"The variation among {' and among '.join(kinds)} was learned within the controls and within "
-        "perturbations, moderated across genes by empirical Bayes, and added to that among cells. "
+        "perturbations, moderated across genes by empirical Bayes (Smyth 2004), and added to that among "
+        "cells. "
         if kinds
         else "Cells were the unit of replication. "
     )

@@ -16,8 +16,9 @@ OF_MEMBER = ("single", "coefficient", "low", "high")
 GENE_COLUMNS = ["combination", "gene", "additive", "measured", "q_value"]
 NAMED_GENES = 10
 METHOD = (
-    "Each was tested for a departure from the sum of its singles, on the genes that it does not target, and "
-    "typed by a regression on them (Norman et al., 2019) that allows for their sampling noise."
+    "Each combination was tested for a departure from the sum of its singles, on the genes that it does not "
+    "target, and typed by a regression on them (Norman et al. 2019) that allows for their sampling "
+    "noise."
 )
 GUESSED = (
     "The summary lacks variances or cell counts, so the types of interaction rest on a guess at its noise, "

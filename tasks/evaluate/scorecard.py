@@ -86,8 +86,9 @@ def score_means(
         method=(
             f"Predictions were scored on {counted(count, 'measured combination')}"
             f"{', by cross-validation,' if headline['cross_validated'] else ''} against {len(rivals)} simple "
-            "baselines, by the L2 error of the mean. Intervals come from a bootstrap over the targeted "
-            f"genes. {interactions.METHOD}"
+            "baselines, by the L2 error of the mean. "
+            + "Intervals come from a bootstrap over the targeted genes. " * (count >= FEWEST_FOR_A_VERDICT)
+            + interactions.METHOD
         ),
         table=long_table(scored.labels, metrics),
         interactions=tested,

@@ -95,11 +95,12 @@ class CellEvaluation:
             singles=singles,
             sampler=sampler,
             warnings=evaluation.warnings + singles_warnings(singles) + sampler_warnings(sampler),
-            method=(
-                f"{evaluation.method} Generated cells were compared with held-out ones by the unbiased "
-                f"squared MMD on {self.space.axes.shape[1]} principal components, beside that between two "
-                "real samples."
-            ).lstrip(),
+            method=evaluation.method
+            and (
+                f"{evaluation.method} Cells were drawn by preconditioned Langevin dynamics, and compared "
+                f"with measured ones by the unbiased squared MMD on {self.space.axes.shape[1]} principal "
+                "components, beside that between two real samples."
+            ),
         )
 
     def _singles(self) -> tuple[pd.DataFrame, pd.DataFrame]:

@@ -130,7 +130,9 @@ def run(
         pairs[context] = _pairs(predictor, names, grouped.names, combinations.members, pair_budget, active)
         warnings += in_context(context, cautions)
     save_model(draft.files, replace(models[0], others=models[1:]))
-    method = said_of_each({model.context: _describe(model.predictor) for model in models})
+    method = said_of_each(
+        {model.context: _describe(model.predictor, len(pairs[model.context]) > 0) for model in models}
+    )
     return Extrapolation(stacked(pairs), measured, scored, warnings, method)
 
 
@@ -180,9 +182,9 @@ def _pairs(
     return pd.DataFrame(columns).astype(PAIR_TYPES)
 
 
-def _describe(predictor: Predictor) -> str:
+def _describe(predictor: Predictor, ranked: bool) -> str:
     """How combinations were predicted, for a paper's methods."""
-    responses = predictor.responses
+    responses, is_routed = predictor.responses, bool(predictor.routes and predictor.routes.pushes.nnz)
     if predictor.published and responses is None:
         rule = (
             "Gaussian scores gene by gene" if predictor.cell_variances is not None else "the singles' changes"
@@ -193,8 +195,8 @@ def _describe(predictor: Predictor) -> str:
     else:
         text = (
             "The singles' mean changes were denoised by empirical Bayes. For a combination they were added, "
-            "less what one does through the other in the network, and saturated where they move the same "
-            "genes, by at most half of the squared error that denoising had removed. "
+            f"{'less what one does through the other in the network, ' * is_routed}and saturated where they "
+            "move the same genes, by at most half of the squared error that denoising had removed. "
         )
         if responses is not None:
             text += (
@@ -205,12 +207,12 @@ def _describe(predictor: Predictor) -> str:
         source, neural = f"the {responses.estimator} estimator", sum(map(bool, responses.networks))
         if responses.estimator not in CLOSED_FORM and neural < len(responses.networks):
             source += f" for {neural} of the {len(responses.networks)} singles, and otherwise from mixtures,"
-        text += (
-            f"Scores came from {source} in {responses.shift.shape[1]} dimensions, "
-            "and cells were drawn by preconditioned Langevin dynamics. "
-        )
+        text += f"Scores came from {source} in {responses.shift.shape[1]} dimensions. "
+    text += (
+        "Unmeasured pairs were ranked by their expected departure from the sum of their singles. " * ranked
+    )
     if predictor.correction is None:
-        return text + "No measured combination was used."
+        return text + "The predictions were made from the singles alone."
     learned = len(predictor.correction.members)
     return text + (
         f"A gain, a saturation, a kernel ridge regression and the intervals' width were fitted to {learned} "

@@ -72,6 +72,7 @@ class Fitted:
     programs: Programs | None = None  # from a method that finds its own, in place of the stage's
     responder_interval: dict[str, tuple[float, float]] = field(default_factory=dict)  # at 95%
     checks: list[Check] = field(default_factory=list)
+    on_factors: bool = False  # whether the fit was to the coordinates of `factors`
 
     @property
     def method(self) -> str:
@@ -131,6 +132,7 @@ def run(
         names = factors.peek("perturbations")
         assigned = Assignment(names, grouping.labels(names), layout.environment(names))
 
+    on_factors = False
     if "factors" not in needs:
         matrix = open_matrix(ingest, inputs) if screen.image else preprocess.matrix("values")
         sample = samples.of_features(matrix, screen, prepared, assigned, seed)
@@ -138,7 +140,7 @@ def run(
         space = Measurements.open(inputs, ingest, screen, prepared)
         sample = samples.of_measurements(space, screen, prepared, assigned, seed)
     else:
-        as_chosen = "programs" in needs and "arms" not in needs
+        on_factors, as_chosen = True, "programs" in needs and "arms" not in needs
         sample = samples.of_coordinates(factors, genes, grouping.names, None if as_chosen else assigned, seed)
 
     work = Work(draft, screen, prepared, factors, grouping, options, assigned, sample)
@@ -151,6 +153,7 @@ def run(
         fitted = _of_own_latents(work := replace(work, agreed=agreed), fit, active)
     if additions:
         fitted = import_module(additions).complete(fitted, work)
+    fitted = replace(fitted, on_factors=on_factors)
     return _finished(fitted, work, preprocess, grouped.genes if "programs" in needs else None)
 
 

@@ -19,7 +19,7 @@ from crl_core.preprocessing.filters import HEAVY_LOSS, losses
 from crl_core.preprocessing.normalisation import Scale, uncapped
 from crl_core.preprocessing.preparation import Preparation, prepare
 from crl_core.preprocessing.strata import CellGroups
-from crl_core.wording import listed
+from crl_core.wording import counted, joined, listed
 from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.labels.groupings import REPLICATE
 from crlflow.data.vocabulary import Screen
@@ -60,7 +60,11 @@ class Prepared(Preparation):
 
     @property
     def dropped(self) -> dict[str, int]:
-        return dict(sum((Counter(part.prepared.filtering.dropped) for part in self.parts), Counter()))
+        return _dropped([part.prepared for part in self.parts])
+
+
+def _dropped(parts: list[Preparation]) -> dict[str, int]:
+    return dict(sum((Counter(part.filtering.dropped) for part in parts), Counter()))
 
 
 def run(
@@ -94,7 +98,8 @@ def run(
             layout, job = layout.without(left_out), partial(job, min_depth=0, max_mito=1)
         found = job(matrix, layout, assay, groups, draft)
     warnings = warnings if parts else list(_warnings(screen, found, max_mito))
-    method = _method(screen, found, parts[0].prepared.filtering.rules if parts else found.filtering.rules)
+    dropped = _dropped([part.prepared for part in parts] or [found])
+    method = _method(screen, found, dropped)
     return Prepared(**vars(found), by_context=parts, warnings=warnings, method=method)
 
 
@@ -188,8 +193,10 @@ def _warnings(screen: Screen, found: Preparation, max_mito: float | None) -> Ite
         yield f"The cell filters left too few cells to test {listed(filtering.scarce)}."
 
 
-def _method(screen: Screen, found: Preparation, rules: list[str]) -> str:
-    filters = f"Cells with {' or '.join(rules)} were left out. " * bool(rules)
+def _method(screen: Screen, found: Preparation, dropped: dict[str, int]) -> str:
+    """A filter that took no cell is not mentioned."""
+    reasons = "; ".join(f"{reason}: {count:,}" for reason, count in dropped.items())
+    filters = f"Filters left out {counted(sum(dropped.values()), 'cell')} ({reasons}). " * bool(dropped)
     source = "the given depth" if screen.has_depth else "a weighted total that no single gene dominates"
     scaling = {
         "counts": f"Counts were divided by a size factor from {source}, and log-transformed. ",
@@ -198,12 +205,16 @@ def _method(screen: Screen, found: Preparation, rules: list[str]) -> str:
     }[screen.tested_scale]
     if screen.logs and screen.logs.undone:
         scaling = f"The input's logarithms, in base {screen.logs.base:.3g}, were undone. {scaling}"
-    removed = ", ".join([*found.filtering.strata, *["depth"] * found.depth_removed, *screen.covariates])
+    removed = [*found.filtering.strata, *["depth"] * found.depth_removed, *screen.covariates]
     reference = "all cells" if screen.crowded else "the controls"
-    regression = f"The effects of {removed} were fitted on {reference} and removed. " * bool(removed)
+    regression = (
+        f"The effects of {joined(removed, 'and')} were fitted on {reference} and removed. " if removed else ""
+    )
     n_added = found.own_loadings.shape[1] - found.n_principal
     added = f", with {n_added} further directions in which perturbations moved genes" * bool(n_added)
+    kind = "variables" if screen.scale == "continuous" else "genes"
+    chosen = "All" if len(found.genes) == len(screen.genes) else f"{len(found.genes):,} of the"
     return (
-        f"{filters}{scaling}{regression}{len(found.genes):,} of {len(screen.genes):,} genes were "
-        f"standardised and reduced to {found.n_principal} principal components{added}."
+        f"{filters}{scaling}{regression}{chosen} {len(screen.genes):,} {kind} were standardised and reduced "
+        f"to {found.n_principal} principal components{added}."
     )

@@ -11,17 +11,23 @@ import pandas as pd
 
 from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.results.activities import add_activities
+from crlflow.data.results.cell_programs import cell_programs
 from crlflow.data.results.effects import FILE_NAME as EFFECTS
 from crlflow.data.results.effects import StoredEffects
 from crlflow.data.results.outputs import SUMMARY
 from crlflow.data.results.workbook import FILE_NAME as WORKBOOK
 from crlflow.data.results.workbook import write_workbook
-from crlflow.data.results.writers import storable, write_csv, write_h5ad
+from crlflow.data.results.writers import storable, write_csv, write_h5ad, write_long_csv
 from crlflow.tasks.activities import Activities
 from crlflow.tasks.figures.catalogue import Catalogue, keep_figures
+from crlflow.tasks.report.dictionary import dictionary, fields_of, run_words
 from crlflow.tasks.report.findings import findings, headline
+from crlflow.tasks.report.methods import FILE_NAME as METHODS
+from crlflow.tasks.report.methods import methods
 from crlflow.tasks.report.page import cell_figures, write_page
 from crlflow.tasks.report.study import Study
+
+CELL_PROGRAMS = "cell_programs"
 
 
 def run(
@@ -36,17 +42,33 @@ def run(
 ) -> None:
     """Its whole output is its folder of files."""
     study = Study(stages, title, version, fdr, seed, gene_sets)
-    tables = _write_tables(study, draft.files)
-    _write_cells(study, stages.get("fit"), stages["activities"], draft.files / "cells.h5ad")
+    tables, graph, folder = _tables(study), _graph(study), draft.files
+    cells = _cells(study, stages.get("fit"), stages["activities"])
+    write_h5ad(cells, folder / "cells.h5ad")
+    nx.write_graphml(graph, folder / "graph.graphml")
     catalogue = Catalogue(
         tables.get, StoredEffects(stages["effects"].files / EFFECTS), study.screen.scale, fdr
     )
-    keep_figures(draft.files, kept := cell_figures(study))
-    write_page(study, catalogue, kept, draft.files / "report.html")
+    words = run_words(study, catalogue.unit, cells.obsm.get("X_crl"))
+    if not study.screen.summary:
+        tables[CELL_PROGRAMS] = cell_programs(cells, study.has_contexts)
+    annotated = [
+        folder / "cells.h5ad",
+        *(path for ref in stages.values() for path in sorted(ref.files.glob("*.h5ad"))),
+    ]
+    fields = {f"{name}.csv": list(table) for name, table in tables.items()}
+    fields |= {path.name: list(fields_of(path)) for path in annotated} | {"graph.graphml": _attributes(graph)}
+    tables["columns"] = dictionary(words, fields, storable(study.screen.obs[:0]))
+    for name, table in tables.items():
+        (write_long_csv if name == CELL_PROGRAMS else write_csv)(table, folder / f"{name}.csv")
+    write_workbook(tables, folder / WORKBOOK, long=[CELL_PROGRAMS])
+    _write_summary(study, folder)
+    keep_figures(folder, kept := cell_figures(study))
+    write_page(study, catalogue, kept, words, folder / "report.html")
 
 
-def _write_tables(study: Study, folder: Path) -> dict[str, pd.DataFrame]:
-    """The CSV files, the workbook, the graph, and the part of the summary that the results determine."""
+def _tables(study: Study) -> dict[str, pd.DataFrame]:
+    """Under the names of their CSV files. Every column needs an entry in `words.py`."""
     offered = {
         "perturbations": study.by_context(study.perturbations),
         "genes": study.by_context(study.effects.genes),
@@ -64,13 +86,15 @@ def _write_tables(study: Study, folder: Path) -> dict[str, pd.DataFrame]:
         "guides": study.effects.guides,
         "contexts": study.effects.contexts,
         "enrichment": study.enrichment if study.gene_sets else None,
+        "quality": study.quality.table,
     }
-    tables = {name: table for name, table in offered.items() if table is not None}
-    for name, table in tables.items():
-        write_csv(table, folder / f"{name}.csv")
-    write_workbook(tables, folder / WORKBOOK)
-    nx.write_graphml(_graph(study), folder / "graph.graphml")
-    stated = findings(study)
+    return {name: table for name, table in offered.items() if table is not None}
+
+
+def _write_summary(study: Study, folder: Path) -> None:
+    """The part of it that the results determine, and the methods as a file to paste from."""
+    stated, text = findings(study), methods(study).text
+    (folder / METHODS).write_text(text + "\n", encoding="utf-8")
     summary = {
         "input": asdict(study.screen.receipt),
         "headline": headline(study),
@@ -80,14 +104,15 @@ def _write_tables(study: Study, folder: Path) -> dict[str, pd.DataFrame]:
         "calibration": study.network.calibration if study.has_contexts else study.network.calibration[""],
         "misfit": study.misfit,
         "warnings": study.warnings,
-        "methods": study.methods,
+        "methods": text,
+        "title": study.title,
+        "quality": study.quality.summary,
     }
     # JSON has no NaN or infinity, so they become null.
     (folder / SUMMARY).write_text(json.dumps(json.loads(json.dumps(summary), parse_constant=lambda _: None)))
-    return tables
 
 
-def _write_cells(study: Study, fit: Ref | None, activities: Ref, path: Path) -> None:
+def _cells(study: Study, fit: Ref | None, activities: Ref) -> anndata.AnnData:
     """The input's `obs`, with each cell's condition, responder probability, latent values and activities."""
     obs = storable(study.screen.obs.set_axis(study.screen.cells.index))
     obs["crl_condition"] = pd.Categorical(study.conditions)
@@ -106,11 +131,12 @@ def _write_cells(study: Study, fit: Ref | None, activities: Ref, path: Path) -> 
         cells.obsm["X_umap"] = study.screen.umap
     if len(table := activities.load(Activities).table):
         add_activities(cells, table, activities.matrix("activities").read(slice(None)))
-    write_h5ad(cells, path)
+    return cells
 
 
 def _graph(study: Study) -> nx.DiGraph:
     network = nx.MultiDiGraph() if study.has_contexts else nx.DiGraph()
+    pathways = study.hierarchy.set_index("program")[["pathway", "pathway_direction"]]
     for (name, members), family in zip(
         study.programs.grouping.members.items(), study.hierarchy["family"], strict=True
     ):
@@ -118,7 +144,16 @@ def _graph(study: Study) -> nx.DiGraph:
         network.add_node(
             name, name=name, perturbations=" ".join(members), n_perturbations=len(members), family=family
         )
+        if name in study.pathways:
+            network.nodes[name].update(pathways.loc[name].to_dict())
     for number, edge in enumerate(study.edges.to_dict("records")):
         # GraphML takes the key of a parallel edge for its identifier, which must be unique.
         network.add_edge(edge.pop("source"), edge.pop("target"), *[number] * study.has_contexts, **edge)
     return network
+
+
+def _attributes(graph: nx.DiGraph) -> list[str]:
+    tables = {"node": graph.nodes.values(), "edge": graph.edges.values()}
+    return list(
+        dict.fromkeys(f"{kind}/{key}" for kind, rows in tables.items() for row in rows for key in row)
+    )

@@ -2,6 +2,7 @@
 
 from crl_core.wording import counted
 from crlflow.tasks.contexts import said_of_each
+from crlflow.tasks.quality.measures import FAIL
 from crlflow.tasks.report.study import Study
 
 NOT_INDEPENDENT = (
@@ -38,7 +39,12 @@ def next_steps(study: Study) -> list[tuple[str, str]]:
     """Each with the section that has its details."""
     if not len(study.perturbations):
         return [(empty_graph(study)[1], "graph")] * study.edges.empty
-    steps, edges, pairs = [], study.network.edges, study.extrapolation.pairs
+    steps, edges, pairs = list[tuple[str, str]](), study.network.edges, study.extrapolation.pairs
+    failed = study.quality.having(FAIL)
+    steps += [
+        (remedy, "quality")
+        for remedy in dict.fromkeys(study.quality.measures[name].remedy for name in failed)
+    ]
     if flagged := study.by_context(study.checks)["perturbation"].nunique():
         steps.append(
             (f"Read the doubts about {counted(flagged, 'perturbation')} before you rely on one.", "checks")

@@ -1,6 +1,7 @@
 """What a study found, in the sentences and figures that the terminal, the summary and the page share."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +28,12 @@ class Finding:
 
 
 def findings(study: Study) -> list[Finding]:
-    stated = [_effects(study), *map(_contexts, [study] * study.has_contexts), _programs(study)]
+    stated = [
+        _quality(study),
+        _effects(study),
+        *map(_contexts, [study] * study.has_contexts),
+        _programs(study),
+    ]
     if not len(study.perturbations):
         return [*stated, _graph(study)]
     measured = map(_interactions, [study] * (not study.evaluation.interactions.empty))
@@ -54,10 +60,16 @@ def _tested(study: Study) -> pd.DataFrame:
     return table[table["q_value"].notna()] if study.tested else table
 
 
-def _listed(names: list[str]) -> str:
-    """One that holds the list's own separator is quoted."""
-    names = [f"“{name}”" if ";" in name else name for name in names]
+def _listed(names: list[str], notes: Mapping[str, str] | None = None) -> str:
+    """One that holds the list's own separator is quoted. notes: what stands in brackets after some."""
+    remarks = {name: f" [{note}]" for name, note in (notes or {}).items()}
+    names = [(f"“{name}”" if ";" in name else name) + remarks.get(name, "") for name in names]
     return "; ".join(names[:NAMED]) + (f"; and {len(names) - NAMED} more" if len(names) > NAMED else "")
+
+
+def _quality(study: Study) -> Finding:
+    limit = "The thresholds are conventions, and quality.csv has every check."
+    return Finding("quality", study.quality.statement, " ".join([*study.quality.weaknesses, limit]))
 
 
 def _effects(study: Study) -> Finding:
@@ -127,7 +139,7 @@ def _programs(study: Study) -> Finding:
         trust = f"Every program has a stability of {UNSTABLE} or more under resampling."
     n_families = study.hierarchy["family"].nunique()
     families = f" in {n_families:,} {'family' if n_families == 1 else 'families'}" * study.has_many_programs
-    statement = f"{counted(len(names), 'program')}{families}: {_listed(names)}."
+    statement = f"{counted(len(names), 'program')}{families}: {_listed(names, study.pathways)}."
     alone = set(study.checks["perturbation"][study.checks["check"] == ONLY_OWN_GENE])
     broad = {program for member, program in study.program_of.items() if member not in alone}
     if narrow := len(names) - len(broad):
@@ -166,7 +178,7 @@ def _factors(study: Study) -> Finding:
         f"Each correlates at {min(stability):.2f} or more with its match in fits from other starts. "
         "What they mean rests on the conditions stated with the graph."
     )
-    return Finding("programs", f"{counted(len(names), kind)}: {_listed(names)}.", trust)
+    return Finding("programs", f"{counted(len(names), kind)}: {_listed(names, study.pathways)}.", trust)
 
 
 def _named(study: Study, edges: pd.DataFrame, verbs: tuple[str, str]) -> list[str]:

@@ -50,6 +50,9 @@ const inContext = (row, context) => (row.context ?? "") === context;
 const armsOf = Map.groupBy(data.arms, (arm) => arm.perturbation);
 const genePlace = new Map(data.genes.map((gene, place) => [gene, place]));
 const programs = new Map(data.programs);
+const pathways = new Map(data.pathways);
+const pathwayOf = (program) => pathways.has(program) && element("span", { className: "note" }, ` [${pathways.get(program)}]`);
+const programLink = (program) => [link(["program", program]), pathwayOf(program)];
 
 async function unpacked(id) {
   const text = atob(document.getElementById(id).textContent);

@@ -23,9 +23,11 @@ from crlflow.tasks.figures.catalogue import Catalogue
 from crlflow.tasks.figures.effects import EffectFigures
 from crlflow.tasks.figures.panels import Panel, picture_grid
 from crlflow.tasks.figures.spec import Figure
-from crlflow.tasks.report import advice, lookup, words
+from crlflow.tasks.report import advice, lookup
 from crlflow.tasks.report.findings import findings, headline
+from crlflow.tasks.report.methods import methods
 from crlflow.tasks.report.study import Study
+from crlflow.tasks.report.words import Words
 
 CARD_GENES, NEIGHBOURS, PREDICTED = 8, 8, 6
 
@@ -46,7 +48,9 @@ def cell_figures(study: Study) -> list[Figure]:
     return figures + [cells.pictures(panel) for panel in panels if panel.pictures is not None]
 
 
-def write_page(study: Study, catalogue: Catalogue, kept: list[Figure], path: Path) -> None:
+def write_page(
+    study: Study, catalogue: Catalogue, kept: list[Figure], words: dict[str, Words], path: Path
+) -> None:
     figures, effects = {figure.name: figure for figure in (*catalogue.overview(), *kept)}, catalogue.effects
     assert effects
     entries = lookup.Entries(
@@ -63,13 +67,13 @@ def write_page(study: Study, catalogue: Catalogue, kept: list[Figure], path: Pat
         "arms": _arms(study, effects, entries.counts),
         "whole": entries.is_whole,
         "untested": np.flatnonzero(~entries.is_tested).tolist() if study.tested else [],
-        "rows": study.screen.receipt.rows if study.screen.bulk else "cells",
         "factors": study.from_observations,
         "unmoved": UNMOVED,
         "measured": {} if study.screen.crowded else study.screen.combinations,
         "located": study.screen.loci is not None or study.screen.scale == "continuous",
         "tables": {name: lookup.table(table) for name, table in tables.items()},
-        "words": {"": words.COLUMNS, **words.IN_TABLE},
+        "words": words,
+        "pathways": list(study.pathways.items()),
         "figures": figures,
         "programs": [[name, figure] for name, figure in catalogue.programs().items()],
         "style": {"up": spec.UP, "down": spec.DOWN, "grey": spec.GREY, "key": graphs.KEY},
@@ -82,6 +86,7 @@ def write_page(study: Study, catalogue: Catalogue, kept: list[Figure], path: Pat
         study=study,
         findings={finding.topic: finding for finding in findings(study)},
         headline=headline(study),
+        methods=methods(study),
         steps=advice.next_steps(study),
         empty_graph=advice.empty_graph(study) if study.edges.empty else None,
         families=families,
@@ -136,7 +141,7 @@ def _tables(study: Study, catalogue: Catalogue, arms: list[dict[str, Any]]) -> d
         np.where(labels["condition"].isin(receipt.dropped_conditions), "too few cells", ""),
     )
     files = "guides memberships hierarchy network edges checks pairs interaction_genes contexts enrichment"
-    tables = {name: own for name in files.split() if (own := catalogue.table(name)) is not None}
+    tables = {name: own for name in (*files.split(), "quality") if (own := catalogue.table(name)) is not None}
     if "contexts" in tables:
         tables["contexts"] = tables["contexts"].sort_values("q_value", kind="stable")
     tables |= {
@@ -187,6 +192,7 @@ def _program(study: Study, index: int) -> dict[str, Any]:
     checks = study.checks[study.checks["perturbation"].isin(members["perturbation"])]
     return {
         "name": name,
+        "pathway": study.pathways.get(name),
         "changed": set().union(*study.changed_genes.get(name, {}).values()),
         "checks": checks["check"].value_counts().to_dict(),
         "stability": study.programs.stability.get(name, math.nan),

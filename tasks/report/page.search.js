@@ -8,7 +8,10 @@ const index = [
   ...[...programs.keys()].map((name) => ["program", name]),
   ...data.genes.map((name) => ["gene", name]),
 ].map((view) => ({ view, folded: fold(view[1]) }));
-// These lead to another's view: a guide to its perturbation's, and a measured pair without its singles to its own.
+// These lead to another's view: a pathway to its programs', a guide to its perturbation's, and a measured pair without its singles to its own.
+for (const [name, pathway] of pathways) {
+  index.push(...[pathway, pathway.replaceAll("_", " ")].map((text) => ({ view: ["program", name], folded: fold(text) })));
+}
 for (const { guide, perturbation } of tables.get("guides").rows) {
   if (armsOf.has(perturbation)) index.push({ view: ["perturbation", perturbation], folded: fold(guide) });
 }
@@ -57,7 +60,7 @@ function startSearch() {
   const refresh = () => {
     const text = input.value.trim();
     const found = text ? search(text) : [];
-    const item = (view) => element("li", {}, link(view, [view.slice(1).join("+"), " ", element("span", { className: "note" }, view[0])]));
+    const item = (view) => element("li", {}, link(view, [view.slice(1).join("+"), view[0] === "program" && pathwayOf(view[1]), " ", element("span", { className: "note" }, view[0])]));
     results.querySelector("ul").replaceChildren(...found.slice(0, MOST_RESULTS).map(item));
     results.querySelector("p").textContent = found.length ? `${count(found.length, "result")}${found.length > MOST_RESULTS ? `, of which the first ${MOST_RESULTS}` : ""}` : "No perturbation, gene, program or pair has that name.";
     results.hidden = !text;

@@ -7,13 +7,14 @@ const HIDDEN = {
   perturbations: /^(direction|shared_response|responder_low|responder_high)$/,
   interactions: /^(single|coefficient|low|high)_\d$/,
   singles: /^mmd_published/,
+  hierarchy: /^pathway/,
 };
 // The first columns, so that a narrow screen shows the answer.
-const LEADING = { perturbations: ["perturbation", "context", "verdict", "n_genes", "program"], interactions: ["combination", "context", "type", "dominant"], pairs: ["combination", "context", "reason"] };
+const LEADING = { quality: ["check", "verdict", "value", "threshold"], perturbations: ["perturbation", "context", "verdict", "n_genes", "program"], interactions: ["combination", "context", "type", "dominant"], pairs: ["combination", "context", "reason"] };
 const NODES = { network: "gene", withheld: "gene", edges: "program", candidates: "program" };
 
 function wordsFor(table, column) {
-  const own = { ...data.words[""], n_cells: [data.rows[0].toUpperCase() + data.rows.slice(1), `The ${data.rows} that were used.`], log2_fold_change: [data.unit, "Against the controls."], changed: ["Changed", `Whether it is significant at a rate of ${data.fdr}.`], ...data.words[table.name] };
+  const own = { ...data.words[""], ...data.words[table.name] };
   return Object.hasOwn(own, column) ? own[column] : [column[0].toUpperCase() + column.slice(1).replaceAll("_", " ")];
 }
 
@@ -26,8 +27,8 @@ function cellContent(table, row, column) {
   if (pair) return link(pair.length > 1 ? ["pair", ...pair] : ["perturbation", ...pair], value);
   if (["perturbation", "dominant", "single"].includes(column) && armsOf.has(value)) return link(["perturbation", value]);
   if (column === "gene" && genePlace.has(value)) return link(["gene", value]);
-  if (column === "program") return link(["program", value]);
-  if (column === "source" || column === "target") return link([NODES[table.name], value]);
+  if (column === "program") return programLink(value);
+  if (column === "source" || column === "target") return NODES[table.name] === "program" ? programLink(value) : link([NODES[table.name], value]);
   return textOf(row, column);
 }
 
@@ -106,7 +107,7 @@ function tableView(table, file = table.name) {
   const save = button("CSV", `Save ${label} as CSV`, () => downloadCsv(file, [table.columns, ...matches.map((row) => table.columns.map((column) => row[column]))]));
   const isLong = rows.length > PAGE_ROWS;
   const explained = shown.map((column) => [column, ...wordsFor(table, column)]).filter((each) => each[2]);
-  const meanings = explained.map(([column, plain, help]) => [element("dt", {}, plain), element("dd", {}, `${help} `, element("code", {}, column))]);
+  const meanings = explained.map(([column, plain, help, unit]) => [element("dt", {}, plain), element("dd", {}, `${help} `, element("code", {}, column), ` (${unit})`)]);
   const head = element("tr", {}, headers.slice(0, 2), NODES[table.name] && element("td", { className: "action" }), headers.slice(2));
   const view = element(
     "div",

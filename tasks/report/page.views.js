@@ -41,7 +41,7 @@ function armFacts(arm, row) {
     [wordsFor({}, "n_cells")[0], figureOf(row.n_cells) || "not given"],
     [row.direction === "up" ? "Activation" : row.direction ? "Knockdown" : "Its own gene", ownChange(arm)],
     ["Genes changed", arm.tested ? `${figureOf(arm.changed)} of ${figureOf(arm.tested)} tested${isSpread ? ". Its effect shows only in many genes together" : ""}` : "not tested"],
-    ["Program", row.program ? link(["program", row.program]) : "none"],
+    ["Program", row.program ? programLink(row.program) : "none"],
     row.responder_fraction !== null && ["Cells that respond", percent(row.responder_fraction) + (row.responder_low === null ? "" : ` (${percent(row.responder_low)} to ${percent(row.responder_high)})`)],
   ];
   return element("dl", {}, facts.filter(Boolean).map(([term, value]) => [element("dt", {}, term), element("dd", {}, value)]));
@@ -92,7 +92,7 @@ function geneView(gene) {
   const found = bySize(data.arms.map((arm) => entryFor(arm, gene)).filter((row) => row && (row.changed !== false || data.whole)));
   const rows = found.toSorted((a, b) => b.changed - a.changed);
   const movers = new Set(rows.filter((row) => row.changed).map((row) => row.perturbation)).size;
-  const leading = [...programs].filter(([, figure]) => figure.series.some((each) => each.labels.includes(gene))).map(([name]) => link(["program", name]));
+  const leading = [...programs].filter(([, figure]) => figure.series.some((each) => each.labels.includes(gene))).map(([name]) => programLink(name));
   const answer = !genePlace.has(gene) ? "It was not measured, so nothing shows what moves it."
     : data.untested.includes(genePlace.get(gene)) ? "It was not tested: it is hardly seen, or does not vary."
     : !isTested ? "No change was tested. The largest come first."
@@ -115,6 +115,7 @@ function programView(name) {
   const own = (table) => where(table, (row) => row.program === name);
   return [
     `The program ${name}`,
+    pathways.has(name) && paragraph("Its pathway is ", element("strong", {}, pathways.get(name)), ": the gene set that is most enriched among the genes that move with it."),
     !data.factors && paragraph(PROGRAM),
     figureView(data.figures["pictures-programs"] ?? programs.get(name)),
     tableIf("The perturbations that act on it", own("memberships"), `members-${name}`, ["program"]),

@@ -20,6 +20,7 @@ from crlflow.tasks.graph import Graph
 from crlflow.tasks.network import GeneNetwork
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.programs import Programs
+from crlflow.tasks.quality import Quality
 from crlflow.tasks.scores import Estimated
 from crlflow.tasks.umap import Embedding
 
@@ -29,6 +30,8 @@ ENRICHMENT_COLUMNS = ["program", "direction", "gene_set", "overlap", "set_size",
 MIN_SET_GENES = 3
 # Enrichment describes a program and is no finding to act on, so it has the customary looser rate.
 ENRICHMENT_FDR = 0.05
+# One or two genes can be significant on a small panel, and are no pathway.
+NAMING_GENES = 3
 
 
 class Study:
@@ -40,8 +43,10 @@ class Study:
         def optional(stage: str, kind: type[Record]) -> Record | None:
             return stages[stage].load(kind) if stage in stages else None
 
-        self.title, self.version, self.fdr, self.seed, self.gene_sets = title, version, fdr, seed, gene_sets
+        self.version, self.fdr, self.seed, self.gene_sets = version, fdr, seed, gene_sets
         self.screen, self.effects = stages["ingest"].load(Screen), stages["effects"].load(Effects)
+        self.title = title + f", where {self.screen.receipt.where}" * bool(self.screen.receipt.where)
+        self.quality = stages["quality"].load(Quality)
         self.prepared, self.embedding = optional("preprocess", Prepared), optional("umap", Embedding)
         self.factors, self.scores = optional("factors", Factors), optional("scores", Estimated)
         self.fitted, self.graph = optional("fit", Fitted), stages["graph"].load(Graph)
@@ -146,10 +151,11 @@ class Study:
 
     @cached_property
     def hierarchy(self) -> pd.DataFrame:
-        """Each program's family, which is named after the first of them."""
+        """Each program's family, which is named after the first of them, and its pathway."""
         names = self.programs.names
         table = pd.DataFrame({"program": pd.Series(names, dtype=object)})
         families = table.groupby(np.array(self.programs.family or range(len(names)), int))["program"]
+        best = self._naming_sets.reindex(names)
         first, others = families.transform("first"), families.transform("size") - 1
         return table.assign(
             family=[
@@ -158,6 +164,9 @@ class Study:
             n_perturbations=np.bincount(self.programs.grouping.program, minlength=len(names)),
             stability=[self.programs.stability.get(name, np.nan) for name in names],
             modelled=np.arange(len(names)) < (len(self.fit.edges) if self.fit else 0),
+            pathway=best["gene_set"].fillna("").to_numpy(object),
+            pathway_direction=best["direction"].fillna("").to_numpy(object),
+            pathway_q_value=best["q_value"].to_numpy(float),
         )
 
     @property
@@ -201,6 +210,17 @@ class Study:
         ]
         return pd.DataFrame(rows, columns=ENRICHMENT_COLUMNS).sort_values("q_value", kind="stable")
 
+    @cached_property
+    def _naming_sets(self) -> pd.DataFrame:
+        """Under each program that has one, its clearest gene set. Of equally clear ones, the smallest."""
+        found = self.enrichment[self.enrichment["overlap"] >= NAMING_GENES]
+        return found.sort_values(["q_value", "set_size"]).drop_duplicates("program").set_index("program")
+
+    @cached_property
+    def pathways(self) -> dict[str, str]:
+        """The same in words, with the way that the set's genes go as the program rises."""
+        return {name: f"{row.gene_set} {row.direction}" for name, row in self._naming_sets.iterrows()}
+
     def _moved(self, program: str, genes: np.ndarray) -> np.ndarray:
         """The genes that a program's members were shown to change, other than their own.
 
@@ -240,14 +260,3 @@ class Study:
                 "The GMT file must name genes as the screen does."
             )
         return list(dict.fromkeys(warnings))
-
-    @cached_property
-    def methods(self) -> str:
-        sentences = [record.method for record in self._records]
-        if self.tested_sets and self.programs.names:
-            sentences.append(
-                "Of the genes that rise and fall most with each program, those that its members changed were "
-                f"tested against {len(self.tested_sets):,} gene sets by one-sided hypergeometric tests, with "
-                f"the programs' genes as the background and Benjamini-Hochberg control at {ENRICHMENT_FDR}."
-            )
-        return " ".join(filter(None, sentences))

@@ -1,0 +1,107 @@
+"""The verdict on a good screen, on copies that are spoiled in one way each, and where little can be said."""
+
+import anndata
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+
+import crlflow
+from crlflow.bench import quality as bench
+from crlflow.tasks.quality import Quality
+
+DESIGN = {"n_programs": 4, "n_active": 8, "n_inert": 4, "n_cells": 150, "n_controls": 400, "n_genes": 100}
+DESIGN |= {"n_guides": 3, "n_batches": 3, "knockdown": 0.8, "depth": 600}
+
+
+def good(**changes):
+    screen = crlflow.simulate("screen", seed=3, **DESIGN | changes)
+    obs = screen.obs.filter(["perturbation", "guide", "batch"]).astype(str)
+    return anndata.AnnData(sparse.csr_array(screen.X), obs, screen.var[[]])
+
+
+@pytest.fixture
+def judge(stages):
+    return lambda screen, **settings: stages(screen, "quality", **settings)["quality"].load(Quality)
+
+
+def test_a_good_screen_passes_but_not_what_it_cannot_show(judge):
+    found = judge(good())
+    assert found.verdict == "pass" and found.having("not run") == ["guide calling"]
+    assert list(found.table)[:3] == ["check", "value", "verdict"] and found.table["value"].isna().sum() == 1
+    assert min(found.measures[name].value for name in ("guide agreement", "replicate agreement")) > 0.9
+
+
+@pytest.mark.parametrize("spoil", [name for name in bench.SPOILS if name != "25 cells a target"])
+def test_a_spoiled_copy_fails_its_check(judge, spoil):
+    change, check = bench.SPOILS[spoil]
+    found = judge(change(good(), np.random.default_rng(1)), perturbation="perturbation")
+    cells = ["cells a guide", "cells a target"]
+    beside = {"depth a cell": ["genes a cell"], "cells a guide": cells, "guide calling": cells}
+    beside["guide agreement"] = ["knockdown", "detectable effects"]
+    assert check in found.having("fail") and check in found.statement
+    assert set(found.having("fail")) <= {check, *beside.get(check, ["knockdown"])}
+    assert found.verdict == ("fail" if "shuffled" in spoil or "dealt" in spoil else "mixed")
+
+
+def test_agreement_of_nothing_is_no_pass(judge):
+    found = judge(good(n_active=0, n_inert=12, knockdown=0))
+    assert found.verdict == "fail" and {"guide agreement", "replicate agreement"} <= {
+        *found.having("not run")
+    }
+
+
+def test_a_replicate_that_does_half_as_much_agrees_at_four_fifths_despite_noise(judge):
+    """2 a.b / (a.a + b.b) with a = b / 2. Without the correction for noise it would be about 0.6."""
+    rng, labels = (
+        np.random.default_rng(0),
+        np.repeat(["control", *"ABCDEFGHIJKLMNOPQRST"], [2000] + [60] * 20),
+    )
+    replicate, code = rng.permutation(len(labels)) % 2, pd.factorize(labels)[0]
+    shifts = np.vstack([np.zeros(20), 2.5 * np.eye(20)])
+    values = rng.normal(size=(len(labels), 20)) + shifts[code] / (1 + replicate[:, None])
+    obs = pd.DataFrame({"perturbation": labels, "flask": replicate.astype(str)}).rename(index=str)
+    found = judge(anndata.AnnData(values, obs), replicate="flask")
+    assert found.measures["replicate agreement"].value == pytest.approx(0.8, abs=0.06)
+    assert {"depth a cell", "genes a cell", "knockdown"} <= {*found.having("not run")}
+
+
+def test_guides_of_a_dropped_target_count_and_two_in_a_cell_are_no_third(judge):
+    screen = good()
+    obs, (first, second) = screen.obs, sorted(set(screen.obs["perturbation"]) - {"control"})[:2]
+    own = sorted(set(obs["guide"][obs["perturbation"] == second]))
+    obs.loc[obs.index[obs["perturbation"] == second][:5], "guide"] = "|".join(own[:2])
+    found = judge(screen[(obs["perturbation"] != first) | (obs.groupby("guide").cumcount() < 4)].copy())
+    details = found.table.set_index("check")["detail"]
+    assert f"3 of {len(set(good().obs['guide']))} guides have under 20 cells" in details["cells a guide"]
+    assert f"{first} (all 3)" in details["cells a guide"] and f"{first} (12)" in details["cells a target"]
+    assert found.measures["targets tested"].value == pytest.approx(11 / 12)
+
+
+def test_knockdown_goes_by_the_stated_direction(judge):
+    assert judge(good(), direction="up").measures["knockdown"].value == 0
+    assert judge(good(), direction="down").measures["knockdown"].value == pytest.approx(8 / 12)
+
+
+def test_a_good_context_does_not_hide_a_bad_one(judge):
+    halves = {"fine": good(), "mixed up": bench.shuffle(good(), np.random.default_rng(0))}
+    found = judge(anndata.concat(halves, label="state", index_unique="_"), context="state")
+    effects = found.measures["detectable effects"]
+    assert effects.verdict == "fail" and "In mixed up: 0 of 12" in effects.detail
+
+
+def test_a_summary_without_noise_is_undecided(judge):
+    screen = good()
+    means = np.log1p(screen.to_df()).groupby(screen.obs["perturbation"]).mean()
+    found = judge(
+        anndata.AnnData(means, pd.DataFrame({"perturbation": means.index}, means.index.rename(None)))
+    )
+    assert found.verdict == "undecided" and set(found.table["verdict"]) == {"not run"}
+    assert "0 of 11 checks" in found.statement
+
+
+def test_papalexi_passes_and_its_weak_points_are_named(shared, judge):
+    found = judge(shared / "papalexi2021.h5ad")
+    said = " ".join(found.weaknesses)
+    assert found.verdict == "pass" and "16 of 25 targets are not measured" in said
+    assert "7 of 107 guides have under 20 cells" in said and "SPI1 (all 4)" in said
