@@ -8,6 +8,7 @@
 #   docker compose -f deploy/compose.yaml up --build
 #
 # Screens go in $CRLFLOW_DATA/incoming, which must exist, and results appear in $CRLFLOW_DATA/results.
+# For settings such as [notify], write $CRLFLOW_DATA/lab.toml and export CRLFLOW_CONFIG=/data/lab.toml.
 name: crlflow
 
 x-crlflow: &crlflow
@@ -90,6 +91,7 @@ services:
       - /data/incoming
       - --out=/data/results
       - --cache=/data/cache
+      - --config=${CRLFLOW_CONFIG:-/dev/null}
       - --scheduler=tls://scheduler:8786
       - --cron=${CRLFLOW_CRON:-*/15 * * * *}
       - --timezone=${CRLFLOW_TIMEZONE:-UTC}

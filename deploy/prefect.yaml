@@ -20,7 +20,7 @@ deployments:
       source: incoming
       out: results
       # Any flags of `crlflow run`, with underscores, such as `control: NT`. The UI shows these, so put
-      # a section [slurm] in a file, and name that with `config: slurm.toml` beside `out`.
+      # the sections [slurm] and [notify] in a file, and name that with `config: lab.toml` beside `out`.
       settings:
         cache: cache
     schedules:

@@ -22,6 +22,8 @@ from crlflow.data.results.ownership import check_writable, origin_of
 from crlflow.data.results.sharing import remember_paths, shareable
 from crlflow.execution.history.artifacts import ShownInPrefect
 from crlflow.execution.history.guest import host
+from crlflow.execution.history.tracking import record_failure
+from crlflow.execution.notices import reporting
 from crlflow.execution.work import Outcome, Watcher, watching
 from crlflow.settings.job import Settings
 from crlflow.settings.loading import load
@@ -49,13 +51,13 @@ def analyse(
     which edited files or the results of another screen would be replaced, unless `overwrite=True`.
     """
     origin: tuple[str, ...] = ()
-    with defaults_kept(), ExitStack() as stack:
-        if isinstance(screen, list | tuple) and not all(isinstance(lane, str | Path) for lane in screen):
-            raise InputError("Lanes are given as paths. Join lanes in memory with anndata.concat.")
-        if isinstance(screen, str | Path | list | tuple):
-            job = load(Settings, settings | {"inputs": screen, "out": out}, config)
-        else:
-            job = load(Settings, settings | {"inputs": IN_MEMORY, "out": out}, config)
+    is_stored = isinstance(screen, str | Path | list | tuple)
+    if isinstance(screen, list | tuple) and not all(isinstance(lane, str | Path) for lane in screen):
+        raise InputError("Lanes are given as paths. Join lanes in memory with anndata.concat.")
+    given = settings | {"inputs": screen if is_stored else IN_MEMORY, "out": out}
+    with defaults_kept(), reporting(given, config), ExitStack() as stack:
+        job = load(Settings, given, config)
+        if not is_stored:
             job = job.model_copy(update={"inputs": (_spill(screen, job.cache, stack),)})
             origin = (checksum(job.inputs[0]),)
         return run_analysis(job, stack.enter_context(watching()) if progress else Watcher(), origin=origin)
@@ -90,21 +92,33 @@ def run_analysis(
     `record` is a name under which the run is recorded even if every stage is cached. `origin` stands for
     an input that has no lasting path.
     """
-    check_writable(settings.cache, "--cache")
-    arrival = Arrival.of(settings.files)
-    _check_tables(settings)
-    # A batch's servers are running already, and its own process must not risk a screen that crashes.
-    if not settings.no_track and not record:
-        _check_input(settings)
-    check_out(settings, origin)
-    if not settings.no_track:
-        # In the user's own flow it is always a subflow.
-        record = record or (settings.title if host() else None)
-        watcher = ShownInPrefect(watcher, record or settings.title, list(pipeline.STAGES))
-    with lease(settings.cache):
-        outcomes = pipeline.run_stages(settings, watcher=watcher, record=record)
+    results: list[Result] = []
+
+    def finish(outcomes: list[Outcome[Ref]]) -> Result:
         arrival.confirm(partial(_have_same_keys, settings, outcomes))
-        return _publish(settings, outcomes, origin)
+        results.append(_publish(settings, outcomes, origin))
+        return results[0]
+
+    parameters = shareable(settings.model_dump(mode="json", exclude_none=True))
+    shown = ShownInPrefect(watcher, record or settings.title, list(pipeline.STAGES), parameters, finish)
+    is_tracked = not settings.no_track
+    try:
+        check_writable(settings.cache, "--cache")
+        arrival = Arrival.of(settings.files)
+        _check_tables(settings)
+        # A batch's servers are running already, and its own process must not risk a screen that crashes.
+        if is_tracked and not record:
+            _check_input(settings)
+        check_out(settings, origin)
+        # In the user's own flow it is always a subflow.
+        name = record or (settings.title if is_tracked and host() else None)
+        with lease(settings.cache):
+            outcomes = pipeline.run_stages(settings, watcher=shown, record=name)
+            return results[0] if results else finish(outcomes)
+    except Exception as error:
+        if record and is_tracked and host() and not shown.has_run:
+            record_failure("analyse", record, parameters, error)
+        raise
 
 
 def check_out(settings: Settings, origin: tuple[str, ...] = ()) -> None:

@@ -17,6 +17,18 @@ PAGE, TWIN = INDEX_FILES = ("index.html", "index.json")
 OUTCOMES = "a batch's outcomes"
 
 Status = Literal["done", "failed", "waiting", "running", "pending", "kept"]
+# Enough for a screen that a schedule has tried for years.
+KEPT_FAILURES = 20
+
+
+class Failure(BaseModel):
+    """When a screen first failed in some way, and when it next succeeded."""
+
+    model_config = ConfigDict(frozen=True)
+
+    time: datetime
+    message: str
+    mended: datetime | None = None
 
 
 class Entry(BaseModel):
@@ -41,6 +53,14 @@ class Entry(BaseModel):
     fingerprint: str | None = None
     # Tries in a row that have not succeeded.
     attempts: int = 0
+    own_settings: str | None = None
+    # Oldest first. They stay when the screen is mended.
+    failures: list[Failure] = []
+
+    @property
+    def is_failing(self) -> bool:
+        """Whether it has failed and not succeeded since, though it may be waiting for another try."""
+        return self.status != "kept" and bool(self.failures) and not self.failures[-1].mended
 
     @property
     def outcome(self) -> str:
@@ -54,6 +74,16 @@ class Entry(BaseModel):
     def changed(self, **fields: Any) -> "Entry":
         return self.model_copy(update=fields)
 
+    def failed(self, message: str, shown: Callable[[str], str] = str, **fields: Any) -> "Entry":
+        """`shown` gives a message as the index keeps it."""
+        is_known = self.is_failing and shown(self.failures[-1].message) == shown(message)
+        failures = self.failures if is_known else [*self.failures, Failure(time=now(), message=message)]
+        return self.changed(status="failed", message=message, failures=failures[-KEPT_FAILURES:], **fields)
+
+    def succeeded(self, **fields: Any) -> "Entry":
+        failures = [each.model_copy(update={"mended": each.mended or now()}) for each in self.failures]
+        return self.changed(status="done", message="", attempts=0, failures=failures, **fields)
+
 
 class Index(BaseModel):
     format_version: int = FORMAT_VERSION
@@ -61,14 +91,22 @@ class Index(BaseModel):
     updated: datetime
     screens: list[Entry]
     passed_over: dict[str, str] = {}
+    # Those of them that look like screens.
+    unreadable: list[str] = []
 
     @property
     def succeeded(self) -> bool:
-        return all(entry.status in ("done", "kept") for entry in self.screens)
+        return not self.unreadable and all(entry.status in ("done", "kept") for entry in self.screens)
+
+    @property
+    def faults(self) -> dict[str, str]:
+        """Each screen that has failed or cannot be read, with the reason."""
+        failing = {entry.name: entry.failures[-1].message for entry in self.screens if entry.is_failing}
+        return failing | {name: self.passed_over[name] for name in self.unreadable}
 
     @property
     def tally(self) -> str:
-        counts = Counter(entry.outcome for entry in self.screens)
+        counts = Counter(entry.outcome for entry in self.screens) + Counter(unreadable=len(self.unreadable))
         return ", ".join(f"{count:,} {outcome}" for outcome, count in counts.items()) or "no screens"
 
     def shareable(self, shown: Callable[[str], str]) -> "Index":
@@ -82,7 +120,13 @@ class Index(BaseModel):
             return path.name if path.is_absolute() else str(path)
 
         screens = [
-            entry.changed(inputs=[name(Path(path)) for path in entry.inputs], message=shown(entry.message))
+            entry.changed(
+                inputs=[name(Path(path)) for path in entry.inputs],
+                message=shown(entry.message),
+                failures=[
+                    each.model_copy(update={"message": shown(each.message)}) for each in entry.failures
+                ],
+            )
             for entry in self.screens
         ]
         return self.model_copy(update={"source": source.name, "screens": screens})
@@ -90,11 +134,6 @@ class Index(BaseModel):
 
 def now() -> datetime:
     return datetime.now().astimezone().replace(microsecond=0)
-
-
-def printable(text: str) -> str:
-    """A file's name need not be UTF-8, as when it comes from an old Windows share."""
-    return text.encode(errors="replace").decode()
 
 
 def read_entries(folder: Path, overwrite: bool) -> list[Entry]:

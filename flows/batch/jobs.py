@@ -13,9 +13,12 @@ from crl_core.errors import InputError
 from crlflow.batch.index import INDEX_FILES
 from crlflow.settings.job import Settings
 from crlflow.settings.loading import load, overridden
+from crlflow.settings.running import Running
 
 # Someone who types the command has finished copying. A schedule cannot know, and networks stall.
 BATCH_SETTLE_SECONDS, SCHEDULE_SETTLE_SECONDS = 1, 60
+# Where a job runs does not change its results.
+PLACES = (Running.model_fields.keys() - {"seed"}) | {"out", "overwrite"}
 # What would hide a folder, or be taken for a path.
 UNSAFE_NAME = re.compile(r"^\.|[/\\\x00-\x1f]")
 LONGEST_NAME = 255
@@ -29,6 +32,8 @@ class Job:
     inputs: tuple[Path, ...]
     settings: Settings | None = None
     problem: str = ""
+    # The file of its own settings, from the watched folder.
+    own_settings: str | None = None
 
 
 @dataclass(frozen=True)

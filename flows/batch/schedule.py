@@ -18,6 +18,7 @@ from crlflow.batch.jobs import Batch
 from crlflow.batch.runner import find_jobs
 from crlflow.data.process import environment
 from crlflow.execution.history.server import WATCH_SECONDS, Server, connected, server
+from crlflow.execution.notices import Notifier
 
 CRON_FORM = 'Give minute, hour, day, month and weekday, in quotes: "0 2 * * *" is 02:00 every night.'
 CRON_WORDS = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@weekly": "0 0 * * 0", "@monthly": "0 0 1 * *"}
@@ -40,6 +41,7 @@ def serve_batch(batch: Batch, cron: str, timezone: str | None, port: int) -> Non
     with server(batch.shared.cache, lasting=True, port=port):
         times = [f"{time:%a %Y-%m-%d %H:%M}" for time in next_times(cron, zone, datetime.now(zone))]
         found = connected()
+        Notifier(batch.shared).prepare()
         print(f"It runs at {', '.join(times)} and so on ({zone.key}). Ctrl-C stops it.")
         print(found.invitation, flush=True)
         with _settings_exported():

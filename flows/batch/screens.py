@@ -3,7 +3,7 @@
 import json
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from importlib import metadata
 from pathlib import Path
@@ -11,19 +11,16 @@ from typing import Any
 
 import xxhash
 
-from crl_core.errors import InputError, TrainingDiverged
+from crl_core.errors import InputError
 from crlflow.api.analysis import run_analysis
-from crlflow.batch.index import Entry, now, printable
-from crlflow.batch.jobs import Job
+from crlflow.batch.index import Entry, now
+from crlflow.batch.jobs import PLACES, Job
 from crlflow.data.cache import digests
 from crlflow.data.cache.arrivals import open_end, writer
 from crlflow.data.results.outputs import read_summary
-from crlflow.execution.work import Watcher
+from crlflow.execution.work import EXPECTED, Watcher, explain, is_interrupt
 from crlflow.settings.job import Settings
-from crlflow.settings.running import Running
 
-# Where a job runs does not change its results.
-PLACES = (Running.model_fields.keys() - {"seed"}) | {"out", "overwrite"}
 # A schedule tries a failed screen again after an hour, then after four times as long each time. So a full
 # disk or a lost cluster heals by itself, and a broken screen is tried seven times in a year.
 FIRST_RETRY, RETRY_GROWTH = timedelta(hours=1), 4
@@ -35,15 +32,19 @@ KILLED = "The batch was killed while it analysed this screen, perhaps for lack o
 COPYING = "Its files are still changing, so it is left for the next time."
 
 
-def judge(job: Job, before: Entry | None, out: Path, scheduled: bool, shown: Callable[[str], str]) -> Entry:
+def judge(job: Job, before: Entry | None, out: Path, patient: bool, shown: Callable[[str], str]) -> Entry:
     """The screen's entry as the batch begins, without reading its files. It is pending if it is due.
 
-    `shown` gives a message as the index keeps it.
+    patient: a screen that has failed waits for its next try. `shown` gives a message as the index keeps it.
     """
     if before is None or not has_results(before, out):
         before = before or Entry(name=job.name, inputs=[], status="pending")
         before = before.changed(key=None, fingerprint=None, findings={}, warnings=[])
-    entry = before.changed(inputs=[str(path) for path in job.inputs], new=False)
+    entry = before.changed(
+        inputs=[str(path) for path in job.inputs], own_settings=job.own_settings, new=False
+    )
+    if entry.status == "failed":
+        entry = entry.failed(entry.message, shown)
     if job.settings is None:
         return _refused(entry, job.problem, shown)
     try:
@@ -53,10 +54,10 @@ def judge(job: Job, before: Entry | None, out: Path, scheduled: bool, shown: Cal
     if stamp != entry.stamp:
         return entry.changed(status="pending", message="", stamp=stamp, attempts=0, time=now(), seconds=None)
     if entry.status in ("done", "kept") and entry.key:
-        return entry.changed(status="done", message="")
+        return entry.succeeded()
     if entry.status == "running":
-        entry = entry.changed(status="failed", message=KILLED, new=True)
-    if entry.status == "failed" and scheduled and _age(entry) < _respite(entry.attempts):
+        entry = entry.failed(KILLED, new=True)
+    if entry.status == "failed" and patient and _age(entry) < _respite(entry.attempts):
         return entry
     return entry.changed(status="pending", message="")
 
@@ -75,7 +76,12 @@ def has_results(entry: Entry, out: Path) -> bool:
 
 
 def attempt(
-    entry: Entry, settings: Settings, settle: float, watcher: Watcher, announce: Callable[[Entry], None]
+    entry: Entry,
+    settings: Settings,
+    settle: float,
+    watcher: Watcher,
+    announce: Callable[[Entry], None],
+    shown: Callable[[str], str],
 ) -> Entry:
     """Bring a pending screen up to date. Only an interrupt is raised."""
     start = time.perf_counter()
@@ -86,25 +92,23 @@ def attempt(
         announce(running)
         fingerprint = _fingerprint(settings)
         if fingerprint == entry.fingerprint:
-            return entry.changed(status="done", new=False, attempts=0)
+            return entry.succeeded(new=False)
         summary = run_analysis(settings, watcher, record=entry.name).summary
         # A file that changed before the analysis first saw it no longer has this fingerprint.
         whole = _stamp(settings) == entry.stamp
-        ended = running.changed(
-            status="done",
-            attempts=0,
+        ended = running.succeeded(
             key=summary["key"],
             fingerprint=fingerprint if whole else None,
             findings=summary["findings"],
             warnings=summary["misfit"] + summary["warnings"],
         )
     except Exception as error:
-        if _is_interrupt(error):
+        if is_interrupt(error):
             raise KeyboardInterrupt from None
-        ended = running.changed(status="failed", message=_explain(error))
+        ended = running.failed(_explain(error), shown)
         whole = _has_stamp(settings, entry.stamp)
     if not whole:
-        return ended.changed(status="waiting", message=COPYING)
+        return ended.changed(status="waiting", message=COPYING, failures=entry.failures)
     return ended.changed(seconds=round(time.perf_counter() - start, 1))
 
 
@@ -144,7 +148,7 @@ def _has_stamp(settings: Settings, stamp: str | None) -> bool:
 def _refused(entry: Entry, problem: str, shown: Callable[[str], str]) -> Entry:
     if (entry.status, entry.message) == ("failed", shown(problem)):
         return entry.changed(message=problem)
-    return entry.changed(status="failed", message=problem, new=True, time=now(), seconds=None, stamp=None)
+    return entry.failed(problem, shown, new=True, time=now(), seconds=None, stamp=None)
 
 
 def _age(entry: Entry) -> timedelta:
@@ -157,16 +161,10 @@ def _respite(attempts: int) -> timedelta:
 
 
 def _explain(error: Exception) -> str:
-    """The message of an error that was written for users. Any other is a bug, whose traceback is printed."""
-    if isinstance(error, InputError | OSError | TrainingDiverged):
-        return printable(str(error))
-    traceback.print_exception(error)
-    return printable(f"{type(error).__name__}: {error}")
-
-
-def _is_interrupt(error: BaseException | None) -> bool:
-    """Libraries turn an interrupt into all kinds of error on its way up."""
-    return error is not None and (isinstance(error, KeyboardInterrupt) or _is_interrupt(error.__context__))
+    """A bug's traceback is also printed."""
+    if not isinstance(error, EXPECTED):
+        traceback.print_exception(error)
+    return explain(error)
 
 
 def _stamp(settings: Settings) -> str:
@@ -180,11 +178,14 @@ def _fingerprint(settings: Settings) -> str:
 
 
 def _quiet_seconds(settings: Settings) -> float:
-    """The time since anything in the inputs changed, also what is not read: a copy may end with a companion.
+    return quiet_seconds({*settings.files, *_files_of(settings)})
+
+
+def quiet_seconds(paths: Iterable[Path]) -> float:
+    """The time since anything in the paths changed, also what is not read: a copy may end with a companion.
 
     Copying programs set a file's modification time to the original's, but cannot set its change time.
     """
-    paths = {*settings.files, *_files_of(settings)}
     files = (file for path in paths for file in (path.rglob("*") if path.is_dir() else [path]))
     return time.time() - max((file.stat().st_ctime for file in files if file.is_file()), default=0)
 

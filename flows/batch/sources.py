@@ -2,16 +2,19 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
+from os.path import realpath
 from pathlib import Path
 from typing import Any, get_args
 
 from crl_core.errors import InputError
 from crl_core.wording import suggestion
-from crlflow.batch.index import printable
-from crlflow.batch.jobs import Batch, Job
+from crlflow.batch import own_settings
+from crlflow.batch.jobs import Batch, Job, folded
+from crlflow.batch.screens import quiet_seconds
 from crlflow.data.readers.column_names import plain
 from crlflow.data.readers.formats import REMEDIES, holds_arrays
 from crlflow.data.readers.input_files import (
@@ -29,6 +32,7 @@ from crlflow.data.readers.parse_files import ParseFiles
 from crlflow.data.readers.tables import SNIFFED_LINES, read_table, text_lines
 from crlflow.data.readers.text import clean
 from crlflow.data.results.outputs import SUMMARY
+from crlflow.execution.work import printable
 from crlflow.settings.job import Settings
 from crlflow.settings.loading import holds_paths
 from crlflow.settings.sections import Section
@@ -51,6 +55,13 @@ NUMBER = re.compile(r"(?<![\w.-])[-+]?\d[\d.]*(?:[eE][-+]?\d+)?(?![\w.-])")
 # Sample sheets, labels and notes have fewer numbers in a row than a table of measurements.
 FEWEST_NUMBERS = 3
 RAW = re.compile(r"raw(?=_\w+_bc_matri)|(?<=DGE_)unfiltered")
+# Screens come in these forms too, which crlflow does not read.
+FOREIGN = re.compile(r"(?i)\.(rds|rdata|rda|qs2?|h5seurat|loom|zip|tgz|7z|tar)(\.(gz|bz2|xz|zst))?$")
+# What Cell Ranger leaves around a matrix.
+AROUND_A_MATRIX = ("outs", "*barcodes.tsv*", "*_bc_matri*")
+NO_MATRIX = "It looks like the output of Cell Ranger, but holds no matrix. Copy it again."
+# Text that cannot be read is taken for notes up to this size, and beyond it for a screen.
+LARGEST_NOTES_BYTES = 100_000
 
 
 def read_sheet(batch: Batch) -> list[Job]:
@@ -140,17 +151,49 @@ def _path(text: str, folder: Path) -> Path:
 
 def read_folder(batch: Batch) -> tuple[list[Job], dict[str, str]]:
     """The folder's screens, and what was passed over, each with the reason. Subfolders are not searched."""
-    own = {path.resolve() for path in (batch.out, batch.shared.cache, batch.config) if path}
-    own |= {path.resolve() for path in batch.shared.files}
+    own = {
+        realpath(path) for path in (batch.out, batch.shared.cache, batch.config, *batch.shared.files) if path
+    }
     paths = sorted(path for path in batch.source.iterdir() if not path.name.startswith(UNSEEN))
-    reasons = {path: _why_not(path) for path in paths if path.resolve() not in own}
+    reasons = {path: _why_not(path) for path in paths if realpath(path) not in own}
     for path in [path for path, reason in reasons.items() if not reason and path.is_file()]:
         for companion in files_read(path)[1:]:
             if (beside := batch.source / companion.name) in reasons:
                 reasons[beside] = f"It is read with {path.name}."
-    screens = [path for path, reason in reasons.items() if not reason]
-    jobs = [batch.job(printable(_name(path)), {"inputs": [path]}) for path in screens]
+    jobs = _jobs(batch, reasons)
     return jobs, {printable(path.name): printable(reason) for path, reason in reasons.items() if reason}
+
+
+def _jobs(batch: Batch, reasons: dict[Path, str]) -> list[Job]:
+    """The screens with their own settings, whose files, and those that they name, get their `reasons`."""
+    beside = [path for path in reasons if own_settings.ENDING.search(path.name)]
+    reasons |= dict.fromkeys(beside, "It holds settings, but no screen has its name.")
+    jobs: dict[Path, Job] = {}
+    named: dict[str, str] = {}
+    for path in [path for path, reason in reasons.items() if not reason]:
+        files = own_settings.files_of(path, _name(path), beside)
+        job = jobs[path] = own_settings.job_with(batch, printable(_name(path)), path, files)
+        reasons |= dict.fromkeys(reasons.keys() & files, "")
+        if files and job.settings:
+            named |= {realpath(file): path.name for file in job.settings.files}
+    for path in reasons:
+        if realpath(path) in named and not (path in jobs and jobs[path].own_settings):
+            reasons[path] = f"It is read with {named[realpath(path)]}."
+    return [job for path, job in jobs.items() if not reasons[path]]
+
+
+def find_unreadable(batch: Batch, jobs: Sequence[Job], passed_over: Mapping[str, str]) -> list[str]:
+    """What was passed over though it looks like a screen, and has settled, and has no readable twin."""
+    names = {folded(job.name) for job in jobs}
+    found = []
+    for name, reason in passed_over.items():
+        path = batch.source / name
+        is_foreign = FOREIGN.search(name) and not path.is_dir()
+        if reason == NO_MATRIX or (is_foreign and folded(_name(Path(FOREIGN.sub(".h5", name)))) not in names):
+            with suppress(OSError):
+                if not 0 <= quiet_seconds([path]) < batch.settle:
+                    found.append(name)
+    return found
 
 
 def _name(path: Path) -> str:
@@ -172,7 +215,13 @@ def _why_not(path: Path) -> str:
             return "It holds only counts of guides. In a sheet, it can be a screen's labels."
         return _why_not_folder(path) if path.is_dir() else _why_not_file(path)
     except (OSError, InputError):
-        return "It is not a table." if extension(path) == ".txt" else ""
+        return "It is not a table." if _may_be_notes(path) else ""
+
+
+def _may_be_notes(path: Path) -> bool:
+    with suppress(OSError):
+        return extension(path) == ".txt" and path.stat().st_size <= LARGEST_NOTES_BYTES
+    return False
 
 
 def _why_not_folder(path: Path) -> str:
@@ -180,6 +229,8 @@ def _why_not_folder(path: Path) -> str:
         return ""
     if (path / SUMMARY).exists():
         return "It holds results."
+    if any(any(path.glob(pattern)) for pattern in AROUND_A_MATRIX):
+        return NO_MATRIX
     return (
         "It is not a Zarr store, the output of Cell Ranger or Parse, or a folder of pictures. Name its "
         "screens in a sheet."

@@ -57,10 +57,13 @@ def inspect(
 @with_flags(Settings)
 def run(inputs: Inputs = None, config: Config = None, **flags: Any) -> None:
     """Find a screen's programs, their graph, and the combinations to try next."""
-    settings = _settings(inputs, flags, config)
-    if settings.out is None:
-        raise InputError("Say where the results go, with --out DIR.")
-    _analyse(settings)
+    from crlflow.execution.notices import reporting
+
+    with reporting(flags | {"inputs": inputs or None}, config):
+        settings = _settings(inputs, flags, config)
+        if settings.out is None:
+            raise InputError("Say where the results go, with --out DIR.")
+        _analyse(settings)
 
 
 def _settings(inputs: list[Path] | None, flags: dict[str, Any], config: Path | None) -> Settings:

@@ -120,7 +120,8 @@ def execute(
             runner()
         if running.no_track:
             return body(submit)
-        return run_flow(flow, subject, body, submit if found.answered else _head_start(body, submit, early))
+        later = submit if found.answered else _head_start(body, submit, early)
+        return run_flow(flow, subject, lambda tracked: watcher.recorded(partial(body, tracked)), later)
 
 
 class _Enough(Exception):

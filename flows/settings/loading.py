@@ -1,5 +1,6 @@
 """Settings from a TOML file and from flags, with errors that a user can act on."""
 
+import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,11 +20,16 @@ JOINED = {"context", "control", "perturbation"}
 
 def load(kind: type[Loaded], given: Mapping[str, Any], config: Path | str | None = None) -> Loaded:
     """Validate the settings in the file `config`, overridden by those `given` that are not None."""
-    values = overridden(_read(Path(config), kind) if config else {}, given)
+    values = merged(kind, given, config)
     try:
         return kind(**{name: _coerce(kind, name, value) for name, value in values.items()})
     except ValidationError as error:
         raise InputError(" ".join(_explain(kind, problem) for problem in error.errors())) from None
+
+
+def merged(kind: type[Section], given: Mapping[str, Any], config: Path | str | None) -> dict[str, Any]:
+    """What `load` validates."""
+    return overridden(_read(Path(config), kind) if config else {}, given)
 
 
 def overridden(base: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -47,13 +53,13 @@ def _read(path: Path, kind: type[Section]) -> dict[str, Any]:
         values = _respell(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except OSError as error:
         raise InputError(f"Cannot open the settings file {path}: {error.strerror}.") from None
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"The settings file {path} is not TOML in UTF-8: {error}.") from None
 
     def anchor(value: Any) -> Any:
         if isinstance(value, list):
             return [anchor(item) for item in value]
-        return path.parent / Path(value).expanduser() if isinstance(value, str) else value
+        return path.parent / os.path.expanduser(value) if isinstance(value, str) else value  # noqa: PTH111
 
     paths = {name for name, field in kind.model_fields.items() if holds_paths(field.annotation)}
     return {name: anchor(value) if name in paths else value for name, value in values.items()}

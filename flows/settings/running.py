@@ -2,10 +2,10 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import platformdirs
-from pydantic import Field, field_validator
+from pydantic import Field, HttpUrl, SecretStr, field_validator, model_validator
 
 from crlflow.settings.sections import Section
 
@@ -43,6 +43,36 @@ class Slurm(Section):
         return self.jobs + self.gpu_jobs > 0
 
 
+class Notify(Section):
+    """The section `[notify]`: who hears of a failure."""
+
+    webhook: SecretStr | None = Field(default=None, repr=False, description="The address to post notices to.")
+    block: str | None = Field(
+        default=None,
+        pattern=r"^[a-z0-9-]+/[a-z0-9-]+$",
+        repr=False,
+        description="A saved notification block of Prefect, by type and name, as slack-webhook/lab.",
+    )
+
+    @field_validator("webhook")
+    @classmethod
+    def _is_an_address(cls, secret: SecretStr | None) -> SecretStr | None:
+        if secret is None:
+            return None
+        url = secret.get_secret_value().strip()
+        try:
+            is_whole = HttpUrl(url) and "://" in url and url.isprintable() and " " not in url
+        except ValueError:
+            is_whole = False
+        if not is_whole:
+            raise ValueError("Give its whole address, from https:// on")
+        return SecretStr(url)
+
+    @property
+    def wanted(self) -> bool:
+        return bool(self.webhook or self.block)
+
+
 class Running(Section):
     """The settings that every command with a flow shares. Only the seed can change a result."""
 
@@ -64,6 +94,8 @@ class Running(Section):
     )
     no_track: bool = Field(False, description="Run without Prefect.")
     slurm: Slurm = Field(default=Slurm(), repr=False)
+    # In no dump of the settings, and so in no result, record or stamp.
+    notify: Notify = Field(default=Notify(), repr=False, exclude=True)
 
     @field_validator("cache")
     @classmethod
@@ -74,6 +106,16 @@ class Running(Section):
     @classmethod
     def _one_job(cls, section: Any) -> Any:
         return {"jobs": 1} | section if isinstance(section, dict) else section
+
+    @model_validator(mode="after")
+    def _notices_can_be_sent(self) -> Self:
+        if "notify" in self.model_fields_set and bool(self.notify.webhook) == bool(self.notify.block):
+            raise ValueError("[notify] takes either a webhook or a block. Give one, or remove the section.")
+        if self.notify.block and self.no_track:
+            raise ValueError(
+                "Prefect keeps the block in [notify], so with --no-track give a webhook instead."
+            )
+        return self
 
     @property
     def local_workers(self) -> int:

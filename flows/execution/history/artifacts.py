@@ -1,19 +1,22 @@
-"""What a run shows in the Prefect UI: its progress, its findings and its graph."""
+"""What a run shows in the Prefect UI: its parameters, log, progress, findings and graph."""
 
 import json
+import logging
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from uuid import UUID
 
 import xxhash
 
-from crlflow.data.results.outputs import SUMMARY
-from crlflow.execution.work import Outcome, Watcher
+from crlflow.execution.work import Outcome, Watcher, printable
+
+Value = TypeVar("Value")
 
 # Often enough for someone who watches a long stage, and no burden on the server.
 UPDATE_SECONDS = 10
@@ -25,9 +28,29 @@ class Artifacts:
     """Writes to the current flow run. It gives up quietly if the record is lost, which the flow reports."""
 
     def __init__(self, subject: str) -> None:
-        self._context = _current_run()
+        from prefect.context import FlowRunContext
+
+        self._context: Any = FlowRunContext.get()
         self._subject = subject
         self._progress: UUID | None = None
+
+    def parameters(self, values: Mapping[str, Any]) -> None:
+        """Only to be shown. Given to the flow, they would be copied and searched for Prefect's objects."""
+        shown = json.loads(printable(json.dumps(values, default=str, ensure_ascii=False)))
+        self._send(lambda run: run.client.update_flow_run(run.flow_run.id, parameters=shown))
+
+    def log(self, text: str, level: str = "INFO", at: datetime | None = None) -> None:
+        """Straight to the server: Prefect's loggers belong to the whole process, and also print."""
+        from prefect.client.schemas.actions import LogCreate
+        from prefect.settings import get_current_settings
+
+        number, to_api = logging.getLevelNamesMapping()[level], get_current_settings().logging.to_api
+        message = printable(text)[: to_api.max_log_size // 2]
+        line = partial(
+            LogCreate, name="crlflow", level=number, message=message, timestamp=at or datetime.now(UTC)
+        )
+        if to_api.enabled:
+            self._send(lambda run: run.client.create_logs([line(flow_run_id=run.flow_run.id)]))
 
     def markdown(self, topic: str, text: str) -> None:
         self._create(topic, "markdown", text, f"The {topic} of {escaped(self._subject)}")
@@ -63,46 +86,75 @@ class Artifacts:
 
 
 class ShownInPrefect(Watcher):
-    """Passes everything on to another watcher, and shows an analysis in its flow run."""
+    """Passes everything on to another watcher, and shows an analysis in its flow run.
 
-    def __init__(self, inner: Watcher, subject: str, stages: Sequence[str]) -> None:
+    publish: writes the results of the stages' outcomes, and gives their `Result`. The run fails if it does.
+    """
+
+    def __init__(
+        self,
+        inner: Watcher,
+        subject: str,
+        stages: Sequence[str],
+        parameters: Mapping[str, Any],
+        publish: Callable[[Any], Any],
+    ) -> None:
         self._inner, self._subject, self._stages = inner, subject, stages
+        self._parameters, self._publish = parameters, publish
         self._artifacts: Artifacts | None = None
         self._stage, self._updated = "", 0.0
+        # What was said before the run was opened, as by the first stages.
+        self._early: list[tuple[str, datetime]] = []
+
+    @property
+    def has_run(self) -> bool:
+        return self._artifacts is not None
+
+    def recorded(self, job: Callable[[], Value]) -> Value:
+        self._artifacts = artifacts = Artifacts(self._subject)
+        artifacts.parameters(self._parameters)
+        for text, at in self._early:
+            artifacts.log(text, at=at)
+        outcomes = job()
+        result = self._publish(outcomes)
+        for warning in (*result.summary["misfit"], *result.summary["warnings"]):
+            artifacts.log(warning, "WARNING")
+        report = printable(f"Report: {result.report}")
+        artifacts.log(report)
+        artifacts.markdown("findings", f"{findings_text(result.summary)}\n\n{escaped(report)}")
+        artifacts.markdown("graph", graph_text(result.directory / "graph.graphml"))
+        artifacts.progress(1, "finished")
+        return outcomes
 
     def started(self, name: str) -> None:
         self._inner.started(name)
-        if name in self._stages and _current_run():
-            self._artifacts, self._stage = self._artifacts or Artifacts(self._subject), name
+        if name in self._stages:
+            self._stage = name
             self._show(name)
 
     def advanced(self, what: str, done: int, total: int) -> None:
         self._inner.advanced(what, done, total)
-        if time.monotonic() - self._updated > UPDATE_SECONDS:
+        if self._stage and time.monotonic() - self._updated > UPDATE_SECONDS:
             self._show(f"{self._stage}: {what} {done:,}/{total:,}")
 
     def noted(self, text: str) -> None:
         self._inner.noted(text)
+        self._log(text)
 
     def finished(self, name: str, outcome: Outcome[Any]) -> None:
         self._inner.finished(name, outcome)
-        if self._artifacts and name == self._stages[-1]:
-            files = outcome.value.files
-            self._artifacts.markdown("findings", findings_text(json.loads((files / SUMMARY).read_bytes())))
-            self._artifacts.markdown("graph", graph_text(files / "graph.graphml"))
-            self._artifacts.progress(1, "finished")
+        self._log(f"{name} was cached." if outcome.cached else f"{name} took {outcome.seconds:.1f} s.")
+
+    def _log(self, text: str) -> None:
+        if self._artifacts:
+            self._artifacts.log(text)
+        else:
+            self._early.append((text, datetime.now(UTC)))
 
     def _show(self, description: str) -> None:
         self._updated = time.monotonic()
         if self._artifacts:
             self._artifacts.progress(self._stages.index(self._stage) / len(self._stages), description)
-
-
-def _current_run() -> Any:
-    """None for the first stages, if they start before the flow does."""
-    from prefect.context import FlowRunContext
-
-    return FlowRunContext.get()
 
 
 def findings_text(summary: dict[str, Any]) -> str:

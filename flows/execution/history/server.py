@@ -143,6 +143,12 @@ def connected() -> Server:
     return found
 
 
+def lasting_address() -> str:
+    """That of the current run's UI, unless it is on our own server, which ends with the run."""
+    found = _current.get(None) or _named(str(guest.host().client.api_url))
+    return "" if found.process else found.address.rstrip("/")
+
+
 @contextmanager
 def _chosen(cache: Path, lasting: bool, port: int) -> Iterator[Server]:
     """The lab's server or else ours, with Prefect's settings to match."""

@@ -6,14 +6,19 @@ The tasks wait in this process for work that Dask does, so no worker loads Prefe
 import re
 import sys
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
+from uuid import uuid4
 
+from crlflow.execution.history import guest
+from crlflow.execution.history.access import without_passwords
+from crlflow.execution.history.artifacts import Artifacts
 from crlflow.execution.history.crashes import PREFIX, signature
-from crlflow.execution.history.server import Server, connected
-from crlflow.execution.work import Outcome, Submit, Work
+from crlflow.execution.history.server import Server, connected, lasting_address
+from crlflow.execution.work import EXPECTED, Outcome, Submit, Work
 
 if TYPE_CHECKING:
     from prefect.client.schemas import TaskRun
@@ -51,8 +56,11 @@ def as_flow(name: str, subject: str, call: Callable[[], Value]) -> Value:
             values.append(call())
         except BaseException as error:
             errors.append(error)
+            log_failure(subject, error)
             raise
 
+    # Prefect knows a subflow by this and by its turn. In a retry, it would take another screen's place.
+    recorded.__qualname__ = uuid4().hex
     found = connected()
     try:
         # `call` is no parameter of the flow, since Prefect would copy it and send it to the server.
@@ -70,6 +78,30 @@ def as_flow(name: str, subject: str, call: Callable[[], Value]) -> Value:
         raise errors[0]
     # The record may go before the work begins, as that of each later screen does with its batch's.
     return values[0] if values else call()
+
+
+def record_failure(name: str, subject: str, parameters: Mapping[str, Any], error: Exception) -> None:
+    """Give a run of its own to a job that has failed before it had one, if the server can be reached."""
+
+    def fail() -> None:
+        Artifacts(subject).parameters(parameters)
+        raise error
+
+    with suppress(Exception):
+        as_flow(name, subject, fail)
+
+
+def log_failure(subject: str, error: BaseException) -> None:
+    """Put the reason in the log of the current run, with its traceback if it is a bug."""
+    if isinstance(error, Exception):
+        text = str(error) if isinstance(error, EXPECTED) else "".join(traceback.format_exception(error))
+        Artifacts(subject).log(without_passwords(text), "ERROR")
+
+
+def run_link() -> str:
+    """The current flow run's page, unless there is no run or its server ends with it."""
+    run = getattr(guest.host(), "flow_run", None)
+    return f"{address}/runs/flow-run/{run.id}" if run and (address := lasting_address()) else ""
 
 
 def _is_withdrawn(error: BaseException) -> bool:

@@ -1,7 +1,9 @@
 """Telling screens from what else gathers in a watched folder."""
 
+import pytest
+
 from crlflow.batch.jobs import Batch
-from crlflow.batch.runner import find_jobs
+from crlflow.batch.runner import find_jobs, opened
 
 MEASUREMENTS = "perturbation,a,b,c\n" + "control,1,0.5,-2e-3\n" * 5
 FILES = {
@@ -56,3 +58,74 @@ def test_only_screens_are_taken_and_the_rest_is_accounted_for(tmp_path):
         "figures",
     }
     assert "Export" in passed_over["seurat.rds"]
+
+
+@pytest.fixture
+def watched(tmp_path):
+    """A batch on a folder with these files."""
+
+    def make(files, settle=0):
+        for name, text in files.items():
+            (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / "in" / name).write_bytes(text.encode("latin-1"))
+        flags = {"cache": tmp_path / "cache", "control": "all", "sampler": {"steps": 50}}
+        return Batch(tmp_path / "in", tmp_path / "out", None, flags, settle)
+
+    return make
+
+
+def test_what_looks_like_a_screen_and_cannot_be_read_counts_against_the_batch(watched):
+    unreadable = {"a.RDS": "", "b.tar.gz": "", "c/outs/metrics_summary.csv": ""}
+    harmless = dict.fromkeys(["d.h5ad", "d.rds", "plan.xlsx", "archive/old.h5ad"], "") | {"notes.txt": "\xe9"}
+    with opened(watched(unreadable | harmless | {"large.txt": "\xe9,1,2,3\n" * 20_000}), True) as run:
+        assert run.index.unreadable == ["a.RDS", "b.tar.gz", "c"]
+        assert [entry.name for entry in run.index.screens] == ["d", "large"]
+        assert run.index.tally == "2 pending, 3 unreadable"
+        assert not run.index.model_copy(update={"screens": []}).succeeded
+    with opened(watched({}, settle=3600), True) as run:
+        assert not run.index.unreadable
+
+
+@pytest.mark.parametrize("file", ["run1.toml", "RUN1.toml.txt", "run1/crlflow.toml", "run1/run1.toml"])
+def test_a_screens_own_settings_lie_beside_it_or_in_its_folder(watched, file):
+    up = "../" * ("/" in file)
+    own = f'control = "NT"\nlabels = "{up}counts.csv"\n[sampler]\nadjusted = false'
+    files = {"run1/matrix.mtx": "", "b.h5ad": "", "counts.csv": MEASUREMENTS, "gone.toml": "", file: own}
+    (other, mine), passed_over = find_jobs(watched(files))
+    assert (mine.own_settings, mine.settings.control, other.settings.control) == (file, "NT", "all")
+    assert dict(mine.settings.sampler) == {"steps": 50, "adjusted": False}
+    assert passed_over == {
+        "counts.csv": "It is read with run1.",
+        "gone.toml": "It holds settings, but no screen has its name.",
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        *((f'{name} = "x"', f"cannot set '{name}'") for name in ("out", "cache", "scheduler", "inputs")),
+        ("Overwrite = true\nno-track = true", "cannot set 'no_track'"),
+        ('[SLURM]\nsetup = ["module load x"]', "cannot set 'slurm'"),
+        ('[notify]\nwebhook = "http://127.0.0.1:1/"', "cannot set 'notify'"),
+        ('groups = "../private.csv"', "outside the watched folder"),
+        ('labels = ["link.csv"]', "outside the watched folder"),
+        ('mapping = "a\\u0000"', "outside the watched folder"),
+        ("control = NT", "is not TOML"),
+        pytest.param("a = " + "[" * 5000, "is not TOML", id="deep"),
+        pytest.param("#" * 200_000, "not a small file", id="large"),
+        ("fdr = 2", "'fdr' cannot be 2"),
+    ],
+)
+def test_own_settings_that_are_wrong_or_overreach_fail_their_screen_alone(watched, tmp_path, text, problem):
+    batch = watched({"a.h5ad": "", "a.toml": text, "b.h5ad": ""})
+    (tmp_path / "private.csv").touch()
+    (batch.source / "link.csv").symlink_to(tmp_path / "private.csv")
+    (batch.source / "loop").symlink_to("loop")
+    (mine, other), _ = find_jobs(batch)
+    assert mine.settings is None and mine.problem.startswith("a.toml: ") and problem in mine.problem
+    assert other.settings.out == tmp_path / "out" / "b"
+
+
+def test_two_settings_files_for_one_screen_are_refused(watched):
+    (job,), _ = find_jobs(watched({"a.h5ad": "", "a.toml": "", "a.h5ad.toml": ""}))
+    assert "Keep one" in job.problem

@@ -5,12 +5,14 @@ import os
 import shutil
 from contextlib import nullcontext
 from datetime import timedelta
+from functools import partial
 
 import numpy as np
 import psutil
 import pytest
 from anndata import AnnData, read_h5ad
 from typer.testing import CliRunner
+from webhook import Webhook
 
 import crlflow
 from crlflow.batch import runner, screens
@@ -43,9 +45,9 @@ def folder(tmp_path):
 def tick(folder, cache):
     """Run the folder's batch, and give the entries by name."""
 
-    def run(scheduled=True, settle=0, watcher=None, **flags):
+    def run(scheduled=True, settle=0, watcher=None, retry=False, **flags):
         flags = {"cache": cache, "no_track": True, "workers": 1} | flags
-        with opened(Batch(folder, folder / "results", None, flags, settle), scheduled) as batch:
+        with opened(Batch(folder, folder / "results", None, flags, settle), scheduled, retry) as batch:
             batch.work(watcher or Watcher())
             return {entry.name: entry for entry in batch.index.screens}
 
@@ -228,3 +230,90 @@ def test_a_batch_by_hand_takes_a_table_without_a_last_line_break(folder, tick):
         data.obs.join(data.to_df().add_prefix("G")).to_csv(index=False).rstrip()
     )
     assert tick(scheduled=False, settle=1)["table"].status == "done"
+
+
+def test_a_screens_own_settings_apply_to_it_alone_and_an_edit_runs_it_again(folder, tick):
+    shutil.copy(folder / "good.h5ad", folder / "other.h5ad")
+    tick(fdr=0.02)
+    (folder / "good.toml").write_text("fdr = 0.05")
+    assert {name: entry.outcome for name, entry in tick(fdr=0.02).items()} == {
+        "good": "done",
+        "other": "unchanged",
+    }
+    rates = [
+        crlflow.Result(folder / "results" / name).summary["settings"]["fdr"] for name in ("good", "other")
+    ]
+    assert rates == [0.05, 0.02]
+    assert "with good.toml" in (folder / "results" / "index.html").read_text()
+
+
+def test_a_failure_is_told_once_and_again_only_when_it_is_a_new_one(folder, tick):
+    screen = folder / "good.h5ad"
+    whole = screen.read_bytes()
+    with Webhook() as hook:
+        night = partial(tick, notify={"webhook": hook.url})
+        tick()
+        assert (night()["good"].outcome, hook.texts) == ("unchanged", [])
+        screen.write_text("not HDF5")
+        for scheduled in (True, True, False):
+            assert night(scheduled)["good"].status == "failed"
+        assert len(hook.texts) == 1 and "Cannot read good.h5ad" in hook.texts[0]
+        screen.write_bytes(whole)
+        # The same mistake, made again after it was mended.
+        for text in ("fdr = 2", "fdr = 2", "", "fdr = 2"):
+            (folder / "good.toml").write_text(text)
+            entry = night()["good"]
+        assert len(hook.texts) == 3
+    assert [bool(failure.mended) for failure in entry.failures] == [True, True, False]
+    assert "Earlier failures: 2" in (folder / "results" / "index.html").read_text()
+
+
+def test_a_notice_that_is_not_delivered_is_said_and_sent_with_the_next_batch(folder, tick, capsys):
+    (folder / "bad.h5ad").write_text("not HDF5")
+    with Webhook(status=503) as hook:
+        entries = tick(notify={"webhook": hook.url})
+        assert (entries["bad"].status, entries["good"].status) == ("failed", "done")
+        assert "The notice about bad was not delivered. The answer was HTTP 503" in capsys.readouterr().err
+        hook.status = 200
+        for _ in range(2):
+            tick(notify={"webhook": hook.url})
+    assert len(hook.texts) == 2
+
+
+def test_a_retry_waits_neither_for_the_next_try_nor_for_a_mended_file_to_settle(folder, tick):
+    whole = (folder / "good.h5ad").read_bytes()
+    (folder / "good.h5ad").write_text("not HDF5")
+    assert [tick(retry=retry)["good"].attempts for retry in (False, False, True)] == [1, 1, 2]
+    (folder / "good.h5ad").write_bytes(whole)
+    waiting = tick(settle=60)["good"]
+    assert waiting.status == "waiting" and waiting.is_failing
+    assert tick(settle=60, retry=True)["good"].outcome == "done"
+
+
+@pytest.mark.parametrize("scheduled", [True, False])
+def test_a_kill_that_nobody_could_tell_of_is_told_by_the_next_batch(folder, tick, tmp_path, scheduled):
+    twin = folder / "results" / "index.json"
+    tick(watcher=Hook(lambda: shutil.copy(twin, tmp_path / "as it was")))
+    with Webhook() as hook:
+        shutil.copy(tmp_path / "as it was", twin)
+        for _ in range(2):
+            tick(scheduled, notify={"webhook": hook.url})
+    assert [screens.KILLED in text for text in hook.texts] == [True]
+
+
+def test_a_sheet_that_cannot_be_read_is_told_once_and_a_row_may_name_who_hears(tmp_path):
+    sheet = tmp_path / "sheet.csv"
+    with Webhook() as facility, Webhook() as lab:
+        flags = {"cache": tmp_path / "cache", "no_track": True, "notify": {"webhook": facility.url}}
+        night = lambda: runner.run_batch(Batch(sheet, tmp_path / "out", None, flags, 0), Watcher())  # noqa: E731
+        sheet.write_text("name,input,contrl\n")
+        for _ in range(2):
+            with pytest.raises(crlflow.InputError, match="not a setting"):
+                night()
+        sheet.write_text("name,input\n")
+        with pytest.raises(crlflow.InputError, match="holds no screen"):
+            night()
+        sheet.write_text(f"name,input,notify.webhook\ntheirs,lost.h5ad,{lab.url}\n")
+        night()
+    assert ["not a setting" in text for text in facility.texts] == [True]
+    assert ["`theirs` failed" in text for text in lab.texts] == [True]

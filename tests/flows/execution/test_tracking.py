@@ -1,6 +1,7 @@
 """Real flows on real Prefect servers. One `crlflow ui` shows them all, and stands in for the lab's server."""
 
 import base64
+import json
 import os
 import re
 import shutil
@@ -11,6 +12,7 @@ from datetime import datetime
 from functools import partial
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 from zoneinfo import ZoneInfo
 
 import fault_rig
@@ -20,6 +22,7 @@ import psutil
 import pytest
 import tracking_rig as rig
 from forks import Child, fails, has_ended, succeeds
+from webhook import Webhook
 
 import crlflow
 from crlflow.execution.history import crashes
@@ -65,6 +68,13 @@ class Facility:
     def states(self, kind, run):
         found = self.find(kind, flow_runs={"name": {"any_": [run]}})
         return {item["name"]: item["state_name"] for item in found}
+
+    def runs(self, name):
+        return self.find("flow_runs", flow_runs={"name": {"any_": [name]}})
+
+    def logged(self, run):
+        lines = self.find("logs", logs={"flow_run_id": {"any_": [run["id"]]}})
+        return "\n".join(line["message"] for line in lines)
 
     def delete(self, run):
         (found,) = self.find("flow_runs", flow_runs={"name": {"any_": [run]}})
@@ -129,28 +139,91 @@ def test_the_server_answers_only_with_its_key_which_only_the_owner_can_read(lab)
     assert lab.password not in lab.ui.log.read_text()
 
 
-def test_a_scheduled_run_records_each_screen_and_stage_with_its_artifacts(lab):
-    tokyo = ZoneInfo("Asia/Tokyo")
+@pytest.fixture(scope="module")
+def night(lab):
+    """A schedule meets a good screen and one with a wrong setting. That is mended, and Retry is pressed."""
+    shutil.copy(lab.home / SCREEN, lab.home / "incoming" / "wrong.h5ad")
+    own, tokyo = lab.home / "incoming" / "wrong.toml", ZoneInfo("Asia/Tokyo")
+    own.write_text('control = "NT"')
     hour = (datetime.now(tokyo).hour + 12) % 24
-    when = ["--cron", f"30 {hour} * * *", "--timezone", "Asia/Tokyo", "--settle", 0]
-    child = lab.command("schedule", "incoming", "--out", "scheduled", *USUAL, *when, **lab.as_the_labs)
-    (deployment,) = eventually(lambda: lab.find("deployments"))
-    ours = {"id": {"any_": [deployment["id"]]}}
-    planned = eventually(lambda: lab.find("flow_runs", deployments=ours))[0]
-    at = datetime.fromisoformat(planned["expected_start_time"]).astimezone(tokyo)
-    assert (at.hour, at.minute) == (hour, 30)
-    # Its time is brought forward.
-    due = {"type": "SCHEDULED", "state_details": {"scheduled_time": planned["created"]}}
-    lab.api.post(f"flow_runs/{planned['id']}/set_state", json={"state": due, "force": True})
-    assert child.says("Screens: ").startswith("1 done")
-    eventually(lambda: lab.api.get(f"flow_runs/{planned['id']}").json()["state_name"] == "Completed")
-    family = child.family()
-    for _ in range(2):  # as `timeout` does
-        os.kill(child.pid, signal.SIGTERM)
-        time.sleep(0.005)
-    assert child.wait()[0] == 143
-    assert "Beginning flow run" not in child.log.read_text()
-    eventually(lambda: all(map(has_ended, family)), 30)
+    flags = [
+        "--cron",
+        f"30 {hour} * * *",
+        "--timezone",
+        "Asia/Tokyo",
+        "--settle",
+        0,
+        "--config",
+        "night.toml",
+    ]
+    environment = lab.as_the_labs | {"PREFECT_RUNNER_POLL_FREQUENCY": "2"}
+
+    def ended(state):
+        """The batch's run, once it has been given this state and has come to an end."""
+        url = f"flow_runs/{planned['id']}"
+        lab.api.post(f"{url}/set_state", json={"state": state, "force": True}).raise_for_status()
+        eventually(lambda: lab.api.get(url).json()["state_type"] in ("COMPLETED", "FAILED", "CRASHED"))
+        return lab.api.get(url).json()
+
+    with Webhook() as hook:
+        (lab.home / "night.toml").write_text(f'[notify]\nwebhook = "{hook.url}"')
+        child = lab.command("schedule", "incoming", "--out", "scheduled", *USUAL, *flags, **environment)
+        (deployment,) = eventually(lambda: lab.find("deployments"))
+        planned = eventually(lambda: lab.find("flow_runs", deployments={"id": {"any_": [deployment["id"]]}}))[
+            0
+        ]
+        at = datetime.fromisoformat(planned["expected_start_time"]).astimezone(tokyo)
+        assert (at.hour, at.minute) == (hour, 30)
+        # Its time is brought forward.
+        first = ended({"type": "SCHEDULED", "state_details": {"scheduled_time": planned["created"]}})
+        own.write_text('control = "control"')
+        # What the UI's button sends.
+        retried = ended({"type": "SCHEDULED", "name": "AwaitingRetry", "message": "Retry from the UI"})
+        family = child.family()
+        for _ in range(2):  # as `timeout` does
+            os.kill(child.pid, signal.SIGTERM)
+            time.sleep(0.005)
+        status, printed = child.wait()
+    return SimpleNamespace(
+        hook=hook, first=first, retried=retried, family=family, status=status, printed=printed
+    )
+
+
+def test_a_failed_screen_gets_one_notice_a_good_one_none_and_a_retry_mends_it(lab, night):
+    assert (night.first["state_type"], night.retried["state_name"]) == ("FAILED", "Completed")
+    assert night.first["name"] == night.retried["name"]
+    (notice,) = night.hook.texts
+    assert notice.startswith("crlflow: `wrong` failed") and "NT" in notice
+    assert str(lab.home / "scheduled" / "index.html") in notice
+    assert f"{lab.address}/runs/flow-run/{night.first['id']}" in notice
+
+    assert len(lab.runs("small _screen_")) == 1
+    runs = {run["state_name"]: run for run in lab.runs("wrong")}
+    assert {state: run["parameters"]["control"] for state, run in runs.items()} == {
+        "Failed": "NT",
+        "Completed": "control",
+    }
+    assert len({run["parent_task_run_id"] for run in [*runs.values(), *lab.runs("small _screen_")]}) == 3
+    entry = json.loads((lab.home / "scheduled" / "index.json").read_text())["screens"][1]
+    (failure,) = entry["failures"]
+    assert entry["status"] == "done" and failure["mended"] and "NT" in failure["message"]
+    assert failure["message"] in lab.logged(runs["Failed"])
+    assert failure["message"] in lab.logged(night.retried)
+    logged = lab.logged(runs["Completed"])
+    assert "ingest took" in logged and f"Report: {lab.home}/scheduled/wrong/report.html" in logged
+
+
+def test_the_webhooks_address_is_kept_nowhere(lab, night):
+    kept = [file for name in ("scheduled", "own", "cache") for file in (lab.home / name).rglob("*")]
+    assert not any(Webhook.KEY.encode() in file.read_bytes() for file in kept if file.is_file())
+    assert Webhook.KEY not in night.printed
+
+
+def test_a_scheduled_run_records_each_screen_and_stage_with_its_artifacts(lab, night):
+    assert "Screens: 1 done, 1 failed" in night.printed and "Screens: 1 unchanged, 1 done" in night.printed
+    assert night.status == 143
+    assert "Beginning flow run" not in night.printed
+    eventually(lambda: all(map(has_ended, night.family)), 30)
     assert lab.find("deployments")[0]["paused"]
 
     assert lab.states("flow_runs", "small _screen_") == {"small _screen_": "Completed"}
@@ -162,6 +235,36 @@ def test_a_scheduled_run_records_each_screen_and_stage_with_its_artifacts(lab):
     assert shown["progress"] == 100
     summary = crlflow.Result(lab.home / "scheduled" / "small {screen}").summary
     assert summary["findings"]["effects"] in shown["findings"]
+
+
+def test_no_run_of_a_batch_is_completed_while_a_screen_is_failed_or_unreadable(lab):
+    with Webhook() as hook:
+        printed = succeeds(lab.start(partial(rig.troubled_nights, hook.url), **lab.as_the_labs))
+    assert re.findall("ended: (.*)", printed) == [
+        *["FAILED Failed"] * 3,
+        "CANCELLED Skipped",
+        "COMPLETED Cached",
+        *["FAILED Failed"] * 2,
+    ]
+    assert [text.split("`")[1] for text in hook.texts] == ["typo", "seurat.rds", "batch troubled"]
+    (refused,) = lab.runs("typo")
+    assert "Did you mean 'control'" in lab.logged(refused)
+    assert refused["parameters"]["own_settings"] == "typo.toml"
+
+
+def test_a_saved_block_is_checked_at_the_start_and_then_told(lab):
+    def run():
+        return lab.command("run", "lost.h5ad", "--out", "out", "--config", "block.toml", **lab.as_the_labs)
+
+    (lab.home / "block.toml").write_text('cache = "cache"\n[notify]\nblock = "custom-webhook/lab"')
+    fails(run(), 2, "has no block 'custom-webhook/lab'")
+    with Webhook() as hook:
+        succeeds(lab.start(partial(rig.save_block, lab.cache, hook.url), **lab.as_the_labs))
+        fails(run(), 2, "There is no file")
+        killed = lab.start(partial(rig.killed_with, "block.toml"), **lab.as_the_labs)
+        assert killed.wait()[0] == -signal.SIGKILL
+        eventually(lambda: len(hook.texts) == 2)
+    assert "There is no file" in hook.texts[0] and "was killed" in hook.texts[1]
 
 
 def test_a_plain_script_behind_a_proxy_shares_the_history_and_stops_on_ctrl_c(lab):

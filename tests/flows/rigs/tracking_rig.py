@@ -6,6 +6,8 @@ import fcntl
 import importlib
 import os
 import runpy
+import shutil
+import signal
 import subprocess
 import sys
 from datetime import timedelta
@@ -145,6 +147,52 @@ def users_flow_on_a_temporary_server(screen):
             assert ours.state.is_completed()
 
     theirs()
+
+
+def troubled_nights(url):
+    """Runs of a deployment's flow, as its folder goes through each kind of trouble."""
+    from crlflow.batch import deployment, runner
+    from crlflow.data.cache.locks import locked
+
+    folder, out, config = Path("troubled"), Path("troubled results"), Path("troubled.toml")
+    folder.mkdir()
+    config.write_text(f'cache = "cache"\n[notify]\nwebhook = "{url}"')
+
+    def night():
+        with server.server(Path("cache").absolute()):
+            state = deployment.batch(folder, out, config, settle=0, return_state=True)
+        print("ended:", state.type.value, state.name, flush=True)
+
+    (folder / "typo.h5ad").touch()
+    (folder / "typo.toml").write_text('contrl = "NT"')
+    night()
+    night()
+    (folder / "typo.h5ad").rename(folder / "seurat.rds")
+    night()
+    with locked(out / runner.LOCK):
+        night()
+    (folder / "seurat.rds").unlink()
+    night()
+    shutil.rmtree(folder)
+    night()
+    night()
+
+
+def save_block(cache, url):
+    from prefect.blocks.notifications import CustomWebhookNotificationBlock
+
+    block = CustomWebhookNotificationBlock(
+        name="lab", url="{{url}}", secrets={"url": url}, json_data={"text": "{{body}}"}
+    )
+    with server.server(cache):
+        block.save("lab")
+
+
+def killed_with(config):
+    from crlflow.execution.notices import reporting
+
+    with reporting({"inputs": "large.h5ad"}, config):
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def sweep_among(cache, changes):
