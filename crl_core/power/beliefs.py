@@ -42,7 +42,8 @@ def of_genes(noise: Noise, rows: Index, genes: Index, scores: Matrix, n_tests: i
     errors, half = Errors(noise, Design.of(noise), rows), np.maximum(np.nan_to_num(scores) ** 2 / 2, 1e-6)
     evidence = np.where(np.isnan(scores), -np.inf, half + np.log(-np.expm1(-half) / (2 * half)))
     shift = np.nan_to_num(errors.shift_at(genes, scores * (-1 / np.expm1(-half) - 1 / half)))
-    return Belief(chances_real(evidence, n_tests), shift, np.nan_to_num(errors.sampling(genes, shift)))
+    variance = errors.sampling(genes, shift) + errors.of_scale(genes, shift)
+    return Belief(chances_real(evidence, n_tests), shift, np.nan_to_num(variance))
 
 
 def of_joint(noise: Noise, test: JointTest) -> Belief:

@@ -74,7 +74,7 @@ class Test:
     shift: Matrix
     critical: Matrix
     along: Matrix  # the measurement's variance along the shift
-    across: Matrix  # what other features add
+    across: Matrix  # what other features, and the doubt in its standard error, add
     efficacy: Matrix  # what the choice of guides adds
 
     @property
@@ -90,7 +90,9 @@ class Test:
 def gene_test(errors: Errors, genes: Index, belief: Belief, level: float) -> Test:
     shift = belief.shift
     along, critical = belief.variance + errors.sampling(genes, shift), errors.critical(genes, level, shift)
-    return Test(belief.real, shift, critical, along, np.zeros(shift.shape), errors.efficacy * shift**2)
+    return Test(
+        belief.real, shift, critical, along, errors.of_scale(genes, critical), errors.efficacy * shift**2
+    )
 
 
 def joint_test(errors: Errors, test: JointTest, belief: Belief, level: float, spread: Matrix) -> Test:

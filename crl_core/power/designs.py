@@ -74,10 +74,13 @@ class Errors:
             relative = np.maximum(1 + shift * self.noise.sd[genes] / mean * np.exp(-mean), 0)
         return relative * self.own + self.shared + self.of_units(genes)
 
+    def of_scale(self, genes: Index, shift: Matrix) -> Matrix:
+        """What the doubt in a standard error adds to the variance of a shift that is measured by it."""
+        return self._inflation(genes)[1] * shift**2 / 2
+
     def shift_at(self, genes: Index, score: Matrix) -> Matrix:
         """The shift that gets this normal score. It undoes `normal_scores`, `unskew` and `expression_z`."""
-        factor, doubt = with_doubt(self._gene_excesses(genes), self._load)
-        doubt, variance = doubt + self._doubt(genes), self.own + self.shared
+        (factor, doubt), variance = self._inflation(genes), self.own + self.shared
         squared = (score * (8 + 3 * doubt) / (8 + doubt)) ** 2
         z = np.sqrt(factor * np.expm1(np.minimum(doubt * squared, 100)) / doubt)
         if self.noise.mean is None or self.noise.skewness is None:
@@ -168,6 +171,11 @@ class Errors:
     @cached_property
     def _growth(self) -> list[float]:
         return [float(np.median(self.design.n_cells / self.noise.n_cells * fewer)) for fewer in self._fewer]
+
+    def _inflation(self, genes: Index) -> tuple[Matrix, Matrix]:
+        """The factor by which units raise a variance, and one over that variance's degrees of freedom."""
+        factor, doubt = with_doubt(self._gene_excesses(genes), self._load)
+        return factor, doubt + self._doubt(genes)
 
     def _doubt(self, genes: Index) -> Matrix | float:
         """One over the degrees of freedom of a cell's variance."""

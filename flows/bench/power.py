@@ -16,6 +16,7 @@ from crl_core.errors import InputError
 from crl_core.power.designs import Design
 from crl_core.power.planning import Choice, planned
 from crl_core.power.questions import Activity
+from crl_core.preprocessing.normalisation import group_sums
 from crlflow.bench.designs import ANGELES, FRANGIEH, GASPERINI
 from crlflow.bench.runner import Bench, Figures, how_many
 from crlflow.bench.stages import Stages, analysed
@@ -37,6 +38,8 @@ PILOT = 0.3
 BINS = (0.2, 0.35, 0.5, 0.7, 0.9)
 # Genes and edges are drawn among those with a q-value below this in the pilot, this many of each.
 HINTED, PAIRS = 0.2, 60
+# The cells that are summed into one bulk sample.
+POOLED = 50
 CASE = ["question", "perturbation", "gene", "share"]
 
 
@@ -63,7 +66,11 @@ def run(bench: Bench) -> None:
         bench.table(
             "Effects above the smallest that a thinned run says it could show", _limits(pd.concat(limits))
         )
-    units = {"Papalexi, one guide a target": one_guide, "Angeles, two of three samples": two_samples}
+    units = {
+        "Papalexi, one guide a target": one_guide,
+        "Papalexi as bulk, five new samples from three": pooled_cells,
+        "Angeles, two of its three samples": two_samples,
+    }
     if rows := [
         pd.concat(list(bench.seeded(trial, count, folder=bench.path)["cases"])).assign(screen=name)
         for name, trial in units.items()
@@ -200,21 +207,37 @@ def one_guide(folder: Path, seed: int) -> Figures:
 
 
 def two_samples(folder: Path, seed: int) -> Figures:
-    """Changed genes in Angeles's bulk samples, of which each condition keeps two thirds."""
-    screen, rng = anndata.read_h5ad(folder / ANGELES), np.random.default_rng(seed)
+    """Angeles's bulk samples, of which each condition keeps two thirds."""
+    screen = anndata.read_h5ad(folder / ANGELES)
     kept = screen.obs.groupby(["perturbation", "batch"], observed=True).sample(frac=2 / 3, random_state=seed)
-    with analysed(screen[kept.index].copy(), "effects") as run:
+    return _of_samples(screen, screen[kept.index].copy(), 2 / 3, seed)
+
+
+def pooled_cells(folder: Path, seed: int) -> Figures:
+    """Papalexi's cells summed into bulk samples: three for each label as the pilot, and five others next."""
+    screen = anndata.read_h5ad(folder / PAPALEXI)
+    cells = screen.obs.assign(row=np.arange(len(screen))).groupby("perturbation", observed=True)
+    cells = cells.filter(lambda own: len(own) >= 8 * POOLED).groupby("perturbation", observed=True)
+    drawn = cells.sample(8 * POOLED, random_state=seed)
+    counts = group_sums(
+        screen.X[drawn["row"].to_numpy()], np.arange(len(drawn)) // POOLED, len(drawn) // POOLED
+    )
+    samples = anndata.AnnData(counts, drawn[["perturbation"]][::POOLED], screen.var)
+    is_pilot = np.arange(len(samples)) % 8 < 3
+    return _of_samples(samples[is_pilot].copy(), samples[~is_pilot].copy(), 5 / 3, seed)
+
+
+def _of_samples(pilot: anndata.AnnData, following: anndata.AnnData, growth: float, seed: int) -> Figures:
+    """The genes that the `following` samples find changed."""
+    with analysed(following, "effects") as run:
         called = set(map(tuple, run.effects.genes[["perturbation", "gene"]].to_numpy()))
-    with analysed(screen, "effects") as run:
+    with analysed(pilot, "effects") as run:
         planner, cases = _planner(run), []
-        design, q_value = (
-            planner.design.scaled(2 / 3),
-            planner.effects.rows(planner.arms["place"].to_numpy())[1],
-        )
-        for row, gene in rng.permutation(np.argwhere(q_value < planner.stored.fdr))[:PAIRS]:
+        design, q_value = planner.design.scaled(growth), planner.effects.rows(planner.arms["place"])[1]
+        for row, gene in np.random.default_rng(seed).permutation(np.argwhere(q_value < HINTED))[:PAIRS]:
             single, baseline = (
                 planner.arms.index[row],
-                _by_root(q_value[row, gene], 2 / 3, planner.stored.fdr),
+                _by_root(q_value[row, gene], growth, planner.stored.fdr),
             )
             chance = planner.gene(single, gene).seen(design)[0]
             cases.append((chance, baseline, (single, planner.effects.genes[gene]) in called))

@@ -67,7 +67,7 @@ def test_the_joint_chance_is_that_of_the_noncentral_f(features, controls):
 def test_bulk_samples_get_the_chance_of_students_test():
     noise, sizes = plain(6, 6, student=True, borrowed=np.array([20.0])), np.linspace(0.5, 4, 10)
     found = chances.gene_test(errors_of(noise), ONE, Belief.known(sizes[None]), 0.01).chance[0]
-    np.testing.assert_allclose(found, stats.nct.sf(stats.t.isf(0.005, 30), 30, sizes * 3**0.5), atol=0.03)
+    np.testing.assert_allclose(found, stats.nct.sf(stats.t.isf(0.005, 30), 30, sizes * 3**0.5), atol=0.012)
 
 
 def test_tests_that_follow_one_strength_do_not_count_as_independent():
