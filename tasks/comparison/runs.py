@@ -175,7 +175,7 @@ class Run:
         return change[:, genes].astype(float), error[:, genes].astype(float), q_value[:, genes].astype(float)
 
     def cell_labels(self) -> pd.Series:
-        """The condition of each cell or sample that was used, under its name."""
+        """The condition of each cell or sample that was used, under its name unless that is a row number."""
         if not self.has("cells.h5ad") or (self.input.get("summary") and not self.is_bulk):
             return pd.Series(dtype=object)
         try:
@@ -185,7 +185,7 @@ class Run:
         except (OSError, KeyError):  # only a warning rests on it
             return pd.Series(dtype=object)
         labels = pd.Series(np.asarray(labels, object), np.asarray(names, object)).dropna()
-        return labels[(labels != "") & ~labels.index.duplicated()]
+        return labels[(labels != "") & ~labels.index.duplicated() & ~labels.index.astype(str).str.isdigit()]
 
     @property
     def size(self) -> str:

@@ -110,7 +110,7 @@ def findings(screens: Screens, tables: dict[str, pd.DataFrame]) -> dict[str, str
         else "No perturbation is in both runs."
     )
     effects += f" Differing: {listed(differ, 8)}." * bool(differ)
-    if quiet := table["reason"].str.startswith(QUIET).sum():
+    if quiet := sum(reason.startswith(QUIET) for reason in table["reason"]):
         effects += f" For {quiet:,} of the undecided, {QUIET}."
     effects += f" {len(table) - shared:,} more in one run only." * (len(table) > shared > 0)
     sizes = [len(run.loadings.columns) for run in screens.runs]

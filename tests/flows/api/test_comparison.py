@@ -207,6 +207,13 @@ def test_without_a_shared_target_programs_are_still_matched(runs, copy, tmp_path
     assert "Only programs are compared" in repr(found) and sum(found.programs["match"] == "matched") == 2
 
 
+def test_runs_without_perturbations_have_their_programs_matched(copy, tmp_path):
+    anndata.read_h5ad(copy / "effects.h5ad")[:0].copy().write_h5ad(copy / "effects.h5ad")
+    edit_table(copy / "perturbations.csv", lambda table: table[:0])
+    found = crlflow.compare(copy, copy, tmp_path / "out")
+    assert found.perturbations.empty and list(found.programs["match"][:2]) == ["matched"] * 2
+
+
 def test_bad_input_is_refused_before_anything_is_written(runs, copy, tmp_path):
     def refused(message, second=copy, out=tmp_path / "out", **options):
         with pytest.raises(InputError, match=message):
