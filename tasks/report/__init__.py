@@ -28,6 +28,7 @@ from crlflow.tasks.report.page import cell_figures, write_page
 from crlflow.tasks.report.study import Study
 
 CELL_PROGRAMS = "cell_programs"
+PATHWAY = ["pathway", "pathway_direction"]
 
 
 def run(
@@ -58,7 +59,7 @@ def run(
     ]
     fields = {f"{name}.csv": list(table) for name, table in tables.items()}
     fields |= {path.name: list(fields_of(path)) for path in annotated} | {"graph.graphml": _attributes(graph)}
-    tables["columns"] = dictionary(words, fields, storable(study.screen.obs[:0]))
+    tables["columns"] = dictionary(words, fields)
     for name, table in tables.items():
         (write_long_csv if name == CELL_PROGRAMS else write_csv)(table, folder / f"{name}.csv")
     write_workbook(tables, folder / WORKBOOK, long=[CELL_PROGRAMS])
@@ -136,7 +137,6 @@ def _cells(study: Study, fit: Ref | None, activities: Ref) -> anndata.AnnData:
 
 def _graph(study: Study) -> nx.DiGraph:
     network = nx.MultiDiGraph() if study.has_contexts else nx.DiGraph()
-    pathways = study.hierarchy.set_index("program")[["pathway", "pathway_direction"]]
     for (name, members), family in zip(
         study.programs.grouping.members.items(), study.hierarchy["family"], strict=True
     ):
@@ -145,7 +145,7 @@ def _graph(study: Study) -> nx.DiGraph:
             name, name=name, perturbations=" ".join(members), n_perturbations=len(members), family=family
         )
         if name in study.pathways:
-            network.nodes[name].update(pathways.loc[name].to_dict())
+            network.nodes[name].update(study.hierarchy.set_index("program").loc[name, PATHWAY].to_dict())
     for number, edge in enumerate(study.edges.to_dict("records")):
         # GraphML takes the key of a parallel edge for its identifier, which must be unique.
         network.add_edge(edge.pop("source"), edge.pop("target"), *[number] * study.has_contexts, **edge)

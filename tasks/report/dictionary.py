@@ -12,12 +12,13 @@ from crl_core.arrays import Matrix
 from crl_core.layout import CONTROL
 from crlflow.data.results.activities import PREFIX
 from crlflow.tasks.report.study import Study
-from crlflow.tasks.report.words import COLUMNS, IN_TABLE, OF_INPUT, Words
+from crlflow.tasks.report.words import COLUMNS, IN_TABLE, OTHERS, Words
 
 HEADER = ["file", "column", "unit", "meaning"]
 DEVIATIONS = "standard deviations of the controls"
 # interactions.csv has these for each member, and cells.h5ad has an activity for each program.
 NUMBERED = re.compile(rf"(single|coefficient|low|high)_\d|({PREFIX[:-1]})_.*", re.DOTALL)
+ADDED = re.compile(rf"crl_(condition|context|responder)|{PREFIX}.*")
 # Most methods scale their latent values by the controls. Within this much of 1, they have.
 UNIT_SPREAD = 0.1
 
@@ -55,27 +56,26 @@ def _latent_unit(study: Study, latents: Matrix) -> str:
     return DEVIATIONS if is_scaled else "the model's own scale"
 
 
-def dictionary(
-    words: dict[str, Words], fields: Mapping[str, Iterable[str]], given: Iterable[str]
-) -> pd.DataFrame:
-    """fields: under each file's name. given: the input's own columns. An unknown column gets empty words."""
-    rows, of_input = [], {f"obs/{name}" for name in given}
+def dictionary(words: dict[str, Words], fields: Mapping[str, Iterable[str]]) -> pd.DataFrame:
+    """fields: under each file's name. An unknown one gets empty words."""
+    rows = []
     for file, columns in {**fields, "columns.csv": HEADER}.items():
         own = words.get(file.removesuffix(".csv"), {})
         for column in columns:
-            name = column if file.endswith(".csv") or "/" not in column else column.partition("/")[2]
+            name = column if file.endswith(".csv") else column.split("/", 1)[-1]
             if "*" not in own and (found := NUMBERED.fullmatch(name)):
                 name = found[1] or found[2]
-            entry = own.get(name) or own.get("*") or words[""].get(name, ("", "", ""))
-            if file == "cells.h5ad" and column in of_input and not (name in own and name.startswith("crl_")):
-                entry = OF_INPUT
-            rows.append((file, column, entry[2], entry[1]))
+            _, meaning, unit = own.get(name) or own.get("*") or words[""].get(name, ("", "", ""))
+            rows.append((file, column, unit, meaning))
     return pd.DataFrame(rows, columns=HEADER)
 
 
 def fields_of(path: Path) -> Iterator[str]:
-    """Those of an h5ad file, as HDF5 names them."""
+    """Those of an h5ad file, as HDF5 names them. One stands for all that cells.h5ad took from the input."""
     with h5py.File(path, "r") as file:
         yield from ["X"] * ("X" in file)
-        yield from (f"obs/{name}" for name in file["obs"].attrs["column-order"])
+        columns = list(file["obs"].attrs["column-order"])
+        if path.name == "cells.h5ad":
+            columns = [*(name for name in columns if ADDED.fullmatch(name)), OTHERS]
+        yield from (f"obs/{name}" for name in columns)
         yield from (f"{group}/{name}" for group in ("layers", "obsm", "uns") for name in file.get(group, ()))

@@ -86,7 +86,7 @@ def _sentences(study: Study) -> list[str]:
     predicts = bool(is_validated or study.extrapolation.pairs["in_panel"].any())
     records = [
         study.screen,
-        study.prepared,
+        None if study.screen.image and not study.screen.singles else study.prepared,
         study.effects,
         study.programs,
         study.factors if predicts or (fitted and fitted.on_factors) else None,

@@ -151,19 +151,23 @@ class Study:
 
     @cached_property
     def hierarchy(self) -> pd.DataFrame:
-        """Each program's family, which is named after the first of them, and its pathway."""
+        """Each program's family, which is named after the first of them, and any pathway."""
         names = self.programs.names
         table = pd.DataFrame({"program": pd.Series(names, dtype=object)})
         families = table.groupby(np.array(self.programs.family or range(len(names)), int))["program"]
-        best = self._naming_sets.reindex(names)
         first, others = families.transform("first"), families.transform("size") - 1
-        return table.assign(
+        table = table.assign(
             family=[
                 name + f" and {more} more" * (more > 0) for name, more in zip(first, others, strict=True)
             ],
             n_perturbations=np.bincount(self.programs.grouping.program, minlength=len(names)),
             stability=[self.programs.stability.get(name, np.nan) for name in names],
             modelled=np.arange(len(names)) < (len(self.fit.edges) if self.fit else 0),
+        )
+        if not self.gene_sets:
+            return table
+        best = self._naming_sets.reindex(names)
+        return table.assign(
             pathway=best["gene_set"].fillna("").to_numpy(object),
             pathway_direction=best["direction"].fillna("").to_numpy(object),
             pathway_q_value=best["q_value"].to_numpy(float),

@@ -174,6 +174,7 @@ PROGRAM_EDGES: Words = {
         SHARE,
     ),
 }
+OTHERS = "(any other)"
 CONDITION = (
     "Condition",
     "Its label as it was read: control, a single or a combination. Empty if left out.",
@@ -261,6 +262,7 @@ IN_TABLE: dict[str, Words] = {
             "One program's pathway score, which is high when its leading genes are.",
             "{activity}",
         ),
+        OTHERS: ("Of the input", "The input's own columns, and any number of its lane.", "as in the input"),
         "X_crl": ("Latent values", "The programs' levels, in the order of programs.csv.", "{latent}"),
         "U_crl": (
             "Noise",
@@ -284,4 +286,3 @@ IN_TABLE: dict[str, Words] = {
     "cell-eval-measured.h5ad": EXPORTED,
     "cell-eval-predicted.h5ad": EXPORTED,
 }
-OF_INPUT = ("Of the input", "A column of the input's own, or the number of its lane.", "as in the input")

@@ -123,5 +123,7 @@ def fit(data: Environments, options: FitOptions, training: Training) -> Fit:
     graph = select_acyclic(strengths > (options.threshold or THRESHOLD), strengths)
     model.graph.copy_(model.on_device(graph))
     train_mechanisms([learner])
-    method = f"CLIMB as Kori et al. state it, with {options.flow} flows and their Jacobian's graph."
+    method = (
+        f"CLIMB (Kori et al.) was fitted as published, with {options.flow} flows and their Jacobian's graph."
+    )
     return as_fit(model, data, tests=None, recovery="none", guarantee=GUARANTEE, method=method)

@@ -59,7 +59,7 @@ def fit(samples: Sequence[tuple[Environments, Training]], options: FitOptions, r
     fits = []
     for learner, (data, _), verdict in zip(learners, samples, verdicts, strict=True):
         evidence = verdict.coordinates.evidence
-        method = f"CLIMB (Kori et al.) with {options.flow} flows, fitted in phases. {evidence}"
+        method = f"CLIMB (Kori et al.) was fitted in phases, with {options.flow} flows. {evidence}"
         result = as_fit(learner.model, data, verdict.tests, verdict.recovery, verdict.guarantee, method)
         fits.append(replace(result, warnings=[*verdict.warnings, *result.warnings]))
     return fits

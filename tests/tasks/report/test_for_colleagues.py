@@ -106,14 +106,15 @@ def test_every_column_has_a_meaning_and_a_unit(request, screen, cache, kind):
         assert listed[path.name] == list(writers.read_csv(path))
     for path in found.directory.glob("*.h5ad"):
         data = anndata.read_h5ad(path)
+        given = {f"obs/{name}" for name in data.obs if path.stem == "cells" and not name.startswith("crl_")}
         parts = (
             f"{part}/{name}" for part in ("obs", "obsm", "layers", "uns") for name in getattr(data, part)
         )
-        assert set(listed[path.name]) - {"X"} == set(parts)
+        assert set(listed[path.name]) - {"X", "obs/(any other)"} == set(parts) - given
 
 
 def test_an_unknown_column_gets_no_meaning():
-    table = dictionary({"": {"known": ("Known", "It is.", "cells")}}, {"new.csv": ["known", "new"]}, [])
+    table = dictionary({"": {"known": ("Known", "It is.", "cells")}}, {"new.csv": ["known", "new"]})
     assert list(table["meaning"][:2]) == ["It is.", ""]
 
 
@@ -146,7 +147,7 @@ def test_a_pathway_stands_beside_its_program(result, bulk):
     assert dict(nx.read_graphml(result.directory / "graph.graphml").nodes(data="pathway")) == {
         name: "FIRST_PATHWAY" if name == "condition" else None for name in NAMES.values()
     }
-    assert bulk.hierarchy["pathway"].isna().all()
+    assert "pathway" not in bulk.hierarchy
 
 
 def test_the_methods_say_what_ran_and_cite_just_that(result, bulk):
