@@ -14,6 +14,7 @@ from uuid import UUID
 
 import xxhash
 
+from crlflow.execution.history.access import without_passwords
 from crlflow.execution.work import Outcome, Watcher, printable
 
 Value = TypeVar("Value")
@@ -45,7 +46,7 @@ class Artifacts:
         from prefect.settings import get_current_settings
 
         number, to_api = logging.getLevelNamesMapping()[level], get_current_settings().logging.to_api
-        message = printable(text)[: to_api.max_log_size // 2]
+        message = without_passwords(printable(text))[: to_api.max_log_size // 2]
         line = partial(
             LogCreate, name="crlflow", level=number, message=message, timestamp=at or datetime.now(UTC)
         )

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from uuid import uuid4
 
 from crlflow.execution.history import guest
-from crlflow.execution.history.access import without_passwords
 from crlflow.execution.history.artifacts import Artifacts
 from crlflow.execution.history.crashes import PREFIX, signature
 from crlflow.execution.history.server import Server, connected, lasting_address
@@ -95,7 +94,7 @@ def log_failure(subject: str, error: BaseException) -> None:
     """Put the reason in the log of the current run, with its traceback if it is a bug."""
     if isinstance(error, Exception):
         text = str(error) if isinstance(error, EXPECTED) else "".join(traceback.format_exception(error))
-        Artifacts(subject).log(without_passwords(text), "ERROR")
+        Artifacts(subject).log(text, "ERROR")
 
 
 def run_link() -> str:
