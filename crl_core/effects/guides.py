@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.special import ndtr, ndtri
 
 from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.blocks import Store
@@ -58,6 +59,15 @@ def own_gene_moved(change: Vector, error: Vector, way: Index) -> tuple[Mask, Mas
     is_clear = q_values(two_sided(change / np.maximum(error, np.finfo(np.float32).tiny))) <= MOVED_FDR
     is_large = np.abs(change) >= np.where((way == 0) & (change > 0), UNASKED_RISE, -np.log2(1 - LEAST_CHANGE))
     return is_clear & is_large & (way * change >= 0), is_clear | (SEEN_Z * error <= 1)
+
+
+def sure_among(n_units: int) -> float:
+    """`SURE_SHIFT` for the lowest of several concordances, so that chance fails it no more often than one.
+
+    >>> round(sure_among(1), 1), round(sure_among(300), 1)
+    (6.0, 8.9)
+    """
+    return float(-2 * ndtri(ndtr(-SURE_SHIFT / 2) / n_units))
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,6 @@ def programs(fit: Fit, names: list[str], shifted: pd.DataFrame, agreed: list[Agr
         warnings=[f"Fits from other starts do not find these factors again: {listed(shaky)}."] * bool(shaky),
         method=(
             "The programs are the method's own factors. Their stability is the least absolute correlation "
-            f"with {len(agreed)} further fits, each from another start on a resample."
+            f"with {counted(len(agreed), 'further fit')}, each from another start on a resample."
         ),
     )

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from crl_core.effects.guides import own_gene_moved
+from crl_core.effects.guides import own_gene_moved, sure_among
 from crl_core.targets import WAYS, aimed
 from crl_core.wording import counted
 from crlflow.tasks.quality.evidence import Evidence
@@ -102,7 +102,7 @@ def replicate_agreement(seen: Evidence) -> Measure:
     if not len(seen.likeness[1].unit):
         return Measure(f"No target has cells in two values of {column}.")
     heard, names = seen.likeness[1].heard(seen.active), seen.replicates[1]
-    each = pd.Series(heard.pooled(heard.unit, len(names)), names.astype(str))
+    each = pd.Series(heard.pooled(heard.unit, len(names), sure_among(len(names))), names.astype(str))
     each = each.iloc[np.unique(seen.likeness[1].unit)]
     known = each.dropna().sort_values(kind="stable")
     if known.empty:
