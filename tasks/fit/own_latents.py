@@ -15,7 +15,7 @@ from crl_core.inference.restarts import AGREED, Agreement, agreement, numbered_s
 from crl_core.layout import CONTROL
 from crl_core.neural.training import Training
 from crl_core.programs.grouping import Grouping
-from crl_core.wording import listed
+from crl_core.wording import counted, listed
 from crlflow.tasks.parallel import fan_out
 from crlflow.tasks.programs import Programs
 
