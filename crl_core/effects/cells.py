@@ -10,7 +10,7 @@ from crl_core.arrays import Index, Mask, Matrix, Vector
 from crl_core.blocks import Store
 from crl_core.effects.checks import depth_ratios
 from crl_core.effects.components import Features, Leveller, SpreadTest, fit_baseline, hotelling
-from crl_core.effects.noise import Axes, JointTest, Noise, Units, strength_variance, well_measured
+from crl_core.effects.noise import Axes, JointTest, Noise, Units, lasting, strength_variance, well_measured
 from crl_core.effects.tables import Contrasts, GeneEffects, GeneTable
 from crl_core.layout import Layout, crossed
 from crl_core.preprocessing.assay import Assay
@@ -63,10 +63,11 @@ def _noise(prepared: Preparation, layout: Layout, assay: Assay, found: _Componen
     own, shared = 1 / found.n_cells, found.tests[0].shared
     units, counts = [], dict[str, Vector]()
     for name, excess, load in zip(variation.names, variation.excesses, variation.load.T, strict=True):
-        variance, freedom = np.ones((2, len(assay.varies)))
+        (variance, freedom), rho = np.ones((2, len(assay.varies))), np.zeros(len(assay.varies))
+        rho[assay.varies] = lasting(excess)
         variance[assay.varies], freedom[assay.varies] = excess.variance, excess.freedom
         of_genes = replace(excess, variance=variance, freedom=freedom)
-        units.append(Units(name == GUIDES, load * (own + shared), of_genes))
+        units.append(Units(name == GUIDES, load * (own + shared), of_genes, rho))
         first = np.unique(crossed(layout.single + 1, layout.units[name]), return_index=True)[1]
         counts[name] = np.bincount(layout.single[first] + 1, minlength=len(own) + 1)[1:].astype(float)
     guides, sd = counts.pop(GUIDES, None), np.where(assay.varies, np.sqrt(genes.variance), np.nan)

@@ -11,7 +11,7 @@ import numpy as np
 
 from crl_core.arrays import Index, Matrix, Vector
 from crl_core.effects.tables import GeneEffects
-from crl_core.preprocessing.units import Excess
+from crl_core.preprocessing.units import CLEAR_Z, Excess
 
 # The square of a guide's strength over its siblings' is seldom known better than this.
 LEAST_DOUBT = 0.1
@@ -24,6 +24,7 @@ class Units:
     are_guides: bool
     exposure: Vector  # (singles,)
     excess: Excess  # over all genes
+    rho: Vector  # (genes,), from `lasting`
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,20 @@ class Noise:
     guides: Vector | None = None  # (singles,), where their variation was learned
     replicates: Vector | None = None
     efficacy: float = 0.0  # the variance of a guide's strength, over the square of its target's mean
+
+
+def lasting(excess: Excess) -> Vector:
+    """What a unit truly adds to each feature, over what a cell does.
+
+    A test takes any excess that it sees at its word. More cells would multiply only what is not luck, so the
+    features are drawn to their mean by as much as luck explains, unless one is far beyond it.
+    """
+    middle = np.median(excess.variance)
+    luck = 2 * excess.n_probes * (middle / excess.freedom) ** 2
+    usual = np.minimum(excess.variance, middle + CLEAR_Z * np.sqrt(luck))
+    mean, apart = usual.mean(), excess.variance - usual.mean()
+    kept = 1 - luck / np.maximum(np.maximum(apart**2 / CLEAR_Z**2, usual.var()), luck)
+    return np.maximum(mean + kept * apart - 1, 0) / excess.load
 
 
 def well_measured(level: Vector, sd: Vector) -> int:

@@ -8,7 +8,7 @@ from scipy.special import fdtri, ndtri
 
 from crl_core.arrays import Index, Matrix, Vector
 from crl_core.effects.components import CONTROLS_PER_MEAN
-from crl_core.effects.noise import JointTest, Noise
+from crl_core.effects.noise import JointTest, Noise, lasting
 from crl_core.preprocessing.units import Excess, inflation, joint_freedom, with_doubt
 
 # A gene's skew and its critical shift depend on each other, and settle to a thousandth in this many rounds.
@@ -62,9 +62,9 @@ class Errors:
 
     def of_units(self, genes: Index) -> Matrix:
         """The variance that guides and replicates add."""
-        each = zip(self._gene_excesses(genes), self._load.T, strict=True)
-        added = (load[:, None] * np.maximum(excess.variance - 1, 0) / excess.load for excess, load in each)
-        return sum(added, np.zeros(self.own.shape)) * (self.own + self.shared)
+        each = zip(self.noise.units, self._load.T, strict=True)
+        added = sum((load[:, None] * kind.rho[genes] for kind, load in each), np.zeros(self.own.shape))
+        return added * (self.own + self.shared)
 
     def sampling(self, genes: Index, shift: Matrix) -> Matrix:
         """The variance of a shift as it is measured. Counting noise grows and falls with a gene's level."""
@@ -102,7 +102,7 @@ class Errors:
     def joint(self, test: JointTest, spread: Matrix) -> tuple[Matrix, Matrix]:
         """The variance of a feature's mean, and that along the shift, for cells of that `spread`."""
         plain = self.own + self._of_controls(test.shared)
-        variance = plain * inflation(self._grown(test.excesses), self._load_of(test))[0].mean(axis=1)[:, None]
+        variance = plain * inflation(self._joint_excesses(test), self._load_of(test))[0].mean(axis=1)[:, None]
         return variance, variance + (spread - 1) * self.own
 
     def joint_critical(self, test: JointTest, level: float, spread: Matrix) -> tuple[Matrix, Matrix]:
@@ -113,7 +113,7 @@ class Errors:
         """
         controls, cells = self.design.n_controls, 1 / self.own
         k = self._n_features(test)
-        terms, doubt = joint_freedom(k, self._grown(test.excesses), self._load_of(test))
+        terms, doubt = joint_freedom(k, self._joint_excesses(test), self._load_of(test))
         left, variance = controls + cells - k - 1, self.joint(test, spread)[0]
         ratio = fdtri(terms[:, None], 1 / (1 / left + doubt[:, None]), 1 - level)
         bar = np.maximum(k * ratio - (k - 1), 1)
@@ -158,14 +158,15 @@ class Errors:
         return self._load[:, : len(test.excesses)]
 
     def _gene_excesses(self, genes: Index) -> list[Excess]:
-        every = (kind.excess for kind in self.noise.units)
-        return self._grown([replace(e, variance=e.variance[genes], freedom=e.freedom[genes]) for e in every])
-
-    def _grown(self, excesses: list[Excess]) -> list[Excess]:
-        """What probes would show if their units held as many cells as the design's."""
         return [
-            replace(excess, variance=1 + (excess.variance - 1) * growth, load=excess.load * growth)
-            for excess, growth in zip(excesses, self._growth, strict=False)
+            _grown(replace(e, variance=e.variance[genes], freedom=e.freedom[genes]), kind.rho[genes], growth)
+            for kind, growth in zip(self.noise.units, self._growth, strict=True)
+            for e in [kind.excess]
+        ]
+
+    def _joint_excesses(self, test: JointTest) -> list[Excess]:
+        return [
+            _grown(each, lasting(each), by) for each, by in zip(test.excesses, self._growth, strict=False)
         ]
 
     @cached_property
@@ -186,3 +187,9 @@ class Errors:
             return 1 / np.maximum(np.fmin(1 / self.own, design.n_controls) - 1, 1)
         pooled = np.sum(design.n_cells - 1) + np.nan_to_num(design.n_controls - 1)
         return 1 / np.maximum(self.noise.borrowed[genes] + pooled, 1)
+
+
+def _grown(excess: Excess, rho: Matrix, growth: float) -> Excess:
+    """What the probes would show if their units held `growth` times the cells."""
+    variance = excess.variance + rho * excess.load * (growth - 1)
+    return replace(excess, variance=variance, load=excess.load * growth)

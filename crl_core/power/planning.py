@@ -8,7 +8,7 @@ import numpy as np
 from crl_core.arrays import Index, Matrix, Vector
 from crl_core.effects.noise import Noise
 from crl_core.layout import MIN_CELLS
-from crl_core.power.designs import Design, Errors
+from crl_core.power.designs import Design
 from crl_core.power.questions import Question, testable
 
 # The numbers of cells, or of bulk samples, for each perturbation between which an answer is interpolated.
@@ -119,18 +119,12 @@ def _fixed(design: Design, choice: Choice) -> Design:
 
 def _cells_worth(noise: Noise, genes: Index) -> dict[str, float]:
     """The most cells that one guide, and one replicate, is worth."""
-    worth, rows = {}, np.arange(len(noise.n_cells))
+    worth, of_cells = {}, 1 + noise.shared * noise.n_cells
     for name, count in {"guides": noise.guides, "replicates": noise.replicates}.items():
         if count is not None:
-            kinds = [
-                replace(kind, excess=replace(kind.excess, variance=variance[None], freedom=np.ones(1)))
-                for kind in noise.units
-                if kind.are_guides == (name == "guides")
-                for variance in [np.maximum(kind.excess.variance[genes], 1).mean()]
-            ]
-            errors = Errors(replace(noise, units=kinds), Design.of(noise), rows)
-            share = errors.of_units(np.zeros(1, int)) / (errors.own + errors.shared)
-            worth[name] = MOST_FROM_UNITS / max(np.median(share[:, 0] * count / noise.n_cells), 1e-12)
+            kinds = (kind for kind in noise.units if kind.are_guides == (name == "guides"))
+            added = sum(kind.rho[genes].mean() * kind.exposure for kind in kinds)
+            worth[name] = MOST_FROM_UNITS / max(np.median(added * count / of_cells), 1e-12)
     return worth
 
 

@@ -58,6 +58,8 @@ RESULT_FILES = (
     "climb.zarr.zip",
     "activities.zarr.zip",
     "quality.csv",
+    "power.csv",
+    "power.zarr.zip",
     "cell_programs.csv",
     "columns.csv",
     "methods.txt",

@@ -10,6 +10,7 @@ from pathlib import Path
 from crl_core.errors import InputError
 from crl_core.power.chances import Pilot
 from crlflow.data.cache.records import load_stored, save_file
+from crlflow.data.results.outputs import read_summary
 
 FILE_NAME = "power.zarr.zip"
 FORMAT_VERSION = 1
@@ -28,7 +29,7 @@ def save_pilot(folder: Path, stored: StoredPilot) -> None:
 
 
 def load_pilot(folder: Path) -> StoredPilot:
-    if not (folder / FILE_NAME).is_file():
+    if FILE_NAME not in read_summary(folder)["files"]:
         raise InputError(
             f"{folder} has no {FILE_NAME}. If its perturbations have q-values, run the analysis again to "
             "write it. Without tested perturbations there is no measure of noise to plan from."

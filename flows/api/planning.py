@@ -28,8 +28,8 @@ from crlflow.tasks.power.plans import POWER, Planner
 if TYPE_CHECKING:
     from crlflow.api.result import Result
 
-# More than any screen has had. It keeps every variance within a float's range.
-MOST_CELLS = 10**9
+# Beyond any screen. They keep every figure within a float's range.
+MOST_CELLS, MOST_CHANGE = 10**9, 20
 Names = Annotated[list[str], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
 
 
@@ -104,49 +104,40 @@ def _request(arguments: dict[str, object]) -> Request:
                 f"power takes no {first['loc'][0]}. It takes {', '.join(Request.model_fields)}."
             ) from None
         raise InputError(f"--{first['loc'][0]} cannot be {first['input']!r}. {first['msg']}.") from None
-    clashes = {
-        "Give --cells for each perturbation or a --budget for all, not both.": request.cells
-        and request.budget,
-        "--targets shares out a --budget. Give that too.": request.targets and not request.budget,
-        "--change cannot be 0.": request.change == 0,
-        "--effect is the size of a perturbation's effect. For a gene or an edge, give --change.": request.effect
-        and (request.genes or request.edges),
-    }
-    for message in filter(clashes.get, clashes):
-        raise InputError(message)
+    if request.cells and request.budget:
+        raise InputError("Give --cells for each perturbation or a --budget for all, not both.")
+    if request.targets and not request.budget:
+        raise InputError("--targets shares out a --budget. Give that too.")
+    if request.change == 0:
+        raise InputError("--change cannot be 0.")
+    if request.effect and (request.genes or request.edges):
+        raise InputError("--effect is a perturbation's. For a gene or an edge, give --change.")
     return request
 
 
 def _choice(request: Request, noise: Noise, share: float, continuous: bool) -> Choice:
     """share: this context's, of the budget."""
     is_bulk, of_genes = noise.borrowed is not None, request.genes or request.edges
-    clashes = {
-        "These are bulk samples. Give their number as --replicates.": is_bulk and request.cells,
-        "Give --replicates for each perturbation or a --budget for all, not both.": is_bulk
-        and request.replicates
-        and request.budget,
-        wording.unlearned("guides"): request.guides and noise.guides is None,
-        wording.unlearned("replicates"): request.replicates and noise.replicates is None and not is_bulk,
-        "Without single cells, an effect is sought as a change in one gene. Give --change.": request.effect
-        and not noise.tests,
-        "--change is for a --gene or an --edge. For a perturbation, give --effect.": request.change
-        and noise.tests
-        and not of_genes,
-        "--change is a log2 fold change, such as -1 for a halving, and at most 20.": not continuous
-        and abs(request.change or 0) > 20,
-        f"A test takes {MIN_CELLS} --controls or more.": noise.tests
-        and (request.controls or np.inf) < MIN_CELLS,
-        "The input has no rows of controls. Leave out --controls.": request.controls
-        and np.isnan(noise.n_controls),
-    }
-    for message in filter(clashes.get, clashes):
-        raise InputError(message)
-    cells, budget = (
-        request.replicates if is_bulk else request.cells,
-        request.budget and request.budget * share,
-    )
+    if is_bulk and (request.cells or (request.replicates and request.budget)):
+        raise InputError("These are bulk samples. Give --replicates for each, or a --budget for all.")
+    if request.guides and noise.guides is None:
+        raise InputError(wording.unlearned("guides"))
+    if request.replicates and noise.replicates is None and not is_bulk:
+        raise InputError(wording.unlearned("replicates"))
+    if request.effect and not noise.tests:
+        raise InputError("Without single cells, an effect is sought as a change in one gene. Give --change.")
+    if request.change and noise.tests and not of_genes:
+        raise InputError("--change is for a --gene or an --edge. For a perturbation, give --effect.")
+    if not continuous and abs(request.change or 0) > MOST_CHANGE:
+        raise InputError(f"--change is a log2 fold change of at most {MOST_CHANGE}: -1 is a halving.")
+    if request.controls and np.isnan(noise.n_controls):
+        raise InputError("The input has no rows of controls. Leave out --controls.")
+    if request.controls and noise.tests and request.controls < MIN_CELLS:
+        raise InputError(f"A test takes {MIN_CELLS} --controls or more.")
+    budget = request.budget and request.budget * share
     if request.controls and budget and request.controls >= budget:
         raise InputError("--controls would take the whole --budget.")
+    cells = request.replicates if is_bulk else request.cells
     return Choice(cells, request.controls, request.guides, request.replicates, budget, request.targets)
 
 

@@ -150,6 +150,23 @@ class Result:
         options = {"all_pairs": all_pairs, "cells": cells, "counts": counts, "seed": seed, "device": device}
         return predict(self.directory, combinations, context=context, **options)
 
+    def power(
+        self,
+        perturbations: str | Sequence[str] = (),
+        genes: str | Sequence[str] = (),
+        edges: Sequence[tuple[str, str]] = (),
+        **options: float | str | None,
+    ) -> "DataFrame":
+        """What the next screen needs to find these, and its chances. Without arguments, power.csv.
+
+        options: effect, change, power, context, cells, budget, targets, controls, guides and replicates, as
+        the flags of `crlflow power`.
+        """
+        from crlflow.api.planning import plan
+
+        self._check_unchanged()
+        return plan(self, perturbations=perturbations, genes=genes, edges=edges, **options).table
+
     def counterfactual(
         self,
         values: Mapping[str, float],

@@ -22,7 +22,7 @@ from crlflow.bench.runner import Bench, Figures, how_many
 from crlflow.bench.stages import Stages, analysed
 from crlflow.bench.truth import PAPALEXI
 from crlflow.data.results.effects import FILE_NAME, StoredEffects
-from crlflow.tasks.power.plans import EDGE, GENE, PERTURBATION, Planner, planners
+from crlflow.tasks.power.plans import EDGE, GENE, PERTURBATION, Planner
 
 SEEDS = {"quick": 1, "default": 10, "full": 50}
 # Each screen's file and flags, and the shares of its cells that the next screens get.
@@ -127,7 +127,7 @@ def _analysed(
 
 
 def _planner(run: Stages) -> Planner:
-    return planners(run.effects.pilot, StoredEffects(run["effects"].files / FILE_NAME), Choice())[0]
+    return Planner(run.effects.pilot, StoredEffects(run["effects"].files / FILE_NAME), "", Choice())
 
 
 def _by_root(q_value: Any, growth: Any, fdr: float) -> Any:

@@ -32,7 +32,7 @@ from crlflow.tasks.parallel import fan_out
 SUITES = (
     *("lscale", "effects", "programs", "nulls", "designs", "networks", "screens", "norman", "pairs"),
     *("interactions", "gscale", "balls", "climb", "climb-images", "edgeless", "devices", "speed"),
-    *("power", "compare"),
+    *("quality", "power", "compare"),
 )
 # The names of the figures that suites draw.
 FIGURES = {"lscale": "lscale-figure-7.png", "climb-images": "climb-*-{size}.png"}

@@ -1,7 +1,7 @@
 """The rows of power.csv, for perturbations, genes and edges."""
 
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -15,12 +15,12 @@ from crl_core.power.planning import Choice, needs, planned, smallest
 from crl_core.power.questions import Activity, Change, Family, Question, testable
 from crlflow.data.results.effects import StoredEffects
 from crlflow.data.results.pilot import StoredPilot
-from crlflow.tasks.contexts import stacked
 
 # Conventions: the customary power, and what is sought where no effect was seen. Half a standard deviation
 # is among the weaker effects that public screens find, and takes about 150 cells.
 POWER, EFFECT, HALVING = 0.8, 0.5, -1.0
 PERTURBATION, GENE, EDGE = "perturbation", "gene", "edge"
+LIMITS = ["detectable_effect", "detectable_change"]
 COUNTS = ["n_cells", "cells_needed", "controls_needed", "guides_needed", "replicates_needed", "planned_cells"]
 COLUMNS = [
     "perturbation",
@@ -189,18 +189,16 @@ class Planner:
         return np.array(list(map(scores_of, q_value, change / error)))
 
 
-def planners(
-    stored: StoredPilot, effects: StoredEffects, choice: Choice, power: float = POWER
-) -> list[Planner]:
-    return list(map(partial(Planner, stored, effects, choice=choice, power=power), stored.pilots))
-
-
-def of_all(each: list[Planner], size: float | None = None) -> pd.DataFrame:
-    """Every perturbation in every context."""
-    return stacked({planner.context: planner.perturbations(size) for planner in each})
-
-
 def has_too_few(table: pd.DataFrame) -> pd.Series:
     """The rows that were not found, and lacked the cells to show what is sought."""
-    needed = table["cells_needed"].fillna(table["replicates_needed"]).astype(float).fillna(np.inf)
-    return ~table["detected"] & (table["n_cells"].astype(float).fillna(0) < needed)
+    return ~table["detected"] & (_supply(table) < 1)
+
+
+def neediest_first(table: pd.DataFrame) -> pd.DataFrame:
+    return table.iloc[np.argsort(_supply(table).to_numpy(), kind="stable")]
+
+
+def _supply(table: pd.DataFrame) -> pd.Series:
+    """The cells or samples that each has, over those that it needs."""
+    needed = table["cells_needed"].fillna(table["replicates_needed"])
+    return (table["n_cells"] / needed).astype(float).fillna(0)

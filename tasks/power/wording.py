@@ -8,8 +8,8 @@ import pandas as pd
 from crl_core.effects.noise import Noise
 from crl_core.layout import arm
 from crl_core.power.planning import CELLS, SAMPLES, Choice
-from crl_core.wording import counted, joined
-from crlflow.tasks.power.plans import EDGE, PERTURBATION, Planner, has_too_few
+from crl_core.wording import counted, joined, listed
+from crlflow.tasks.power.plans import EDGE, PERTURBATION, Planner, has_too_few, neediest_first
 
 # The terminal spells out this many rows, and beyond that shows a table of at most this many.
 SPELT, TABLED = 5, 40
@@ -18,6 +18,10 @@ NAMED = 5
 ASSUMPTIONS = (
     "This assumes the same kind of cells, depth and gene panel. Cells count once they have passed the "
     "filters and have a guide, so capture more."
+)
+CONFOUNDED = (
+    "The cells of {} differ from the controls in batch or depth, so only single genes count. That is taken "
+    "to recur, and raises the needs."
 )
 FLAGS = {
     "guides": "several guides for a target or for the controls, in --guide",
@@ -40,33 +44,37 @@ def of_plan(planner: Planner, table: pd.DataFrame, is_assumed: bool) -> list[str
         lines += [_of_row(planner, row, is_assumed) for row in table.itertuples()]
     else:
         lines += [_yield(planner, table, is_assumed), *_tabled(planner, table)]
+    if noise.tests:
+        confounded = np.array(planner.pilot.singles, object)[np.isnan(noise.tests[0].distance)]
+        if asked := sorted(set(confounded) & set(table["perturbation"][table["question"] == PERTURBATION])):
+            lines.append(CONFOUNDED.format(listed(asked)))
     kinds = {"guides": noise.guides, "replicates": noise.replicates if noise.borrowed is None else 0}
     return lines + [unlearned(kind) for kind, count in kinds.items() if count is None and noise.tests]
 
 
-def of_nulls(each: list[Planner], table: pd.DataFrame) -> str:
-    """What it means that some perturbations have no detectable effect. table: of all of them."""
-    missed = table[~table["detected"] & table["detectable"].notna()]
-    if missed.empty:
-        return ""
-    few, planner = has_too_few(missed), each[0]
-    sizes = missed["detectable"].abs()
+def of_screen(planner: Planner, table: pd.DataFrame) -> tuple[str, str]:
+    """What this screen could have found, and how to read that. table: of every perturbation and context."""
+    tested = table[table["chance"].notna()]
+    missed, rows = tested[~tested["detected"]], _rows(planner.pilot.noise)
+    sizes = (missed if len(missed) else tested)["detectable"].abs().dropna()
     span = " to ".join(dict.fromkeys(f"{size:.2g}" for size in (sizes.min(), sizes.max())))
-    text = f"Where none was detected, {_size(planner, span)} had a chance of {planner.power:.0%}."
-    return text + f" Too few {_rows(planner.pilot.noise)} to call a null: {_named(missed[few])}." * bool(
-        few.any()
+    who = "Those without a detectable effect" if len(missed) else "The perturbations"
+    statement = f"{who} had the {rows} to show {_size(planner, span)}." * bool(len(sizes))
+    if len(few := table[has_too_few(table)]):
+        statement += f" Too few {rows} to be taken for inert: {_named(few)}."
+    trust = (
+        f"That size is found with a chance of {planner.power:.0%}, and a smaller one is not ruled out. "
+        "power.csv has what each would need, and crlflow power plans for a gene, an edge or a budget."
     )
+    return statement.strip() or f"No effect of any size would surely have shown in these {rows}.", trust
 
 
-def advice(each: list[Planner], table: pd.DataFrame) -> list[str]:
+def advice(planner: Planner, table: pd.DataFrame) -> list[str]:
     """The steps that would settle what is open, and keep what is frail."""
-    planner, steps = each[0], []
-    rows = _rows(planner.pilot.noise)
+    steps, rows = [], _rows(planner.pilot.noise)
     if len(few := table[has_too_few(table)]):
         sought = _size(planner, f"{abs(few['sought'].iloc[0]):.2g}")
-        steps.append(
-            f"Get more {rows} before you take these for inert: {_named(few, True)}. That would show {sought}."
-        )
+        steps.append(f"Get more {rows} for {_named(few, True)}. That would show {sought}.")
     if len(frail := table[table["detected"] & (table["chance"] < planner.power)]):
         steps.append(
             f"The same screen again might miss these, which need more {rows}: {_named(frail, True)}."
@@ -133,7 +141,7 @@ def _of_row(planner: Planner, row: Any, is_assumed: bool) -> str:
         )
         text += f" With {row.planned_cells:,} {_rows(noise)} the chance is {_percent(row.chance)}, {basis}."
     if not np.isnan(row.detectable):
-        text += f" They would show {_size(planner, f'{row.detectable:.2g}', of_gene)}."
+        text += f" The least that they would show is {_size(planner, f'{row.detectable:.2g}', of_gene)}."
     return text
 
 
@@ -159,11 +167,7 @@ def _yield(planner: Planner, table: pd.DataFrame, is_assumed: bool) -> str:
 
 
 def _tabled(planner: Planner, table: pd.DataFrame) -> list[str]:
-    """Those that fall shortest of their needs come first."""
-    needed = table["cells_needed"].fillna(table["replicates_needed"]).astype(float).fillna(np.inf)
-    shown = table.iloc[
-        np.argsort((table["n_cells"].astype(float) / needed).to_numpy(), kind="stable")[:TABLED]
-    ]
+    shown = neediest_first(table).head(TABLED)
     shown = shown.drop(columns=["question", "observed"]).replace("", np.nan).dropna(axis=1, how="all")
     if planner.choice == Choice():
         shown = shown.drop(columns="planned_cells", errors="ignore")

@@ -12,14 +12,14 @@ import pandas as pd
 from crlflow.data.cache.store import Draft, Ref
 from crlflow.data.results.activities import add_activities
 from crlflow.data.results.cell_programs import cell_programs
-from crlflow.data.results.effects import FILE_NAME as EFFECTS
-from crlflow.data.results.effects import StoredEffects
 from crlflow.data.results.outputs import SUMMARY
+from crlflow.data.results.pilot import save_pilot
 from crlflow.data.results.workbook import FILE_NAME as WORKBOOK
 from crlflow.data.results.workbook import write_workbook
 from crlflow.data.results.writers import storable, write_csv, write_h5ad, write_long_csv
 from crlflow.tasks.activities import Activities
 from crlflow.tasks.figures.catalogue import Catalogue, keep_figures
+from crlflow.tasks.power.plans import LIMITS
 from crlflow.tasks.report.dictionary import dictionary, fields_of, run_words
 from crlflow.tasks.report.findings import findings, headline
 from crlflow.tasks.report.methods import FILE_NAME as METHODS
@@ -47,9 +47,9 @@ def run(
     cells = _cells(study, stages.get("fit"), stages["activities"])
     write_h5ad(cells, folder / "cells.h5ad")
     nx.write_graphml(graph, folder / "graph.graphml")
-    catalogue = Catalogue(
-        tables.get, StoredEffects(stages["effects"].files / EFFECTS), study.screen.scale, fdr
-    )
+    if study.planners:
+        save_pilot(folder, study.effects.pilot)
+    catalogue = Catalogue(tables.get, study.changes, study.screen.scale, fdr)
     words = run_words(study, catalogue.unit, cells.obsm.get("X_crl"))
     if not study.screen.summary:
         tables[CELL_PROGRAMS] = cell_programs(cells, study.has_contexts)
@@ -71,7 +71,8 @@ def run(
 def _tables(study: Study) -> dict[str, pd.DataFrame]:
     """Under the names of their CSV files. Every column needs an entry in `words.py`."""
     offered = {
-        "perturbations": study.by_context(study.perturbations),
+        # `context` is promised both as the last column and in its place. power.csv has the limits too.
+        "perturbations": study.by_context(study.perturbations.drop(columns=LIMITS * study.has_contexts)),
         "genes": study.by_context(study.effects.genes),
         "programs": study.loadings,
         "memberships": study.by_context(study.programs.memberships),
@@ -88,6 +89,7 @@ def _tables(study: Study) -> dict[str, pd.DataFrame]:
         "contexts": study.effects.contexts,
         "enrichment": study.enrichment if study.gene_sets else None,
         "quality": study.quality.table,
+        "power": study.plan,
     }
     return {name: table for name, table in offered.items() if table is not None}
 

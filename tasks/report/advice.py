@@ -2,6 +2,7 @@
 
 from crl_core.wording import counted
 from crlflow.tasks.contexts import said_of_each
+from crlflow.tasks.power import wording
 from crlflow.tasks.quality.measures import FAIL
 from crlflow.tasks.report.study import Study
 
@@ -49,13 +50,9 @@ def next_steps(study: Study) -> list[tuple[str, str]]:
         steps.append(
             (f"Read the doubts about {counted(flagged, 'perturbation')} before you rely on one.", "checks")
         )
-    if untested := int(study.perturbations["effect"].isna().sum()):
-        steps.append(
-            (
-                f"Get more cells for the {counted(untested, 'perturbation')} that could not be tested.",
-                "perturbations",
-            )
-        )
+    steps += [
+        (step, "power") for planner in study.planners[:1] for step in wording.advice(planner, study.plan)
+    ]
     if len(edges):
         first = edges.iloc[0]
         steps.append(

@@ -44,6 +44,7 @@ def run_words(study: Study, change: str, latents: Matrix | None) -> dict[str, Wo
         "value": "The program's activity." if latents is None else "The program's latent value.",
         "latent": activity if latents is None else _latent_unit(study, latents),
     }
+    blanks["sought"] = DEVIATIONS if study.prepared else f"{blanks['change']}, of a well-measured gene"
     return {
         table: {column: tuple(text.format_map(blanks) for text in entry) for column, entry in own.items()}  # type: ignore[misc]
         for table, own in {"": COLUMNS, **IN_TABLE}.items()

@@ -10,6 +10,7 @@ import pandas as pd
 from crl_core.combinations.interactions import ADDITIVE
 from crl_core.layout import CONTROL, arm
 from crl_core.wording import counted
+from crlflow.tasks.power.wording import of_screen
 from crlflow.tasks.programs import UNSTABLE
 from crlflow.tasks.programs.wording import ONLY_OWN_GENE
 from crlflow.tasks.report.study import Study
@@ -31,6 +32,7 @@ def findings(study: Study) -> list[Finding]:
     stated = [
         _quality(study),
         _effects(study),
+        *(Finding("power", *of_screen(planner, study.plan)) for planner in study.planners[:1]),
         *map(_contexts, [study] * study.has_contexts),
         _programs(study),
     ]

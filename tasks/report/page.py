@@ -23,6 +23,7 @@ from crlflow.tasks.figures.catalogue import Catalogue
 from crlflow.tasks.figures.effects import EffectFigures
 from crlflow.tasks.figures.panels import Panel, picture_grid
 from crlflow.tasks.figures.spec import Figure
+from crlflow.tasks.power.plans import neediest_first
 from crlflow.tasks.report import advice, lookup
 from crlflow.tasks.report.findings import findings, headline
 from crlflow.tasks.report.methods import methods
@@ -141,7 +142,13 @@ def _tables(study: Study, catalogue: Catalogue, arms: list[dict[str, Any]]) -> d
         np.where(labels["condition"].isin(receipt.dropped_conditions), "too few cells", ""),
     )
     files = "guides memberships hierarchy network edges checks pairs interaction_genes contexts enrichment"
-    tables = {name: own for name in (*files.split(), "quality") if (own := catalogue.table(name)) is not None}
+    tables = {
+        name: own
+        for name in (*files.split(), "quality", "power")
+        if (own := catalogue.table(name)) is not None
+    }
+    if "power" in tables:
+        tables["power"] = neediest_first(tables["power"]).drop(columns=["gene", "question", "planned_cells"])
     if "contexts" in tables:
         tables["contexts"] = tables["contexts"].sort_values("q_value", kind="stable")
     tables |= {

@@ -6,11 +6,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from crl_core.power.planning import Choice
 from crl_core.programs.enrichment import enrich, leading
 from crl_core.programs.profiles import MOST_MODELLED
 from crlflow.data.cache.store import Record, Ref
 from crlflow.data.readers.tables import read_gene_sets
+from crlflow.data.results.effects import FILE_NAME as EFFECTS
+from crlflow.data.results.effects import StoredEffects
 from crlflow.data.vocabulary import Screen
+from crlflow.tasks.contexts import stacked
 from crlflow.tasks.effects import Effects
 from crlflow.tasks.evaluate.scorecard import Evaluation
 from crlflow.tasks.extrapolate import Extrapolation
@@ -18,6 +22,7 @@ from crlflow.tasks.factors import Factors
 from crlflow.tasks.fit import Fitted
 from crlflow.tasks.graph import Graph
 from crlflow.tasks.network import GeneNetwork
+from crlflow.tasks.power.plans import LIMITS, Planner
 from crlflow.tasks.preprocess import Prepared
 from crlflow.tasks.programs import Programs
 from crlflow.tasks.quality import Quality
@@ -46,6 +51,9 @@ class Study:
         self.version, self.fdr, self.seed, self.gene_sets = version, fdr, seed, gene_sets
         self.screen, self.effects = stages["ingest"].load(Screen), stages["effects"].load(Effects)
         self.title = title + f", where {self.screen.receipt.where}" * bool(self.screen.receipt.where)
+        self.changes = StoredEffects(stages["effects"].files / EFFECTS)
+        pilot = self.effects.pilot
+        self.planners = [Planner(pilot, self.changes, context, Choice()) for context in pilot.pilots]
         self.quality = stages["quality"].load(Quality)
         self.prepared, self.embedding = optional("preprocess", Prepared), optional("umap", Embedding)
         self.factors, self.scores = optional("factors", Factors), optional("scores", Estimated)
@@ -104,6 +112,7 @@ class Study:
         names = table["perturbation"]
         fractions = self.fitted.responder_fraction if self.fitted else {}
         bounds = self.fitted.responder_interval if self.fitted else {}
+        limits = pd.concat([each.limits() for each in self.planners] or [pd.DataFrame()])
         low, high = np.reshape([bounds.get(name, (np.nan, np.nan)) for name in names], (-1, 2)).T
         return table.assign(
             responder_fraction=[fractions.get(name, np.nan) for name in names],
@@ -112,6 +121,14 @@ class Study:
             responder_high=high,
             direction=[self.network.directions.get(name, "") for name in names],
             shared_response=[self.programs.shared.get(name, np.nan) for name in names],
+            **{name: names.map(limits[name]) if self.planners else np.nan for name in LIMITS},
+        )
+
+    @cached_property
+    def plan(self) -> pd.DataFrame | None:
+        """power.csv, if the noise is known."""
+        return (
+            stacked({each.context: each.perturbations() for each in self.planners}) if self.planners else None
         )
 
     @property

@@ -32,6 +32,16 @@ COLUMNS: Words = {
         "How much of its squared shift is the response that unrelated perturbations share.",
         SHARE,
     ),
+    "detectable_effect": (
+        "Could show",
+        "The smallest effect that its cells would have shown with a chance of 80%.",
+        "{effect}",
+    ),
+    "detectable_change": (
+        "Could show in a gene",
+        "The same for a fall in one well-measured gene. Empty if not even its loss would show.",
+        "{change}",
+    ),
     "n_genes": ("Genes", "The number of genes that are significant.", "genes"),
     "genes": ("Clearest genes", "The first of those.", "names, parted by spaces"),
     "verdict": ("Effect", "Whether an effect was detected. One that was not may still be there.", TEXT),
@@ -203,6 +213,32 @@ IN_TABLE: dict[str, Words] = {
         "threshold": ("Needs", "The least value that passes. Most are conventions.", "the row's unit"),
         "unit": ("Unit", "That of the value and the threshold.", TEXT),
         "detail": ("Detail", "What was found, the weak points, and after a failure what to do.", TEXT),
+    },
+    "power": {
+        "gene": ("Gene", "Empty, unless crlflow power was asked for a gene or an edge.", NAME),
+        "question": ("Question", "What is to be found: perturbation, gene or edge.", TEXT),
+        "detected": ("Detected", "Whether this screen called it.", FLAG),
+        "observed": ("Size seen", "Its effect in this screen.", "{effect}"),
+        "sought": (
+            "Size sought",
+            "What the needs are for: the effect if detected, or else a convention.",
+            "{sought}",
+        ),
+        "cells_needed": ("Cells needed", "For a chance of 80%. Empty if 20,000 would not do.", "cells"),
+        "controls_needed": ("With controls", "The controls that those go with.", "{rows}"),
+        "guides_needed": ("With guides", "Empty if this screen does not show how guides vary.", "guides"),
+        "replicates_needed": (
+            "With replicates",
+            "They share the cells. Empty if this screen does not show how replicates vary.",
+            "replicates",
+        ),
+        "planned_cells": ("Planned", "Its {rows} in the next screen, here as in this one.", "{rows}"),
+        "chance": ("Chance", "That a screen like this one calls it, going by what this one shows.", SHARE),
+        "detectable": (
+            "Could show",
+            "The smallest size that has a chance of 80% in such a screen.",
+            "{sought}",
+        ),
     },
     "contexts": {
         "effect": (

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import integrate, stats
 
-from crl_core.effects.noise import Axes, JointTest, Noise, Units, strength_variance
+from crl_core.effects.noise import Axes, JointTest, Noise, Units, lasting, strength_variance
 from crl_core.inference.rates import q_values
 from crl_core.power import beliefs, chances
 from crl_core.power.beliefs import Belief
@@ -13,7 +13,7 @@ from crl_core.power.planning import Choice, needs, planned
 from crl_core.power.questions import Activity
 from crl_core.preprocessing.genes import GeneNoise, expression_z
 from crl_core.preprocessing.nuisance import VarianceTrend
-from crl_core.preprocessing.units import Excess, deflate
+from crl_core.preprocessing.units import Excess, deflate, fit_excess
 
 ONE = np.zeros(1, int)
 
@@ -27,7 +27,9 @@ def with_guides(noise, rho, guides=4):
     load, genes = noise.n_cells[0] / guides, len(noise.sd)
     excess = Excess(np.full(genes, 1 + rho * load), np.full(genes, 200.0), load, 100.0, 0.0)
     return replace(
-        noise, units=[Units(True, np.array([1 / guides]), excess)], guides=np.array([float(guides)])
+        noise,
+        units=[Units(True, np.array([1 / guides]), excess, np.full(genes, rho))],
+        guides=np.array([float(guides)]),
     )
 
 
@@ -110,6 +112,15 @@ def test_the_spread_of_guides_strengths_is_recovered():
     strength = rng.normal(1, 0.3, 400)[guide] + 2 * rng.normal(size=len(guide))
     assert strength_variance(strength, guide)[0] == pytest.approx(0.09, abs=0.025)
     assert strength_variance(strength, 0 * guide) == (0, 0)
+
+
+def test_luck_in_the_spread_of_guides_does_not_grow_with_the_cells():
+    rng, load = np.random.default_rng(0), np.full(12, 100.0)
+    probes = rng.normal(size=(12, 300))
+    probes[:, 0] *= 5
+    excess = fit_excess(probes, load, np.zeros(300))
+    assert lasting(excess)[0] > 0.1
+    assert lasting(excess)[1:].mean() < np.maximum(excess.variance[1:] - 1, 0).mean() / 100 / 3
 
 
 def test_components_from_fewer_cells_keep_the_share_that_is_predicted():
