@@ -76,9 +76,10 @@ def chances_real(evidence: Matrix, n_tests: int) -> Matrix:
 
     No effect speaks for itself: its prior comes from the others, and from half an imagined one.
     """
-    real = np.zeros(evidence.shape)
+    real, n_tests = np.zeros(evidence.shape), max(n_tests, 1)
     for _ in range(ROUNDS):
-        real = expit(evidence + logit((real.sum(axis=-1, keepdims=True) - real + 0.5) / max(n_tests, 1)))
+        others = np.minimum(real.sum(axis=-1, keepdims=True) - real, n_tests - 1)
+        real = expit(evidence + logit((others + 0.5) / n_tests))
     return real
 
 

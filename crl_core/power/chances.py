@@ -84,7 +84,7 @@ class Test:
     @property
     def chance(self) -> Matrix:
         """With the right sign."""
-        return np.nan_to_num(self.real * ndtr((np.abs(self.shift) - self.critical) / np.sqrt(self.variance)))
+        return self.real * np.nan_to_num(ndtr((np.abs(self.shift) - self.critical) / np.sqrt(self.variance)))
 
 
 def gene_test(errors: Errors, genes: Index, belief: Belief, level: float) -> Test:

@@ -160,3 +160,8 @@ def test_a_budget_is_spent_whole():
     design = planned(noise, Choice(budget=5000, controls=1000, targets=8), 1000)
     np.testing.assert_allclose(design.n_cells, [250, 750])
     assert design.n_controls == 1000
+
+
+def test_clear_effects_are_real_beside_one_that_is_not_tested():
+    real = beliefs.chances_real(np.array([[-np.inf, 40, 40, 40, 40]]), 4)
+    assert real[0] == pytest.approx([0, 1, 1, 1, 1])
