@@ -20,6 +20,8 @@ WHOLE = 0.05
 # The column that says which input a cell came from. Its values count the inputs, since results are cached
 # by content and must not depend on the files' names.
 LANE = "input_lane"
+# Two of the reasons for which a receipt counts cells as dropped.
+NO_CALL, NOT_TAKEN = "no call", "not taken by --where"
 
 
 @dataclass(frozen=True)

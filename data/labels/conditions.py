@@ -38,7 +38,7 @@ from crlflow.data.readers.column_names import (
     plain,
 )
 from crlflow.data.readers.source import check_size
-from crlflow.data.vocabulary import LANE, Request
+from crlflow.data.vocabulary import LANE, NO_CALL, Request
 
 EMPTY_LABELS = 'An empty label may mean a control or no call: give --control "" if those are the controls.'
 GUIDELESS = (
@@ -75,7 +75,7 @@ def read_conditions(
     context = read_contexts(lanes.obs, request)
     if lacking := int((unknown := context.isna().to_numpy())[labelling.called].sum()):
         doubts.append(f"{lacking:,} cells have no {request.context}, and are left out.")
-    labelling = replace(labelling.without(unknown), context=context.fillna(""))
+    labelling = replace(labelling.without(unknown, "no context"), context=context.fillna(""))
     if request.labels_optional and request.control is None and not labelling.parsed.controls:
         labelling, note = _without_controls(labelling, mapping)
         return labelling, [note], doubts
@@ -89,7 +89,7 @@ def read_conditions(
         if request.guide != "" and not labelling.is_summary:
             obs = lanes.obs if "NT" in own else _without_pertpy_default(lanes.obs, labelling, request)
             guideless = _guideless_controls(obs, labelling.condition, guides)
-            labelling = labelling.without(guideless.to_numpy())
+            labelling = labelling.without(guideless.to_numpy(), NO_CALL)
             warnings += [GUIDELESS.format(guideless.sum())] * bool(guideless.any())
         notes = _pooled_kinds(labelling, _has_named_guide(lanes.obs, guides))
         if not request.ratios or request.control is not None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 
 import pandas as pd
@@ -55,6 +55,7 @@ class Labelling:
     condition: pd.Series  # "" for no call
     context: pd.Series | str = ""
     crowded: bool = False  # the cells carry many guides by chance
+    set_aside: dict[str, int] = field(default_factory=dict)  # reason -> cells that had a call
 
     @cached_property
     def called(self) -> Mask:
@@ -98,12 +99,15 @@ class Labelling:
         perturbed = values[self.called & ~is_control]
         return len(perturbed) > 0 and set(values[is_control].dropna()).isdisjoint(perturbed)
 
-    def without(self, cells: Mask) -> "Labelling":
-        """With no call for these cells. A label that only they had no longer counts as a control."""
+    def without(self, cells: Mask, reason: str) -> "Labelling":
+        """With no condition for these cells. A label that only they had no longer counts as a control."""
         condition = self.condition.where(~cells, "")
         gone = set(self.labels[cells]) - set(self.labels[condition != ""])
         targets = {label: None if label in gone else row for label, row in self.parsed.targets.items()}
-        return replace(self, parsed=replace(self.parsed, targets=targets), condition=condition)
+        set_aside = self.set_aside | {reason: int((cells & self.called).sum())}
+        return replace(
+            self, parsed=replace(self.parsed, targets=targets), condition=condition, set_aside=set_aside
+        )
 
 
 def has_labels(lanes: Lanes, request: Request) -> bool:
@@ -207,7 +211,7 @@ def _without_further_targets(chosen: Labelling, guides: Labelling) -> tuple[Labe
         f"{chosen.column!r} does not name.{' They are left out.' * overrules} Give "
         f"{flag('perturbation', guides.column)} to count those targets too."
     )
-    return chosen.without(cells & overrules), [warning]
+    return chosen.without(cells & overrules, "a further target"), [warning]
 
 
 def _recognise(lanes: Lanes, request: Request, read: Callable[[str], Labelling]) -> Labelling:

@@ -1,6 +1,6 @@
 """The screen and its receipt, after one pass over the values."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,40 +9,25 @@ import pandas as pd
 from crl_core.arrays import Block, Vector
 from crl_core.errors import InputError
 from crl_core.layout import CONTROL, MIN_CELLS
-from crl_core.wording import counted, joined, listed
+from crl_core.wording import joined
 from crlflow.data.labels.conditions import NO_LABELS
-from crlflow.data.labels.guide_umis import RULE
 from crlflow.data.labels.optional_columns import OptionalColumns
 from crlflow.data.readers.column_names import as_text
-from crlflow.data.readers.pixels import describe
 from crlflow.data.readers.text import clean, spelt_out
 from crlflow.data.screen.design import Design
+from crlflow.data.screen.method import method
 from crlflow.data.screen.reading import Reading
 from crlflow.data.screen.refusals import check_design
 from crlflow.data.screen.scale import sample_logs
 from crlflow.data.screen.survey import Survey, copies, survey
-from crlflow.data.vocabulary import Receipt, Screen
+from crlflow.data.vocabulary import NO_CALL, NOT_TAKEN, Receipt, Screen
 
-SCALE_PHRASES = {"counts": "counts", "log": "log-normalised values", "continuous": "continuous measurements"}
 # A small panel leaves the odd cell empty. A Zarr store that has lost a chunk leaves many, and no other trace.
 MOST_EMPTY = 0.05
 BASE_TWO = (
     "The logarithms do not show their base, and are taken to be in base 2. If they are natural ones, the "
     "tests stand and the log2 fold changes are 1.44 times as large."
 )
-NOT_TAKEN = "not taken by --where"
-# Each control guide may have a label of its own.
-NAMED_CONTROLS = 3
-# What the methods call the roles of `Receipt.columns`.
-ROLES = {
-    "perturbation": "perturbations",
-    "guide": "guides",
-    "context": "contexts",
-    "replicate": "biological replicates",
-    "batch": "batches",
-    "samples": "further groups of cells",
-    "depth": "sequencing depth",
-}
 
 
 def finish(reading: Reading, blocks: Iterable[Block] | None) -> Screen:
@@ -153,7 +138,7 @@ def finish(reading: Reading, blocks: Iterable[Block] | None) -> Screen:
         sizes=pd.DataFrame(seen_singles, columns=["perturbation", "context", "n_cells"]),
         guides=design.guides,
         receipt=receipt,
-        method=_method(receipt, list(reading.covariates)),
+        method=method(receipt, list(reading.covariates)),
         place=reading.place,
         image=receipt.image,
         pixel_range=reading.joined.pixel_range,
@@ -179,9 +164,11 @@ def _leave_out(
     if not reading.lanes.sources[0].image and labelling.column != NO_LABELS and not labelling.is_summary:
         fingerprint = seen.fingerprint if depth is None else seen.fingerprint + np.pi * depth
         repeated = copies(fingerprint, seen.detected, condition.to_numpy(object))
+    set_aside = {reason: count for reason, count in labelling.set_aside.items() if reason != NO_CALL}
     dropped = {
         NOT_TAKEN: reading.lanes.n_cells - len(condition),
-        "no call": int((~called).sum()),
+        NO_CALL: int((~called).sum()) - sum(set_aside.values()),
+        **set_aside,
         "empty": int(empty.sum()),
         "a copy of another cell": int(repeated.sum()),
     }
@@ -217,36 +204,3 @@ def _selection(clauses: Sequence[str]) -> str:
     for name, _, value in (map(clean, clause.partition("=")) for clause in clauses):
         values.setdefault(name, []).append(value or '""')
     return spelt_out(", and ".join(f"{name}={joined(own, 'or')}" for name, own in values.items()))
-
-
-def _method(receipt: Receipt, covariates: list[str]) -> str:
-    rows, values = receipt.rows, SCALE_PHRASES[receipt.scale]
-    kind = "variables" if receipt.scale == "continuous" else "genes"
-    text = f"The input held {values} of {receipt.n_genes:,} {kind} in {receipt.n_cells:,} {rows}."
-    if receipt.image:
-        text = f"The input held {receipt.n_cells:,} images of {describe(receipt.image)}, scaled to 0..1."
-    dropped = dict(receipt.dropped_cells)
-    if receipt.where:
-        text += f" Only the {receipt.n_cells - dropped.pop(NOT_TAKEN, 0):,} with {receipt.where} were taken."
-    if RULE in receipt.notes:
-        text += f" {RULE}"
-    if dropped:
-        reasons = "; ".join(f"{reason}: {count:,}" for reason, count in dropped.items())
-        text += f" Of these {rows}, {receipt.n_read:,} were read ({reasons})."
-    return " ".join([text, *_design(receipt, covariates)])
-
-
-def _design(receipt: Receipt, covariates: list[str]) -> Iterator[str]:
-    """The columns that were used, and the controls' labels."""
-    columns = {ROLES[role]: source for role, source in receipt.columns.items() if role in ROLES}
-    is_labelled = receipt.columns["perturbation"] != NO_LABELS
-    if not is_labelled:
-        del columns["perturbations"]
-    columns |= {"covariates": ", ".join(covariates)} if covariates else {}
-    if columns:
-        sources = [f"“{source}” for the {role}" for role, source in columns.items()]
-        yield f"The columns used were {joined(sources, 'and')}."
-    if is_labelled and receipt.controls:
-        yield f"The controls were labelled {listed(receipt.controls, NAMED_CONTROLS)}."
-    if is_labelled and (others := len(receipt.conditions.keys() - {CONTROL})):
-        yield f"There {'was' if others == 1 else 'were'} {counted(others, 'perturbed condition')}."

@@ -155,7 +155,7 @@ def _read_samples(finder: GroupFinder, cells: pd.DataFrame, request: Request) ->
         served = is_control.groupby([values, cells["context"]], observed=True).transform("any")
         # If no perturbed sample is served, the design is refused as confounded.
         if (lost := labelling.called & ~served).any() and (labelling.called & served & ~is_control).any():
-            labelling = labelling.without(lost.to_numpy())
+            labelling = labelling.without(lost.to_numpy(), f"no controls of their {name}")
             finder.warnings.append(
                 f"{lost.sum():,} samples are left out, since no controls have their {name} "
                 f"({listed(values[lost].unique(), 4)})."

@@ -34,6 +34,7 @@ class Measure:
     threshold: float = math.nan
     weaknesses: list[Weakness] = field(default_factory=list)  # also if it passes
     remedy: str = ""  # if it fails
+    passes_somewhere: bool = False  # in one context or more
 
     @property
     def verdict(self) -> str:
@@ -53,7 +54,8 @@ def worst(by_context: Mapping[str, Measure]) -> Measure:
         for context, each in by_context.items()
         for text, names in each.weaknesses
     ]
-    return Measure(detail, least.value, least.threshold, weaknesses, least.remedy)
+    somewhere = any(each.verdict == PASS for each in ran)
+    return Measure(detail, least.value, least.threshold, weaknesses, least.remedy, somewhere)
 
 
 def named(names: Iterable[object], shown: int = NAMED) -> str:
@@ -92,10 +94,14 @@ class Quality:
 
     @property
     def verdict(self) -> str:
-        """Too few cells or a knockout that leaves its RNA is `mixed`, as long as effects were found."""
+        """Too few cells or a knockout that leaves its RNA is `mixed`, as long as effects were found.
+
+        So is a context without any, since a pathway may rest until it is stimulated.
+        """
         passed, failed = set(self.having(PASS)), set(self.having(FAIL))
         if failed:
-            return "mixed" if EFFECTS in passed and not failed & {GUIDES, REPLICATES} else FAIL
+            has_effects = self.measures[EFFECTS].passes_somewhere
+            return "mixed" if has_effects and not failed & {GUIDES, REPLICATES} else FAIL
         is_vouched = passed & {KNOCKDOWN, GUIDES, REPLICATES} and 2 * len(passed) >= len(self.measures)
         return PASS if is_vouched else "undecided"
 
@@ -104,9 +110,10 @@ class Quality:
         failed, skipped, total = self.having(FAIL), self.having(NOT_RUN), len(self.measures)
         ran = total - len(skipped)
         faults = f"{len(failed)} of {counted(ran, 'check')} of quality: {', '.join(failed)}."
+        where = " in some contexts" * (EFFECTS in failed)
         text = {
             PASS: f"The screen passed all {ran} checks of quality that ran.",
-            "mixed": f"The screen shows effects, but failed {faults}",
+            "mixed": f"The screen shows effects{where}, but failed {faults}",
             FAIL: f"The screen failed {faults}",
             "undecided": (
                 f"Whether the screen worked is undecided: {ran} of {total} checks of quality could run"

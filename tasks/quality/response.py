@@ -8,13 +8,12 @@ from crl_core.targets import WAYS, aimed
 from crl_core.wording import counted
 from crlflow.tasks.quality.evidence import Evidence
 from crlflow.tasks.quality.measures import Measure, named, share_of
-from crlflow.tasks.quality.supply import NO_GUIDES, UNLABELLED, no_cells
+from crlflow.tasks.quality.supply import NO_GUIDES, NO_NOISE, UNLABELLED, no_cells
 
 # Both are conventions. The second lies halfway between doing the same, and doing nothing or something else.
 LEAST_MOVED, LEAST_AGREEMENT = 0.5, 0.5
 # A looser --fdr would let shuffled labels pass more often.
 EFFECT_FDR = 0.01
-NO_NOISE = Measure("The input holds no measure of noise.")
 
 
 def effects(seen: Evidence) -> Measure:
@@ -27,6 +26,7 @@ def effects(seen: Evidence) -> Measure:
     remedy = (
         "Check that the labels belong to these cells, that the effector works, and the positive controls."
     )
+    remedy += " A context that lacks its stimulus may rightly show none." * bool(seen.context)
     return Measure(detail, found, 1, remedy=remedy)
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 from crl_core.effects.cells import FEW_CONTROLS
 from crl_core.layout import CONTROL, MIN_CELLS
 from crl_core.wording import counted
-from crlflow.data.vocabulary import Screen
+from crlflow.data.vocabulary import NO_CALL, Screen
 from crlflow.tasks.quality.evidence import Evidence
 from crlflow.tasks.quality.measures import Measure, share_of
 
@@ -25,6 +25,7 @@ DEEPER = "Sequence deeper, and check the cells' viability. If this is a targeted
 MORE_CELLS = "Profile more cells, or use a smaller or more even library."
 UNLABELLED = Measure("No perturbation is labelled.")
 NO_GUIDES = Measure("The input names no guides. Give their column with --guide.")
+NO_NOISE = Measure("The input holds no measure of noise.")
 
 
 def no_cells(screen: Screen) -> Measure:
@@ -73,7 +74,7 @@ def calling(seen: Evidence) -> Measure:
     if not seen.part or not screen.singles:
         return UNLABELLED if seen.part else no_cells(screen)
     total = len(screen.cells)
-    uncalled = receipt.dropped_cells.get("no call", 0)
+    uncalled = receipt.dropped_cells.get(NO_CALL, 0)
     stray = sum(n for name, n in receipt.dropped_conditions.items() if name not in seen.effects.arms.index)
     share = 1 - (uncalled + stray) / total
     if not uncalled and share >= LEAST_CALLED:
@@ -134,7 +135,7 @@ def _with_cells(sizes: pd.Series) -> list[str]:
 def targets_tested(seen: Evidence) -> Measure:
     tested = seen.targets["tested"]
     if not tested.any():
-        return Measure("The input holds no measure of noise.") if seen.screen.singles else UNLABELLED
+        return NO_NOISE if seen.screen.singles else UNLABELLED
     if seen.screen.bulk and tested.all():
         return Measure("Bulk samples are tested however few they are.")
     weakness = (

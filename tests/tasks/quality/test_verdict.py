@@ -8,6 +8,7 @@ from scipy import sparse
 
 import crlflow
 from crlflow.bench import quality as bench
+from crlflow.data.vocabulary import Screen
 from crlflow.tasks.quality import Quality
 
 DESIGN = {"n_programs": 4, "n_active": 8, "n_inert": 4, "n_cells": 150, "n_controls": 400, "n_genes": 100}
@@ -88,6 +89,24 @@ def test_a_good_context_does_not_hide_a_bad_one(judge):
     found = judge(anndata.concat(halves, label="state", index_unique="_"), context="state")
     effects = found.measures["detectable effects"]
     assert effects.verdict == "fail" and "In mixed up: 0 of 12" in effects.detail
+
+
+def test_a_screen_with_effects_only_when_stimulated_has_not_failed(judge):
+    stimulated, resting = good(), good()
+    controls = np.flatnonzero(resting.obs["perturbation"] == "control")
+    means = resting.X[controls].toarray().mean(axis=0)
+    resting.X = sparse.csr_array(np.random.default_rng(0).poisson(means, resting.shape).astype(np.float32))
+    both = anndata.concat({"stimulated": stimulated, "resting": resting}, label="state", index_unique="_")
+    found = judge(both, context="state")
+    assert found.verdict == "mixed" and "effects in some contexts" in found.statement
+
+
+def test_cells_without_a_context_are_no_fault_of_the_guide_calling(stages):
+    screen = good(n_cells=300, n_controls=800)
+    screen.obs["state"] = np.resize(["a", "b", None, None, None], len(screen))
+    found = stages(screen, "quality", context="state")
+    assert found["ingest"].load(Screen).receipt.dropped_cells == {"no context": len(screen) * 3 // 5}
+    assert "guide calling" in found["quality"].load(Quality).having("not run")
 
 
 def test_a_summary_without_noise_is_undecided(judge):
