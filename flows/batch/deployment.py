@@ -9,8 +9,8 @@ from prefect.states import Cancelled, Completed, Failed
 from crl_core.errors import InputError
 from crlflow.batch.index import now
 from crlflow.batch.jobs import SCHEDULE_SETTLE_SECONDS, Batch
-from crlflow.batch.notices import reporting
-from crlflow.batch.runner import Busy, ScreensFailed, describe, opened
+from crlflow.batch.notices import Busy, reporting
+from crlflow.batch.runner import ScreensFailed, describe, opened
 from crlflow.execution.history.artifacts import Artifacts
 from crlflow.execution.history.server import server
 from crlflow.execution.history.tracking import log_failure, sign_run

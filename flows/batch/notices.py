@@ -3,13 +3,14 @@
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
+from crl_core.errors import InputError
 from crlflow.batch.index import PAGE, Entry
 from crlflow.batch.jobs import Batch, Job
 from crlflow.batch.screens import KILLED
 from crlflow.data.results.sharing import message_filter
+from crlflow.execution.failures import explain, is_interrupt
 from crlflow.execution.history.tracking import run_link
 from crlflow.execution.notices import NoBlock, Notice, Notifier, digest
-from crlflow.execution.work import explain, is_interrupt
 from crlflow.settings.job import Settings
 from crlflow.settings.loading import merged
 
@@ -19,6 +20,10 @@ RECEIPTS = ".crlflow-notices"
 
 class NoNews(Exception):
     """Ends a batch, but is no failure of the whole that anyone need hear of."""
+
+
+class Busy(InputError):
+    """Another batch is writing to the folder, and will tell of what fails."""
 
 
 class Notices:
@@ -63,6 +68,8 @@ def reporting(batch: Batch) -> Iterator[None]:
     receipt = notifier.cache / "notices" / digest(f"{batch.source}\0{batch.out}")
     try:
         yield
+    except Busy:
+        raise
     except (NoNews, NoBlock):
         with suppress(OSError):
             receipt.unlink()

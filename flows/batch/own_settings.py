@@ -5,7 +5,8 @@ of where that happens, what is written or who is told.
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from crlflow.settings.loading import holds_paths, merged
 # Notepad adds the second ending.
 ENDING = re.compile(r"(?i)\.toml(\.txt)?$")
 INSIDE = "crlflow.toml"
+BARRED = {*PLACES, "inputs"}
 # Far more than all the settings take.
 LARGEST_BYTES = 100_000
 
@@ -45,6 +47,14 @@ def job_with(batch: Batch, name: str, screen: Path, files: Sequence[Path]) -> Jo
     return replace(job, own_settings=names[0], problem=job.problem and f"{names[0]}: {job.problem}")
 
 
+def named_in(files: Sequence[Path], folder: Path) -> Iterator[Path]:
+    """The files that are read with a screen, also while another of its settings is wrong."""
+    for file in files:
+        with suppress(InputError, OSError):
+            paths = _paths(_values(file))
+            yield from (path for name, path in paths if name not in BARRED and _lies_in(path, folder))
+
+
 def _is_there(path: Path) -> bool:
     """A folder that cannot be opened is left to fail as a screen."""
     try:
@@ -53,22 +63,32 @@ def _is_there(path: Path) -> bool:
         return False
 
 
-def _read(file: Path, folder: Path) -> dict[str, Any]:
+def _values(file: Path) -> dict[str, Any]:
     if not file.is_file() or file.stat().st_size > LARGEST_BYTES:
         raise InputError("It is not a small file of text. Replace it with the screen's settings.")
-    values = merged(Settings, {}, file)
-    if barred := sorted(values.keys() & {*PLACES, "inputs"}):
-        raise InputError(
-            f"A screen's own file cannot set {listed(barred)}. Leave that to the batch's settings file."
-        )
+    return merged(Settings, {}, file)
+
+
+def _paths(values: dict[str, Any]) -> Iterator[tuple[str, Path]]:
     for name, field in Settings.model_fields.items():
         if name in values and holds_paths(field.annotation):
             for path in values[name] if isinstance(values[name], list) else [values[name]]:
-                if isinstance(path, Path) and not _lies_in(path, folder):
-                    raise InputError(
-                        f"Its '{name}' lies outside the watched folder. Put that file beside the screen, "
-                        "or name it in the batch's settings file."
-                    )
+                if isinstance(path, Path):
+                    yield name, path
+
+
+def _read(file: Path, folder: Path) -> dict[str, Any]:
+    values = _values(file)
+    if barred := sorted(values.keys() & BARRED):
+        raise InputError(
+            f"A screen's own file cannot set {listed(barred)}. Leave that to the batch's settings file."
+        )
+    for name, path in _paths(values):
+        if not _lies_in(path, folder):
+            raise InputError(
+                f"Its '{name}' lies outside the watched folder. Put that file beside the screen, or name it "
+                "in the batch's settings file."
+            )
     return values
 
 

@@ -9,7 +9,7 @@ from crl_core.errors import InputError
 from crlflow.batch import screens
 from crlflow.batch.index import PAGE, Entry, Index, now, read_entries, write_index
 from crlflow.batch.jobs import BATCH_SETTLE_SECONDS, Batch, Job, folded, without_clashes
-from crlflow.batch.notices import NoNews, Notices, reporting
+from crlflow.batch.notices import Busy, NoNews, Notices, reporting
 from crlflow.data.cache.locks import Locked, locked
 from crlflow.data.readers.input_files import check_exists
 from crlflow.data.results.ownership import check_writable
@@ -24,10 +24,6 @@ LOCK = ".crlflow-batch.lock"
 GONE = "It is no longer among the batch's screens."
 # The most names that a message lists.
 LISTED = 20
-
-
-class Busy(InputError, NoNews):
-    """Another batch is writing to the folder."""
 
 
 class Empty(InputError, NoNews):

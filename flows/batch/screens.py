@@ -17,8 +17,9 @@ from crlflow.batch.index import Entry, now
 from crlflow.batch.jobs import PLACES, Job
 from crlflow.data.cache import digests
 from crlflow.data.cache.arrivals import open_end, writer
-from crlflow.data.results.outputs import read_summary
-from crlflow.execution.work import EXPECTED, Watcher, explain, is_interrupt
+from crlflow.data.results.outputs import RESULT_FILES, read_summary
+from crlflow.execution.failures import EXPECTED, explain, is_interrupt
+from crlflow.execution.work import Watcher
 from crlflow.settings.job import Settings
 
 # A schedule tries a failed screen again after an hour, then after four times as long each time. So a full
@@ -196,4 +197,5 @@ def _files_of(settings: Settings) -> list[Path]:
 
 def _hash(settings: Settings, files: Any) -> str:
     chosen = settings.model_dump(mode="json", exclude=PLACES)
-    return xxhash.xxh3_64_hexdigest(json.dumps([metadata.version("crlflow"), chosen, files]).encode())
+    product = metadata.version("crlflow"), RESULT_FILES
+    return xxhash.xxh3_64_hexdigest(json.dumps([product, chosen, files]).encode())

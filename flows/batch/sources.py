@@ -32,7 +32,7 @@ from crlflow.data.readers.parse_files import ParseFiles
 from crlflow.data.readers.tables import SNIFFED_LINES, read_table, text_lines
 from crlflow.data.readers.text import clean
 from crlflow.data.results.outputs import SUMMARY
-from crlflow.execution.work import printable
+from crlflow.execution.failures import printable
 from crlflow.settings.job import Settings
 from crlflow.settings.loading import holds_paths
 from crlflow.settings.sections import Section
@@ -58,6 +58,7 @@ RAW = re.compile(r"raw(?=_\w+_bc_matri)|(?<=DGE_)unfiltered")
 # Screens come in these forms too, which crlflow does not read.
 FOREIGN = re.compile(r"(?i)\.(rds|rdata|rda|qs2?|h5seurat|loom|zip|tgz|7z|tar)(\.(gz|bz2|xz|zst))?$")
 # What Cell Ranger leaves around a matrix.
+SIDE_ARCHIVE = re.compile(r"(?i)analysis\.(tar|tgz|zip)")
 AROUND_A_MATRIX = ("outs", "*barcodes.tsv*", "*_bc_matri*")
 NO_MATRIX = "It looks like the output of Cell Ranger, but holds no matrix. Copy it again."
 # Text that cannot be read is taken for notes up to this size, and beyond it for a screen.
@@ -169,16 +170,19 @@ def _jobs(batch: Batch, reasons: dict[Path, str]) -> list[Job]:
     beside = [path for path in reasons if own_settings.ENDING.search(path.name)]
     reasons |= dict.fromkeys(beside, "It holds settings, but no screen has its name.")
     jobs: dict[Path, Job] = {}
-    named: dict[str, str] = {}
+    named: dict[str, Path] = {}
     for path in [path for path, reason in reasons.items() if not reason]:
         files = own_settings.files_of(path, _name(path), beside)
-        job = jobs[path] = own_settings.job_with(batch, printable(_name(path)), path, files)
+        jobs[path] = own_settings.job_with(batch, printable(_name(path)), path, files)
         reasons |= dict.fromkeys(reasons.keys() & files, "")
-        if files and job.settings:
-            named |= {realpath(file): path.name for file in job.settings.files}
+        read_with = set(map(realpath, own_settings.named_in(files, batch.source)))
+        named |= dict.fromkeys(read_with - {realpath(path)}, path)
     for path in reasons:
-        if realpath(path) in named and not (path in jobs and jobs[path].own_settings):
-            reasons[path] = f"It is read with {named[realpath(path)]}."
+        # One with a settings file that is not its reader's is a screen too.
+        if (reader := named.get(realpath(path))) and (
+            path not in jobs or jobs[path].own_settings in (None, jobs[reader].own_settings)
+        ):
+            reasons[path] = f"It is read with {reader.name}."
     return [job for path, job in jobs.items() if not reasons[path]]
 
 
@@ -188,8 +192,9 @@ def find_unreadable(batch: Batch, jobs: Sequence[Job], passed_over: Mapping[str,
     found = []
     for name, reason in passed_over.items():
         path = batch.source / name
-        is_foreign = FOREIGN.search(name) and not path.is_dir()
-        if reason == NO_MATRIX or (is_foreign and folded(_name(Path(FOREIGN.sub(".h5", name)))) not in names):
+        is_foreign = FOREIGN.search(name) and not path.is_dir() and not SIDE_ARCHIVE.search(name)
+        twins = {folded(FOREIGN.sub("", each)) for each in (name, RAW.sub("filtered", name))}
+        if reason == NO_MATRIX or (is_foreign and names.isdisjoint(twins)):
             with suppress(OSError):
                 if not 0 <= quiet_seconds([path]) < batch.settle:
                     found.append(name)

@@ -19,10 +19,10 @@ import xxhash
 from crl_core.errors import InputError
 from crlflow.data.process import log_levels, process_wide
 from crlflow.data.results.sharing import message_filter
+from crlflow.execution.failures import explain, is_interrupt, printable
 from crlflow.execution.history import guest
 from crlflow.execution.history.artifacts import Artifacts
 from crlflow.execution.history.server import connected, server
-from crlflow.execution.work import explain, is_interrupt, printable
 from crlflow.settings.job import Settings
 from crlflow.settings.loading import load, merged
 from crlflow.settings.running import Running

@@ -11,15 +11,12 @@ from rich.console import Console
 from rich.status import Status
 from rich.text import Text
 
-from crl_core.errors import InputError, TrainingDiverged
 from crlflow.data.cache.digests import Input
 
 Value = TypeVar("Value")
 
 # A log has no live line, and gets a lasting one this often.
 LOG_SECONDS = 5
-# These are written for users. Any other is a bug.
-EXPECTED = (InputError, OSError, TrainingDiverged)
 
 
 @dataclass(frozen=True)
@@ -101,18 +98,3 @@ def watching() -> Iterator[Watcher]:
     """Show progress on standard error, which leaves standard output to the findings."""
     with Console(stderr=True).status("starting") as status:
         yield _Lines(status)
-
-
-def explain(error: BaseException) -> str:
-    """Why a job failed."""
-    return printable(str(error) if isinstance(error, EXPECTED) else f"{type(error).__name__}: {error}")
-
-
-def is_interrupt(error: BaseException | None) -> bool:
-    """Libraries turn an interrupt into all kinds of error on its way up."""
-    return error is not None and (isinstance(error, KeyboardInterrupt) or is_interrupt(error.__context__))
-
-
-def printable(text: str) -> str:
-    """A file's name need not be UTF-8, as when it comes from an old Windows share."""
-    return text.encode(errors="replace").decode()

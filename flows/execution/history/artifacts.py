@@ -14,8 +14,9 @@ from uuid import UUID
 
 import xxhash
 
+from crlflow.execution.failures import printable
 from crlflow.execution.history.access import without_passwords
-from crlflow.execution.work import Outcome, Watcher, printable
+from crlflow.execution.work import Outcome, Watcher
 
 Value = TypeVar("Value")
 

@@ -13,11 +13,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 from uuid import uuid4
 
+from crlflow.execution.failures import EXPECTED
 from crlflow.execution.history import guest
 from crlflow.execution.history.artifacts import Artifacts
 from crlflow.execution.history.crashes import PREFIX, signature
 from crlflow.execution.history.server import Server, connected, lasting_address
-from crlflow.execution.work import EXPECTED, Outcome, Submit, Work
+from crlflow.execution.work import Outcome, Submit, Work
 
 if TYPE_CHECKING:
     from prefect.client.schemas import TaskRun

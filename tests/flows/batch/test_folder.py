@@ -129,3 +129,18 @@ def test_own_settings_that_are_wrong_or_overreach_fail_their_screen_alone(watche
 def test_two_settings_files_for_one_screen_are_refused(watched):
     (job,), _ = find_jobs(watched({"a.h5ad": "", "a.toml": "", "a.h5ad.toml": ""}))
     assert "Keep one" in job.problem
+
+
+def test_cell_rangers_archives_beside_its_matrix_are_no_failure(watched):
+    ends = ["filtered_feature_bc_matrix.h5", "raw_feature_bc_matrix.tar.gz", "crispr_analysis.tar.gz"]
+    with opened(watched({f"s_{end}": "" for end in ends}), True) as run:
+        assert len(run.index.screens) == 1 and not run.index.unreadable
+
+
+@pytest.mark.parametrize("mistake", ["", "fdr = 2", 'contrl = "NT"'])
+@pytest.mark.parametrize("labels", ["a.csv", "counts.csv"])
+def test_a_file_that_own_settings_name_is_no_screen(watched, labels, mistake):
+    files = {"a.h5ad": "", labels: MEASUREMENTS, "a.toml": f'labels = "{labels}"\n{mistake}'}
+    (job,), passed_over = find_jobs(watched(files))
+    assert (job.inputs[0].name, bool(job.problem)) == ("a.h5ad", bool(mistake))
+    assert passed_over == {labels: "It is read with a.h5ad."}

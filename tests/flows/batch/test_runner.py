@@ -105,6 +105,13 @@ def test_only_what_has_changed_is_analysed_even_without_the_cache(folder, tick, 
     assert tick()["good"].outcome == "kept"
 
 
+def test_results_from_a_crlflow_that_wrote_fewer_files_are_brought_up_to_date(tick, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(screens, "RESULT_FILES", screens.RESULT_FILES[1:])
+        tick()
+    assert [tick()["good"].outcome for _ in range(2)] == ["done", "unchanged"]
+
+
 def test_a_schedule_tries_a_broken_screen_ever_more_rarely(folder, tick, monkeypatch):
     (folder / "good.h5ad").rename(folder.parent / "good.h5ad")
     (folder / "a.h5ad").write_text("not HDF5")
@@ -317,3 +324,13 @@ def test_a_sheet_that_cannot_be_read_is_told_once_and_a_row_may_name_who_hears(t
         night()
     assert ["not a setting" in text for text in facility.texts] == [True]
     assert ["`theirs` failed" in text for text in lab.texts] == [True]
+
+
+def test_a_batch_that_finds_another_at_work_has_no_failure_told_again(tmp_path):
+    with Webhook() as hook:
+        flags = {"cache": tmp_path / "cache", "no_track": True, "notify": {"webhook": hook.url}}
+        batch = Batch(tmp_path / "sheet.csv", tmp_path / "out", None, flags, 0)
+        for error in (OSError("Disk full"), runner.Busy(), OSError("Disk full")):
+            with pytest.raises(type(error)), runner.reporting(batch):
+                raise error
+    assert len(hook.texts) == 1
