@@ -2,7 +2,7 @@
 
 import difflib
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 # Enough examples to recognise a column or a set of labels, few enough for one line.
 SHOWN = 12
@@ -21,6 +21,15 @@ def listed(items: Iterable[object], shown: int = SHOWN) -> str:
     ]
     more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
     return ", ".join(names[:shown]) + more or "none"
+
+
+def first_few(names: Sequence[str], shown: int) -> str:
+    """For names that may hold commas.
+
+    >>> first_few(["a (1, 2)", "b", "c"], 2)
+    'a (1, 2); b; and 1 more'
+    """
+    return "; ".join([*names[:shown], *[f"and {len(names) - shown:,} more"] * (len(names) > shown)])
 
 
 def counted(number: int, noun: str) -> str:

@@ -118,19 +118,13 @@ def _opened(run: Result | Path | str) -> Run:
 
 def _told_apart(*runs: Run) -> dict[str, dict[str, str]]:
     """Each run's folder, input and size, and the settings in which they differ."""
-    folders, (a, b) = [run.folder.resolve() for run in runs], (run.described() for run in runs)
+    a, b = (run.described() for run in runs)
     names = [
         name for name in a if b.get(name, a[name]) != a[name] or (a[name] and name in ("input", "--where"))
     ]
-    # Two folders called `results` are known by the folders that hold them.
-    depth = 2 if folders[0].name == folders[1].name and folders[0] != folders[1] else 1
     return {
-        side: {
-            "folder": "/".join(folder.parts[1:][-depth:]),
-            **{name: own[name] for name in names},
-            "size": run.size,
-        }
-        for side, folder, own, run in zip(SIDES, folders, (a, b), runs, strict=True)
+        side: {"folder": run.folder.resolve().name, **{name: own[name] for name in names}, "size": run.size}
+        for side, own, run in zip(SIDES, (a, b), runs, strict=True)
     }
 
 

@@ -23,23 +23,13 @@ from crlflow.data.results.effects import StoredEffects
 from crlflow.data.results.outputs import read_summary
 from crlflow.data.results.sharing import shareable
 from crlflow.data.results.writers import read_csv
+from crlflow.tasks.programs.wording import ONLY_OWN_GENE
 
 FOLD_CHANGES = "log2 fold changes"
-ONLY_OWN = "only its own gene moved"
 # The rows from which a run's degrees of freedom are read.
 SAMPLED_ROWS = 50
 # They say how a run was carried out, and not what it found.
-IDLE_SETTINGS = {
-    "inputs",
-    "where",
-    "overwrite",
-    "workers",
-    "device",
-    "no_track",
-    "no_umap",
-    "slurm",
-    "notify",
-}
+IDLE_SETTINGS = {"inputs", "where", "overwrite", "workers", "device", "no_track", "no_umap", "slurm"}
 
 
 class Run:
@@ -117,7 +107,7 @@ class Run:
     def own_gene_programs(self) -> set[str]:
         """Those none of whose members changed another gene."""
         checks = self.table("checks.csv", "perturbation", "context", "check")
-        checks = checks[checks["check"] == ONLY_OWN]
+        checks = checks[checks["check"] == ONLY_OWN_GENE]
         flagged = set(zip(checks["perturbation"], checks["context"], strict=True))
         arms = self.arms.dropna(subset="program")
         keys = zip(arms["perturbation"], arms["context"], strict=True)

@@ -8,7 +8,7 @@ import pandas as pd
 from crl_core.effects.noise import Noise
 from crl_core.layout import arm
 from crl_core.power.planning import CELLS, SAMPLES, Choice
-from crl_core.wording import counted, joined, listed
+from crl_core.wording import counted, first_few, joined, listed
 from crlflow.tasks.power.plans import EDGE, PERTURBATION, Planner, has_too_few, neediest_first
 
 # The terminal spells out this many rows, and beyond that shows a table of at most this many.
@@ -95,11 +95,11 @@ def _size(planner: Planner, size: str, of_gene: bool = False) -> str:
 
 def _named(table: pd.DataFrame, with_needs: bool = False) -> str:
     names = []
-    for row in table.sort_values("n_cells", kind="stable").head(NAMED).itertuples():
+    for row in table.sort_values("n_cells", kind="stable").itertuples():
         needed = row.replicates_needed if pd.isna(row.cells_needed) else row.cells_needed
         more = f", needs {needed:,}" if with_needs and not pd.isna(needed) else ""
         names.append(f"{arm(row.perturbation, getattr(row, 'context', ''))} (has {row.n_cells:,}{more})")
-    return "; ".join(names) + f"; and {len(table) - NAMED:,} more" * (len(table) > NAMED)
+    return first_few(names, NAMED)
 
 
 def _design(planner: Planner) -> str:

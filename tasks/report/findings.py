@@ -9,7 +9,7 @@ import pandas as pd
 
 from crl_core.combinations.interactions import ADDITIVE
 from crl_core.layout import CONTROL, arm
-from crl_core.wording import counted
+from crl_core.wording import counted, first_few
 from crlflow.tasks.power.wording import of_screen
 from crlflow.tasks.programs import UNSTABLE
 from crlflow.tasks.programs.wording import ONLY_OWN_GENE
@@ -66,7 +66,7 @@ def _listed(names: list[str], notes: Mapping[str, str] | None = None) -> str:
     """One that holds the list's own separator is quoted. notes: what stands in brackets after some."""
     remarks = {name: f" [{note}]" for name, note in (notes or {}).items()}
     names = [(f"“{name}”" if ";" in name else name) + remarks.get(name, "") for name in names]
-    return "; ".join(names[:NAMED]) + (f"; and {len(names) - NAMED} more" if len(names) > NAMED else "")
+    return first_few(names, NAMED)
 
 
 def _quality(study: Study) -> Finding:

@@ -248,3 +248,11 @@ def test_only_an_unchanged_comparison_of_the_same_runs_is_replaced(runs, copy, t
     assert contents(out) == before
     crlflow.compare(first, copy, out, overwrite=True)
     assert "verdict" in read_csv(out / "comparison.csv")
+
+
+def test_two_folders_of_one_name_give_away_no_folder_above_them(runs, tmp_path):
+    folders = [
+        shutil.copytree(run, tmp_path / f"patient {at}" / "results") for at, run in enumerate(runs[:2])
+    ]
+    assert "<h1>Two runs compared" in crlflow.compare(*folders, tmp_path / "out").report.read_text()
+    assert not any(b"patient" in content for content in contents(tmp_path / "out").values())
