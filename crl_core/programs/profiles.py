@@ -155,6 +155,9 @@ def profile_changes(
     """From a summary's denoised changes and their variances, (singles, genes). noise: each gene's."""
     rng, active = np.random.default_rng(seed), np.flatnonzero(tests.active)
     shifts, doubt = changes[active] / np.sqrt(noise), (variances @ (1 / noise))[active]
+    # Denoising keeps the noise that lies along the others' changes, which would pass for a direction.
+    is_noise = tests.only_own[active] & (np.einsum("id,id->i", shifts, shifts) < doubt)
+    shifts[is_noise] = 0
     if min(shifts.shape) > SKETCH:
         shifts = shifts @ rng.normal(0, SKETCH**-0.5, (len(noise), SKETCH))
 

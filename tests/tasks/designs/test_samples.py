@@ -9,6 +9,7 @@ import crlflow
 from crlflow.data.simulated.cultures import cultured_screen
 from crlflow.data.simulated.nuisances import PLANTED, PLANTED_GENES
 from crlflow.tasks.effects import Effects
+from crlflow.tasks.programs import Programs
 
 RUN = {"no_track": True, "no_umap": True, "workers": 1, "progress": False}
 
@@ -166,3 +167,15 @@ def test_samples_of_a_treatment_without_controls_are_left_out(effects):
     treated = (np.arange(len(screen)) % 4 > 1) & (screen.obs["perturbation"] != "control")
     screen.obs["treatment"] = np.where(treated, "LPS", "none")
     assert effects(screen)[0].perturbations["n_cells"].tolist() == [2, 2, 2, 2]
+
+
+def test_a_target_that_moves_only_itself_joins_no_program(stages):
+    rng, target = np.random.default_rng(0), np.repeat(np.arange(11), 3)
+    changes = np.zeros((11, 1000))
+    changes[:5] = rng.choice([-1, 0, 1], (5, 1000), p=[0.03, 0.94, 0.03]) * (np.arange(1000) >= 10)
+    changes[range(10), range(10)] = -2.3
+    counts = rng.poisson(200 * 2 ** changes[target] * rng.gamma(50, 0.02, (33, 1000))).astype(np.float32)
+    genes = pd.DataFrame(index=[f"G{number}" for number in range(1000)])
+    obs = pd.DataFrame({"perturbation": np.array([*genes.index[:10], "control"])[target]}).rename(index=str)
+    programs = stages(ad.AnnData(counts, obs, genes), "programs")["programs"].load(Programs)
+    assert sorted(programs.names) == list(genes.index[:10])
