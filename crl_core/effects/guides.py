@@ -89,8 +89,13 @@ class Likeness:
         return replace(self, **{name: each[rows] for name, each in vars(self).items()})
 
     def pooled(self, group: Index, size: int, clear: float = SURE_SHIFT) -> Vector:
-        """Each group's concordance, in which a unit weighs by its precision. NaN unless that is `clear`."""
+        """Each group's concordance, in which a unit weighs by its precision. NaN unless that is `clear`.
+
+        Singles whose units are sure weigh alike, or one strong positive control would speak for a library.
+        """
         weight = 1 / (self.of_cells + self.of_fit)
+        sureness = np.bincount(self.single, self.energy * weight) / np.bincount(self.single).clip(1)
+        weight /= np.maximum(sureness / SURE_SHIFT, 1)[self.single]
         terms = (
             self.shared * weight,
             self.energy * weight,

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from crl_core.effects.guides import Likeness, compare_units
+from crl_core.effects.paired import CHANGED
 from crl_core.layout import CONTROL, arm, crossed
 from crl_core.preprocessing.assay import own_genes
 from crl_core.tables import row_blocks
@@ -20,6 +21,8 @@ from crlflow.tasks.preprocess import Part
 
 # What parts the guides in the label of a cell that has several.
 SEVERAL = r"[|,;]"
+# A few targets may well be of one pathway. More than the most would change no share.
+FEWEST_ALIKE, MOST_ALIKE, NEARLY_ALL = 8, 200, 0.8
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,17 @@ class Evidence:
             tables = self.stored.rows(measured["row"].to_numpy()[block], "se")
             values[block] = np.hstack([np.take_along_axis(each, gene[block, None], 1) for each in tables])
         return pd.DataFrame(values, measured.index, ["change", "error"])
+
+    @cached_property
+    def common_genes(self) -> list[str]:
+        """Those that nearly all targets change one way, as they would if the controls were the odd ones."""
+        rows = self.targets["row"][self.targets["tested"]].to_numpy()
+        if len(rows) < FEWEST_ALIKE:
+            return []
+        change, q_value = self.stored.rows(rows[:: 1 + len(rows) // MOST_ALIKE])
+        share = np.abs(np.mean(np.where(q_value <= CHANGED, np.sign(change), 0), axis=0))
+        order = np.argsort(-share, kind="stable")
+        return list(self.stored.genes[order[share[order] >= NEARLY_ALL]])
 
     @property
     def replicate(self) -> str:

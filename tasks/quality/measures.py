@@ -102,7 +102,9 @@ class Quality:
         if failed:
             has_effects = self.measures[EFFECTS].passes_somewhere
             return "mixed" if has_effects and not failed & {GUIDES, REPLICATES} else FAIL
-        is_vouched = passed & {KNOCKDOWN, GUIDES, REPLICATES} and 2 * len(passed) >= len(self.measures)
+        # Guides and replicates also agree on a shift that only the controls have.
+        vouchers = {KNOCKDOWN} if self.measures[EFFECTS].weak() else {KNOCKDOWN, GUIDES, REPLICATES}
+        is_vouched = passed & vouchers and 2 * len(passed) >= len(self.measures)
         return PASS if is_vouched else "undecided"
 
     @property

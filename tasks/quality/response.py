@@ -1,5 +1,7 @@
 """The checks of whether the perturbations did anything, and did it again."""
 
+from itertools import compress
+
 import numpy as np
 import pandas as pd
 
@@ -27,7 +29,8 @@ def effects(seen: Evidence) -> Measure:
         "Check that the labels belong to these cells, that the effector works, and the positive controls."
     )
     remedy += " A context that lacks its stimulus may rightly show none." * bool(seen.context)
-    return Measure(detail, found, 1, remedy=remedy)
+    text = "Check the controls, since nearly every target differs from them in the same genes"
+    return Measure(detail, found, 1, [(text, seen.common_genes)], remedy)
 
 
 def knockdown(seen: Evidence) -> Measure:
@@ -44,7 +47,11 @@ def knockdown(seen: Evidence) -> Measure:
     unmeasured = share_of(len(absent), len(seen.targets), "target", ("is", "are"))
     weaknesses = [(f"{unmeasured} not measured, so no knockdown can be seen", list(absent))]
     way = np.array([aimed(name)[1] or WAYS.get(seen.direction or "", 0) for name in own.index])
-    moved, judged = own_gene_moved(own["change"].to_numpy(), own["error"].to_numpy(), way)
+    changes = own["change"].to_numpy(), own["error"].to_numpy()
+    moved, judged = own_gene_moved(*changes, way)
+    # If most rise, the screen is one of activation, though nobody said so.
+    risen = own_gene_moved(*changes, np.ones_like(way))[0] & (way == 0)
+    moved |= risen & (2 * risen.sum() > np.sum(judged & (way == 0)))
     if not judged.any():
         cause = "is seen well enough to show a halving" if len(seen.own_changes) else "is among the genes"
         return Measure(f"No target's own gene {cause}.", weaknesses=weaknesses)
@@ -83,10 +90,17 @@ def guide_agreement(seen: Evidence) -> Measure:
         return Measure("No guide with a sibling shifts its cells clearly enough to be compared.")
     labels = seen.guide_labels[seen.guide_labels["guide"] == seen.constructs]
     odd = labels[labels["agreement"] < LEAST_AGREEMENT].sort_values("agreement", kind="stable")
-    weakness = "Some guides disagree with their siblings", list(odd["guide"])
+    at_odds = (heard.pooled(heard.single, len(seen.active)) < LEAST_AGREEMENT) & ~seen.active
+    weaknesses = [
+        ("Some guides disagree with their siblings", list(odd["guide"])),
+        (
+            "Some targets are not called, but have guides that shift their cells in different ways",
+            list(compress(seen.part.prepared.layout.singles, at_odds)),
+        ),
+    ]
     detail = f"Guides agree with their siblings at {value:.2f}, over {_shifted(heard.single)}."
     remedy = "Check that each guide has its own target. Many guides may have failed, or hit something else."
-    return Measure(detail, value, LEAST_AGREEMENT, [weakness], remedy)
+    return Measure(detail, value, LEAST_AGREEMENT, weaknesses, remedy)
 
 
 def replicate_agreement(seen: Evidence) -> Measure:

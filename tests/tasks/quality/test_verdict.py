@@ -109,6 +109,39 @@ def test_cells_without_a_context_are_no_fault_of_the_guide_calling(stages):
     assert "guide calling" in found["quality"].load(Quality).having("not run")
 
 
+def planted(shifts, guides=3, cells=40):
+    """Each row of `shifts` is a guide's, in log2 fold changes. Every three in turn have one target."""
+    rng, guide = (
+        np.random.default_rng(0),
+        np.repeat(np.arange(-1, len(shifts)), [600] + [cells] * len(shifts)),
+    )
+    counts = rng.poisson(8 * 2 ** np.vstack([shifts, 0 * shifts[0]])[guide]).astype(np.float32)
+    labels = pd.Series(guide // guides).map("G{}".format).mask(guide < 0, "control")
+    obs = pd.DataFrame({"perturbation": labels, "guide": labels + "_g" + (guide % guides).astype(str)})
+    return anndata.AnnData(counts, obs.rename(index=str), pd.DataFrame(index=[f"G{n}" for n in range(100)]))
+
+
+def test_one_strong_control_does_not_speak_for_a_scrambled_library(judge):
+    shifts = np.random.default_rng(1).normal(0, 0.2, (30, 100)) * (np.arange(100) >= 10)
+    shifts[:3] = 8 * shifts[0]
+    found = judge(planted(shifts))
+    assert found.verdict == "fail" and found.measures["guide agreement"].value < 0.25
+    assert "in different ways: G1, G2, G3 and 6 more" in " ".join(found.weaknesses)
+
+
+def test_agreement_on_a_shift_that_all_targets_share_is_no_pass(judge):
+    shift = np.where(np.arange(100) >= 90, 1.0, 0)
+    found = judge(planted(np.tile(shift, (30, 1)))[:, 10:].copy())
+    assert found.verdict == "undecided" and "guide agreement" in found.having("pass")
+    assert any(line.startswith("Check the controls") and "G9" in line for line in found.weaknesses)
+
+
+@pytest.mark.parametrize(("n_risen", "share"), [(10, 1), (2, 0)])
+def test_a_modest_rise_counts_if_most_targets_show_it(judge, n_risen, share):
+    shifts = np.repeat(np.eye(10, 100) * (np.arange(100) < n_risen), 3, axis=0) * np.log2(1.6)
+    assert judge(planted(shifts)).measures["knockdown"].value == share
+
+
 def test_a_summary_without_noise_is_undecided(judge):
     screen = good()
     means = np.log1p(screen.to_df()).groupby(screen.obs["perturbation"]).mean()
