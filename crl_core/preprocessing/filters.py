@@ -227,7 +227,8 @@ def _depth_rule(layout: Layout, assay: Assay, least: float | None) -> dict[str, 
     for cells in cells_by(layout.batch):
         if len(typical := cells[layout.code[cells] >= 0]):
             shallow[cells] |= assay.depth[cells] < LOW_DEPTH_SHARE * np.median(assay.depth[typical])
-    return {"a depth below a tenth of their batch's median": shallow}
+    whose = "their batch's" if np.ptp(layout.batch) else "the"
+    return {f"a depth below a tenth of {whose} median": shallow}
 
 
 def _mito_rule(layout: Layout, assay: Assay, most: float | None) -> dict[str, Mask]:

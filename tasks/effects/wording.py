@@ -33,7 +33,7 @@ def describe(screen: Screen, kinds: list[str], tested: bool, fdr: float) -> str:
     else:
         text = _cells(screen, kinds, called)
     return text + (tested and any(screen.contexts)) * (
-        f" This was done within each {screen.receipt.columns.get('context')}. Each gene's change was then "
+        " This was done within each context. Each gene's change was then "
         "compared between them by Welch's test, and the genes were combined by Simes' rule."
     )
 
@@ -41,9 +41,10 @@ def describe(screen: Screen, kinds: list[str], tested: bool, fdr: float) -> str:
 def _samples(screen: Screen) -> str:
     blocks = [*screen.groupings.populations, *screen.groupings.samples, *screen.covariates]
     allowed = f", allowing for {', '.join(blocks)}" * bool(blocks)
+    scaled = "their depth" if screen.has_depth else "median ratios (Anders and Huber 2010)"
     model = (
-        "Counts were scaled by median ratios, and each gene was fitted by a negative-binomial model with a "
-        "trended dispersion and a quasi-likelihood variance"
+        f"Counts were scaled by {scaled}, and each gene was fitted by a negative-binomial model with a "
+        "trended dispersion and a quasi-likelihood variance (Lund et al. 2012)"
         if screen.counted
         else "Each gene was fitted by least squares"
     )
@@ -66,10 +67,11 @@ def _cells(screen: Screen, kinds: list[str], called: str) -> str:
         if kinds
         else "Cells were the unit of replication. "
     )
+    batch = "batch, " * ("batch" in screen.receipt.columns)
     tests = (
-        "All targets were estimated together, by a linear regression that also held batch, depth and, beside "
-        "control guides, the cell's number of guides. Each was tested gene by gene, with a correction for "
-        "skew, and by Hotelling's test on the rank-normalised principal components. "
+        f"All targets were estimated together, by a linear regression that also held {batch}depth and, "
+        "beside control guides, the cell's number of guides. Each was tested gene by gene, with a correction "
+        "for skew, and by Hotelling's test on the rank-normalised principal components. "
         if screen.crowded
         else "Each perturbation was compared with the controls gene by gene, and by Hotelling's test on the "
         "rank-normalised principal components and on their products, which detects a change of covariance. "

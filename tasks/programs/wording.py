@@ -67,7 +67,7 @@ def method(profiles: Profiles, found: Structure, asked: int | None, given: bool)
         ending = ", times the chance of detecting the effect again."
     compared += ", less what unrelated ones share" * bool(found.shared.shape[1])
     learned = (
-        f"the absolute cosines of their {compared}. Only shifts well beyond their noise could found a "
+        f"the absolute cosines of their {compared}. Only clear shifts could found a "
         f"program, if its cosine with every other was clearly below {profiles.threshold}"
         f"{', or a lower bar between few rows' * (profiles.common < 1)}"
     ) + f"; {asked} programs were asked for" * bool(asked)

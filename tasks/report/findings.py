@@ -80,7 +80,8 @@ def _effects(study: Study) -> Finding:
     if not labelled:
         return Finding("effects", "No perturbation is labelled.", "All samples were taken as observations.")
     verb = "has" if active == 1 else "have"
-    statement = f"{active:,} of {counted(labelled, 'perturbation')} {verb} a detectable effect."
+    effect = "a detectable effect" if study.tested else "an apparent effect, which cannot be tested"
+    statement = f"{active:,} of {counted(labelled, 'perturbation')} {verb} {effect}."
     if study.has_contexts:
         each = (
             f"{rows['active'].sum():,} of {len(rows):,} in {name}"

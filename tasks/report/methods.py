@@ -11,6 +11,12 @@ FILE_NAME = "methods.txt"
 # How a stage's sentence cites each work, how a paper does, and the reference.
 WORKS = (
     (
+        r"Anders and Huber 2010",
+        "Anders and Huber 2010",
+        "Anders S, Huber W (2010). Differential expression analysis for sequence count data. Genome Biology "
+        "11(10), R106.",
+    ),
+    (
         r"Benjamini-Hochberg",
         "Benjamini-Hochberg (1995)",
         "Benjamini Y, Hochberg Y (1995). Controlling the false discovery rate: a practical and powerful "
@@ -27,6 +33,13 @@ WORKS = (
         "Kori et al. 2025",
         "Kori A, Balsells-Rodas C, Glocker B, Li Y, Locatello F (2025). Causal representation learning and "
         "inference via mixture-based priors. ICLR 2025 DeLTa Workshop.",
+    ),
+    (
+        r"Lund et al\. 2012",
+        "Lund et al. 2012",
+        "Lund SP, Nettleton D, McCarthy DJ, Smyth GK (2012). Detecting differential expression in "
+        "RNA-sequence data using quasi-likelihood with shrunken dispersion estimates. Statistical "
+        "Applications in Genetics and Molecular Biology 11(5), Article 8.",
     ),
     (
         r"McInnes et al\. 2018",
