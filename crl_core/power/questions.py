@@ -17,6 +17,8 @@ from crl_core.power.designs import Design, Errors
 
 # A broad effect moves its clearest gene by this share of its whole length; in Papalexi's, by 0.44 or more.
 CLEAREST_GENE = 0.5
+# A scattered effect moves this many genes, each as much as the others.
+SCATTERED_GENES = 100
 
 
 class Question(Protocol):
@@ -50,7 +52,7 @@ def testable(pilot: Pilot, design: Design, rows: Index) -> Mask:
 class Activity:
     """Will these perturbations have a detectable effect?
 
-    A size is a distance as in `EffectTests.effect` or, with a `gene`, a change in that gene alone.
+    A size is a distance along the components or, with a `gene`, a change in that gene alone.
     """
 
     pilot: Pilot
@@ -77,6 +79,19 @@ class Activity:
             errors, gene, Belief.known(CLEAREST_GENE * sizes[None]), self.pilot.for_a_gene(level)
         )
         return np.where(np.isnan(test.distance[self.rows, None]), alone.chance, together.chance)
+
+
+class Scattered(Activity):
+    """The same for a distance that is spread over genes which vary apart, and so has no component."""
+
+    def sized(self, design: Design, sizes: Vector) -> Matrix:
+        level, n = (
+            self.pilot.for_a_gene(self.pilot.level(design, self.fdr)),
+            min(SCATTERED_GENES, len(self.genes)),
+        )
+        errors, gene = Errors(self.pilot.noise, design, self.rows), np.array([self.pilot.noise.reference])
+        rises = gene_test(errors, gene, Belief.known(sizes[None] / np.sqrt(n)), level)
+        return 1 - (1 - rises.chance) ** n
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from crl_core.power.beliefs import scores_of
 from crl_core.power.chances import Pilot
 from crl_core.power.designs import Design
 from crl_core.power.planning import Choice, needs, planned, smallest
-from crl_core.power.questions import Activity, Change, Family, Question, testable
+from crl_core.power.questions import Activity, Change, Family, Question, Scattered, testable
 from crlflow.data.results.effects import StoredEffects
 from crlflow.data.results.pilot import StoredPilot
 
@@ -20,7 +20,7 @@ from crlflow.data.results.pilot import StoredPilot
 # is among the weaker effects that public screens find, and takes about 150 cells.
 POWER, EFFECT, HALVING = 0.8, 0.5, -1.0
 PERTURBATION, GENE, EDGE = "perturbation", "gene", "edge"
-LIMITS = ["detectable_effect", "detectable_change"]
+LIMITS = ["detectable_effect", "detectable_change", "detectable_scattered"]
 COUNTS = ["n_cells", "cells_needed", "controls_needed", "guides_needed", "replicates_needed", "planned_cells"]
 COLUMNS = [
     "perturbation",
@@ -32,6 +32,7 @@ COLUMNS = [
     *COUNTS,
     "chance",
     "detectable",
+    "detectable_scattered",
 ]
 
 
@@ -73,18 +74,25 @@ class Planner:
         usual = EFFECT if noise.tests else -EFFECT * noise.sd[noise.reference]
         usual = usual if noise.borrowed is None else self._usual_change(noise.reference)
         table = self._answers(question, arms, arms["effect"], arms["q_value"] <= self.stored.fdr, size, usual)
-        # Without cells `effect` is a length over all genes, and the other sizes are changes in one.
-        sought = table["sought"].where((question.gene is None) | ~table["detected"] | bool(size))
-        return table.assign(gene="", question=PERTURBATION, sought=sought)[COLUMNS]
+        return table.assign(
+            gene="",
+            question=PERTURBATION,
+            # What was detected may have been so by its genes, whatever its `effect`.
+            sought=table["sought"].where(~table["detected"] | bool(size)),
+            detectable_scattered=np.where(
+                table["detectable"].notna(), self._scattered(question.rows), np.nan
+            ),
+        )[COLUMNS]
 
     def limits(self) -> pd.DataFrame:
         """The smallest effect, and the smallest fall in a well-measured gene, that each single could show."""
         rows, gene = self.pilot.rows, self.pilot.noise.reference
         one_gene = Activity(self.pilot, rows, self.stored.fdr, gene)
         change = -smallest(one_gene, self.design, self._usual_change(gene), self.power)
-        found = pd.DataFrame({"detectable_effect": np.nan, "detectable_change": change}, rows)
+        effect = np.nan * change
         if self.pilot.noise.tests:
-            found["detectable_effect"] = smallest(self._activity(rows), self.design, EFFECT, self.power)
+            effect = smallest(self._activity(rows), self.design, EFFECT, self.power)
+        found = pd.DataFrame(dict(zip(LIMITS, (effect, change, self._scattered(rows)), strict=True)), rows)
         return found.reindex(self.arms["row"]).set_axis(self.effects.obs.index[self.arms["place"]])
 
     def gene(self, perturbation: str | None, gene: int) -> Change:
@@ -114,7 +122,8 @@ class Planner:
         if called is None:
             called = bool(q_value <= self.stored.fdr and arm["q_value"].iloc[0] <= self.stored.fdr)
         table = self._answers(question, arm, observed, called, size, self._usual_change(gene))
-        return table.assign(gene=self.effects.genes[gene], question=GENE if question.gated else EDGE)[COLUMNS]
+        table = table.assign(gene=self.effects.genes[gene], question=GENE if question.gated else EDGE)
+        return table.reindex(columns=COLUMNS)
 
     def _answers(
         self,
@@ -171,6 +180,12 @@ class Planner:
     def _activity(self, rows: Index) -> Activity:
         gene = None if self.pilot.noise.tests else self.pilot.noise.reference
         return Activity(self.pilot, rows, self.stored.fdr, gene)
+
+    def _scattered(self, rows: Index) -> Vector:
+        """Without cells there are no components, and the limit in a gene says it all."""
+        if not self.pilot.noise.tests:
+            return np.full(len(rows), np.nan)
+        return smallest(Scattered(self.pilot, rows, self.stored.fdr), self.design, EFFECT, self.power)
 
     def _arm(self, name: str | None) -> pd.DataFrame:
         nobody = pd.DataFrame({"row": -1, "n_cells": np.nan}, pd.Index([""]))

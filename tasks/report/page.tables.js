@@ -4,7 +4,7 @@ const PAGE_ROWS = 20;
 const PRINTED_ROWS = 200;
 // What the overview leaves to a row's own view. A saved table has it all.
 const HIDDEN = {
-  perturbations: /^(direction|shared_response|responder_low|responder_high|detectable_change)$/,
+  perturbations: /^(direction|shared_response|responder_low|responder_high|detectable_change|detectable_scattered)$/,
   interactions: /^(single|coefficient|low|high)_\d$/,
   singles: /^mmd_published/,
   hierarchy: /^pathway/,

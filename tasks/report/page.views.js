@@ -38,7 +38,8 @@ function armFacts(arm, row) {
   const isSpread = row.verdict === "detected" && !arm.changed;
   const facts = [
     ["Effect", row.verdict + (row.q_value === null ? "" : ` (false-call rate ${chance(row.q_value)})`)],
-    row.detectable_effect !== null && ["It could show", `an effect of ${figureOf(row.detectable_effect)} standard deviations or more`],
+    row.detectable_effect !== null && ["It could show", `an effect of ${figureOf(row.detectable_effect)} standard deviations or more, in genes that vary together`],
+    row.detectable_scattered !== null && ["Scattered over unrelated genes", `an effect of ${figureOf(row.detectable_scattered)} or more`],
     row.detectable_change !== null && ["In a well-measured gene", `a fall of ${figureOf(row.detectable_change)} or more (${data.unit.toLowerCase()})`],
     [wordsFor({}, "n_cells")[0], figureOf(row.n_cells) || "not given"],
     [row.direction === "up" ? "Activation" : row.direction ? "Knockdown" : "Its own gene", ownChange(arm)],

@@ -17,7 +17,11 @@ COLUMNS: Words = {
     "n_cells": ("{Rows}", "The {rows} that were used.", "{rows}"),
     "log2_fold_change": ("{Change}", "The gene's change against the controls.", "{change}"),
     "changed": ("Changed", "Whether it is significant at a rate of {fdr}.", FLAG),
-    "effect": ("Size of effect", "The distance from the controls, over all genes.", "{effect}"),
+    "effect": (
+        "Size of effect",
+        "The distance from the controls; for cells, along the components.",
+        "{effect}",
+    ),
     "q_value": (
         "False-call rate",
         "The share of false calls to expect among those at least this clear. Empty if not tested.",
@@ -34,7 +38,12 @@ COLUMNS: Words = {
     ),
     "detectable_effect": (
         "Could show",
-        "The smallest effect that its cells would have shown with a chance of 80%.",
+        "The smallest effect in genes that vary together that its cells would show with a chance of 80%.",
+        "{effect}",
+    ),
+    "detectable_scattered": (
+        "Could show if scattered",
+        "The smallest effect with a chance of 80%, if it is spread over up to 100 genes that vary apart.",
         "{effect}",
     ),
     "detectable_change": (
@@ -221,7 +230,7 @@ IN_TABLE: dict[str, Words] = {
         "observed": ("Size seen", "Its effect in this screen.", "{effect}"),
         "sought": (
             "Size sought",
-            "What the needs are for: the effect if detected, or else a convention.",
+            "What the needs are for, a convention. Empty if it was detected, and is sought as it is.",
             "{sought}",
         ),
         "cells_needed": ("Cells needed", "For a chance of 80%. Empty if 20,000 would not do.", "cells"),
@@ -229,7 +238,7 @@ IN_TABLE: dict[str, Words] = {
         "guides_needed": ("With guides", "Empty if this screen does not show how guides vary.", "guides"),
         "replicates_needed": (
             "With replicates",
-            "They share the cells. Empty if this screen does not show how replicates vary.",
+            "Empty if this screen does not show how replicates vary.",
             "replicates",
         ),
         "planned_cells": ("Planned", "Its {rows} in the next screen, here as in this one.", "{rows}"),

@@ -63,7 +63,8 @@ def computed(result):
 def test_the_results_are_the_designed_files(result, home):
     columns = {
         "perturbations": "perturbation n_cells effect q_value responder_fraction program "
-        "responder_low responder_high direction shared_response detectable_effect detectable_change",
+        "responder_low responder_high direction shared_response detectable_effect detectable_change "
+        "detectable_scattered",
         "memberships": "perturbation program weight se support sign",
         "hierarchy": "program family n_perturbations stability modelled",
         "guides": "guide perturbation n_cells knockdown agreement",

@@ -83,6 +83,26 @@ def test_new_screens_find_an_effect_as_often_as_predicted():
         assert Activity(pilot, pilot.rows, 0.01).seen(design).mean() == pytest.approx(found, abs=0.15)
 
 
+@pytest.mark.parametrize("n_moved", [15, 100])
+def test_an_effect_in_unrelated_genes_is_found_from_its_own_limit_on(analyse, n_moved):
+    """Among 1,000 genes, which 40 components do not span."""
+
+    def scattered(seed, size):
+        rng, label = np.random.default_rng(seed), np.repeat(np.arange(-1, 20), [600] + [60] * 20)
+        shifts = np.zeros((21, 1000))
+        for shift in shifts[:20]:
+            shift[rng.choice(1000, n_moved, False)] = rng.choice([-1, 1], n_moved) * size / n_moved**0.5
+        obs = pd.DataFrame(
+            {"perturbation": np.where(label < 0, "control", np.char.add("K", label.astype(str)))}
+        )
+        counts = rng.poisson(9 + 3 * shifts[label]).astype(np.float32)
+        return analyse(anndata.AnnData(counts, obs.rename(index=str))).perturbations
+
+    limits = scattered(0, 0)[["detectable_effect", "detectable_scattered"]].median()
+    found = [(scattered(1, limit)["q_value"] <= 0.01).mean() for limit in limits]
+    assert found[0] < 0.3 and found[1] >= 0.75
+
+
 def test_the_cells_needed_give_the_chance_that_was_asked_for(result):
     for asked in ({"perturbations": "G1"}, {"genes": "G9", "change": -0.3}, {"edges": [("G0", "G1")]}):
         for power in (0.8, 0.95):
@@ -122,6 +142,13 @@ def test_bulk_samples_are_planned_as_replicates(analyse):
     assert result.power(genes="G9", change=0.15, replicates=int(row.replicates_needed))["chance"][0] >= 0.79
     with pytest.raises(crlflow.InputError, match="--replicates"):
         result.power(cells=100)
+
+
+def test_a_plan_speaks_of_no_others_if_all_were_detected(analyse, recwarn):
+    cells = screen(0, {"control": 300} | {f"G1x{number}": 300 for number in range(6)})
+    said = command(analyse(cells).directory, "--cells", 500)
+    assert "6 of the 6 that were detected." in said and "the other" not in said
+    assert not [each for each in recwarn if each.category is FutureWarning and "power" in each.filename]
 
 
 def test_contexts_are_planned_apart_and_share_a_budget(analyse):
