@@ -49,9 +49,6 @@ def knockdown(seen: Evidence) -> Measure:
     way = np.array([aimed(name)[1] or WAYS.get(seen.direction or "", 0) for name in own.index])
     changes = own["change"].to_numpy(), own["error"].to_numpy()
     moved, judged = own_gene_moved(*changes, way)
-    # If most rise, the screen is one of activation, though nobody said so.
-    risen = own_gene_moved(*changes, np.ones_like(way))[0] & (way == 0)
-    moved |= risen & (2 * risen.sum() > np.sum(judged & (way == 0)))
     if not judged.any():
         cause = "is seen well enough to show a halving" if len(seen.own_changes) else "is among the genes"
         return Measure(f"No target's own gene {cause}.", weaknesses=weaknesses)
@@ -65,6 +62,8 @@ def knockdown(seen: Evidence) -> Measure:
         detail += (
             f" It rose for {len(rose):,}, to a median of {rose.median():,.1f} times the controls' level."
         )
+    if modest := np.sum(own_gene_moved(*changes, np.ones_like(way))[0] & (way == 0) & ~moved):
+        detail += f" It rose less than twofold for {modest:,}, which counts only with --direction up."
     if faint := len(seen.own_changes) - judged.sum():
         detail += f" It is too faint to tell for {faint:,} more."
     weaknesses.append(

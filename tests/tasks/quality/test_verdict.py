@@ -136,10 +136,10 @@ def test_agreement_on_a_shift_that_all_targets_share_is_no_pass(judge):
     assert any(line.startswith("Check the controls") and "G9" in line for line in found.weaknesses)
 
 
-@pytest.mark.parametrize(("n_risen", "share"), [(10, 1), (2, 0)])
-def test_a_modest_rise_counts_if_most_targets_show_it(judge, n_risen, share):
-    shifts = np.repeat(np.eye(10, 100) * (np.arange(100) < n_risen), 3, axis=0) * np.log2(1.6)
-    assert judge(planted(shifts)).measures["knockdown"].value == share
+def test_a_modest_rise_asks_for_the_direction(judge):
+    screen = planted(np.repeat(np.eye(10, 100), 3, axis=0) * np.log2(1.6))
+    assert "for 10, which counts only with --direction up" in judge(screen).measures["knockdown"].detail
+    assert judge(screen, direction="up").measures["knockdown"].value == 1
 
 
 def test_a_summary_without_noise_is_undecided(judge):
