@@ -23,16 +23,21 @@ class Matches:
     parts: Index  # (matches, 2): a program that is left over, with one that has a better match
 
 
-def match_programs(first: Matrix, second: Matrix, shared: Mask, own_only: Mask, fdr: float) -> Matches:
+def match_programs(
+    first: Matrix, second: Matrix, shared: Mask, own_only: Mask, aimed: tuple[Mask, Mask], fdr: float
+) -> Matches:
     """first, second: (genes, programs), the loadings on the same genes.
 
     shared: two programs have a perturbation in common. That is evidence apart from the loadings, so they
     need only fit each other. own_only: both are no more than their own gene, and their other loadings noise.
+    aimed: each side's loadings on its members' own genes. A common member moves its own whatever follows from
+    that, so they show no fit.
     """
     similarity = np.clip(_unit(first).T @ _unit(second), -1, 1)
     q_value = q_values(by_chance(first, second).ravel()).reshape(similarity.shape)
     by_genes = (np.abs(similarity) >= ALIKE) & (q_value <= fdr)
-    found = np.argwhere(by_genes | (shared & (own_only | (np.abs(similarity) >= FITTING))))
+    fit = np.abs(_unit(first * ~aimed[0]).T @ _unit(second * ~aimed[1])) >= FITTING
+    found = np.argwhere(by_genes | (shared & (own_only | fit)))
     found = found[np.argsort(-np.abs(similarity[*found.T]), kind="stable")]
     taken = np.zeros(first.shape[1], bool), np.zeros(second.shape[1], bool)
     kinds: list[Index] = []

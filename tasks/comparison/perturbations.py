@@ -18,6 +18,7 @@ from crlflow.tasks.comparison.runs import EFFECTS, FOLD_CHANGES, Run
 SIDES = ("first", "second")
 VERDICTS = ("differs", "same", "undecided")
 QUIET = "neither run detects an effect"
+ONLY_OWN = "in its own gene, the only shared one that changed"
 # comparison.csv names this many of the genes that differ.
 NAMED_GENES = 20
 FIGURES = ["correlation", "q_value", "same_q_value", "strength", "n_changed"]
@@ -43,6 +44,10 @@ class Screens:
     @cached_property
     def gene_names(self) -> list[str]:
         return [self.runs[0].genes[at] for at in self.genes[0]]
+
+    @property
+    def scale(self) -> Any:
+        return self.runs[0].input.get("scale", "counts")
 
     @cached_property
     def contexts(self) -> dict[str, tuple[str | None, str | None]]:
@@ -108,8 +113,7 @@ class Screens:
         if not (len(self.shared) and all(run.effects for run in self.runs)):
             return None
         first, second = (side.iloc[self.shared] for side in self.sides)
-        scale = self.runs[0].input.get("scale", "counts")
-        own_gene = own_genes(self.gene_names, list(first["perturbation"]), scale)
+        own_gene = own_genes(self.gene_names, list(first["perturbation"]), self.scale)
         quiet = np.array([first["q_value"], second["q_value"]]) > self.fdr
         return compare_effects(
             lambda at: self.read(self.shared[at]),
@@ -170,7 +174,7 @@ def _reason(row: Any, screens: Screens) -> str:
         return (f"in {counted(row.n_genes, 'gene')}" if row.n_genes else "a little in many genes") + opposed
     if row.verdict == "same":
         changed = f"over {counted(row.n_changed, 'changed gene')}"
-        return ("in its own gene, the only one that changed" if row.only_own else changed) + opposed
+        return (ONLY_OWN if row.only_own else changed) + opposed
     if min(q_values) > screens.fdr:
         return QUIET + opposed
     return (

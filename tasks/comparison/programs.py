@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from crl_core.preprocessing.assay import own_genes
 from crl_core.programs.matching import match_programs
 from crlflow.tasks.comparison.names import paired
 from crlflow.tasks.comparison.perturbations import Screens
@@ -22,7 +23,14 @@ def program_table(screens: Screens) -> tuple[pd.DataFrame, pd.DataFrame]:
     members = first["perturbation"].groupby([first["program"], second["program"]]).unique().to_dict()
     shared = np.array([[(one, other) in members for other in b] for one in a])
     own_only = np.outer(*(run.loadings.columns.isin(run.own_gene_programs) for run in screens.runs))
-    found = match_programs(a.to_numpy()[genes[0]], b.to_numpy()[genes[1]], shared, own_only, screens.fdr)
+    loadings = a.to_numpy()[genes[0]], b.to_numpy()[genes[1]]
+    own = own_genes(list(a.index[genes[0]]), list(first["perturbation"].fillna("")), screens.scale)
+    aimed = np.zeros(loadings[0].shape, bool), np.zeros(loadings[1].shape, bool)
+    for each, run, side in zip(aimed, screens.runs, screens.sides, strict=True):
+        program = run.loadings.columns.get_indexer(side["program"])
+        is_member = (own >= 0) & (program >= 0)
+        each[own[is_member], program[is_member]] = True
+    found = match_programs(*loadings, shared, own_only, aimed, screens.fdr)
     size, rows = np.abs(found.similarity), []
     for match, pairs in (("matched", found.pairs), ("part", found.parts)):
         for at in map(tuple, pairs):
@@ -37,10 +45,10 @@ def program_table(screens: Screens) -> tuple[pd.DataFrame, pd.DataFrame]:
             {
                 COLUMNS[side]: name,
                 "match": "none",
-                "similarity": own.max(),
-                "nearest": names[1 - side][own.argmax()],
+                "similarity": row.max(),
+                "nearest": names[1 - side][row.argmax()],
             }
-            for name, own in zip(names[side], sizes, strict=True)
+            for name, row in zip(names[side], sizes, strict=True)
             if name not in taken
         ]
     return pd.DataFrame(table, columns=COLUMNS).astype({"sign": "Int64"}), pd.DataFrame(

@@ -14,9 +14,11 @@ from crl_core.arrays import Index, Matrix
 from crl_core.effects.comparison import fitted_freedom
 from crl_core.effects.paired import Side
 from crl_core.errors import InputError
+from crl_core.layout import CONTROL
 from crl_core.tables import row_blocks
 from crl_core.targets import WAYS, aimed
 from crl_core.wording import counted
+from crlflow.data.labels.groupings import REPLICATE
 from crlflow.data.readers.lockless import explaining_locks
 from crlflow.data.results.effects import FILE_NAME as EFFECTS
 from crlflow.data.results.effects import StoredEffects
@@ -114,6 +116,21 @@ class Run:
         return set(arms["program"]) - set(arms["program"][np.array([k not in flagged for k in keys], bool)])
 
     @property
+    def combinations(self) -> set[str]:
+        """Those that were measured. effects.h5ad has no rows for them."""
+        return self.input.get("conditions", {}).keys() - {CONTROL, *self.arms["perturbation"]}
+
+    @property
+    def unreplicated(self) -> list[str]:
+        """The kinds of unit that a screen of cells has no column for."""
+        columns = self.input.get("columns", {})
+        has = {
+            "guides": len(self.table("guides.csv")),
+            "replicates": "replicate" in columns or REPLICATE.search(columns.get("batch", "")),
+        }
+        return [kind for kind in has if not (has[kind] or self.is_bulk)]
+
+    @property
     def is_bulk(self) -> bool:
         return bool(self.input.get("bulk"))
 
@@ -165,7 +182,7 @@ class Run:
         return change[:, genes].astype(float), error[:, genes].astype(float), q_value[:, genes].astype(float)
 
     def cell_labels(self) -> pd.Series:
-        """The condition of each cell or sample that was used, under its name unless that is a row number."""
+        """The condition of each cell or sample that was used, under its name."""
         if not self.has("cells.h5ad") or (self.input.get("summary") and not self.is_bulk):
             return pd.Series(dtype=object)
         try:
@@ -175,7 +192,7 @@ class Run:
         except (OSError, KeyError):  # only a warning rests on it
             return pd.Series(dtype=object)
         labels = pd.Series(np.asarray(labels, object), np.asarray(names, object)).dropna()
-        return labels[(labels != "") & ~labels.index.duplicated() & ~labels.index.astype(str).str.isdigit()]
+        return labels[(labels != "") & ~labels.index.duplicated()]
 
     @property
     def size(self) -> str:

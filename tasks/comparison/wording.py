@@ -6,8 +6,9 @@ import pandas as pd
 
 from crl_core.effects.paired import FEWEST_CENTRED, FEWEST_CORRELATED, TOLERATED
 from crl_core.layout import arm
-from crl_core.wording import counted, listed
-from crlflow.tasks.comparison.perturbations import QUIET, SIDES, Screens
+from crl_core.programs.matching import ALIKE
+from crl_core.wording import counted, joined, listed
+from crlflow.tasks.comparison.perturbations import ONLY_OWN, QUIET, SIDES, Screens
 
 _EDGE = {
     "found_in": ("", "The run that calls the edge: first, second or both."),
@@ -110,15 +111,24 @@ def findings(screens: Screens, tables: dict[str, pd.DataFrame]) -> dict[str, str
         else "No perturbation is in both runs."
     )
     effects += f" Differing: {listed(differ, 8)}." * bool(differ)
+    if alone := sum(reason.startswith(ONLY_OWN) for reason in table["reason"]):
+        effects += f" For {alone:,} of the same, the targeted gene is the only shared one that changed."
+    both = table[["first_q_value", "second_q_value"]].le(screens.fdr).all(axis=1)
+    if near := arm_names(table[both & (table["verdict"] == "undecided") & (table["correlation"] >= ALIKE)]):
+        effects += f" Undecided, but active in both with a correlation of {ALIKE} or more: {listed(near, 8)}."
     if quiet := sum(reason.startswith(QUIET) for reason in table["reason"]):
         effects += f" For {quiet:,} of the undecided, {QUIET}."
     effects += f" {len(table) - shared:,} more in one run only." * (len(table) > shared > 0)
+    if combinations := {name for run in screens.runs for name in run.combinations}:
+        effects += f" Combinations ({len(combinations):,}) are not compared; see each run's interactions.csv."
     sizes = [len(run.loadings.columns) for run in screens.runs]
     matches = programs["match"].value_counts()
     n_matched = matches.get("matched", 0)
     matched = f"{n_matched:,} matched, of the first run's {sizes[0]:,} and the second's {sizes[1]:,}."
     if own := ((programs["basis"] == "own gene") & (programs["match"] == "matched")).sum():
         matched += f" In {own:,} of the matches only the targeted gene moved."
+    if turned := (programs["sign"].eq(-1) & (programs["match"] == "matched")).sum():
+        matched += f" In {turned:,} of the matches the genes move the opposite way."
     if parts := matches.get("part", 0):
         matched += f" {parts:,} more may be split off one of them."
     return {
@@ -148,7 +158,11 @@ def warnings(screens: Screens, table: pd.DataFrame) -> Iterator[str]:
     if first.summary.get("key") == second.summary.get("key"):
         yield f"The two folders hold the same analysis of the same data. {overlap}"
     else:
-        labels = pd.concat([first.cell_labels(), second.cell_labels()], axis=1, join="inner").to_numpy()
+        labels = pd.concat([first.cell_labels(), second.cell_labels()], axis=1, join="inner")
+        # Row numbers name a cell only within one file.
+        if first.settings.get("inputs") != second.settings.get("inputs"):
+            labels = labels[~labels.index.astype(str).str.isdigit()]
+        labels = labels.to_numpy()
         # Barcodes recur by chance, but then seldom with the same label.
         if (alike := int((labels[:, 0] == labels[:, 1]).sum())) > 0.9 * len(labels) and alike > 1:
             yield (
@@ -166,6 +180,11 @@ def warnings(screens: Screens, table: pd.DataFrame) -> Iterator[str]:
     for side, run in zip(SIDES, screens.runs, strict=True):
         if (shared := len(screens.gene_names)) < len(run.genes) / 2:
             yield f"The verdicts rest on only {shared:,} of the {side} run's {len(run.genes):,} genes."
+        if run.unreplicated and (table["verdict"] == "differs").any():
+            yield (
+                f"The {side} run names no {joined(run.unreplicated, 'or')}. What differs among those is not "
+                "in its errors, and can pass for a difference between the screens."
+            )
     if screens.design.offset and len(screens.gene_names) <= FEWEST_CENTRED and not screens.limit:
         yield "With so few shared genes, unlike size factors can pass for a difference of effects."
     if opposed := arm_names(table.loc[screens.opposed[screens.opposed].index]):

@@ -7,7 +7,8 @@ from crl_core.programs.matching import by_chance, match_programs
 
 def matched(first, second, shared=False, own_only=False):
     shape = first.shape[1], second.shape[1]
-    return match_programs(first, second, np.full(shape, shared), np.full(shape, own_only), 0.01)
+    aimed = np.zeros(first.shape, bool), np.zeros(second.shape, bool)
+    return match_programs(first, second, np.full(shape, shared), np.full(shape, own_only), aimed, 0.01)
 
 
 def test_programs_are_found_in_another_order_and_sign():

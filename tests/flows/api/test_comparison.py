@@ -78,7 +78,9 @@ def test_the_command_finds_what_was_planted_and_says_which_run_is_which(runs, tm
     programs = read_csv(tmp_path / "matched_programs.csv").set_index("first")
     assert list(programs["match"][active]) == ["matched", "matched", "none"]
     page = (tmp_path / "comparison.html").read_text()
-    assert all("half=a" in text and "half=b" in text and "Warning" not in text for text in (printed, page))
+    assert all(
+        "half=a" in text and "half=b" in text and "replication" not in text for text in (printed, page)
+    )
     assert "<script" not in page and "&lt;script&gt;" in page
     assert contents(first) == before and set(contents(tmp_path)) == set(files.FILES)
     assert not any(str(first.parent).encode() in content for content in contents(tmp_path).values())
@@ -256,3 +258,26 @@ def test_two_folders_of_one_name_give_away_no_folder_above_them(runs, tmp_path):
     ]
     assert "<h1>Two runs compared" in crlflow.compare(*folders, tmp_path / "out").report.read_text()
     assert not any(b"patient" in content for content in contents(tmp_path / "out").values())
+
+
+def test_a_common_knockdown_matches_no_programs_and_what_is_left_open_is_said(tmp_path, cache):
+    """G0 lowers itself in both screens, and other genes in each. Their cells are named by their rows."""
+
+    def analysed(name, moved, **settings):
+        label = np.tile(["control", "G0", "G1", "G0+G1"], 300)
+        rate = np.full((len(label), 100), 8.0)
+        rate[np.char.startswith(label, "G0"), 0] *= 0.1
+        rate[np.char.endswith(label, "G1"), 1] *= 0.1
+        rate[np.char.startswith(label, "G0"), moved : moved + 10] *= 0.7
+        obs = pd.DataFrame({"perturbation": label, "day": np.repeat(["a", "b"], 600)}).rename(index=str)
+        genes = pd.DataFrame(index=[f"G{number}" for number in range(100)])
+        counts = np.random.default_rng(moved).poisson(rate).astype(np.float32)
+        anndata.AnnData(counts, obs, genes).write_h5ad(path := tmp_path / f"{moved}.h5ad")
+        options = {"no_track": True, "no_umap": True, "workers": 1, "cache": cache, "progress": False}
+        return crlflow.analyse(path, tmp_path / name, **options, **settings)
+
+    found = crlflow.compare(whole := analysed("whole", 10), analysed("other", 50))
+    assert found.programs.set_index("first")["match"][["G0", "G1"]].tolist() == ["none", "matched"]
+    assert "For 1 of the same, the targeted gene" in str(found) and "Combinations (1) are not" in str(found)
+    assert "names no guides or replicates" in str(found) and "may share" not in str(found)
+    assert "may share" in str(crlflow.compare(whole, analysed("part", 10, where="day=a")))
