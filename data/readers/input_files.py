@@ -198,7 +198,8 @@ def check_exists(path: Path) -> None:
     with opening():
         if not path.exists():
             folder = next(parent for parent in path.absolute().parents if parent.is_dir())
-            raise InputError(f"There is no file or folder {path}. {folder} holds {contents(folder)}.")
+            # Only the first line goes into an index or a notice, whose readers may not see the folder.
+            raise InputError(f"There is no file or folder {path}.\n{folder} holds {contents(folder)}.")
 
 
 def contents(folder: Path) -> str:

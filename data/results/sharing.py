@@ -16,6 +16,8 @@ from crlflow.data.results.ownership import mark
 # Places, and free text for the cluster, where tokens and accounts go. None of them can change a result.
 PRIVATE_SETTINGS = {"out", "cache", "scheduler", "setup", "directives", "gpu_directives"}
 PATH_SETTINGS = {"inputs", "labels", "mapping", "groups", "gene_sets"}
+# A webhook's path is its key. That of a Prefect server, /api, is shorter.
+SECRET_PATH = re.compile(r"""(https?://[^\s/]+)/[^\s'"]{8,}""")
 
 
 def shareable(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -32,14 +34,14 @@ def shareable(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def message_filter(paths: Iterable[Path]) -> Callable[[str], str]:
-    """Cuts an error down to its first line, since logs may follow, and takes folders and logins out of it.
+    """Cuts an error down to its first line, since logs may follow, and takes folders and secrets out of it.
 
     A folder with spaces in its name is recognised only if it is one of `paths`, or above one.
     """
     folders = {f"{folder}/" for path in paths for folder in (path, *path.parents) if " " in str(folder)}
     known = "".join(f"{re.escape(folder)}|" for folder in sorted(folders, key=len, reverse=True))
     private = re.compile(rf"""(?<![^\s'"(=])(?:{known}/(?=\S))(?:[^\s/]+/)*|(?<=://)[^\s/]*@""")
-    return lambda text: private.sub("", text.partition("\n")[0])
+    return lambda text: SECRET_PATH.sub(r"\1/...", private.sub("", text.partition("\n")[0]))
 
 
 def remember_paths(summary: Mapping[str, Any], settings: Mapping[str, Any]) -> None:

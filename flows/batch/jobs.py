@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 from crl_core.errors import InputError
 from crlflow.batch.index import INDEX_FILES
 from crlflow.settings.job import Settings
-from crlflow.settings.loading import load, overridden
+from crlflow.settings.loading import load, merged, overridden
 from crlflow.settings.running import Running
 
 # Someone who types the command has finished copying. A schedule cannot know, and networks stall.
@@ -34,6 +35,8 @@ class Job:
     problem: str = ""
     # The file of its own settings, from the watched folder.
     own_settings: str | None = None
+    # What a job with a problem was given, which may still say who is to hear of it.
+    unchecked: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,12 @@ class Batch:
         """The settings that every screen starts from. Asking for them checks them."""
         return load(Settings, {**self.flags, "inputs": self.source, "out": self.out}, self.config)
 
+    def refused(self, name: str, own: Mapping[str, Any], config: Path | None, problem: str) -> Job:
+        unchecked = overridden(self.flags, own)
+        with suppress(InputError, OSError):
+            unchecked = merged(Settings, unchecked, config or self.config)
+        return Job(name, tuple(own.get("inputs", ())), problem=problem, unchecked=unchecked)
+
     def job(self, name: str, own: Mapping[str, Any], config: Path | None = None) -> Job:
         """A screen whose `own` settings win over the flags, and those over the settings file."""
         inputs, values = tuple(own["inputs"]), overridden(self.flags, own)
@@ -59,7 +68,7 @@ class Batch:
             _check_name(name)
             return Job(name, inputs, load(Settings, values | {"out": self.out / name}, config or self.config))
         except InputError as error:
-            return Job(name, inputs, problem=str(error))
+            return self.refused(name, own, config, str(error))
 
 
 def without_clashes(jobs: Sequence[Job]) -> list[Job]:

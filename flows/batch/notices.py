@@ -50,8 +50,10 @@ class Notices:
                     receipt.unlink()
 
     def _notifier(self, job: Job) -> Notifier:
-        if job.settings and job.settings.notify.wanted and job.settings.notify != self.shared.notify:
-            return Notifier(job.settings)
+        with suppress(InputError):
+            own = Notifier(job.settings) if job.settings else Notifier.of(job.unchecked)
+            if own.notify.wanted and own.notify != self.shared.notify:
+                return own
         return self.shared
 
     def _notice(self, name: str, message: str, stamp: str | None) -> Notice:

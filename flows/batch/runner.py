@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from crl_core.errors import InputError
+from crl_core.wording import listed
 from crlflow.batch import screens
 from crlflow.batch.index import PAGE, Entry, Index, now, read_entries, write_index
 from crlflow.batch.jobs import BATCH_SETTLE_SECONDS, Batch, Job, folded, without_clashes
@@ -77,7 +78,8 @@ def opened(batch: Batch, scheduled: bool, retry: bool = False) -> Iterator["Run"
     unreadable = find_unreadable(batch, jobs, passed_over)
     if not jobs and not scheduled:
         reasons = "".join(f"\n  {name}: {reason}" for name, reason in list(passed_over.items())[:LISTED])
-        raise (InputError if unreadable else Empty)(f"{batch.source} holds no screen.{reasons}")
+        unread = f" Unreadable: {listed(unreadable, LISTED)}." * bool(unreadable)
+        raise (InputError if unreadable else Empty)(f"{batch.source} holds no screen.{unread}{reasons}")
     batch.out.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         try:

@@ -61,6 +61,7 @@ FOREIGN = re.compile(r"(?i)\.(rds|rdata|rda|qs2?|h5seurat|loom|zip|tgz|7z|tar)(\
 SIDE_ARCHIVE = re.compile(r"(?i)analysis\.(tar|tgz|zip)")
 AROUND_A_MATRIX = ("outs", "*barcodes.tsv*", "*_bc_matri*")
 NO_MATRIX = "It looks like the output of Cell Ranger, but holds no matrix. Copy it again."
+NO_SCREEN = "It has a screen's settings, but is none. Subfolders are not searched, so move its screen up."
 # Text that cannot be read is taken for notes up to this size, and beyond it for a screen.
 LARGEST_NOTES_BYTES = 100_000
 
@@ -117,16 +118,15 @@ def _annotations() -> dict[str, Any]:
 def _job(batch: Batch, number: int, cells: dict[str, str]) -> Job:
     folder, types = batch.source.parent, _annotations()
     name, config = cells.pop("name", ""), cells.pop("config", None)
-    own: dict[str, Any] = {}
-    try:
-        for setting, text in cells.items():
-            section, _, inner = setting.rpartition(".")
+    own, problems, file = dict[str, Any](), [], _path(config, folder) if config else None
+    for setting, text in cells.items():
+        section, _, inner = setting.rpartition(".")
+        try:
             (own.setdefault(section, {}) if section else own)[inner] = _value(setting, text, types, folder)
-        if not own.get("inputs"):
-            raise InputError("The screen has no input. Fill it in.")
-        job = batch.job(name, own, _path(config, folder) if config else None)
-    except InputError as error:
-        job = Job(name, (), problem=str(error))
+        except InputError as error:
+            problems.append(str(error))
+    problems += ["The screen has no input. Fill it in."] * (not own.get("inputs"))
+    job = batch.refused(name, own, file, problems[0]) if problems else batch.job(name, own, file)
     return replace(job, problem=f"{batch.source.name}, line {number}: {job.problem}") if job.problem else job
 
 
@@ -194,7 +194,7 @@ def find_unreadable(batch: Batch, jobs: Sequence[Job], passed_over: Mapping[str,
         path = batch.source / name
         is_foreign = FOREIGN.search(name) and not path.is_dir() and not SIDE_ARCHIVE.search(name)
         twins = {folded(FOREIGN.sub("", each)) for each in (name, RAW.sub("filtered", name))}
-        if reason == NO_MATRIX or (is_foreign and names.isdisjoint(twins)):
+        if reason in (NO_MATRIX, NO_SCREEN) or (is_foreign and names.isdisjoint(twins)):
             with suppress(OSError):
                 if not 0 <= quiet_seconds([path]) < batch.settle:
                     found.append(name)
@@ -236,6 +236,8 @@ def _why_not_folder(path: Path) -> str:
         return "It holds results."
     if any(any(path.glob(pattern)) for pattern in AROUND_A_MATRIX):
         return NO_MATRIX
+    if (path / own_settings.INSIDE).exists():
+        return NO_SCREEN
     return (
         "It is not a Zarr store, the output of Cell Ranger or Parse, or a folder of pictures. Name its "
         "screens in a sheet."

@@ -25,7 +25,7 @@ from crlflow.execution.history.artifacts import Artifacts
 from crlflow.execution.history.server import connected, server
 from crlflow.settings.job import Settings
 from crlflow.settings.loading import load, merged
-from crlflow.settings.running import Running
+from crlflow.settings.running import Notify, Running
 
 KILLED = "Its process was killed, perhaps for lack of memory."
 # These log the addresses that they call, and a webhook's is its key.
@@ -89,7 +89,11 @@ class Notifier:
     def of(cls, values: Mapping[str, Any]) -> Self:
         """From settings that are not validated yet, so that it can tell of a mistake in the others."""
         needed = ("notify", "cache", "no_track") if "notify" in values else ()
-        return cls(load(Running, {name: values.get(name) for name in needed}))
+        given = {name: values.get(name) for name in needed}
+        # A line that is added at the end of the file lands in its last section.
+        if isinstance(own := given.get("notify"), dict) and (known := own.keys() & Notify.model_fields):
+            given["notify"] = {name: own[name] for name in known}
+        return cls(load(Running, given))
 
     def prepare(self) -> None:
         """Fetch the saved block, if one is named, or raise `NoBlock`."""

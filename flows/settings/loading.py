@@ -99,6 +99,7 @@ def _explain(kind: Any, problem: Any) -> str:
     *sections, name = [part for part in problem["loc"] if isinstance(part, str)]
     if problem["type"] == "missing":
         return f"The setting '{name}' is missing."
+    is_misplaced = bool(sections) and name in kind.model_fields
     for section in sections:
         kind = kind.model_fields[section].annotation
     where = "".join(f" in [{section}]" for section in sections)
@@ -110,4 +111,5 @@ def _explain(kind: Any, problem: Any) -> str:
         value = repr(problem["input"]) if is_shown else "as it is given"
         return f"The setting '{name}'{where} cannot be {value}. {reason}."
     advice = suggestion(name, kind.model_fields) or f" The settings are: {', '.join(kind.model_fields)}."
+    advice = " Move its line above the first section." if is_misplaced else advice
     return f"There is no setting '{name}'{where}.{advice}"

@@ -75,12 +75,12 @@ def watched(tmp_path):
 
 
 def test_what_looks_like_a_screen_and_cannot_be_read_counts_against_the_batch(watched):
-    unreadable = {"a.RDS": "", "b.tar.gz": "", "c/outs/metrics_summary.csv": ""}
+    unreadable = {"a.RDS": "", "b.tar.gz": "", "c/outs/metrics_summary.csv": "", "lab/crlflow.toml": ""}
     harmless = dict.fromkeys(["d.h5ad", "d.rds", "plan.xlsx", "archive/old.h5ad"], "") | {"notes.txt": "\xe9"}
     with opened(watched(unreadable | harmless | {"large.txt": "\xe9,1,2,3\n" * 20_000}), True) as run:
-        assert run.index.unreadable == ["a.RDS", "b.tar.gz", "c"]
+        assert run.index.unreadable == ["a.RDS", "b.tar.gz", "c", "lab"]
         assert [entry.name for entry in run.index.screens] == ["d", "large"]
-        assert run.index.tally == "2 pending, 3 unreadable"
+        assert run.index.tally == "2 pending, 4 unreadable"
         assert not run.index.model_copy(update={"screens": []}).succeeded
     with opened(watched({}, settle=3600), True) as run:
         assert not run.index.unreadable

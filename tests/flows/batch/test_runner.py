@@ -334,3 +334,28 @@ def test_a_batch_that_finds_another_at_work_has_no_failure_told_again(tmp_path):
             with pytest.raises(type(error)), runner.reporting(batch):
                 raise error
     assert len(hook.texts) == 1
+
+
+def test_a_rows_own_webhook_hears_of_its_mistakes_and_of_nothing_private(tmp_path):
+    (tmp_path / "another lab.h5ad").touch()
+    with Webhook() as lab:
+        (tmp_path / "own.toml").write_text(f'[notify]\nwebhook = "{lab.url}"\nfdr = 0.05')
+        rows = [f"{at},lost.h5ad,{fdr},{lab.url}," for at, fdr in enumerate(["five", "1.500", lab.url, ""])]
+        lines = ["name,input,fdr,notify.webhook,config", *rows, "4,lost.h5ad,,,own.toml"]
+        (sheet := tmp_path / "sheet.csv").write_text("\n".join(lines))
+        flags = {"cache": tmp_path / "cache", "no_track": True}
+        runner.run_batch(Batch(sheet, tmp_path / "out", None, flags, 0), Watcher())
+    said = " ".join(lab.texts) + (tmp_path / "out" / "index.json").read_text()
+    assert len(lab.texts) == 5 and "Move its line above" in said
+    assert Webhook.KEY not in said and "another lab" not in said
+
+
+def test_the_notice_of_a_folder_without_a_readable_screen_names_its_files(tmp_path):
+    (tmp_path / "in").mkdir()
+    with Webhook() as hook:
+        flags = {"cache": tmp_path / "cache", "no_track": True, "notify": {"webhook": hook.url}}
+        for name in ("a.rds", "b.rds"):
+            (tmp_path / "in" / name).touch()
+            with pytest.raises(crlflow.InputError):
+                runner.run_batch(Batch(tmp_path / "in", tmp_path / "out", None, flags, 0), Watcher())
+    assert ["b.rds" in text for text in hook.texts] == [False, True]
