@@ -1,6 +1,6 @@
 """`crlflow bench power`: the chances that a pilot predicts, against what thinned real screens find."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -66,14 +66,16 @@ def run(bench: Bench) -> None:
         bench.table(
             "Effects above the smallest that a thinned run says it could show", _limits(pd.concat(limits))
         )
-    units = {
-        "Papalexi, one guide a target": one_guide,
-        "Papalexi as bulk, five new samples from three": pooled_cells,
-        "Angeles, two of its three samples": two_samples,
+    units: dict[str, tuple[Callable[..., Figures], dict[str, Any]]] = {
+        "Papalexi, one guide a target": (one_guide, {}),
+        "Papalexi as bulk, five new samples from three": (pooled_cells, {"following": [3, 4, 5, 6, 7]}),
+        "Papalexi as bulk, two new samples from three": (pooled_cells, {"following": [3, 4]}),
+        "Papalexi as bulk, two of its three samples": (pooled_cells, {"following": [0, 1]}),
+        "Angeles, two of its three samples": (two_samples, {}),
     }
     if rows := [
-        pd.concat(list(bench.seeded(trial, count, folder=bench.path)["cases"])).assign(screen=name)
-        for name, trial in units.items()
+        pd.concat(list(bench.seeded(trial, count, folder=bench.path, **own)["cases"])).assign(screen=name)
+        for name, (trial, own) in units.items()
         if bench.wants(name) and bench.size != "quick"
     ]:
         bench.table("Fewer guides and replicates", list(_calibration(pd.concat(rows), ["screen"])))
@@ -213,8 +215,8 @@ def two_samples(folder: Path, seed: int) -> Figures:
     return _of_samples(screen, screen[kept.index].copy(), 2 / 3, seed)
 
 
-def pooled_cells(folder: Path, seed: int) -> Figures:
-    """Papalexi's cells summed into bulk samples: three for each label as the pilot, and five others next."""
+def pooled_cells(folder: Path, following: list[int], seed: int) -> Figures:
+    """Papalexi's cells summed into eight bulk samples for each label. The first three are the pilot."""
     screen = anndata.read_h5ad(folder / PAPALEXI)
     cells = screen.obs.assign(row=np.arange(len(screen))).groupby("perturbation", observed=True)
     cells = cells.filter(lambda own: len(own) >= 8 * POOLED).groupby("perturbation", observed=True)
@@ -223,8 +225,9 @@ def pooled_cells(folder: Path, seed: int) -> Figures:
         screen.X[drawn["row"].to_numpy()], np.arange(len(drawn)) // POOLED, len(drawn) // POOLED
     )
     samples = anndata.AnnData(counts, drawn[["perturbation"]][::POOLED], screen.var)
-    is_pilot = np.arange(len(samples)) % 8 < 3
-    return _of_samples(samples[is_pilot].copy(), samples[~is_pilot].copy(), 5 / 3, seed)
+    place = np.arange(len(samples)) % 8
+    pilot, next_ones = samples[place < 3].copy(), samples[np.isin(place, following)].copy()
+    return _of_samples(pilot, next_ones, len(following) / 3, seed)
 
 
 def _of_samples(pilot: anndata.AnnData, following: anndata.AnnData, growth: float, seed: int) -> Figures:
