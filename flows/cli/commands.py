@@ -11,8 +11,9 @@ from typing import Annotated
 
 import typer
 
-from crl_core.errors import InputError, TrainingDiverged
+from crl_core.errors import InputError
 from crlflow.cli.interrupts import ending_on_signals
+from crlflow.execution.failures import EXPECTED
 
 # Each command's module here, which has a function or a group of its name, and its line in the list.
 COMMANDS = {
@@ -67,7 +68,7 @@ def main() -> None:
     try:
         with ending_on_signals(f"Interrupted.{resumes}"):
             application(sys.argv[1:])()
-    except (InputError, OSError, TrainingDiverged) as error:
+    except EXPECTED as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
 
