@@ -85,10 +85,8 @@ class Scattered(Activity):
     """The same for a distance that is spread over genes which vary apart, and so has no component."""
 
     def sized(self, design: Design, sizes: Vector) -> Matrix:
-        level, n = (
-            self.pilot.for_a_gene(self.pilot.level(design, self.fdr)),
-            min(SCATTERED_GENES, len(self.genes)),
-        )
+        level = self.pilot.for_a_gene(self.pilot.level(design, self.fdr))
+        n = min(SCATTERED_GENES, len(self.genes))
         errors, gene = Errors(self.pilot.noise, design, self.rows), np.array([self.pilot.noise.reference])
         rises = gene_test(errors, gene, Belief.known(sizes[None] / np.sqrt(n)), level)
         return 1 - (1 - rises.chance) ** n

@@ -120,7 +120,7 @@ class Run:
         """Those that were measured. effects.h5ad has no rows for them."""
         return self.input.get("conditions", {}).keys() - {CONTROL, *self.arms["perturbation"]}
 
-    @property
+    @cached_property
     def unreplicated(self) -> list[str]:
         """The kinds of unit that a screen of cells has no column for."""
         columns = self.input.get("columns", {})

@@ -74,14 +74,13 @@ class Planner:
         usual = EFFECT if noise.tests else -EFFECT * noise.sd[noise.reference]
         usual = usual if noise.borrowed is None else self._usual_change(noise.reference)
         table = self._answers(question, arms, arms["effect"], arms["q_value"] <= self.stored.fdr, size, usual)
+        has_limit = table["detectable"].notna()
         return table.assign(
             gene="",
             question=PERTURBATION,
             # What was detected may have been so by its genes, whatever its `effect`.
             sought=table["sought"].where(~table["detected"] | bool(size)),
-            detectable_scattered=np.where(
-                table["detectable"].notna(), self._scattered(question.rows), np.nan
-            ),
+            detectable_scattered=np.where(has_limit, self._scattered[question.rows], np.nan),
         )[COLUMNS]
 
     def limits(self) -> pd.DataFrame:
@@ -92,7 +91,7 @@ class Planner:
         effect = np.nan * change
         if self.pilot.noise.tests:
             effect = smallest(self._activity(rows), self.design, EFFECT, self.power)
-        found = pd.DataFrame(dict(zip(LIMITS, (effect, change, self._scattered(rows)), strict=True)), rows)
+        found = pd.DataFrame(dict(zip(LIMITS, (effect, change, self._scattered), strict=True)), rows)
         return found.reindex(self.arms["row"]).set_axis(self.effects.obs.index[self.arms["place"]])
 
     def gene(self, perturbation: str | None, gene: int) -> Change:
@@ -181,8 +180,10 @@ class Planner:
         gene = None if self.pilot.noise.tests else self.pilot.noise.reference
         return Activity(self.pilot, rows, self.stored.fdr, gene)
 
-    def _scattered(self, rows: Index) -> Vector:
-        """Without cells there are no components, and the limit in a gene says it all."""
+    @cached_property
+    def _scattered(self) -> Vector:
+        """Each single's limit. Without cells there are no components, and that in a gene says it all."""
+        rows = self.pilot.rows
         if not self.pilot.noise.tests:
             return np.full(len(rows), np.nan)
         return smallest(Scattered(self.pilot, rows, self.stored.fdr), self.design, EFFECT, self.power)
