@@ -81,6 +81,10 @@ def test_the_command_finds_what_was_planted_and_says_which_run_is_which(runs, tm
     assert all(
         "half=a" in text and "half=b" in text and "replication" not in text for text in (printed, page)
     )
+    warned = [line.partition(".")[0] for line in printed.splitlines() if line.startswith("Warning")]
+    assert warned == [
+        f"Warning: The {side} run names no guides or replicates" for side in ("first", "second")
+    ]
     assert "<script" not in page and "&lt;script&gt;" in page
     assert contents(first) == before and set(contents(tmp_path)) == set(files.FILES)
     assert not any(str(first.parent).encode() in content for content in contents(tmp_path).values())
